@@ -1,0 +1,103 @@
+// Streams tiles of an ordinary matrix through shared memory: activations and plain weights.
+#pragma once
+
+#include "ptx.cuh"
+
+namespace kernel_routes {
+
+// kRows rows of a matrix, a tile at a time. Columns past the matrix's end read as zero. Rows past
+// its end are never fetched: what the slot holds there reaches only outputs that nobody stores.
+// kAligned says that every row starts and ends on a 16-byte boundary.
+template <int kRows, bool kAligned>
+class DenseRows {
+ public:
+  static constexpr int kRowBytes = kTileColumns * sizeof(u16);
+  static constexpr int kSlotBytes = kRows * kRowBytes;
+
+  DenseRows() = default;
+  __device__ DenseRows(const Matrix& matrix, int first_row, int first_tile) {
+    const int row = first_row + lane_id() / kRowChunks;
+    const int column = first_tile * kTileColumns + lane_id() % kRowChunks * kChunkValues;
+    next_ = matrix.data + row * matrix.stride + column;
+    pass_stride_ = kPassRows * matrix.stride;
+    rows_left_ = matrix.rows - row;
+    columns_left_ = matrix.columns - column;
+  }
+
+  __device__ void fetch(char* slot) {
+#pragma unroll
+    for (int pass = 0; pass < kRows / kPassRows; ++pass) {
+      char* chunk = slot + offset(pass * kPassRows + lane_id() / kRowChunks, lane_id() % kRowChunks);
+      if (pass * kPassRows < rows_left_) copy_chunk(chunk, next_ + pass * pass_stride_);
+    }
+    next_ += kTileColumns;
+    columns_left_ -= kTileColumns;
+  }
+
+ protected:
+  static constexpr int kChunkValues = 8;
+  static constexpr int kRowChunks = kTileColumns / kChunkValues;
+
+  // Swizzled, so that the eight rows of a matrix load fall in different banks.
+  __device__ static int offset(int row, int chunk) {
+    return row * kRowBytes + (chunk ^ (row % kRowChunks)) * sizeof(Words);
+  }
+
+ private:
+  static constexpr int kPassRows = kLanes / kRowChunks;
+
+  __device__ void copy_chunk(char* shared, const u16* global) const {
+    if constexpr (!kAligned) {
+#pragma unroll
+      for (int i = 0; i < kChunkValues; ++i)
+        reinterpret_cast<u16*>(shared)[i] = i < columns_left_ ? global[i] : 0;
+    } else {
+      ptx::copy_async(shared, global, columns_left_ > 0);
+    }
+  }
+
+  // All from this lane's next chunk.
+  const u16* next_;
+  i64 pass_stride_;
+  int rows_left_;
+  int columns_left_;
+};
+
+// Tokens are the tensor cores' narrow operand, in groups of eight.
+template <int kTokens, bool kAligned>
+struct Activations : DenseRows<kTokens, kAligned> {
+  using DenseRows<kTokens, kAligned>::DenseRows;
+
+  // The operands of steps 2 * half and 2 * half + 1, two words each.
+  __device__ Words read(const char* slot, int group, int half) const {
+    return ptx::load_matrices(slot + this->offset(8 * group + lane_id() % 8, 4 * half + lane_id() / 8));
+  }
+};
+
+// A weight reader, as core.cuh describes, for weights as the checkpoint holds them.
+template <bool kAligned>
+struct PlainReader : DenseRows<kTileRows, kAligned> {
+  static constexpr bool kConstant = false;
+  struct Tile {
+    Words steps[kTileSteps];
+  };
+
+  PlainReader() = default;
+  __device__ PlainReader(const Matrix& weight, int row_tile, Range tiles)
+      : DenseRows<kTileRows, kAligned>(weight, row_tile * kTileRows, tiles.begin) {}
+
+  __device__ bool is_usable() const { return true; }
+  __device__ void fetch_patches(char*, int) {}
+
+  __device__ Tile read(const char* slot, int) const {
+    Tile tile;
+#pragma unroll
+    for (int step = 0; step < kTileSteps; ++step)
+      tile.steps[step] = ptx::load_matrices(slot + this->offset(lane_id() % 16, 2 * step + lane_id() / 16));
+    return tile;
+  }
+
+  __device__ Words decode(const Tile& tile, int step) const { return tile.steps[step]; }
+};
+
+}  // namespace kernel_routes

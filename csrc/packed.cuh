@@ -1,0 +1,120 @@
+// Reads the lossless 12-bit format. formats/packed.py writes it and docs/format.md describes it.
+#pragma once
+
+#include "ptx.cuh"
+
+namespace kernel_routes {
+
+struct alignas(8) PackedHeader {
+  u32 is_current;  // Zero after an update that did not fit: read the original instead.
+  u32 base;
+};
+
+// The lanes of a tile that hold an escape, and where the first one's patch is.
+struct alignas(8) PatchIndex {
+  u32 lanes;
+  u32 first;
+};
+
+struct PackedMatrix {
+  const PackedHeader* header;
+  const Words* tiles;
+  const PatchIndex* index;
+  const Words* patches;
+  u32 patch_capacity;
+  int row_tiles;
+  int column_tiles;
+};
+
+// A weight reader, as core.cuh describes. Each lane fetches and decodes its own 32 weights of a tile.
+class PackedReader {
+  static constexpr int kPlanes = 3;
+  static constexpr int kTileWords = kPlanes * kLanes;
+
+ public:
+  static constexpr bool kConstant = true;
+  static constexpr int kSlotBytes = (kPlanes + 1) * kLanes * sizeof(Words);
+  struct Tile {
+    Words low_bytes[2];
+    Words codes;
+    Words patch;
+  };
+
+  PackedReader() = default;
+  __device__ PackedReader(const PackedMatrix& weight, int row_tile, Range tiles)
+      : patches_(weight.patches), patch_capacity_(weight.patch_capacity), tiles_(tiles.end - tiles.begin) {
+    // A block that overhangs the matrix repeats its last rows and stores nothing of them.
+    const u32 first_tile = min(row_tile, weight.row_tiles - 1) * weight.column_tiles + tiles.begin;
+    next_ = weight.tiles + u64(first_tile) * kTileWords + lane_id();
+    index_ = weight.index + first_tile;
+    header_ = *weight.header;
+    load_index(0);
+  }
+
+  __device__ bool is_usable() const { return header_.is_current; }
+
+  __device__ void fetch(char* slot) {
+#pragma unroll
+    for (int plane = 0; plane < kPlanes; ++plane)
+      ptx::copy_async(mine(slot) + plane * kLanes, next_ + plane * kLanes);
+    next_ += kTileWords;
+  }
+
+  // Most tiles have no escape, and cost one vote here. Dense escapes cost no more than one does.
+  __device__ void fetch_patches(char* slot, int tile) {
+    const int holder = tile & (kLanes - 1);
+    const u32 has_patches = __ballot_sync(kAllLanes, entry_.lanes != 0) & bit_of(tile);
+    patched_ = (patched_ & ~bit_of(tile)) | has_patches;
+    if (!has_patches && holder != kLanes - 1) return;
+
+    const u32 lanes = __shfl_sync(kAllLanes, entry_.lanes, holder);
+    const u32 patch = __shfl_sync(kAllLanes, entry_.first, holder) + __popc(lanes & (bit_of(lane_id()) - 1));
+    // The bound keeps a buffer that sleep mode has wiped from becoming a wild read.
+    const bool exists = (lanes & bit_of(lane_id())) && patch < patch_capacity_;
+    ptx::copy_async(mine(slot) + kPlanes * kLanes, patches_ + (exists ? patch : 0), exists);
+    if (holder == kLanes - 1) load_index(tile + 1);
+  }
+
+  __device__ Tile read(char* slot, int tile) const {
+    const Words* planes = mine(slot);
+    Tile out{{planes[0], planes[kLanes]}, planes[2 * kLanes], {}};
+    if (patched_ & bit_of(tile)) out.patch = planes[kPlanes * kLanes];
+    return out;
+  }
+
+  __device__ Words decode(const Tile& tile, int step) const {
+    Words out;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const u32 code = __funnelshift_l(tile.codes[step], tile.codes[step], 4 * half);
+      const u32 patch = __funnelshift_l(tile.patch[step], tile.patch[step], 4 * half);
+      const u32 high = ((code & kCodeMask) + header_.base * 0x01010101) ^ (patch & ~kCodeMask);
+      const u32 low = tile.low_bytes[step / 2][step % 2 * 2 + half];
+      out[2 * half] = __byte_perm(low, high, 0x5140);
+      out[2 * half + 1] = __byte_perm(low, high, 0x7362);
+    }
+    return out;
+  }
+
+ private:
+  static constexpr u32 kCodeMask = 0x87878787;
+
+  __device__ static u32 bit_of(int i) { return 1u << (i & 31); }
+  __device__ static Words* mine(char* slot) { return reinterpret_cast<Words*>(slot) + lane_id(); }
+
+  // One coalesced load holds the index of the next 32 tiles, an entry in each lane.
+  __device__ void load_index(int tile) {
+    entry_ = tile + lane_id() < tiles_ ? index_[tile + lane_id()] : PatchIndex{};
+  }
+
+  const Words* next_;
+  const PatchIndex* index_;
+  const Words* patches_;
+  u32 patch_capacity_;
+  int tiles_;
+  PackedHeader header_;
+  PatchIndex entry_;
+  u32 patched_ = 0;  // Which tiles in flight have patches.
+};
+
+}  // namespace kernel_routes

@@ -1,0 +1,68 @@
+// Every line of inline PTX in the project.
+#pragma once
+
+#include "types.cuh"
+
+namespace kernel_routes::ptx {
+
+__device__ inline char* shared_memory() {
+  extern __shared__ __align__(128) char bytes[];
+  return bytes;
+}
+
+__device__ inline u32 shared_address(const void* pointer) {
+  return static_cast<u32>(__cvta_generic_to_shared(pointer));
+}
+
+// Starts a 16-byte copy to shared memory. A source that does not exist reads as zeros.
+// No cache hints: L2::256B costs 5% of the bandwidth, and with an eviction policy CUDA 13.0's
+// assembler can emit an illegal instruction.
+__device__ inline void copy_async(void* shared, const void* global, bool exists = true) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+               :: "r"(shared_address(shared)), "l"(global), "r"(exists ? 16 : 0) : "memory");
+}
+
+__device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int kPendingGroups>
+__device__ inline void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" :: "n"(kPendingGroups) : "memory");
+}
+
+// Programmatic dependent launch: the previous kernel may still be running until this returns.
+__device__ inline void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+__device__ inline void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// Four 8 x 8 matrices; lanes 8i to 8i + 7 give the row addresses of the i-th.
+__device__ inline Words load_matrices(const void* shared) {
+  Words out;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3])
+               : "r"(shared_address(shared)) : "memory");
+  return out;
+}
+
+// sum (16 x 8) += a (16 x 16) * b (16 x 8)
+__device__ inline void mma(float (&sum)[4], const Words& a, u32 b0, u32 b1) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+__device__ inline u16 round_to_bf16(float value) {
+  u16 out;
+  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(out) : "f"(value));
+  return out;
+}
+
+}  // namespace kernel_routes::ptx

@@ -1,0 +1,5 @@
+import sys
+
+from kernel_routes.cli import main
+
+sys.exit(main())

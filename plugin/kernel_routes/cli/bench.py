@@ -1,0 +1,118 @@
+"""Time routes beside the stock kernels and the memory floor. Needs a GPU."""
+
+import argparse
+import dataclasses
+import importlib
+import importlib.util
+import itertools
+import json
+import re
+import statistics
+from collections.abc import Sequence
+from pathlib import Path
+
+from kernel_routes import __version__, envs, routes, text
+from kernel_routes.errors import ConfigError, RouteError
+from kernel_routes.validate.results import Timing
+
+_GRID_ROWS = (256, 1024, 2048, 2560, 4096, 5120, 7168, 10240, 12800, 49152)
+_GRID_COLUMNS = (576, 1024, 2048, 4096, 14336)
+
+
+def _count(value: str) -> int:
+    if not value.isdecimal() or int(value) == 0:
+        raise argparse.ArgumentTypeError(f"expected a positive number, not {value!r}")
+    return int(value)
+
+
+def _shape(value: str) -> tuple[int, int]:
+    match = re.fullmatch(r"(\d+)x(\d+)", value.lower())
+    if match is None:
+        raise argparse.ArgumentTypeError(f"expected ROWSxCOLUMNS, such as 4096x4096, not {value!r}")
+    return _count(match[1]), _count(match[2])
+
+
+def _new_file(value: str) -> Path:
+    path = Path(value)
+    if not path.parent.is_dir() or path.is_dir():
+        raise argparse.ArgumentTypeError(f"{value!r} is not a file in a folder that exists")
+    return path
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("route", nargs="?", metavar="ROUTE", help="default: every route")
+    parser.add_argument("--tokens", type=_count, nargs="+", default=[], help="batch sizes")
+    parser.add_argument("--shapes", type=_shape, nargs="+", default=[], help="such as 4096x4096")
+    parser.add_argument("--grid", action="store_true", help="add a grid of 50 weight shapes")
+    parser.add_argument("--json", type=_new_file, metavar="FILE", help="write the timings")
+    parser.add_argument("--plot", type=_new_file, metavar="FILE", help="draw them (matplotlib)")
+
+
+def summarize(timings: Sequence[Timing]) -> str:
+    names = list(timings[0].chained)
+    rows: list[Sequence[object]] = [("case", "tokens", *names, "speed-up", "")]
+    for t in timings:
+        times = [f"{t.chained[name]:.1f} / {t.spaced[name]:.1f}" for name in names]
+        ratios = " / ".join(f"{ratio:.2f}" for ratio in t.speedups)
+        rows.append((t.case, t.tokens, *times, ratios, "" if t.served else "left to stock"))
+    for tokens in sorted({t.tokens for t in timings if t.served}):
+        both = zip(*(t.speedups for t in timings if t.tokens == tokens and t.served), strict=True)
+        means = " / ".join(f"{statistics.geometric_mean(ratios):.2f}" for ratios in both)
+        rows.append(("geometric mean", tokens, *[""] * len(names), means, ""))
+    return text.table(rows)
+
+
+def plot(results: dict[str, list[Timing]], title: str, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(10, 3.6 * len(results)), layout="constrained")
+    figure.suptitle(title)
+    grid = figure.subplots(len(results), 2, sharey="row", squeeze=False)
+    for pair, (route, timings) in zip(grid, results.items(), strict=True):
+        for which, (axes, spacing) in enumerate(zip(pair, ("chained", "spaced"), strict=True)):
+            for case, group in itertools.groupby(timings, key=lambda t: t.case):
+                points = [(t.tokens, t.speedups[which]) for t in group]
+                axes.plot(*zip(*points, strict=True), marker="o", label=case)
+            axes.axhline(1, color="gray", linewidth=1)
+            axes.set(title=f"{route}, {spacing}", xlabel="tokens")
+            axes.set_xticks(sorted({t.tokens for t in timings}))
+        pair[0].set_ylabel(f"speed-up over {timings[0].stock}")
+        pair[1].legend(fontsize="small")
+    try:
+        figure.savefig(path)
+    except ValueError as error:
+        raise ConfigError(f"--plot: {error}") from error
+
+
+def run(arguments: argparse.Namespace) -> int:
+    envs.validate()
+    chosen = [routes.find(arguments.route)] if arguments.route else routes.ROUTES
+    if arguments.plot and importlib.util.find_spec("matplotlib") is None:
+        raise ConfigError("--plot needs matplotlib: pip install matplotlib")
+    import torch
+    from tqdm import tqdm
+
+    from kernel_routes.cuda.device import arch_name
+
+    if not torch.cuda.is_available():
+        raise RouteError("bench needs a CUDA GPU, and torch sees none. `check` runs without one.")
+    target = routes.Target(arch=arch_name(torch.device("cuda")))
+    grid = itertools.product(_GRID_ROWS, _GRID_COLUMNS) if arguments.grid else ()
+    shapes = [*arguments.shapes, *grid]
+    setting = f"{torch.cuda.get_device_name()}, torch {torch.__version__}"
+    results = {}
+    for route in chosen:
+        if obstacle := routes.obstacle(route, target):
+            raise RouteError(f"{route.name} cannot run: {obstacle}.")
+        module = importlib.import_module(f"kernel_routes.validate.{route.module}")
+        cases = module.bench(shapes, arguments.tokens)
+        results[route.name] = timings = list(tqdm(cases, desc=route.name, disable=None))
+        print(f"{route.name} on {setting}: microseconds, chained / spaced\n{summarize(timings)}")
+
+    if arguments.json:
+        rows = [{"route": r, **dataclasses.asdict(t)} for r in results for t in results[r]]
+        summary = {"version": __version__, "setting": setting, "results": rows}
+        arguments.json.write_text(json.dumps(summary, indent=2) + "\n")
+    if arguments.plot:
+        plot(results, setting, arguments.plot)
+    return 0

@@ -1,0 +1,69 @@
+"""Show which routes this environment selects, and why. Exits 2 on bad or conflicting flags."""
+
+import argparse
+import json
+import re
+from pathlib import Path
+
+from kernel_routes import envs, routes, text
+from kernel_routes.cli import env_file
+
+
+def _arch(value: str) -> str:
+    match = re.fullmatch(r"(?:sm_?)?(\d{1,2})\.?(\d)[af]?", value.lower())
+    if match is None and value.lower() != "cpu":
+        raise argparse.ArgumentTypeError(f"expected cpu or a GPU such as sm_90, not {value!r}")
+    return f"sm_{match[1]}{match[2]}" if match else "cpu"
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--env-file", type=Path, help="variables to lay over the environment")
+    parser.add_argument("--arch", type=_arch, help="narrow to one device, such as sm_90 or cpu")
+    parser.add_argument("--engine", choices=routes.ENGINES, help="narrow to one engine")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def _reason(route: routes.Route, selection: routes.Selection) -> str:
+    if route.name in selection.named:
+        return f"named in {envs.ROUTES.name}"
+    if route in selection.active:
+        places = ", ".join(f"{engine} on {arch}" for engine, arch in route.measured_ahead)
+        return f"picked by auto for {places}"
+    return selection.left_out.get(route.name, f"not in {envs.ROUTES.name}")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    environment = envs.overlay(env_file.read(arguments.env_file) if arguments.env_file else {})
+    engines = [arguments.engine] if arguments.engine else routes.ENGINES
+    invariant_mode = envs.vllm_invariant_mode(environment) if "vllm" in engines else None
+    target = routes.Target(arguments.engine, arguments.arch, invariant_mode)
+    selection = routes.select(target, environment)
+    warnings = [*selection.warnings] + [
+        f"{envs.PLUGIN_ALLOW_LISTS[engine]} does not list kernel_routes, so {engine} will not "
+        "load the plugin."
+        for engine in engines
+        if selection.active and not envs.allows_plugin(engine, environment)
+    ]
+    described = [
+        {
+            "name": route.name,
+            "active": route in selection.active,
+            "reason": _reason(route, selection),
+            "slots": route.slots,
+            "contract": route.contract,
+        }
+        for route in routes.ROUTES
+    ]
+    if arguments.json:
+        active = [route.name for route in selection.active]
+        print(json.dumps({"active": active, "routes": described, "warnings": warnings}, indent=2))
+        return 0
+    rows = [
+        (r["name"], "on" if r["active"] else "off", r["contract"], r["reason"]) for r in described
+    ]
+    print(text.table([("route", "state", "contract", "why"), *rows]))
+    if selection.active:
+        print("\nThe loaded model narrows this; the server logs the result after warm-up.")
+    for warning in warnings:
+        print(f"warning: {warning}")
+    return 0

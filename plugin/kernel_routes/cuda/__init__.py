@@ -1,0 +1,1 @@
+"""Compiles the kernels in csrc/ with NVRTC, caches them, and launches them."""

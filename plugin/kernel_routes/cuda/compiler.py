@@ -1,0 +1,93 @@
+"""Turns a kernel's source into a cubin. Needs NVRTC, but no GPU, driver or toolkit."""
+
+import functools
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+
+from kernel_routes.cuda import bindings, cache
+from kernel_routes.cuda.bindings import checked
+from kernel_routes.errors import RouteError
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+# A wheel holds csrc/ inside the package; a checkout has it at the root.
+SOURCE_DIR = _PACKAGE / "csrc" if (_PACKAGE / "csrc").is_dir() else _PACKAGE.parents[1] / "csrc"
+
+
+@dataclass(frozen=True)
+class KernelSpec:
+    """The kernel `name` in csrc/`name`.cu, with one choice of its macros."""
+
+    name: str
+    macros: tuple[tuple[str, int], ...]
+    threads: int
+    shared_bytes: int
+
+
+@dataclass(frozen=True)
+class Compiled:
+    cubin: bytes
+    log: str  # Includes the assembler's count of registers and spills.
+
+
+@functools.cache
+def sources() -> dict[str, bytes]:
+    return {path.name: path.read_bytes() for path in sorted(SOURCE_DIR.glob("*.cu*"))}
+
+
+@functools.cache
+def nvrtc_version() -> tuple[int, int]:
+    try:
+        _, major, minor = bindings.load("nvrtc").nvrtcVersion()
+    except RouteError:
+        raise
+    except RuntimeError as error:
+        raise RouteError(
+            f"NVRTC could not be loaded ({error}). Install nvidia-cuda-nvrtc for CUDA 13, "
+            "or nvidia-cuda-nvrtc-cu12 for CUDA 12."
+        ) from error
+    return major, minor
+
+
+def _options(spec: KernelSpec, arch: int) -> list[str]:
+    macros = (*spec.macros, ("SHARED_BYTES", spec.shared_bytes))
+    return [
+        f"--gpu-architecture=sm_{arch}",
+        "--std=c++17",
+        "--fmad=false",  # A fused multiply-add would round differently from the stated order.
+        "--ptxas-options=-v",
+        *(f"-D{name}={int(value)}" for name, value in macros),
+    ]
+
+
+def compile_kernel(spec: KernelSpec, arch: int) -> Compiled:
+    version = nvrtc_version()
+    nvrtc = bindings.load("nvrtc")
+    files, main = sources(), f"{spec.name}.cu"
+    names = [name.encode() for name in files]
+    program = checked(
+        nvrtc.nvrtcCreateProgram(files[main], main.encode(), len(files), [*files.values()], names)
+    )
+    try:
+        options = [option.encode() for option in _options(spec, arch)]
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
+        log = bytearray(checked(nvrtc.nvrtcGetProgramLogSize(program)))
+        checked(nvrtc.nvrtcGetProgramLog(program, log))
+        text = log.rstrip(b"\0").decode(errors="replace")
+        if status:
+            raise RouteError(f"NVRTC {version} could not compile {main} for sm_{arch}:\n{text}")
+        cubin = bytearray(checked(nvrtc.nvrtcGetCUBINSize(program)))
+        checked(nvrtc.nvrtcGetCUBIN(program, cubin))
+        return Compiled(bytes(cubin), text)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+def cached_cubin(spec: KernelSpec, arch: int) -> bytes:
+    identity = repr((sources(), _options(spec, arch), nvrtc_version()))
+    key = f"{spec.name}-sm_{arch}-{hashlib.sha256(identity.encode()).hexdigest()[:32]}"
+    cubin = cache.read(key)
+    if cubin is None:
+        cubin = compile_kernel(spec, arch).cubin
+        cache.write(key, cubin)
+    return cubin

@@ -1,0 +1,33 @@
+"""What the tile choice and the routes need to know of a device."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+
+@dataclass(frozen=True)
+class Gpu:
+    arch: int
+    multiprocessors: int
+    shared_bytes: int  # The most that one block can opt in to.
+
+
+@functools.cache
+def gpu(index: int) -> Gpu:
+    properties: Any = torch.cuda.get_device_properties(index)
+    return Gpu(
+        arch=10 * properties.major + properties.minor,
+        multiprocessors=properties.multi_processor_count,
+        shared_bytes=properties.shared_memory_per_block_optin,
+    )
+
+
+def arch_name(device: torch.device) -> str:
+    """`sm_90` for an NVIDIA GPU, and otherwise the kind of device: `cpu`, `rocm`, `xpu`."""
+    if device.type != "cuda":
+        return device.type
+    if torch.version.hip:
+        return "rocm"
+    return f"sm_{gpu(torch.cuda.current_device() if device.index is None else device.index).arch}"

@@ -1,0 +1,77 @@
+"""Loads a compiled kernel on a device and launches it on torch's current stream."""
+
+import contextlib
+import ctypes
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from kernel_routes.cuda import bindings
+from kernel_routes.cuda.bindings import checked
+from kernel_routes.cuda.compiler import KernelSpec, cached_cubin
+from kernel_routes.cuda.device import gpu
+
+_FIRST_ARCH_WITH_DEPENDENT_LAUNCH = 90
+
+
+class Kernel:
+    """A kernel that takes one struct, and waits for its predecessor itself (see ptx.cuh)."""
+
+    def __init__(self, spec: KernelSpec, device_index: int) -> None:
+        self._spec = spec
+        self._device_index = device_index
+        self._driver = driver = bindings.load("driver")
+        cubin = cached_cubin(spec, gpu(device_index).arch)
+        device = checked(driver.cuDeviceGet(device_index))
+        self._context = checked(driver.cuDevicePrimaryCtxRetain(device))
+        with self._in_context():
+            module = checked(driver.cuModuleLoadData(cubin))
+            self._function = checked(driver.cuModuleGetFunction(module, spec.name.encode()))
+            limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            checked(driver.cuFuncSetAttribute(self._function, limit, spec.shared_bytes))
+        # Building a configuration costs more host time than the launch itself.
+        self._configuration = functools.lru_cache(maxsize=256)(self._build_configuration)
+
+    def launch(self, grid: tuple[int, int], arguments: ctypes.Structure) -> None:
+        stream = torch._C._cuda_getCurrentRawStream(self._device_index)
+        configuration = self._configuration(grid, stream)
+        pointers = ctypes.c_void_p(ctypes.addressof(arguments))
+        with self._in_context():
+            checked(
+                self._driver.cuLaunchKernelEx(
+                    configuration, self._function, ctypes.addressof(pointers), 0
+                )
+            )
+
+    @contextlib.contextmanager
+    def _in_context(self) -> Iterator[None]:
+        # The calling thread may be on another device, or on none yet.
+        checked(self._driver.cuCtxPushCurrent(self._context))
+        try:
+            yield
+        finally:
+            self._driver.cuCtxPopCurrent()
+
+    def _build_configuration(self, grid: tuple[int, int], stream: int) -> Any:
+        driver = self._driver
+        configuration = driver.CUlaunchConfig()
+        configuration.gridDimX, configuration.gridDimY, configuration.gridDimZ = *grid, 1
+        configuration.blockDimX = self._spec.threads
+        configuration.blockDimY = configuration.blockDimZ = 1
+        configuration.sharedMemBytes = self._spec.shared_bytes
+        configuration.hStream = driver.CUstream(stream)
+        if gpu(self._device_index).arch >= _FIRST_ARCH_WITH_DEPENDENT_LAUNCH:
+            overlap = driver.CUlaunchAttribute()
+            overlap.id = (
+                driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            )
+            overlap.value.programmaticStreamSerializationAllowed = 1
+            configuration.attrs, configuration.numAttrs = [overlap], 1
+        return configuration
+
+
+@functools.cache
+def load_kernel(spec: KernelSpec, device_index: int) -> Kernel:
+    return Kernel(spec, device_index)

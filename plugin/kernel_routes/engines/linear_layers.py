@@ -1,0 +1,77 @@
+"""Finds the layers that a linear route may own, the same way in both engines."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from kernel_routes.engines.session import LoadedModel
+
+# These carry a linear method, but decode multiplies their `.weight` itself.
+_READ_DIRECTLY = frozenset(
+    {
+        "kv_b_proj",
+        "wo_a",
+        "fused_wkv_wgate",
+        "wkv_gate",
+        "input_mix_weight_down",
+        "input_mix_weight_down_block_inject",
+        "input_mix_weight_up",
+    }
+)
+_ENCODERS = frozenset(
+    {"visual", "vision_tower", "vision_model", "vision_encoder", "audio_tower", "audio_encoder"}
+)
+
+
+@dataclass(frozen=True)
+class LayerClasses:
+    """An engine's classes."""
+
+    linear: type[nn.Module]
+    embedding: type[nn.Module]
+    head: type[nn.Module]
+    plain_methods: tuple[type, ...]  # Its unquantized linear and embedding methods.
+
+
+@dataclass(frozen=True)
+class LinearLayer:
+    name: str
+    module: Any
+    is_head: bool
+    obstacle: str | None  # Why the route's hooks would not be reached, or must not be.
+
+
+def _heads(loaded: LoadedModel, classes: LayerClasses) -> set[nn.Module]:
+    embeddings = [
+        (name.split("."), module)
+        for name, module in loaded.model.named_modules(remove_duplicate=False)
+        if isinstance(module, classes.embedding)
+    ]
+    heads = {m for path, m in embeddings if isinstance(m, classes.head) or "lm_head" in path}
+    if not heads and loaded.ties_embeddings:
+        return {module for path, module in embeddings if "embed_tokens" in path}
+    return heads
+
+
+def _obstacle(name: str, module: Any, classes: LayerClasses) -> str | None:
+    method = type(getattr(module, "quant_method", None))
+    apply = getattr(method, "apply", None)
+    if all(apply is not getattr(plain, "apply", None) for plain in classes.plain_methods):
+        return f"it has a method of its own, {method.__name__}"
+    path = set(name.split("."))
+    if path & _READ_DIRECTLY:
+        return "decode reads its weight without calling the layer"
+    if path & _ENCODERS:
+        return "an encoder runs no decode batches"
+    if not isinstance(module._parameters.get("weight"), nn.Parameter):
+        return "it holds no weight of its own"
+    return None
+
+
+def find_layers(loaded: LoadedModel, classes: LayerClasses) -> Iterator[LinearLayer]:
+    heads = _heads(loaded, classes)
+    for name, module in loaded.model.named_modules():
+        if module in heads or isinstance(module, classes.linear):
+            yield LinearLayer(name, module, module in heads, _obstacle(name, module, classes))

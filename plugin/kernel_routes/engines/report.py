@@ -1,0 +1,47 @@
+"""The start-up report: what each route serves, what it declined, and what that costs."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from kernel_routes import text
+
+_MOST_DETAIL_LINES = 12
+
+
+@dataclass(frozen=True)
+class RouteReport:
+    calls: Mapping[str, int]  # For each served layer. A CUDA graph counts once, when captured.
+    declined: Mapping[str, str]  # Layer -> reason.
+    extra_bytes: int
+    notes: tuple[str, ...] = ()
+
+    @property
+    def layers_run(self) -> int:
+        return sum(count > 0 for count in self.calls.values())
+
+
+def _grouped(label: str, reasons: Mapping[str, str]) -> list[str]:
+    """One line for all the layers that differ only in their numbers and share a reason."""
+    groups = Counter(
+        (re.sub(r"(?<=\.)\d+(?=\.|$)", "*", name), reason) for name, reason in reasons.items()
+    )
+    lines = [f"  {label} {count} x {name}: {reason}" for (name, reason), count in groups.items()]
+    if len(lines) > _MOST_DETAIL_LINES:
+        lines[_MOST_DETAIL_LINES:] = [f"  ... and {len(lines) - _MOST_DETAIL_LINES} more kinds"]
+    return lines
+
+
+def render(title: str, reports: Mapping[str, RouteReport], left_out: Mapping[str, str]) -> str:
+    rows: list[tuple[object, ...]] = [("route", "layers run", "declined", "memory")]
+    details = []
+    for name, report in reports.items():
+        run = f"{report.layers_run} of {len(report.calls)}"
+        rows.append((name, run, len(report.declined), f"+{text.size(report.extra_bytes)}"))
+        idle = {layer: "no call has reached the op" for layer, n in report.calls.items() if not n}
+        details += [f"{name}: {note}" for note in report.notes]
+        details += _grouped("declined", report.declined)
+        details += _grouped("not run yet", idle) if report.layers_run else []
+    details += [f"auto left out {name}: {reason}" for name, reason in left_out.items()]
+    return "\n".join([title, *([text.table(rows)] if reports else []), *details])

@@ -1,0 +1,141 @@
+"""The routes' life in one worker: choose, adopt the model, stay fresh, report."""
+
+import dataclasses
+import logging
+import weakref
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+
+from kernel_routes import __version__, envs, routes
+from kernel_routes.cuda.device import arch_name
+from kernel_routes.engines import registration, report
+from kernel_routes.engines.report import RouteReport
+from kernel_routes.errors import RouteError
+
+_ATTRIBUTE = "_kernel_routes_session"
+# Weak, so that a worker that is shut down takes its packed weights with it.
+_sessions: "weakref.WeakSet[Session]" = weakref.WeakSet()
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    """What an engine tells the routes once the weights are in, before it sizes the KV cache."""
+
+    model: torch.nn.Module
+    ties_embeddings: bool
+    offloads_weights: bool
+    kv_room: int  # The bytes that the KV cache would get with no route on.
+    kv_floor: int  # The bytes below which the engine would not start.
+    weights_pool: Callable[[], AbstractContextManager[Any]]  # Memory that sleep mode releases.
+    log: logging.Logger
+
+
+class RunningRoute(Protocol):
+    """What the `adopt(LoadedModel)` of a route's hook module returns."""
+
+    def invalidate(self) -> None: ...
+    def refresh(self) -> None: ...
+    def report(self) -> RouteReport: ...
+
+
+class Session:
+    def __init__(
+        self, worker: Any, engine: str, device: torch.device, rank: int, invariant_mode: str | None
+    ) -> None:
+        """Chooses the routes before any weight is loaded, so that a bad request fails fast."""
+        self.log = registration.logger(engine)
+        self.adopted = False
+        self._engine, self._arch, self._rank = engine, arch_name(device), rank
+        self._selection = routes.select(routes.Target(engine, self._arch, invariant_mode))
+        self._left_out = {**self._selection.left_out, **registration.unhookable}
+        self._running: dict[str, RunningRoute] = {}
+        self._logged_layers_run: int | None = None
+        self._steps_to_watch = 0
+        setattr(worker, _ATTRIBUTE, self)
+        _sessions.add(self)
+
+    def adopt(self, loaded: LoadedModel) -> None:
+        self.adopted = True
+        for route in self._selection.active:
+            if route.name in self._left_out:
+                continue
+            try:
+                running = registration.hook_module(self._engine, route.module).adopt(loaded)
+            except RouteError as error:
+                if route.name in self._selection.named:
+                    message = f"{route.name}, set by {envs.ROUTES.name}, cannot run. {error}"
+                    raise RouteError(message) from error
+                self._left_out[route.name] = str(error)
+                continue
+            self._running[route.name] = running
+            if not running.report().calls:
+                self.log.warning("%s found no layer to serve in this model.", route.name)
+        if not self._running:
+            self.log.warning("%s is set, but no route is left to run here.", envs.ROUTES.name)
+
+    def invalidate(self) -> None:
+        for running in self._running.values():
+            running.invalidate()
+
+    def before_step(self) -> None:
+        for running in self._running.values():
+            running.refresh()
+        if self._steps_to_watch:
+            self._steps_to_watch -= 1
+            self._log_report()
+
+    def after_warm_up(self) -> None:
+        # Without CUDA graphs, a warm-up may hold no small batch: the first requests tell more.
+        self._steps_to_watch = 16
+        self._log_report()
+
+    def snapshot(self) -> dict[str, Any]:
+        return {
+            "engine": self._engine,
+            "arch": self._arch,
+            "rank": self._rank,
+            "routes": {name: dataclasses.asdict(found) for name, found in self._reports().items()},
+            "left_out": dict(self._left_out),
+        }
+
+    def _reports(self) -> dict[str, RouteReport]:
+        return {name: running.report() for name, running in self._running.items()}
+
+    def _log_report(self) -> None:
+        reports = self._reports()
+        layers_run = sum(found.layers_run for found in reports.values())
+        if self._rank == 0 and layers_run != self._logged_layers_run:
+            title = f"kernel-routes {__version__} in {self._engine} on {self._arch}, rank 0"
+            self.log.info("%s", report.render(title, reports, self._left_out))
+        self._logged_layers_run = layers_run
+        if layers_run == sum(len(found.calls) for found in reports.values()):
+            self._steps_to_watch = 0
+
+
+def session_of(worker: Any) -> Session | None:
+    session: Session | None = getattr(worker, _ATTRIBUTE, None)
+    return session
+
+
+def all_sessions() -> list[Session]:
+    return list(_sessions)
+
+
+def fresh_step(original: Callable[..., Any], worker: Any, *args: Any, **kwargs: Any) -> Any:
+    """A wrapper for methods that run the model."""
+    if session := session_of(worker):
+        session.before_step()
+    return original(worker, *args, **kwargs)
+
+
+def weight_update(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """A wrapper for methods that write weights, perhaps only in part and behind torch's back."""
+    try:
+        return original(*args, **kwargs)
+    finally:
+        for session in all_sessions():
+            session.invalidate()

@@ -1,0 +1,80 @@
+"""Ties a Session to an SGLang model runner."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from sglang.srt.constants import GPU_MEMORY_TYPE_WEIGHTS
+from sglang.srt.runtime_context import get_exec, get_parallel, get_schedule
+from sglang.srt.utils import get_available_gpu_memory
+
+from kernel_routes.engines.hooks import Hook
+from kernel_routes.engines.session import (
+    LoadedModel,
+    Session,
+    all_sessions,
+    fresh_step,
+    weight_update,
+)
+
+
+def _kv_room(runner: Any) -> int:
+    """SGLang gives the KV cache what is free, less a share of what was free before loading."""
+    slack_gib = runner.pre_model_load_memory * (1 - get_schedule().mem_fraction_static)
+    return int((get_available_gpu_memory(runner.device, runner.gpu_id) - slack_gib) * 2**30)
+
+
+def _initialize(original: Callable[..., Any], runner: Any, *args: Any, **kwargs: Any) -> Any:
+    if runner.is_draft_worker:
+        return original(runner, *args, **kwargs)
+    settings, parallel = get_exec(), get_parallel()
+    is_invariant = settings.deterministic.enable_deterministic_inference
+    session = Session(
+        runner,
+        "sglang",
+        torch.device(runner.device),
+        rank=parallel.pp_rank * parallel.tp_size + parallel.tp_rank,
+        invariant_mode="--enable-deterministic-inference" if is_invariant else None,
+    )
+    result = original(runner, *args, **kwargs)
+    offload = settings.offload
+    loaded = LoadedModel(
+        model=runner.model,
+        ties_embeddings=getattr(runner.model_config.hf_text_config, "tie_word_embeddings", False),
+        offloads_weights=offload.cpu_offload_gb > 0 or offload.offload_group_size > 0,
+        kv_room=_kv_room(runner),
+        kv_floor=0,  # SGLang shortens the context to what the cache holds.
+        # No CPU backup: waking repacks from the originals.
+        weights_pool=partial(runner.memory_saver_adapter.region, GPU_MEMORY_TYPE_WEIGHTS),
+        log=session.log,
+    )
+    session.adopt(loaded)
+    return result
+
+
+def _start_up(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    result = original(*args, **kwargs)
+    for session in all_sessions():
+        session.after_warm_up()
+    return result
+
+
+_RUNNER = "sglang.srt.model_executor.model_runner:ModelRunner"
+_UPDATER = "sglang.srt.managers.scheduler_components.weight_updater:SchedulerWeightUpdaterManager"
+_UPDATES = (
+    "update_weights_from_disk",
+    "update_weights_from_distributed",
+    "update_weights_from_ipc",
+    "update_weights_from_tensor",
+    "end_weight_update",
+    "resume_memory_occupation",
+)
+
+HOOKS = (
+    Hook(f"{_RUNNER}.initialize", _initialize),
+    Hook("sglang.srt.managers.scheduler:Scheduler.init_model_worker", _start_up),
+    Hook(f"{_RUNNER}.forward", fresh_step),
+    Hook(f"{_RUNNER}.finalize_startup_weight_load", weight_update),
+    *(Hook(f"{_UPDATER}.{method}", weight_update) for method in _UPDATES),
+)

@@ -1,0 +1,98 @@
+"""Ties a Session to a vLLM worker."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import psutil
+import torch
+
+from kernel_routes import envs
+from kernel_routes.engines.hooks import Hook
+from kernel_routes.engines.session import (
+    LoadedModel,
+    Session,
+    fresh_step,
+    session_of,
+    weight_update,
+)
+
+# vLLM profiles activations and graphs only after the weights are settled, so this stands in.
+_ACTIVATION_SHARE = 0.1
+
+
+def _kv_room(worker: Any) -> int:
+    if worker.device.type != "cuda":
+        return int(psutil.virtual_memory().available * (1 - _ACTIVATION_SHARE))
+    torch.cuda.empty_cache()
+    free, _ = torch.cuda.mem_get_info(worker.device)
+    at_start = worker.init_snapshot.free_memory
+    budget = at_start if worker.cache_config.kv_cache_memory_bytes else worker.requested_memory
+    return int(budget * (1 - _ACTIVATION_SHARE) - (at_start - free))
+
+
+def _kv_floor(worker: Any) -> int:
+    """vLLM refuses to start unless one request of full length fits."""
+    if fixed := worker.cache_config.kv_cache_memory_bytes:
+        return int(fixed)
+    if worker.model_config.original_max_model_len == -1:  # The length is fitted to the cache.
+        return 0
+    layers = worker.get_kv_cache_layer_configs().values()
+    return sum(layer.max_memory_usage_bytes(worker.vllm_config) for layer in layers)
+
+
+def _adopt(worker: Any) -> None:
+    from vllm.config import set_current_vllm_config
+
+    session = session_of(worker)
+    if session is None or session.adopted:
+        return
+    offload = worker.vllm_config.offload_config
+    with set_current_vllm_config(worker.vllm_config):
+        loaded = LoadedModel(
+            model=worker.get_model(),
+            ties_embeddings=getattr(
+                worker.model_config.hf_text_config, "tie_word_embeddings", False
+            ),
+            offloads_weights=bool(
+                offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size
+            ),
+            kv_room=_kv_room(worker),
+            kv_floor=_kv_floor(worker),
+            weights_pool=partial(worker._maybe_get_memory_pool_context, tag="weights"),
+            log=session.log,
+        )
+        session.adopt(loaded)
+
+
+def _load_model(original: Callable[..., Any], worker: Any, *args: Any, **kwargs: Any) -> Any:
+    Session(worker, "vllm", worker.device, worker.rank, envs.vllm_invariant_mode())
+    return original(worker, *args, **kwargs)
+
+
+def _size_kv_cache(original: Callable[..., Any], worker: Any, *args: Any, **kwargs: Any) -> Any:
+    _adopt(worker)
+    return original(worker, *args, **kwargs)
+
+
+def _warm_up(original: Callable[..., Any], worker: Any, *args: Any, **kwargs: Any) -> Any:
+    _adopt(worker)  # A model with no KV cache comes straight here.
+    result = original(worker, *args, **kwargs)
+    if session := session_of(worker):
+        session.after_warm_up()
+    return result
+
+
+_WORKER = "vllm.v1.worker.gpu_worker:Worker"
+_CPU_WORKER = "vllm.v1.worker.cpu_worker:CPUWorker"
+
+HOOKS = (
+    Hook(f"{_WORKER}.load_model", _load_model),
+    *(Hook(f"{w}.determine_available_memory", _size_kv_cache) for w in (_WORKER, _CPU_WORKER)),
+    *(Hook(f"{w}.compile_or_warm_up_model", _warm_up) for w in (_WORKER, _CPU_WORKER)),
+    Hook(f"{_WORKER}.execute_model", fresh_step),
+    *(
+        Hook(f"{_WORKER}.{method}", weight_update)
+        for method in ("reload_weights", "update_weights", "finish_weight_update", "wake_up")
+    ),
+)

@@ -1,0 +1,155 @@
+"""Every variable that the plugin reads. No other module touches os.environ."""
+
+import difflib
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+from kernel_routes.errors import ConfigError
+
+T = TypeVar("T")
+Environment = Mapping[str, str]
+
+PREFIX = "KERNEL_ROUTES"
+_ON = ("1", "true", "on", "yes")
+_OFF = ("0", "false", "off", "no", "none")
+
+
+@dataclass(frozen=True)
+class Variable(Generic[T]):
+    name: str
+    parse: Callable[[str], T]
+    default: str
+    help: str
+    # Whether the value can change what an engine compiles.
+    in_compile_key: bool = True
+
+    def text(self, environment: Environment | None = None) -> str:
+        return _or_process(environment).get(self.name, "").strip() or self.default
+
+    def get(self, environment: Environment | None = None) -> T:
+        text = self.text(environment)
+        try:
+            return self.parse(text)
+        except ValueError as error:
+            raise ConfigError(f"{self.name}={text!r}: {error}") from None
+
+
+@dataclass(frozen=True)
+class MemoryBound:
+    """A number of bytes, or a share of the memory that the KV cache would otherwise get."""
+
+    nbytes: int | None = None
+    share: float | None = None
+
+
+def suggestion(word: str, choices: Iterable[str]) -> str:
+    """The end of an error message: the choice nearest to a misspelt word, or all of them."""
+    choices = list(choices)
+    nearest = difflib.get_close_matches(word, choices, n=1)
+    return f"Did you mean {nearest[0]}?" if nearest else f"Choose from: {', '.join(choices)}."
+
+
+def _or_process(environment: Environment | None) -> Environment:
+    return os.environ if environment is None else environment
+
+
+def _parse_switch(text: str) -> bool:
+    if text.lower() not in _ON + _OFF:
+        raise ValueError(f"not on or off. {suggestion(text.lower(), _ON + _OFF)}")
+    return text.lower() in _ON
+
+
+def _parse_list(text: str) -> tuple[str, ...]:
+    return tuple(item for item in re.split(r"[,\s]+", text) if item)
+
+
+def _parse_routes(text: str) -> tuple[str, ...]:
+    if text.lower() in _OFF:
+        return ()
+    items = _parse_list(text.lower().replace("_", "-"))
+    return tuple("auto" if item in _ON else item for item in items)
+
+
+def _parse_memory(text: str) -> MemoryBound | None:
+    text = text.lower()
+    if text == "auto":
+        return None
+    if text.isdecimal():
+        return MemoryBound(nbytes=int(text))
+    match = re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*(?:(%)|b|([kmgt])(i?)b?)", text)
+    if match is None or (match[2] and float(match[1]) > 100):
+        raise ValueError("expected auto, a size such as 8GiB or 500MB, or a share up to 100%.")
+    number, percent, prefix, binary = float(match[1]), match[2], match[3], match[4]
+    if percent:
+        return MemoryBound(share=number / 100)
+    power = "kmgt".index(prefix) + 1 if prefix else 0
+    return MemoryBound(nbytes=int(number * (1024 if binary else 1000) ** power))
+
+
+def _parse_cache_dir(text: str) -> Path | None:
+    if text.lower() in _OFF:
+        return None
+    if text.lower() in ("auto", *_ON):
+        root = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+        return Path(root, "kernel-routes")
+    return Path(os.path.expanduser(text))
+
+
+ROUTES = Variable(
+    PREFIX,
+    _parse_routes,
+    default="off",
+    help="The routes to turn on: names, `auto`, and `-name` to leave one out.",
+)
+MAX_EXTRA_MEMORY = Variable(
+    f"{PREFIX}_MAX_EXTRA_MEMORY",
+    _parse_memory,
+    default="auto",
+    help="The most memory, on each rank, that packed copies of weights may take.",
+)
+CACHE_DIR = Variable(
+    f"{PREFIX}_CACHE_DIR",
+    _parse_cache_dir,
+    default="auto",
+    help="Where compiled kernels are kept, or `off`.",
+    in_compile_key=False,
+)
+REGISTRY: tuple[Variable[Any], ...] = (ROUTES, MAX_EXTRA_MEMORY, CACHE_DIR)
+
+# The engines' own variables that decide whether a route can run.
+VLLM_BATCH_INVARIANT = Variable(
+    "VLLM_BATCH_INVARIANT", _parse_switch, default="0", help="vLLM's invariant mode."
+)
+PLUGIN_ALLOW_LISTS = {"vllm": "VLLM_PLUGINS", "sglang": "SGLANG_PLUGINS"}
+
+
+def overlay(values: Mapping[str, str | None]) -> Environment:
+    """The process's environment with these values laid over it. None changes nothing."""
+    return {**os.environ, **{name: text for name, text in values.items() if text is not None}}
+
+
+def vllm_invariant_mode(environment: Environment | None = None) -> str | None:
+    return VLLM_BATCH_INVARIANT.name if VLLM_BATCH_INVARIANT.get(environment) else None
+
+
+def allows_plugin(engine: str, environment: Environment | None = None) -> bool:
+    """Whether the engine's allow-list, if there is one, lets it load this plugin."""
+    text = _or_process(environment).get(PLUGIN_ALLOW_LISTS[engine])
+    # vLLM reads an empty list as "no plugins", and SGLang as "no list".
+    if text is None or (not text and engine == "sglang"):
+        return True
+    return "kernel_routes" in _parse_list(text)
+
+
+def validate(environment: Environment | None = None) -> None:
+    """Raises ConfigError for a bad value, or for a name that looks like ours and is not."""
+    known = [variable.name for variable in REGISTRY]
+    for name in _or_process(environment):
+        if name.upper().replace("-", "_").startswith(PREFIX[:-1]) and name not in known:
+            raise ConfigError(f"Unknown variable {name!r}. {suggestion(name.upper(), known)}")
+    for variable in REGISTRY:
+        variable.get(environment)

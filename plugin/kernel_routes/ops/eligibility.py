@@ -1,0 +1,53 @@
+"""Which weights and batches the packed kernel should serve: those on which it beats cuBLAS.
+
+The limits come from `kernel-routes bench --grid` on Hopper, by the stricter, spaced timing.
+"""
+
+import torch
+from torch import Tensor
+
+from kernel_routes.cuda.device import Gpu, gpu
+from kernel_routes.formats.packed_codec import TILE_ROWS
+from kernel_routes.ops import tiles
+
+_MEASURED_ARCH = 90
+
+
+def _fills_the_gpu_at_32_tokens(device: Gpu, rows: int, columns: int) -> bool:
+    tile = tiles.choose_tile(device, 32, rows, columns)
+    slots = tiles.waves(device, rows, tile.row_tiles) * device.multiprocessors * tile.row_tiles
+    return rows >= 0.9 * slots * TILE_ROWS and tile.row_tiles > 1
+
+
+def max_tokens_on(device: Gpu, rows: int, columns: int) -> int:
+    """The largest batch to serve for a weight of this shape; 0 if the stock kernel is faster."""
+    load = tiles.row_tiles_per_multiprocessor(device, rows)
+    if rows < 1024 and columns > 5120:  # Too few blocks, each with too long a walk.
+        return 0
+    if columns >= 4096 and device.arch == _MEASURED_ARCH:
+        return 32 if _fills_the_gpu_at_32_tokens(device, rows, columns) else 16
+    # With short rows, a block's fixed cost is hidden only while blocks are few.
+    if columns >= 2048 or load == 1 or (columns >= 1024 and load == 2):
+        return 16
+    if load == 2 or (columns >= 1024 and load >= 16):
+        return 8
+    return 0
+
+
+def max_tokens(weight: Tensor) -> int:
+    if not weight.is_cuda:  # The CPU path is there to check the route, not to be fast.
+        return max(tiles.TOKEN_COUNTS)
+    return max_tokens_on(gpu(weight.get_device()), *weight.shape)
+
+
+def obstacle(weight: Tensor) -> str | None:
+    """Why a weight of this kind is left to the stock kernel, whatever its values."""
+    if weight.dtype != torch.bfloat16:
+        return f"its weight is {str(weight.dtype).removeprefix('torch.')}, not bfloat16"
+    if weight.ndim != 2 or weight.numel() == 0 or weight.is_meta:
+        return "its weight is not a matrix in memory"
+    if not weight.is_contiguous() or weight.shape[1] % 8 or weight.data_ptr() % 16:
+        return "its rows are not contiguous multiples of 16 bytes"
+    if max_tokens(weight) == 0:
+        return f"the stock kernel is as fast on {weight.shape[0]} x {weight.shape[1]}"
+    return None

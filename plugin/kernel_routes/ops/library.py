@@ -1,0 +1,17 @@
+"""Registers functions as custom ops in torch.ops.kernel_routes."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+_LIBRARY = torch.library.Library("kernel_routes", "FRAGMENT")
+
+
+def register(name: str, implementation: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    """Returns the new op. Unlike torch.library.custom_op, it adds no Python layers to a call."""
+    _LIBRARY.define(name + torch.library.infer_schema(implementation, mutates_args=()))
+    for device in ("CPU", "CUDA"):
+        _LIBRARY.impl(name, implementation, device)
+    torch.library.register_fake(f"kernel_routes::{name}", fake, lib=_LIBRARY)
+    return getattr(torch.ops.kernel_routes, name).default

@@ -1,0 +1,69 @@
+"""How much work one block of the core takes. A tile changes speed, and never a bit."""
+
+import functools
+import math
+from dataclasses import dataclass, replace
+
+from kernel_routes.cuda.device import Gpu
+from kernel_routes.formats.packed_codec import TILE_COLUMNS, TILE_ROWS
+from kernel_routes.ops.summation import SEGMENTS, segment_columns
+
+TOKEN_COUNTS = (8, 16, 32)
+_MOST_SHARED_BYTES = 227 * 1024
+
+
+@dataclass(frozen=True)
+class Tile:
+    row_tiles: int
+    tokens: int
+    stages: int
+
+    @property
+    def rows(self) -> int:
+        return self.row_tiles * TILE_ROWS
+
+    @property
+    def shared_bytes(self) -> int:
+        return SEGMENTS * self.stages * (self.rows + self.tokens) * TILE_COLUMNS * 2
+
+    @property
+    def resident_blocks(self) -> int:
+        """How many blocks the compiler must leave registers for, on one multiprocessor."""
+        by_registers = {1: 3, 2: 2}.get(self.row_tiles, 1)
+        return max(1, min(by_registers, _MOST_SHARED_BYTES // self.shared_bytes))
+
+
+def row_tiles_per_multiprocessor(gpu: Gpu, rows: int) -> int:
+    return math.ceil(rows / (TILE_ROWS * gpu.multiprocessors))
+
+
+def waves(gpu: Gpu, rows: int, row_tiles: int) -> int:
+    """How many rounds the grid takes if each multiprocessor runs one block at a time."""
+    return math.ceil(row_tiles_per_multiprocessor(gpu, rows) / row_tiles)
+
+
+def _preferred(gpu: Gpu, tokens: int, rows: int) -> Tile:
+    """Tuned on Hopper. A grid that fits in one wave gets blocks so large that each multiprocessor
+    holds just its share: a dependent launch would otherwise pile them on the first ones free."""
+    load = row_tiles_per_multiprocessor(gpu, rows)
+    if tokens <= 8:
+        return Tile(2, 8, 2) if load == 4 else Tile(1, 8, 4 if load <= 2 else 3)
+    if tokens <= 16:
+        return Tile(2, 16, 2) if load == 4 or load > 8 else Tile(1, 16, 3 if load <= 2 else 2)
+    # A block's activations cost it about as much as one more row tile.
+    row_tiles = min(range(1, 5), key=lambda count: waves(gpu, rows, count) * (count + 1))
+    return Tile(row_tiles, 32, 3 if row_tiles == 2 else 2)
+
+
+@functools.lru_cache(maxsize=4096)
+def choose_tile(gpu: Gpu, tokens: int, rows: int, columns: int) -> Tile:
+    tile = _preferred(gpu, tokens, rows)
+    # A ring that holds most of a segment would wait for all of it before it multiplies.
+    half_a_segment = segment_columns(columns) // (2 * TILE_COLUMNS)
+    tile = replace(tile, stages=min(tile.stages, max(2, half_a_segment)))
+    while tile.shared_bytes > gpu.shared_bytes:
+        if tile.stages > 2 or tile.row_tiles == 1:
+            tile = replace(tile, stages=tile.stages - 1)
+        else:
+            tile = replace(tile, row_tiles=tile.row_tiles - 1)
+    return tile

@@ -1,0 +1,1 @@
+"""Checks and benchmarks of the routes, on the user's own machine and weights."""

@@ -1,0 +1,138 @@
+"""Reads a safetensors checkpoint from a folder or the Hugging Face Hub, a tensor at a time."""
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import safetensors
+from torch import Tensor
+
+from kernel_routes.errors import CheckpointError
+
+_INDEX = "model.safetensors.index.json"
+_OTHER_FORMATS = {
+    ".gguf": "is quantized (GGUF); only unquantized safetensors can be checked",
+    ".bin": "holds PyTorch pickle files; save it as safetensors first",
+}
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    files: dict[Path, dict[str, str]]  # File -> tensor name -> safetensors dtype.
+
+    def __len__(self) -> int:
+        return sum(map(len, self.files.values()))
+
+    def __iter__(self) -> Iterator[tuple[str, Tensor]]:
+        for path, names in self.files.items():
+            with safetensors.safe_open(path, "pt") as file:
+                for name in names:
+                    yield name, file.get_tensor(name)
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    if not path.exists():
+        return {}
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise CheckpointError(f"{path} is truncated or not JSON: {error}") from error
+    if not isinstance(content, dict):
+        raise CheckpointError(f"{path} does not hold a JSON object.")
+    return content
+
+
+def _refuse_quantized(model: str, folder: Path) -> None:
+    config = _read_json(folder / "config.json")
+    for section in (config, config.get("text_config")):
+        if isinstance(section, dict) and (settings := section.get("quantization_config")):
+            method = settings.get("quant_method", "unknown") if isinstance(settings, dict) else "?"
+            raise CheckpointError(
+                f"{model} is quantized ({method}); only unquantized BF16 weights can be packed."
+            )
+
+
+def _download(model: str) -> Path:
+    def fetch(*patterns: str) -> Path:
+        try:
+            return Path(huggingface_hub.snapshot_download(model, allow_patterns=list(patterns)))
+        except Exception as error:  # The hub's errors share no base across its releases.
+            cause = str(error).strip().split("\n")[0]
+            raise CheckpointError(
+                f"{model} is not a folder, and could not be fetched from the hub: {cause}"
+            ) from error
+
+    # The small files first: they may show that the large ones are of no use.
+    folder = fetch("config.json", _INDEX)
+    _refuse_quantized(model, folder)
+    return fetch(*(_shard_names(folder) or ["*.safetensors"]))
+
+
+def _shard_names(folder: Path) -> list[str]:
+    """The files that the index lists, if there is an index."""
+    if not (folder / _INDEX).exists():
+        return []
+    weight_map = _read_json(folder / _INDEX).get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map:
+        raise CheckpointError(f"{folder / _INDEX} has no weight_map.")
+    return sorted({str(name) for name in weight_map.values()})
+
+
+def _weight_files(model: str, folder: Path) -> list[Path]:
+    names = set(_shard_names(folder) or (path.name for path in folder.glob("*.safetensors")))
+    for name in list(names):  # Shards state their number, even where the index is lost.
+        if match := re.fullmatch(r"(.*-)(\d+)(-of-(\d{1,5})\.safetensors)", name):
+            numbers = range(1, int(match[4]) + 1)
+            if not (folder / _INDEX).exists():
+                names |= {f"{match[1]}{n:0{len(match[2])}}{match[3]}" for n in numbers}
+    if missing := sorted(name for name in names if not (folder / name).is_file()):
+        raise CheckpointError(f"{model} is incomplete: {', '.join(missing[:5])} is missing.")
+    if not names:
+        for suffix, problem in _OTHER_FORMATS.items():
+            if any(folder.glob(f"*{suffix}")):
+                raise CheckpointError(f"{model} {problem}.")
+        raise CheckpointError(f"{model} holds no .safetensors file.")
+    return [folder / name for name in sorted(names)]
+
+
+def _dtypes(path: Path) -> dict[str, str]:
+    if path.suffix in _OTHER_FORMATS:
+        raise CheckpointError(f"{path} {_OTHER_FORMATS[path.suffix]}.")
+    try:
+        with path.open("rb") as raw:
+            if raw.read(64).startswith(b"version https://git-lfs"):
+                raise CheckpointError(f"{path} is a Git LFS pointer. Run: git lfs pull")
+        with safetensors.safe_open(path, "pt") as file:
+            return {name: file.get_slice(name).get_dtype() for name in file.keys()}  # noqa: SIM118
+    except OSError as error:
+        raise CheckpointError(f"{path} cannot be read: {error}") from error
+    except safetensors.SafetensorError as error:
+        raise CheckpointError(f"{path} is truncated or damaged: {error}") from error
+
+
+def open_checkpoint(model: str) -> Checkpoint:
+    """Reads every file's header, so that a bad checkpoint fails before any work is done."""
+    path = Path(model).expanduser()
+    if path.is_file():
+        files = [path]
+    else:
+        if not path.is_dir():
+            if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", model):
+                raise CheckpointError(f"{model} is missing: there is no such folder or file.")
+            path = _download(model)
+        _refuse_quantized(model, path)
+        files = _weight_files(model, path)
+
+    checkpoint = Checkpoint({file: _dtypes(file) for file in files})
+    dtypes = {name: kind for names in checkpoint.files.values() for name, kind in names.items()}
+    for name, kind in dtypes.items():
+        if name.endswith("weight") and kind not in ("BF16", "F16", "F32", "F64"):
+            raise CheckpointError(f"{model} is quantized: {name} is {kind}.")
+    if "BF16" not in dtypes.values():
+        found = ", ".join(sorted(set(dtypes.values()))) or "no"
+        raise CheckpointError(f"{model} holds {found} tensors; only BF16 weights can be packed.")
+    return checkpoint

@@ -1,0 +1,134 @@
+"""The contract and the benchmark of packed-linear."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+from kernel_routes.ops import (
+    PackedWeight,
+    eligibility,
+    pack,
+    packed_linear,
+    plain_linear,
+    repack,
+    unpack,
+)
+from kernel_routes.validate import timing
+from kernel_routes.validate.results import Finding, Timing
+
+# Qwen3-8B: qkv, output, gate and up, down, head.
+SHAPES = ((6144, 4096), (4096, 4096), (24576, 4096), (4096, 12288), (151936, 4096))
+_MAX_ERROR_RATIO = 1.1
+_CHECKED_ROWS = 2048
+
+
+def same_bits(a: Tensor, b: Tensor) -> bool:
+    return a.dtype == b.dtype and torch.equal(a.view(torch.int16), b.view(torch.int16))
+
+
+def _gaussian(rows: int, columns: int, scale: float, device: torch.device) -> Tensor:
+    generator = torch.Generator(device).manual_seed(rows + columns)
+    values = torch.randn(rows, columns, generator=generator, device=device)
+    return values.mul_(scale).bfloat16()
+
+
+def _check_products(weights: Iterable[Tensor]) -> Iterator[Finding]:
+    agree, worst, count = True, 0.0, 0
+    for weight in weights:
+        x = _gaussian(16, weight.shape[1], 1, weight.device)
+        ours, exact = packed_linear(x, pack(weight)), x.double() @ weight.double().T
+        agree &= same_bits(ours, plain_linear(x, weight))
+        error, stock_error = (float((y - exact).norm()) for y in (ours, linear(x, weight)))
+        if error != stock_error:
+            ratio = error / stock_error if stock_error else math.inf
+            worst = math.inf if math.isnan(ratio) else max(worst, ratio)
+        else:
+            worst = max(worst, 1)
+        count += 1
+    yield Finding("packed and plain weights give the same bits", agree, f"{count} shapes")
+    yield Finding(
+        f"error against float64 is within {_MAX_ERROR_RATIO}x torch's",
+        worst <= _MAX_ERROR_RATIO,
+        f"at worst {worst:.3f}x",
+        {"error_ratio": worst},
+    )
+
+
+def check(device: torch.device) -> Iterator[Finding]:
+    patterns = torch.arange(2**16, device=device).to(torch.int16).view(torch.bfloat16).view(256, -1)
+    yield Finding("all 65,536 bit patterns come back", same_bits(unpack(pack(patterns)), patterns))
+
+    weights = [_gaussian(*shape, 0.02, device) for shape in ((512, 4096), (200, 576), (77, 1001))]
+    for weight in weights:
+        weight[1] = 0
+        weight[::7, ::97] *= 2**-20
+    yield from _check_products(weights)
+
+    weight = weights[0]
+    packed, x = pack(weight, keep_original=True), _gaussian(4, weight.shape[1], 1, device)
+    weight[:, ::2] = 0
+    overflowed = not repack(packed, weight)
+    yield Finding(
+        "an update with too many escapes is still served right",
+        overflowed and same_bits(packed_linear(x, packed), plain_linear(x, weight)),
+    )
+
+
+def check_checkpoint(
+    tensors: Iterable[tuple[str, Tensor]], device: torch.device
+) -> Iterator[Finding]:
+    broken, checked, skipped, weights, nbytes = [], 0, 0, 0, 0
+    samples: dict[torch.Size, Tensor] = {}
+    for name, tensor in tensors:
+        if tensor.dtype != torch.bfloat16 or tensor.numel() == 0:
+            skipped += 1
+            continue
+        matrix = tensor.to(device).reshape(len(tensor) if tensor.ndim > 1 else 1, -1)
+        packed = pack(matrix)
+        checked += 1
+        if not same_bits(unpack(packed), matrix):
+            broken.append(name)
+        if tensor.ndim == 2:
+            weights += matrix.numel()
+            nbytes += min(packed.nbytes, matrix.nbytes)  # One that would grow is not packed.
+            if matrix.shape not in samples and matrix.isfinite().all():
+                samples[matrix.shape] = matrix[:_CHECKED_ROWS].clone()
+
+    bits = 8 * nbytes / weights if weights else 16
+    detail = f"{checked} tensors, {bits:.2f} bits a weight in the matrices"
+    detail += f"; {skipped} others are not BF16" if skipped else ""
+    detail += f"; differing: {', '.join(broken[:5])}" if broken else ""
+    figures = {"tensors": checked, "skipped": skipped, "bits_per_weight": bits}
+    yield Finding("the checkpoint's tensors come back", not broken, detail, figures)
+    if samples:
+        yield from _check_products(samples.values())
+
+
+def _bench_shape(rows: int, columns: int, token_counts: Sequence[int]) -> Iterator[Timing]:
+    device = torch.device("cuda")
+    weight = _gaussian(rows, columns, 0.02, device)
+    first = pack(weight)
+    copies = timing.copies_past_l2(first.nbytes)
+    plain = [weight.clone() for _ in range(copies)]
+    packed = [PackedWeight(first.data.clone(), first.shape, original) for original in plain]
+    max_tokens = 0 if eligibility.obstacle(weight) else eligibility.max_tokens(weight)
+    for tokens in token_counts:
+        x = _gaussian(tokens, columns, 1, device)
+
+        def contenders(x: Tensor = x) -> dict[str, timing.Call]:
+            return {
+                "cuBLAS": lambda i: linear(x, plain[i]),
+                "packed": lambda i: packed_linear(x, packed[i]),
+                "read only": lambda i: timing.read_all(packed[i].data),
+            }
+
+        times = timing.time_all(contenders(), copies)
+        yield Timing(f"{rows}x{columns}", tokens, tokens <= max_tokens, "cuBLAS", "packed", *times)
+
+
+def bench(shapes: Sequence[tuple[int, int]], token_counts: Sequence[int]) -> Iterator[Timing]:
+    for rows, columns in shapes or SHAPES:
+        yield from _bench_shape(rows, columns, token_counts or (1, 8, 16, 32))

@@ -1,0 +1,33 @@
+"""What a route's check and benchmark return."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One clause of a contract, and whether it held."""
+
+    check: str
+    passed: bool
+    detail: str = ""
+    figures: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Microseconds a call, for each contender. See timing.py for the two ways to space calls."""
+
+    case: str
+    tokens: int
+    served: bool  # Whether the route takes this case, or leaves it to the stock kernel.
+    stock: str
+    ours: str
+    chained: dict[str, float]
+    spaced: dict[str, float]
+
+    @property
+    def speedups(self) -> tuple[float, float]:
+        return (
+            self.chained[self.stock] / self.chained[self.ours],
+            self.spaced[self.stock] / self.spaced[self.ours],
+        )

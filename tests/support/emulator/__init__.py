@@ -1,0 +1,51 @@
+"""Runs the kernels' own source on the CPU, so that indexing is tested where there is no GPU.
+
+It says nothing of the GPU's bits or speed.
+"""
+
+import ctypes
+import functools
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+from kernel_routes.cuda.compiler import sources
+
+HERE = Path(__file__).parent
+MAIN = """
+#include "device.h"
+#include "{name}.cu"
+extern "C" void launch(unsigned blocks_x, unsigned blocks_y, const Arguments* arguments) {{
+  gridDim = {{blocks_x, blocks_y}};
+  emulator::body = [=] {{ {name}(*arguments); }};
+  for (blockIdx.y = 0; blockIdx.y < blocks_y; ++blockIdx.y)
+    for (blockIdx.x = 0; blockIdx.x < blocks_x; ++blockIdx.x)
+      emulator::run_block({threads}, SHARED_BYTES);
+}}
+"""
+FLAGS = "-std=c++20 -O1 -shared -fPIC -fno-gnu-unique -fno-strict-aliasing -ffp-contract=off"
+
+
+class EmulatedKernel:
+    def __init__(self, spec):
+        with tempfile.TemporaryDirectory() as name:
+            folder = Path(name)
+            for file, text in sources().items():
+                (folder / file).write_bytes(text)
+            for file in ("device.h", "ptx.cuh"):
+                shutil.copy(HERE / file, folder)
+            (folder / "main.cpp").write_text(MAIN.format(name=spec.name, threads=spec.threads))
+            macros = [f"-D{key}={int(value)}" for key, value in spec.macros]
+            macros.append(f"-DSHARED_BYTES={spec.shared_bytes}")
+            command = ["g++", *FLAGS.split(), *macros, "main.cpp", "-o", "kernel.so"]
+            subprocess.run(command, cwd=folder, check=True)
+            self.library = ctypes.CDLL(str(folder / "kernel.so"))
+
+    def launch(self, grid, arguments):
+        self.library.launch(*grid, ctypes.byref(arguments))
+
+
+@functools.cache
+def load_kernel(spec, device_index):
+    return EmulatedKernel(spec)

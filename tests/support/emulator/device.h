@@ -1,0 +1,102 @@
+// Just enough of CUDA to run a kernel on the CPU: one fibre per thread, one block at a time.
+#pragma once
+
+#include <ucontext.h>
+
+#include <algorithm>
+#include <cstring>
+#include <functional>
+#include <numeric>
+#include <vector>
+
+#define __device__
+#define __global__
+#define __launch_bounds__(...)
+
+using std::max;
+using std::min;
+
+struct Index {
+  unsigned x, y;
+};
+inline Index threadIdx, blockIdx, gridDim;
+
+namespace emulator {
+
+struct Barrier {
+  int arrived = 0;
+  int generation = 0;
+};
+
+inline std::vector<ucontext_t> fibres;
+inline ucontext_t scheduler;
+inline Barrier block_barrier, warp_barriers[32];
+inline std::vector<char> shared;
+inline std::function<void()> body;
+inline int running;
+
+inline void arrive(Barrier& barrier, int threads) {
+  const int generation = barrier.generation;
+  if (++barrier.arrived == threads) barrier = {0, generation + 1};
+  while (barrier.generation == generation) swapcontext(&fibres[threadIdx.x], &scheduler);
+}
+
+inline void run_block(int threads, int shared_bytes) {
+  constexpr int kStackBytes = 1 << 16;
+  static std::vector<char> stacks(1024 * kStackBytes);
+  shared.assign(shared_bytes, char(0xff));  // NaNs, to expose reads of what was never written.
+  fibres.resize(threads);
+  std::vector<bool> finished(threads);
+  for (int i = 0; i < threads; ++i) {
+    getcontext(&fibres[i]);
+    fibres[i].uc_stack = {&stacks[i * kStackBytes], 0, kStackBytes};
+    fibres[i].uc_link = &scheduler;
+    makecontext(&fibres[i], [] { body(), --running; }, 0);
+  }
+  for (running = threads; running;)
+    for (int i = 0; i < threads; ++i) {
+      if (finished[i]) continue;
+      const int before = running;
+      threadIdx = {unsigned(i), 0};
+      swapcontext(&scheduler, &fibres[i]);
+      finished[i] = running < before;
+    }
+}
+
+// Returns every lane's value.
+template <class T>
+std::vector<T> across_warp(const T& mine) {
+  static T slots[1024];
+  const int warp = threadIdx.x / 32;
+  slots[threadIdx.x] = mine;
+  arrive(warp_barriers[warp], 32);
+  std::vector<T> all(slots + 32 * warp, slots + 32 * warp + 32);
+  arrive(warp_barriers[warp], 32);
+  return all;
+}
+
+}  // namespace emulator
+
+inline void __syncthreads() { emulator::arrive(emulator::block_barrier, emulator::fibres.size()); }
+inline void __syncwarp() { emulator::arrive(emulator::warp_barriers[threadIdx.x / 32], 32); }
+inline unsigned __shfl_sync(unsigned, unsigned value, int lane) { return emulator::across_warp(value)[lane]; }
+
+inline unsigned __ballot_sync(unsigned, bool vote) {
+  const auto votes = emulator::across_warp(unsigned(vote) << threadIdx.x % 32);
+  return std::accumulate(votes.begin(), votes.end(), 0u);
+}
+
+inline int __popc(unsigned value) { return __builtin_popcount(value); }
+
+inline unsigned __funnelshift_l(unsigned low, unsigned high, int shift) {
+  return ((unsigned long long)high << 32 | low) << shift >> 32;
+}
+
+inline unsigned __byte_perm(unsigned a, unsigned b, unsigned selector) {
+  const unsigned long long bytes = (unsigned long long)b << 32 | a;
+  unsigned out = 0;
+  for (int i = 0; i < 4; ++i) out |= (bytes >> 8 * (selector >> 4 * i & 7) & 0xff) << 8 * i;
+  return out;
+}
+
+inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
