@@ -1,0 +1,44 @@
+# Each target builds the environments that it needs under .venvs/. PYTHON must be 3.11 or later.
+PYTHON ?= python3
+DEV := .venvs/dev/bin
+HAS_GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
+
+.PHONY: demo test test-quick lint clean
+
+demo: .venvs/vllm/ready
+	.venvs/vllm/bin/python -m engine_harness.demo
+
+test: .venvs/dev/ready .venvs/vllm/ready .venvs/sglang/ready
+	$(DEV)/pytest
+
+# Everything but the engines.
+test-quick: .venvs/dev/ready
+	$(DEV)/pytest --ignore tests/engines
+
+lint: .venvs/dev/ready
+	$(DEV)/ruff check .
+	$(DEV)/ruff format --check .
+	$(DEV)/mypy
+
+clean:
+	rm -rf .venvs build dist
+
+.venvs/dev/ready: harness/requirements/dev.txt pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(DEV)/pip install -q -r $< -e .
+	touch $@
+
+# The engines' pins conflict, so each has its own environment.
+.venvs/%/ready: harness/requirements/%-cpu.txt pyproject.toml harness/pyproject.toml
+	$(PYTHON) -m venv $(@D)
+ifeq ($(HAS_GPU),yes)
+	$(@D)/bin/pip install -q $$(grep '^$*==' $<)
+else
+	$(@D)/bin/pip install -q $$(grep '^torch==' harness/requirements/dev.txt)
+	$(@D)/bin/pip install -q --no-deps -r $<
+	@# torchvision only has to import, and beside a CPU build of torch its nms ops are missing.
+	find $(@D) -path '*/torchvision/_meta_registrations.py' -exec \
+		sed -i -E '/register_fake\("torchvision::q?nms"\)/d' {} +
+endif
+	$(@D)/bin/pip install -q --no-deps -e . -e harness
+	touch $@

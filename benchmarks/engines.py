@@ -1,0 +1,131 @@
+"""Time per decoded token in a whole engine on the GPU, with routes and without.
+
+    python benchmarks/engines.py vllm --json vllm.json
+
+Run it in the engine's environment, with this project and harness/ installed. Both servers are up
+at once, which takes about 60 GiB, and take turns so that drift in the clocks hits both alike.
+"""
+
+import argparse
+import contextlib
+import dataclasses
+import importlib.metadata
+import json
+import random
+import statistics
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from engine_harness import agreement, checkpoints, settings
+from engine_harness.process import EngineProcess
+
+BATCHES = (1, 8, 16, 32, 64)
+PROMPT_TOKENS = 64
+SHORT_RUN, LONG_RUN = 16, 144
+REPEATS = 3
+# Each engine's default mode, but with few graph sizes and a KV cache that leaves room for the other.
+ARGUMENTS: dict[str, dict[str, Any]] = {
+    "vllm": {
+        "max_model_len": 1024,
+        "max_num_seqs": max(BATCHES),
+        "gpu_memory_utilization": 0.3,
+        "kv_cache_memory_bytes": 4 << 30,
+        "compilation_config": {"cudagraph_capture_sizes": list(BATCHES)},
+    },
+    "sglang": {
+        **settings.small_server("sglang", gpu=True),
+        "context_length": 1024,
+        "max_running_requests": max(BATCHES),
+        "max_total_tokens": 1 << 14,
+        "cuda_graph_bs_decode": list(BATCHES),
+    },
+}
+
+
+@contextlib.contextmanager
+def servers(engine: str, model: Path, routes: str) -> Iterator[tuple[EngineProcess, EngineProcess]]:
+    arguments = ARGUMENTS[engine] | {"skip_tokenizer_init": True}
+    with (
+        EngineProcess(engine, model, arguments, {}, gpu=True) as stock,
+        EngineProcess(engine, model, arguments, {"KERNEL_ROUTES": routes}, gpu=True) as routed,
+    ):
+        yield stock, routed
+
+
+def milliseconds_per_token(server: EngineProcess, prompts: list[list[int]]) -> float:
+    """The difference of two run lengths leaves out the prefill and the request's overhead."""
+    short, long = (server.call("seconds", prompts, tokens) for tokens in (SHORT_RUN, LONG_RUN))
+    return 1000 * (long - short) / (LONG_RUN - SHORT_RUN)
+
+
+def measure(stock: EngineProcess, routed: EngineProcess) -> dict[str, Any]:
+    generator = random.Random(0)
+    prompts = [generator.choices(range(1000), k=PROMPT_TOKENS) for _ in range(max(BATCHES))]
+    results: dict[str, Any] = {"ms_per_token": {}}
+    for batch in BATCHES:
+        for server in (stock, routed):
+            server.call("seconds", prompts[:batch], SHORT_RUN)
+        turns = [
+            [milliseconds_per_token(server, prompts[:batch]) for server in (stock, routed)]
+            for _ in range(REPEATS)
+        ]
+        before, after = map(statistics.median, zip(*turns, strict=True))
+        results["ms_per_token"][batch] = {"stock": before, "routed": after, "turns": turns}
+        print(
+            f"batch {batch:2}: stock {before:.3f} ms, routed {after:.3f} ms, {before / after:.3f}x"
+        )
+
+    # The stock engine's own noise: other batch sizes take other kernels, with other roundings.
+    def alone(server: EngineProcess) -> agreement.Run:
+        return [server.call("log_probabilities", [prompt], 16)[0] for prompt in prompts[:8]]
+
+    reference = alone(stock)
+    runs = {
+        "stock, in a batch of 64": stock.call("log_probabilities", prompts, 16)[:8],
+        "routed, alone": alone(routed),
+        "routed, in a batch of 8": routed.call("log_probabilities", prompts[:8], 16),
+    }
+    results["log_probability_gaps"] = {}
+    for name, run in runs.items():
+        found = agreement.compare(reference, run)
+        results["log_probability_gaps"][name] = dataclasses.asdict(found)
+        print(f"log-probabilities against stock alone: {name}: {found}")
+
+    (report,) = routed.call("reports")
+    results["routes"] = report["routes"]
+    for name, route in report["routes"].items():
+        run = sum(count > 0 for count in route["calls"].values())
+        print(f"{name}: {run} layers ran, {len(route['declined'])} declined;", *route["notes"])
+    return results
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("engine", choices=sorted(ARGUMENTS))
+    parser.add_argument("--routes", default="packed-linear", help="the value of KERNEL_ROUTES")
+    parser.add_argument("--model", type=Path, help="default: Qwen3-8B's shape, Gaussian weights")
+    parser.add_argument("--json", type=Path, metavar="FILE")
+    arguments = parser.parse_args()
+    if not torch.cuda.is_available():
+        parser.error("this benchmark needs a CUDA GPU")
+    version = importlib.metadata.version(arguments.engine)
+    setting = f"{arguments.engine} {version}, torch {torch.__version__}, "
+    setting += torch.cuda.get_device_name()
+    print(setting)
+    with tempfile.TemporaryDirectory() as folder:
+        model = arguments.model or checkpoints.write_qwen(
+            Path(folder), checkpoints.QWEN3_8B, seed=0, device="cuda"
+        )
+        torch.cuda.empty_cache()
+        with servers(arguments.engine, model.resolve(), arguments.routes) as pair:
+            results = measure(*pair)
+    if arguments.json:
+        arguments.json.write_text(json.dumps({"setting": setting, **results}, indent=2) + "\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,25 @@
+"""How far two greedy runs' log-probabilities lie apart."""
+
+import statistics
+from dataclasses import dataclass
+
+Run = list[list[dict[int, float]]]  # As the drivers' log_probabilities returns it.
+
+
+@dataclass(frozen=True)
+class Agreement:
+    steps: int
+    mean: float
+    largest: float
+
+
+def compare(first: Run, second: Run) -> Agreement:
+    """Follows each prompt for as long as both runs have seen the same tokens."""
+    steps, gaps = 0, []
+    for prompt in zip(first, second, strict=True):
+        for a, b in zip(*prompt, strict=True):
+            steps += 1
+            gaps += [abs(a[token] - b[token]) for token in a.keys() & b.keys()] or [float("inf")]
+            if next(iter(a)) != next(iter(b)):
+                break
+    return Agreement(steps, statistics.fmean(gaps), max(gaps))

@@ -1,0 +1,102 @@
+"""Seeded Qwen checkpoints with Gaussian weights, which pack as trained ones do."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+
+QWEN3_8B = {
+    "architectures": ["Qwen3ForCausalLM"],
+    "model_type": "qwen3",
+    "hidden_size": 4096,
+    "intermediate_size": 12288,
+    "num_hidden_layers": 36,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "vocab_size": 151936,
+}
+# Qwen2, for its biases.
+TINY = {
+    "architectures": ["Qwen2ForCausalLM"],
+    "model_type": "qwen2",
+    "hidden_size": 256,
+    "intermediate_size": 512,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 64,
+    "vocab_size": 1024,
+}
+
+
+def _shapes(size: dict[str, Any]) -> dict[str, tuple[int, ...]]:
+    hidden, inner, head = size["hidden_size"], size["intermediate_size"], size["head_dim"]
+    queries, keys = head * size["num_attention_heads"], head * size["num_key_value_heads"]
+    attention = {"q": (queries, hidden), "k": (keys, hidden), "v": (keys, hidden)}
+    attention["o"] = (hidden, queries)
+    layer = {
+        **{f"self_attn.{name}_proj.weight": shape for name, shape in attention.items()},
+        **{f"mlp.{name}_proj.weight": (inner, hidden) for name in ("gate", "up")},
+        "mlp.down_proj.weight": (hidden, inner),
+        **{f"{name}_layernorm.weight": (hidden,) for name in ("input", "post_attention")},
+    }
+    if size["model_type"] == "qwen2":
+        layer |= {f"self_attn.{name}_proj.bias": attention[name][:1] for name in "qkv"}
+    else:
+        layer |= {f"self_attn.{name}_norm.weight": (head,) for name in "qk"}
+    return {
+        "model.embed_tokens.weight": (size["vocab_size"], hidden),
+        **{
+            f"model.layers.{i}.{name}": shape
+            for i in range(size["num_hidden_layers"])
+            for name, shape in layer.items()
+        },
+        "model.norm.weight": (hidden,),
+        "lm_head.weight": (size["vocab_size"], hidden),
+    }
+
+
+def write_qwen(
+    folder: Path,
+    size: dict[str, Any],
+    seed: int,
+    device: str = "cpu",
+    edit: Callable[[str, Tensor], object] = lambda name, tensor: None,
+) -> Path:
+    generator = torch.Generator(device).manual_seed(seed)
+    tensors = {}
+    for name, shape in _shapes(size).items():
+        values = 0.02 * torch.randn(shape, generator=generator, device=device)
+        values = (values + 1 if "norm" in name else values).bfloat16()
+        edit(name, values)
+        tensors[name] = values
+    folder.mkdir(parents=True, exist_ok=True)
+    save_file(tensors, folder / "model.safetensors")
+    config = {
+        "dtype": "bfloat16",
+        "max_position_embeddings": 4096,
+        "tie_word_embeddings": False,
+    }
+    (folder / "config.json").write_text(json.dumps(config | size))
+    return folder
+
+
+def write_lora(folder: Path, size: dict[str, Any], rank: int = 8) -> Path:
+    """An adapter on the first layer's down projection, strong enough to change the output."""
+    generator = torch.Generator().manual_seed(0)
+    prefix = "base_model.model.model.layers.0.mlp.down_proj"
+    shapes = {"A": (rank, size["intermediate_size"]), "B": (size["hidden_size"], rank)}
+    tensors = {
+        f"{prefix}.lora_{name}.weight": (0.1 * torch.randn(shape, generator=generator)).bfloat16()
+        for name, shape in shapes.items()
+    }
+    folder.mkdir(parents=True, exist_ok=True)
+    save_file(tensors, folder / "adapter_model.safetensors")
+    config = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": ["down_proj"]}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    return folder

@@ -1,0 +1,73 @@
+"""The variables and arguments with which each engine runs, with a GPU or without."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+_VLLM_CPU = {
+    "VLLM_TARGET_DEVICE": "cpu",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "CUDA_VISIBLE_DEVICES": "",
+    "TRITON_INTERPRET": "1",
+}
+_SMALL_ON_CPU: dict[str, dict[str, Any]] = {
+    "vllm": {
+        "enforce_eager": True,
+        "compilation_config": {"custom_ops": ["none"]},
+        "kernel_config": {"enable_jit_warmup": False},
+    },
+    "sglang": {
+        "device": "cpu",
+        "attention_backend": "torch_native",
+        "disable_overlap_schedule": True,
+    },
+}
+_SMALL_ON_GPU: dict[str, dict[str, Any]] = {
+    "vllm": {"gpu_memory_utilization": 0.2, "compilation_config": {"cudagraph_capture_sizes": [4]}},
+    "sglang": {
+        "attention_backend": "triton",
+        "sampling_backend": "pytorch",
+        "cuda_graph_bs_decode": [4],
+        "disable_prefill_cuda_graph": True,
+    },
+}
+_SMALL: dict[str, dict[str, Any]] = {
+    "vllm": {
+        "max_model_len": 128,
+        "max_num_seqs": 4,
+        "max_num_batched_tokens": 128,
+        "kv_cache_memory_bytes": 1 << 27,
+    },
+    "sglang": {
+        "context_length": 128,
+        "max_total_tokens": 1024,
+        "max_running_requests": 4,
+        "grammar_backend": "none",
+    },
+}
+
+
+def small_server(engine: str, *, gpu: bool) -> dict[str, Any]:
+    """Arguments for a quick start on a small model."""
+    return {**_SMALL[engine], **(_SMALL_ON_GPU if gpu else _SMALL_ON_CPU)[engine]}
+
+
+def environment(engine: str, scratch: Path, *, gpu: bool) -> dict[str, str]:
+    """This process's environment, with the engine kept on loopback."""
+    values = {
+        **os.environ,
+        "DO_NOT_TRACK": "1",
+        "GLOO_SOCKET_IFNAME": "lo",
+        f"{engine.upper()}_HOST_IP": "127.0.0.1",
+        "PYTHONUNBUFFERED": "1",
+    }
+    values.pop("PYTHONDONTWRITEBYTECODE", None)  # Uncached, the engines import far slower.
+    if engine == "vllm":
+        values["VLLM_NO_USAGE_STATS"] = "1"
+    if not gpu:
+        values["OMP_NUM_THREADS"] = "1"
+        if engine == "vllm":
+            values |= _VLLM_CPU
+        else:
+            values["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{scratch}/store"
+    return values

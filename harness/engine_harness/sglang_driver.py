@@ -1,0 +1,80 @@
+"""What tests and benchmarks do to an SGLang engine. vllm_driver.py has the same methods."""
+
+import json
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import load_file
+from sglang import Engine
+
+
+def _check(result: Any) -> None:
+    success = result[0] if isinstance(result, tuple) else result.success
+    if not success:
+        raise RuntimeError(str(result))
+
+
+class Driver:
+    def __init__(self, model: str, arguments: dict[str, Any]) -> None:
+        self._engine = Engine(
+            model_path=model,
+            host="127.0.0.1",
+            log_level="info",
+            disable_radix_cache=True,
+            **arguments,
+        )
+
+    def _run(self, tokens: int, **request: Any) -> Any:
+        sampling = {"temperature": 0, "max_new_tokens": tokens, "ignore_eos": True}
+        return self._engine.generate(sampling_params=sampling, **request)
+
+    def complete(self, prompt: str, tokens: int) -> str:
+        return self._run(tokens, prompt=prompt)["text"]
+
+    def log_probabilities(
+        self, prompts: list[list[int]], tokens: int, lora: str | None = None
+    ) -> list[list[dict[int, float]]]:
+        """For each prompt and greedy step, the five likeliest tokens, the chosen one first."""
+        adapters = ["adapter"] * len(prompts) if lora else None
+        outputs = self._run(
+            tokens, input_ids=prompts, return_logprob=True, top_logprobs_num=5, lora_path=adapters
+        )
+        return [
+            [
+                {token: value for value, token, _ in (chosen, *top)}
+                for chosen, top in zip(
+                    output["meta_info"]["output_token_logprobs"],
+                    output["meta_info"]["output_top_logprobs"],
+                    strict=True,
+                )
+            ]
+            for output in outputs
+        ]
+
+    def seconds(self, prompts: list[list[int]], tokens: int) -> float:
+        started = time.perf_counter()
+        self._run(tokens, input_ids=prompts)
+        return time.perf_counter() - started
+
+    def reports(self) -> list[dict[str, Any]]:
+        for _ in range(2):  # Each worker then writes its report; the second call waits for all.
+            self._engine.flush_cache()
+        files = Path(os.environ["HARNESS_REPORTS"]).glob("*.json")
+        found = [report for file in files for report in json.loads(file.read_text())]
+        return sorted(found, key=lambda report: report["rank"])
+
+    def update_from_disk(self, folder: str) -> None:
+        _check(self._engine.update_weights_from_disk(folder, load_format="safetensors"))
+
+    def update_in_session(self, folder: str) -> None:
+        """The path that RL frameworks take."""
+        tensors = load_file(Path(folder, "model.safetensors"))
+        _check(self._engine.begin_weight_update())
+        _check(self._engine.update_weights_from_tensor(list(tensors.items())))
+        _check(self._engine.end_weight_update())
+
+    def sleep_and_wake(self, level: int) -> None:
+        self._engine.release_memory_occupation()
+        self._engine.resume_memory_occupation()

@@ -1,0 +1,28 @@
+"""Lets SGLang run on the CPU, and lets a test see into its workers, which take no custom calls."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+
+def _write_reports(*_: Any, **__: Any) -> None:
+    from kernel_routes.engines import route_reports
+
+    draft = Path(os.environ["HARNESS_REPORTS"], f"{os.getpid()}.draft")
+    draft.write_text(json.dumps(route_reports()))
+    draft.replace(draft.with_suffix(".json"))
+
+
+def register() -> None:
+    import torch
+
+    if not torch.cuda.is_available():
+        from sglang.srt.layers.rotary_embedding import base
+
+        base._is_cpu = True
+    if "HARNESS_REPORTS" in os.environ:
+        from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+        target = "sglang.srt.managers.scheduler.Scheduler.flush_cache"
+        HookRegistry.register(target, _write_reports, HookType.BEFORE)

@@ -1,0 +1,67 @@
+"""What tests and benchmarks do to a vLLM engine. sglang_driver.py has the same methods."""
+
+import time
+from typing import Any
+
+from vllm import LLM, SamplingParams
+from vllm.lora.request import LoRARequest
+
+
+class Driver:
+    def __init__(self, model: str, arguments: dict[str, Any]) -> None:
+        self._llm = LLM(
+            model,
+            enable_prefix_caching=False,
+            worker_extension_cls="engine_harness.vllm_worker.Extension",
+            **arguments,
+        )
+
+    def _run(self, prompts: list[Any], tokens: int, lora: str | None = None, **extra: Any) -> Any:
+        return self._llm.generate(
+            [p if isinstance(p, str) else {"prompt_token_ids": p} for p in prompts],
+            SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True, **extra),
+            lora_request=LoRARequest("adapter", 1, lora) if lora else None,
+            use_tqdm=False,
+        )
+
+    def complete(self, prompt: str, tokens: int) -> str:
+        return self._run([prompt], tokens)[0].outputs[0].text
+
+    def log_probabilities(
+        self, prompts: list[list[int]], tokens: int, lora: str | None = None
+    ) -> list[list[dict[int, float]]]:
+        """For each prompt and greedy step, the five likeliest tokens, the chosen one first."""
+        outputs = [r.outputs[0] for r in self._run(prompts, tokens, lora, logprobs=5)]
+        return [
+            [
+                {chosen: step[chosen].logprob} | {t: p.logprob for t, p in step.items()}
+                for chosen, step in zip(output.token_ids, output.logprobs, strict=True)
+            ]
+            for output in outputs
+        ]
+
+    def seconds(self, prompts: list[list[int]], tokens: int) -> float:
+        started = time.perf_counter()
+        self._run(prompts, tokens)
+        return time.perf_counter() - started
+
+    def reports(self) -> list[dict[str, Any]]:
+        return [report for rank in self._llm.collective_rpc("route_reports") for report in rank]
+
+    def update_from_disk(self, folder: str) -> None:
+        self._llm.collective_rpc("reload_weights", kwargs={"weights_path": folder})
+
+    def update_in_session(self, folder: str) -> None:
+        """The path that RL frameworks take."""
+        self._llm.collective_rpc("attach_file_transfer")
+        self._llm.collective_rpc("start_weight_update")
+        self._llm.collective_rpc("update_weights", args=({"folder": folder},))
+        self._llm.collective_rpc("finish_weight_update")
+
+    def update_directly(self, folder: str) -> None:
+        """Writes the parameters with no engine method in between."""
+        self._llm.collective_rpc("load_weights_directly", args=(folder,))
+
+    def sleep_and_wake(self, level: int) -> None:
+        self._llm.sleep(level)
+        self._llm.wake_up()

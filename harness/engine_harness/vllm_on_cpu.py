@@ -1,0 +1,85 @@
+"""Lets vLLM's published (CUDA) wheel run on the CPU, by standing in for its four C++ CPU ops."""
+
+import inspect
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def _write_cache(
+    key: Tensor, value: Tensor, keys: Tensor, values: Tensor, slots: Tensor, *_: Any, **__: Any
+) -> None:
+    """The caches are [blocks, heads, tokens in a block, head size]. Padding has slot -1."""
+    real = (slots >= 0).nonzero().flatten()
+    block_size = keys.shape[2]
+    for cache, new in ((keys, key), (values, value)):
+        cache[slots[real] // block_size, :, slots[real] % block_size] = new[real]
+
+
+def _attention(**call: Any) -> None:
+    extras = (call["softcap"], call["alibi_slopes"] is not None, call["s_aux"] is not None)
+    if not call["causal"] or call["sliding_window"] != -1 or any(extras):
+        raise NotImplementedError("The CPU stand-in does plain causal attention only.")
+    starts = call["query_start_loc"].tolist()
+    for request, length in enumerate(call["seq_lens"].tolist()):
+        rows = slice(starts[request], starts[request + 1])
+        if rows.start == rows.stop:
+            continue
+        positions = torch.arange(length)
+        block_size = call["key_cache"].shape[2]
+        blocks = call["block_table"][request, positions // block_size].long()
+        query = call["query"][rows]
+        key, value = (
+            call[name][blocks, :, positions % block_size] for name in ("key_cache", "value_cache")
+        )
+        call["output"][rows] = torch.nn.functional.scaled_dot_product_attention(
+            *(tensor.transpose(0, 1) for tensor in (query, key, value)),
+            attn_mask=positions <= positions[-len(query) :, None],
+            scale=call["scale"],
+            enable_gqa=True,
+        ).transpose(0, 1)
+
+
+def _zero_in_warm_up(forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """With no metadata vLLM leaves the output unwritten, and NaNs crash Triton's interpreter."""
+
+    def wrapped(*args: Any, **kwargs: Any) -> Tensor:
+        call = inspect.signature(forward).bind(*args, **kwargs).arguments
+        return call["output"].zero_() if call["attn_metadata"] is None else forward(*args, **kwargs)
+
+    return wrapped
+
+
+def _compile_as_on_a_gpu() -> None:
+    """The CPU platform's own mode never loads the compile cache, which would hide a stale one."""
+    from vllm.compilation.passes.utility.fix_functionalization import FixFunctionalizationPass
+    from vllm.platforms.cpu import CpuPlatform
+
+    update = CpuPlatform.check_and_update_config
+
+    def update_but_keep_mode(config: Any) -> None:
+        compilation = config.compilation_config
+        mode = compilation.mode
+        update(config)
+        compilation.mode, compilation.compile_sizes = mode, []
+
+    CpuPlatform.check_and_update_config = staticmethod(update_but_keep_mode)
+    FixFunctionalizationPass.__call__ = lambda *_: None  # It names ops that only CUDA has.
+
+
+def register() -> None:
+    if os.environ.get("VLLM_TARGET_DEVICE") != "cpu":
+        return
+    from vllm import _cpu_ops
+    from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackendImpl
+
+    torch.ops._C.init_cpu_memory_env = lambda _: None
+    _cpu_ops.cpu_attn_get_scheduler_metadata = lambda **_: None
+    _cpu_ops.cpu_attn_reshape_and_cache = _write_cache
+    _cpu_ops.cpu_attention_with_kv_cache = _attention
+    CPUAttentionBackendImpl.forward = _zero_in_warm_up(CPUAttentionBackendImpl.forward)
+    if os.environ.get("HARNESS_GPU_COMPILE_MODE"):
+        _compile_as_on_a_gpu()

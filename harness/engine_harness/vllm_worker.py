@@ -1,0 +1,40 @@
+"""Methods that the vLLM driver calls inside each worker."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+
+
+def _load(model: Any, folder: str) -> None:
+    model.load_weights(load_file(Path(folder, "model.safetensors")).items())
+
+
+class FileTransfer:
+    """A weight transfer that, as NCCL and RDMA can, leaves torch's write counters unchanged."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+
+    def update_weights(self, update_info: dict[str, str]) -> None:
+        with torch.autograd._unsafe_preserve_version_counter(tuple(self._model.parameters())):
+            _load(self._model, update_info["folder"])
+
+    def start_weight_update(self) -> None: ...
+    def finish_weight_update(self) -> None: ...
+    def reset_weight_update_target(self) -> None: ...
+    def shutdown(self) -> None: ...
+
+
+class Extension:
+    def route_reports(self) -> list[dict[str, Any]]:
+        from kernel_routes.engines import route_reports
+
+        return route_reports()
+
+    def attach_file_transfer(self: Any) -> None:
+        self.weight_transfer_engine = FileTransfer(self.get_model())
+
+    def load_weights_directly(self: Any, folder: str) -> None:
+        _load(self.get_model(), folder)

@@ -1,0 +1,46 @@
+import json
+
+import pytest
+
+from kernel_routes.cli import bench, main
+from kernel_routes.validate.results import Timing
+
+
+def timing(case, ours, served=True):
+    times = {"stock": 8.0, "ours": ours}
+    return Timing(case, 1, served, "stock", "ours", times, times | {"ours": 2 * ours})
+
+
+def test_the_mean_covers_only_what_the_route_serves():
+    summary = bench.summarize([timing("a", 4), timing("b", 1), timing("c", 80, served=False)])
+    *_, declined, mean = summary.splitlines()
+    assert declined.endswith("left to stock")
+    assert mean.split() == ["geometric", "mean", "1", "4.00", "/", "2.00"]
+
+
+def test_plot(tmp_path):
+    pytest.importorskip("matplotlib")
+    bench.plot({"route": [timing("a", 4)]}, "title", tmp_path / "plot.png")
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_misspelt_route_exits_2(capsys):
+    assert main(["bench", "packed-liner"]) == 2
+    assert "Did you mean packed-linear?" in capsys.readouterr().err
+
+
+def test_with_no_gpu_it_says_so(gpu, capsys):
+    pytest.importorskip("torch")
+    if gpu:
+        pytest.skip("this machine has a GPU")
+    assert main(["bench"]) == 2
+    assert "needs a CUDA GPU" in capsys.readouterr().err
+
+
+@pytest.mark.gpu
+def test_the_json_holds_every_contender(tmp_path):
+    path = tmp_path / "bench.json"
+    arguments = ["packed-linear", "--shapes", "2048x4096", "--tokens", "1", "--json", str(path)]
+    assert main(["bench", *arguments]) == 0
+    (result,) = json.loads(path.read_text())["results"]
+    assert set(result["chained"]) == set(result["spaced"]) == {"cuBLAS", "packed", "read only"}

@@ -1,0 +1,90 @@
+import json
+
+import pytest
+
+torch = pytest.importorskip("torch")
+
+from safetensors.torch import save_file  # noqa: E402
+
+from kernel_routes.cli import main  # noqa: E402
+from kernel_routes.validate import packed_linear  # noqa: E402
+from support.tensors import gaussian  # noqa: E402
+
+SHARDS = [f"model-0000{i}-of-00002.safetensors" for i in (1, 2)]
+INDEX = "model.safetensors.index.json"
+
+
+@pytest.fixture
+def sharded(tmp_path):
+    save_file({"a.weight": gaussian(64, 256), "norm.weight": gaussian(64)}, tmp_path / SHARDS[0])
+    save_file({"b.weight": gaussian(32, 4, 4), "steps": torch.arange(3)}, tmp_path / SHARDS[1])
+    weight_map = {"a.weight": SHARDS[0], "norm.weight": SHARDS[0], "b.weight": SHARDS[1]}
+    (tmp_path / INDEX).write_text(json.dumps({"weight_map": weight_map}))
+    return tmp_path
+
+
+def figures_of(capsys, model):
+    assert main(["check", str(model), "--json"]) == 0
+    output = capsys.readouterr()
+    assert "100%" in output.err
+    results = json.loads(output.out)["results"]
+    return {name: value for result in results for name, value in result["figures"].items()}
+
+
+def test_smollm2_comes_back_in_at_most_12_2_bits(smollm2, capsys):
+    figures = figures_of(capsys, smollm2)
+    assert figures["skipped"] == 0
+    assert 12 < figures["bits_per_weight"] <= 12.2
+
+
+def test_a_sharded_folder(sharded, capsys):
+    figures = figures_of(capsys, sharded)
+    assert (figures["tensors"], figures["skipped"]) == (3, 1)
+
+
+def test_a_broken_contract_exits_1(sharded, capsys, monkeypatch):
+    real = packed_linear.unpack
+    monkeypatch.setattr(packed_linear, "unpack", lambda packed: real(packed).flip(1))
+    assert main(["check", str(sharded)]) == 1
+    assert "differing: a.weight" in capsys.readouterr().out
+
+
+def remove(folder, *names):
+    for name in names:
+        (folder / name).unlink()
+
+
+def replace_with(folder, tensor):
+    remove(folder, INDEX, *SHARDS)
+    save_file({"a.weight": tensor}, folder / "model.safetensors")
+
+
+DAMAGE = [
+    (lambda f: remove(f, SHARDS[1]), f"{SHARDS[1]} is missing"),
+    (lambda f: remove(f, SHARDS[1], INDEX), f"{SHARDS[1]} is missing"),
+    (lambda f: remove(f, INDEX, *SHARDS), "no .safetensors file"),
+    (lambda f: (f / SHARDS[0]).write_bytes((f / SHARDS[0]).read_bytes()[:-9]), "is truncated"),
+    (lambda f: (f / SHARDS[0]).write_bytes(b""), "is truncated"),
+    (lambda f: (f / SHARDS[0]).write_text("version https://git-lfs.github.com/spec/v1"), "LFS"),
+    (lambda f: (f / INDEX).write_text('{"weight_'), "is truncated or not JSON"),
+    (
+        lambda f: (f / "config.json").write_text(
+            '{"quantization_config": {"quant_method": "awq"}}'
+        ),
+        "quantized (awq)",
+    ),
+    (lambda f: replace_with(f, torch.zeros(4, 4).to(torch.float8_e4m3fn)), "quantized: a.weight"),
+    (lambda f: replace_with(f, torch.zeros(4, 4).half()), "holds F16 tensors"),
+]
+
+
+@pytest.mark.parametrize(("damage", "message"), DAMAGE)
+def test_a_bad_checkpoint_gets_its_cause(sharded, damage, message, capsys):
+    damage(sharded)
+    assert main(["check", str(sharded)]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_a_missing_folder_is_not_looked_up_on_the_hub(tmp_path, capsys):
+    assert main(["check", str(tmp_path / "absent")]) == 2
+    assert "no such folder" in capsys.readouterr().err

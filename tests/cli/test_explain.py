@@ -1,0 +1,65 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from kernel_routes.cli import main
+
+PROFILES = sorted((Path(__file__).parents[2] / "envs").glob("*.env"))
+
+
+def explain(capsys, *arguments):
+    assert main(["explain", "--json", *map(str, arguments)]) == 0
+    return json.loads(capsys.readouterr().out)
+
+
+def test_auto_is_narrowed_by_architecture(capsys, monkeypatch):
+    monkeypatch.setenv("KERNEL_ROUTES", "auto")
+    assert "packed-linear" in explain(capsys, "--arch", "9.0")["active"]
+    turing = explain(capsys, "--arch", "sm_75")
+    assert turing["active"] == []
+    assert "sm_80" in turing["routes"][0]["reason"]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        b"KERNEL_ROUTES=packed-linear",
+        b"\xef\xbb\xbfexport KERNEL_ROUTES='packed-linear'  # it's on\r\n\r\n",
+        b'# comment\nHF_TOKEN\nNOTE=it\'s\nKERNEL_ROUTES=off\nKERNEL_ROUTES = "Packed_Linear"\n',
+        "KERNEL_ROUTES=packed-linear # on\n".encode("utf-16"),
+    ],
+)
+def test_env_files_as_people_write_them(content, tmp_path, capsys):
+    (tmp_path / "a.env").write_bytes(content)
+    assert explain(capsys, "--env-file", tmp_path / "a.env")["active"] == ["packed-linear"]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("KERNEL_ROUTES=packed-liner", "Did you mean packed-linear?"),
+        ("KERNEL_ROUTES=packed-linear\nVLLM_BATCH_INVARIANT=1", "VLLM_BATCH_INVARIANT is set"),
+        ("\nKERNEL_ROUTES: auto", "line 2"),
+        ("KERNEL_ROUTES='auto", "line 1"),
+        (None, "Cannot read"),
+    ],
+)
+def test_bad_settings_exit_2(content, message, tmp_path, capsys):
+    if content:
+        (tmp_path / "a.env").write_text(content)
+    assert main(["explain", "--env-file", str(tmp_path / "a.env")]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_an_allow_list_that_drops_the_plugin_is_pointed_out(capsys, monkeypatch):
+    monkeypatch.setenv("KERNEL_ROUTES", "packed-linear")
+    monkeypatch.setenv("VLLM_PLUGINS", "other")
+    monkeypatch.setenv("SGLANG_PLUGINS", "other, kernel_routes")
+    (warning,) = explain(capsys)["warnings"]
+    assert warning.startswith("VLLM_PLUGINS")
+
+
+@pytest.mark.parametrize("profile", PROFILES, ids=lambda path: path.name)
+def test_every_profile_selects_a_route(profile, capsys):
+    assert explain(capsys, "--env-file", profile)["active"]

@@ -1,0 +1,47 @@
+import importlib.util
+import os
+
+import pytest
+
+HAS_TORCH = importlib.util.find_spec("torch") is not None
+
+
+def has_gpu():
+    return HAS_TORCH and importlib.import_module("torch").cuda.is_available()
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not has_gpu():
+        pytest.skip("needs a CUDA GPU")
+
+
+@pytest.fixture(autouse=True)
+def no_routes_from_the_shell(monkeypatch):
+    for name in list(os.environ):
+        if name.startswith("KERNEL_ROUTES") and name != "KERNEL_ROUTES_CACHE_DIR":
+            monkeypatch.delenv(name)
+
+
+@pytest.fixture(scope="session")
+def gpu():
+    return has_gpu()
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    """The folder of a small trained model. TEST_MODEL names a copy, for offline machines."""
+    if folder := os.environ.get("TEST_MODEL"):
+        return folder
+    hub = pytest.importorskip("huggingface_hub")
+    try:
+        patterns = ["*.json", "*.txt", "model.safetensors"]
+        return hub.snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=patterns)
+    except Exception as error:
+        if os.environ.get("CI"):
+            raise
+        pytest.skip(f"SmolLM2 could not be fetched: {error}")

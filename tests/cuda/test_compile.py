@@ -1,0 +1,114 @@
+import os
+import re
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from kernel_routes.cuda import compiler
+from kernel_routes.cuda.device import Gpu
+from kernel_routes.errors import RouteError
+from kernel_routes.ops import linear_cuda, tiles
+from kernel_routes.validate.timing import READ_ALL
+
+pytest.importorskip("cuda.bindings.nvrtc", reason="needs cuda-bindings and NVRTC")
+
+GPUS = [
+    Gpu(arch, multiprocessors, kib * 1024)
+    for arch, multiprocessors, kib in [
+        (80, 108, 163),
+        (86, 84, 99),
+        (89, 128, 99),
+        (90, 132, 227),
+        (100, 148, 227),
+        (120, 170, 99),
+    ]
+]
+COMPILE = (
+    "from kernel_routes.cuda.compiler import KernelSpec, cached_cubin; import hashlib;"
+    f"print(hashlib.sha256(cached_cubin({READ_ALL!r}, 90)).hexdigest())"
+)
+
+
+def chosen_tiles(gpu):
+    return {
+        tiles.choose_tile(gpu, tokens, rows, columns)
+        for tokens in tiles.TOKEN_COUNTS
+        for rows in range(512, 40000, 512)
+        for columns in (512, 3072, 4096)
+    }
+
+
+@pytest.mark.parametrize("gpu", GPUS, ids=lambda gpu: f"sm_{gpu.arch}")
+def test_every_kernel_compiles_fits_and_does_not_spill(gpu):
+    specs = [READ_ALL] + [
+        linear_cuda.kernel_spec(tile, packed=packed, aligned=aligned)
+        for tile in chosen_tiles(gpu)
+        for packed in (False, True)
+        for aligned in (False, True)
+    ]
+    assert {f"{spec.name}.cu" for spec in specs} == {
+        n for n in compiler.sources() if n[-3:] == ".cu"
+    }
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        results = pool.map(lambda spec: compiler.compile_kernel(spec, gpu.arch), specs)
+    for spec, compiled in zip(specs, results, strict=True):
+        assert spec.shared_bytes <= gpu.shared_bytes
+        assert compiled.cubin.startswith(b"\x7fELF")
+        if dict(spec.macros).get("ALIGNED", True):
+            assert re.findall(r"(\d+) bytes spill stores", compiled.log) == ["0"], spec
+
+
+def test_a_compile_error_shows_the_log():
+    with pytest.raises(RouteError, match="THREADS"):
+        compiler.compile_kernel(compiler.KernelSpec("read_all", (), 1, 0), 90)
+
+
+def test_eight_processes_share_a_cold_cache_with_no_toolkit_on_the_path(tmp_path):
+    environment = {
+        "PATH": "",
+        "PYTHONPATH": str(Path(compiler.__file__).parents[2]),
+        "KERNEL_ROUTES_CACHE_DIR": str(tmp_path),
+    }
+    processes = [
+        subprocess.Popen([sys.executable, "-c", COMPILE], env=environment, stdout=subprocess.PIPE)
+        for _ in range(8)
+    ]
+    digests = {process.communicate()[0] for process in processes}
+    assert [process.returncode for process in processes] == [0] * 8
+    assert len(digests) == len(list(tmp_path.iterdir())) == 1
+
+
+@pytest.fixture
+def compiles(monkeypatch, tmp_path):
+    monkeypatch.setenv("KERNEL_ROUTES_CACHE_DIR", str(tmp_path))
+    calls, real = [], compiler.compile_kernel
+    monkeypatch.setattr(compiler, "compile_kernel", lambda *a: calls.append(a) or real(*a))
+    return calls
+
+
+def test_the_cache_is_keyed_by_architecture_and_source(compiles, monkeypatch):
+    for arch in (90, 90, 80):
+        compiler.cached_cubin(READ_ALL, arch)
+    assert len(compiles) == 2
+    edited = {**compiler.sources(), "types.cuh": compiler.sources()["types.cuh"] + b"\n"}
+    monkeypatch.setattr(compiler, "sources", lambda: edited)
+    compiler.cached_cubin(READ_ALL, 90)
+    assert len(compiles) == 3
+
+
+def test_a_truncated_entry_is_rebuilt(compiles, tmp_path):
+    cubin = compiler.cached_cubin(READ_ALL, 90)
+    (entry,) = tmp_path.iterdir()
+    entry.write_bytes(entry.read_bytes()[:-100])
+    assert [compiler.cached_cubin(READ_ALL, 90) for _ in range(2)] == [cubin, cubin]
+    assert len(compiles) == 2
+
+
+@pytest.mark.parametrize("folder", ["off", f"{os.devnull}/cannot-be-made"])
+def test_without_a_writable_cache_kernels_still_compile(compiles, monkeypatch, folder):
+    monkeypatch.setenv("KERNEL_ROUTES_CACHE_DIR", folder)
+    assert compiler.cached_cubin(READ_ALL, 90) == compiler.cached_cubin(READ_ALL, 90)
+    assert len(compiles) == 2

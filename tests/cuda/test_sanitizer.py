@@ -1,0 +1,29 @@
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import kernel_routes
+
+WORKLOAD = Path(__file__).parents[1] / "support" / "sanitizer_workload.py"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])
+def test_compute_sanitizer_finds_nothing(tool):
+    if not shutil.which("compute-sanitizer"):
+        pytest.skip("needs compute-sanitizer")
+    paths = [Path(kernel_routes.__file__).parents[1], WORKLOAD.parents[1]]
+    environment = {
+        **os.environ,
+        "PYTHONPATH": os.pathsep.join(map(str, paths)),
+        "PYTORCH_NO_CUDA_MEMORY_CACHING": "1",  # Each tensor gets an allocation of its own.
+    }
+    command = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1"]
+    command += ["--kernel-name=kns=linear", sys.executable, WORKLOAD]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout[-4000:] + result.stderr[-4000:]
+    assert "workload finished" in result.stdout

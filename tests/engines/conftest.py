@@ -1,0 +1,38 @@
+"""Real engines, each in a process of its own: on the GPU if there is one, and else on the CPU."""
+
+import os
+
+import pytest
+
+pytest.importorskip("torch")
+
+from engine_harness import checkpoints, settings
+from engine_harness.process import EngineProcess, find_python
+
+
+@pytest.fixture(scope="session", params=["vllm", "sglang"])
+def engine(request):
+    if find_python(request.param) is None:
+        if os.environ.get("CI"):
+            pytest.fail(f"{request.param} is not installed")
+        pytest.skip(f"{request.param} is not installed; `make test` installs it")
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def start(engine, gpu):
+    def start_engine(model, routes, variables=(), **arguments):
+        variables = {"KERNEL_ROUTES": routes, **dict(variables)}
+        if arguments.get("tp_size", 1) > 1 and not gpu:
+            variables["SGLANG_CPU_OMP_THREADS_BIND"] = "|".join(
+                map(str, (sorted(os.sched_getaffinity(0)) * 2)[:2])
+            )
+        arguments = settings.small_server(engine, gpu=gpu) | arguments
+        return EngineProcess(engine, model, arguments, variables, gpu=gpu)
+
+    return start_engine
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    return checkpoints.write_qwen(tmp_path_factory.mktemp("tiny"), checkpoints.TINY, seed=0)

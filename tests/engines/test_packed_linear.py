@@ -1,0 +1,127 @@
+"""Three servers on a tiny model with biases: at TP 2 on the CPU, and with CUDA graphs on a GPU."""
+
+import contextlib
+import importlib.util
+from types import SimpleNamespace
+
+import pytest
+
+from engine_harness import agreement, checkpoints
+
+PROMPTS = [[5, 17, 230, 9, 41], [700, 3, 88]]
+LONG_PROMPT = [list(range(1, 70))]
+# BF16 logits near 1 lie 2^-7 apart. Other weights move log-probabilities fifty times as far.
+NOISE = 2**-6
+LAYERS = 5
+
+
+def zero_half_the_rows(name, tensor):
+    if tensor.ndim == 2 and "embed" not in name:
+        tensor[::2] = 0
+
+
+@pytest.fixture(scope="session")
+def files(tmp_path_factory, tiny):
+    folder, size = tmp_path_factory.mktemp("updates"), checkpoints.TINY
+    return SimpleNamespace(
+        real=str(tiny),
+        other=str(checkpoints.write_qwen(folder / "other", size, 1)),
+        sparse=str(checkpoints.write_qwen(folder / "sparse", size, 2, edit=zero_half_the_rows)),
+        lora=str(checkpoints.write_lora(folder / "lora", size)),
+    )
+
+
+@pytest.fixture(scope="session")
+def servers(engine, start, files, gpu):
+    ranks = 1 if gpu else 2
+    if engine == "vllm":
+        options = {"tensor_parallel_size": ranks, "enable_lora": True, "enable_sleep_mode": gpu}
+    else:
+        can_sleep = gpu and importlib.util.find_spec("torch_memory_saver") is not None
+        options = {"tp_size": ranks, "enable_memory_saver": can_sleep}
+        options |= {"enable_lora": True, "lora_paths": [f"adapter={files.lora}"]}
+        options["lora_backend"] = "triton" if gpu else "torch_native"
+    options["skip_tokenizer_init"] = True
+    with contextlib.ExitStack() as stack:
+        stock, cold, updated = (
+            stack.enter_context(start(files.real, routes, load_format=load_format, **options))
+            for routes, load_format in (
+                ("off", "auto"),
+                ("packed-linear", "auto"),
+                ("packed-linear", "dummy"),
+            )
+        )
+        yield SimpleNamespace(stock=stock, cold=cold, updated=updated, ranks=ranks)
+
+
+def run(server, prompts=PROMPTS, tokens=4, **options):
+    # One at a time: how the scheduler would batch them is a matter of timing.
+    return [server.call("log_probabilities", [p], tokens, **options)[0] for p in prompts]
+
+
+def route_of_each_rank(server):
+    return [report["routes"]["packed-linear"] for report in server.call("reports")]
+
+
+def test_every_layer_runs_on_every_rank_and_agrees_with_stock(servers):
+    assert agreement.compare(run(servers.stock), run(servers.cold)).largest <= NOISE
+    ranks = route_of_each_rank(servers.cold)
+    assert len(ranks) == servers.ranks
+    for found in ranks:
+        assert found["calls"] == ranks[0]["calls"]
+        assert len(found["calls"]) == LAYERS
+        assert min(found["calls"].values()) > 0
+        assert found["declined"] == {}
+    assert servers.stock.call("reports") == []
+
+
+def test_a_large_batch_takes_the_stock_path(servers):
+    before = route_of_each_rank(servers.cold)[0]["calls"]
+    runs = [run(server, LONG_PROMPT, tokens=1) for server in (servers.stock, servers.cold)]
+    assert agreement.compare(*runs).largest <= NOISE
+    after = route_of_each_rank(servers.cold)[0]["calls"]
+    assert [name for name in after if after[name] != before[name]] == ["lm_head"]
+
+
+@pytest.mark.parametrize("update", ["update_from_disk", "update_in_session", "update_directly"])
+def test_an_update_equals_a_cold_start(servers, files, update, engine):
+    if (engine, update) == ("sglang", "update_directly"):
+        pytest.skip("SGLang runs no outside code in its workers")
+    expected = run(servers.cold)
+    assert run(servers.updated) != expected  # Dummy weights at first, then `other`.
+    servers.updated.call(update, files.real)
+    assert run(servers.updated) == expected
+    for found in route_of_each_rank(servers.updated):
+        assert not any("read unpacked" in note for note in found["notes"])
+    servers.updated.call(update, files.other)
+
+
+def test_more_escapes_than_were_reserved(servers, files):
+    try:
+        for server in (servers.stock, servers.updated):
+            server.call("update_from_disk", files.sparse)
+        assert agreement.compare(run(servers.stock), run(servers.updated)).largest <= NOISE
+        assert agreement.compare(run(servers.cold), run(servers.updated)).largest > 10 * NOISE
+        assert "more escapes than were reserved" in servers.updated.log
+        for found in route_of_each_rank(servers.updated):
+            assert f"{LAYERS} layers are read unpacked since their last update" in found["notes"]
+    finally:
+        servers.stock.call("update_from_disk", files.real)
+
+
+def test_an_adapter_changes_the_output_as_it_does_in_stock(servers, files, engine):
+    stock, routed = (run(server, lora=files.lora) for server in (servers.stock, servers.cold))
+    assert agreement.compare(stock, routed).largest <= NOISE
+    assert agreement.compare(run(servers.cold), routed).largest > 10 * NOISE
+
+
+@pytest.mark.gpu
+def test_sleep_and_wake(servers, files):
+    expected = run(servers.cold)
+    servers.updated.call("update_from_disk", files.real)
+    servers.updated.call("sleep_and_wake", 1)
+    assert run(servers.updated) == expected
+    servers.updated.call("sleep_and_wake", 2)
+    servers.updated.call("update_from_disk", files.real)
+    assert run(servers.updated) == expected
+    servers.updated.call("update_from_disk", files.other)

@@ -1,0 +1,48 @@
+import subprocess
+
+import pytest
+
+from engine_harness import settings
+from engine_harness.process import EngineStoppedError, find_python
+
+LOAD_PLUGINS = {
+    "vllm": "from vllm.plugins import load_general_plugins as load",
+    "sglang": "from sglang.srt.plugins import load_plugins as load",
+}
+
+
+def test_a_misspelt_flag_stops_the_engine(start, tiny):
+    stops = pytest.raises(EngineStoppedError, match=r"Did you mean packed-linear\?")
+    with start(tiny, "packed-liner") as server, stops:
+        server.call("reports")
+
+
+def test_registering_twice_hooks_once_and_leaves_cuda_alone(engine, gpu, tmp_path):
+    code = (
+        f"{LOAD_PLUGINS[engine]}; load()\n"
+        f"from kernel_routes.engines.{engine} import packed_linear, register; register()\n"
+        "import torch\n"
+        "apply = packed_linear.UnquantizedLinearMethod.apply\n"
+        "print(len(apply._kernel_routes_wrappers), torch.cuda.is_initialized())"
+    )
+    environment = settings.environment(engine, tmp_path, gpu=gpu) | {"KERNEL_ROUTES": "auto"}
+    command = [find_python(engine), "-c", code]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert result.stdout.endswith("1 False\n"), result.stderr[-3000:]
+
+
+def test_a_trained_model_says_the_same_with_the_route_on_and_off(start, smollm2):
+    prompt = "The capital of France is"
+    with start(smollm2, "off") as stock, start(smollm2, "packed-linear") as routed:
+        texts = [server.call("complete", prompt, 4) for server in (stock, routed)]
+        assert "Paris" in texts[0]
+        assert texts[1] == texts[0]
+
+        assert stock.call("reports") == []
+        assert "kernel-routes" not in stock.log
+        (report,) = routed.call("reports")
+        found = report["routes"]["packed-linear"]
+        assert len(found["calls"]) + len(found["declined"]) == 4 * 30 + 1
+        assert found["declined"] == {} or report["arch"] != "cpu"
+        assert min(found["calls"].values()) > 0
+        assert f"packed-linear  {len(found['calls'])} of {len(found['calls'])}" in routed.log

@@ -1,0 +1,143 @@
+"""The route's own decisions, on plain torch layers. tests/engines covers the hooks."""
+
+import contextlib
+import logging
+
+import pytest
+
+torch = pytest.importorskip("torch")
+
+from kernel_routes.cuda.device import Gpu  # noqa: E402
+from kernel_routes.engines import packed_layer, report  # noqa: E402
+from kernel_routes.engines.linear_layers import LinearLayer  # noqa: E402
+from kernel_routes.engines.packed_linear import PackedLinear, memory_bound  # noqa: E402
+from kernel_routes.engines.session import LoadedModel  # noqa: E402
+from kernel_routes.errors import RouteError  # noqa: E402
+from kernel_routes.ops import eligibility, plain_linear  # noqa: E402
+from support.tensors import assert_same_bits, gaussian  # noqa: E402
+
+GIB = 2**30
+X = gaussian(2, 256)
+
+
+def layer_of(weight):
+    module = torch.nn.Module()
+    module.weight = torch.nn.Parameter(weight, requires_grad=False)
+    return module
+
+
+def adopt(*modules, kv_room=GIB, offloads=False):
+    loaded = LoadedModel(
+        None, False, offloads, kv_room, 0, contextlib.nullcontext, logging.getLogger("test")
+    )
+    layers = [LinearLayer(f"layers.{i}.proj", m, False, None) for i, m in enumerate(modules)]
+    return PackedLinear(loaded, layers)
+
+
+def new_weight(seed=0):
+    return gaussian(64, 256, scale=0.02, seed=seed)
+
+
+def test_declined_layers_are_reported_with_their_reasons():
+    good = layer_of(new_weight())
+    sparse = new_weight()
+    sparse[:, ::2] = 0
+    others = (new_weight().half(), sparse, gaussian(64, 250), good.weight.detach())
+    route = adopt(good, *map(layer_of, others))
+    assert packed_layer.try_linear(good, X, None) is not None
+
+    lines = report.render("title", {"packed-linear": route.report()}, {}).splitlines()
+    assert lines[2].split()[:5] == ["packed-linear", "1", "of", "1", "4"]
+    for reason in ("float16, not bfloat16", "would not shrink", "16 bytes", "shares its weight"):
+        assert sum(reason in line and "1 x layers.*.proj" in line for line in lines) == 1
+
+
+def test_layers_past_the_memory_bound_are_declined(monkeypatch):
+    monkeypatch.setenv("KERNEL_ROUTES_MAX_EXTRA_MEMORY", "60kB")
+    layers = [layer_of(new_weight(seed)) for seed in range(3)]
+    route = adopt(*layers)
+    found = route.report()
+    assert 0 < found.extra_bytes <= 60_000
+    assert list(found.declined) == ["layers.2.proj"]
+    assert "KERNEL_ROUTES_MAX_EXTRA_MEMORY" in found.declined["layers.2.proj"]
+    served = [packed_layer.try_linear(layer, X, None) is not None for layer in layers]
+    assert served == [True, True, False]
+
+
+def test_no_room_and_offloading_are_refused():
+    with pytest.raises(RouteError, match="no room"):
+        adopt(layer_of(new_weight()), kv_room=1000)
+    with pytest.raises(RouteError, match="offloads"):
+        adopt(layer_of(new_weight()), offloads=True)
+
+
+@pytest.mark.parametrize(
+    ("room", "floor", "bound"), [(60, 1, 20), (60, 50, 10), (60, 70, 0), (-5, 0, 0)]
+)
+def test_the_default_bound_leaves_the_kv_cache_two_thirds_and_one_request(room, floor, bound):
+    assert memory_bound(room * GIB, floor * GIB) == bound * GIB
+
+
+WRITES = {
+    "copy_": lambda layer, new: layer.weight.copy_(new),
+    "data.copy_": lambda layer, new: layer.weight.data.copy_(new),
+    "one value": lambda layer, new: layer.weight.data.view(-1)[5:6].fill_(1),
+    "load_state_dict": lambda layer, new: layer.load_state_dict({"weight": new}),
+    "data =": lambda layer, new: setattr(layer.weight, "data", new),
+    "weight =": lambda layer, new: setattr(layer, "weight", torch.nn.Parameter(new, False)),
+}
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("write", WRITES.values(), ids=WRITES)
+def test_no_write_leaves_a_stale_copy(write, mode):
+    layer = layer_of(new_weight())
+    route = adopt(layer)
+    for seed in (1, 2):
+        new = new_weight(seed)
+        with mode():
+            write(layer, new)
+            assert packed_layer.try_linear(layer, X, None) is None
+            route.refresh()
+            assert_same_bits(packed_layer.try_linear(layer, X, None), plain_linear(X, layer.weight))
+
+
+def test_an_update_that_overflows_warns_and_recovers(caplog):
+    layer = layer_of(new_weight())
+    route = adopt(layer)
+    for weight, overflows in ((new_weight().tril(), True), (new_weight(1), False)):
+        layer.weight.data.copy_(weight)
+        route.refresh()
+        assert_same_bits(packed_layer.try_linear(layer, X, None), plain_linear(X, layer.weight))
+        assert any("read unpacked" in note for note in route.report().notes) == overflows
+    assert caplog.text.count("more escapes than were reserved") == 1
+
+
+def test_a_weight_of_another_shape_is_refused_aloud():
+    layer = layer_of(new_weight())
+    route = adopt(layer)
+    layer.weight.data = gaussian(32, 256)
+    with pytest.raises(RouteError, match=r"layers\.0\.proj\.weight"):
+        route.refresh()
+
+
+@pytest.mark.parametrize("multiprocessors", [108, 114, 132, 148])
+@pytest.mark.parametrize("tp", [1, 2, 4])
+@pytest.mark.parametrize(
+    ("hidden", "inner", "queries", "layers", "vocabulary"),
+    [(4096, 14336, 4096, 32, 128256), (5120, 25600, 8192, 64, 151936)],
+    ids=["Llama-3-8B", "Qwen3-32B"],
+)
+def test_nearly_all_linear_bytes_are_eligible(
+    hidden, inner, queries, layers, vocabulary, tp, multiprocessors
+):
+    device = Gpu(90, multiprocessors, 227 * 1024)
+    per_layer = [
+        ((queries + 2048) // tp, hidden),
+        (hidden, queries // tp),
+        (2 * inner // tp, hidden),
+        (hidden, inner // tp),
+    ]
+    shapes = [*per_layer * layers, (vocabulary // tp, hidden)]
+    eligible = sum(n * k for n, k in shapes if eligibility.max_tokens_on(device, n, k) >= 16)
+    assert eligible >= 0.95 * sum(n * k for n, k in shapes)

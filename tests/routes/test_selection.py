@@ -1,0 +1,76 @@
+import pytest
+
+from kernel_routes.errors import ConfigError, RouteError
+from kernel_routes.routes import Route, Target, select
+
+HOPPER = Target("vllm", "sm_90")
+ON_HOPPER = (("vllm", "sm_90"),)
+TABLE = (
+    Route("fast", ("linear",), "", 80, False, ON_HOPPER),
+    Route("steady", ("linear", "all-reduce"), "", 80, True),
+    Route("other", ("topk",), "", 70, True, ON_HOPPER),
+)
+
+
+def active(text, target=HOPPER, **options):
+    return [route.name for route in select(target, {"KERNEL_ROUTES": text}, **options).active]
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("", []),
+        ("auto", ["fast", "other"]),
+        ("auto,-other", ["fast"]),
+        ("-other,auto", ["fast"]),
+        ("auto,steady", ["steady", "other"]),
+        ("other,fast,fast", ["fast", "other"]),
+    ],
+)
+def test_lists(text, expected):
+    assert active(text, table=TABLE) == expected
+
+
+def test_a_conflict_names_both_routes_the_variable_and_the_slot():
+    with pytest.raises(ConfigError, match=r"fast and steady.*KERNEL_ROUTES.*linear slot"):
+        active("fast,steady", table=TABLE)
+
+
+def test_naming_and_excluding_one_route_is_an_error():
+    with pytest.raises(ConfigError, match="both names and excludes fast"):
+        active("fast,-fast", table=TABLE)
+
+
+@pytest.mark.parametrize(
+    ("text", "meant"),
+    [("packed-liner", "packed-linear"), ("auto,-pakced-linear", "packed-linear"), ("atuo", "auto")],
+)
+def test_a_misspelt_route_suggests_the_nearest(text, meant):
+    with pytest.raises(ConfigError, match=rf"Did you mean {meant}\?"):
+        active(text)
+
+
+def test_auto_says_what_it_left_out_and_warns_when_nothing_is_left():
+    selection = select(Target("vllm", "sm_86"), {"KERNEL_ROUTES": "auto"})
+    assert selection.active == ()
+    assert "not been measured" in selection.left_out["packed-linear"]
+    assert "selects no route" in selection.warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("target", "cause"),
+    [
+        (Target("vllm", "sm_75"), "sm_80 or later"),
+        (Target("vllm", "rocm"), "NVIDIA GPU"),
+        (Target("vllm", "sm_90", "VLLM_BATCH_INVARIANT"), "VLLM_BATCH_INVARIANT is set"),
+    ],
+)
+def test_what_drops_a_route_from_auto_is_an_error_if_it_is_named(target, cause):
+    assert cause in select(target, {"KERNEL_ROUTES": "auto"}).left_out["packed-linear"]
+    with pytest.raises(RouteError, match=cause):
+        active("packed-linear", target)
+
+
+@pytest.mark.parametrize("arch", ["cpu", "sm_80", "sm_120", None])
+def test_a_named_route_runs_where_auto_would_not_pick_it(arch):
+    assert active("packed-linear", Target("sglang", arch)) == ["packed-linear"]
