@@ -27,7 +27,7 @@ BATCHES = (1, 8, 16, 32, 64)
 PROMPT_TOKENS = 64
 SHORT_RUN, LONG_RUN = 16, 144
 REPEATS = 3
-# Each engine's default mode, but with few graph sizes and a KV cache that leaves room for the other.
+# Each engine's default mode, with few graph sizes and a KV cache that leaves room for two servers.
 ARGUMENTS: dict[str, dict[str, Any]] = {
     "vllm": {
         "max_model_len": 1024,

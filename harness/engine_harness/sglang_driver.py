@@ -18,6 +18,8 @@ def _check(result: Any) -> None:
 
 class Driver:
     def __init__(self, model: str, arguments: dict[str, Any]) -> None:
+        if arguments.get("enable_lora"):
+            os.environ["HARNESS_LORA"] = "1"
         self._engine = Engine(
             model_path=model,
             host="127.0.0.1",
@@ -29,6 +31,14 @@ class Driver:
     def _run(self, tokens: int, **request: Any) -> Any:
         sampling = {"temperature": 0, "max_new_tokens": tokens, "ignore_eos": True}
         return self._engine.generate(sampling_params=sampling, **request)
+
+    def _wait_until_idle(self) -> None:
+        """A request's answer can arrive before the scheduler has let go of it."""
+        for _ in range(100):
+            if self._engine.flush_cache().success:
+                return
+            time.sleep(0.1)
+        raise TimeoutError("SGLang stayed busy.")
 
     def complete(self, prompt: str, tokens: int) -> str:
         return self._run(tokens, prompt=prompt)["text"]
@@ -60,21 +70,24 @@ class Driver:
 
     def reports(self) -> list[dict[str, Any]]:
         for _ in range(2):  # Each worker then writes its report; the second call waits for all.
-            self._engine.flush_cache()
+            self._wait_until_idle()
         files = Path(os.environ["HARNESS_REPORTS"]).glob("*.json")
         found = [report for file in files for report in json.loads(file.read_text())]
         return sorted(found, key=lambda report: report["rank"])
 
     def update_from_disk(self, folder: str) -> None:
+        self._wait_until_idle()
         _check(self._engine.update_weights_from_disk(folder, load_format="safetensors"))
 
     def update_in_session(self, folder: str) -> None:
         """The path that RL frameworks take."""
         tensors = load_file(Path(folder, "model.safetensors"))
+        self._wait_until_idle()
         _check(self._engine.begin_weight_update())
         _check(self._engine.update_weights_from_tensor(list(tensors.items())))
         _check(self._engine.end_weight_update())
 
     def sleep_and_wake(self, level: int) -> None:
+        self._wait_until_idle()
         self._engine.release_memory_occupation()
         self._engine.resume_memory_occupation()

@@ -2,8 +2,11 @@
 
 import json
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+
+import torch
 
 
 def _write_reports(*_: Any, **__: Any) -> None:
@@ -14,13 +17,23 @@ def _write_reports(*_: Any, **__: Any) -> None:
     draft.replace(draft.with_suffix(".json"))
 
 
-def register() -> None:
-    import torch
+def _without_pinning(factory: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *args, pin_memory=False, **kwargs: factory(*args, **kwargs)
 
+
+def _ignore_pinning() -> None:
+    """SGLang's LoRA layers pin memory, which takes a GPU."""
+    torch.Tensor.pin_memory = lambda tensor: tensor
+    torch.tensor, torch.zeros = _without_pinning(torch.tensor), _without_pinning(torch.zeros)
+
+
+def register() -> None:
     if not torch.cuda.is_available():
         from sglang.srt.layers.rotary_embedding import base
 
         base._is_cpu = True
+        if "HARNESS_LORA" in os.environ:
+            _ignore_pinning()
     if "HARNESS_REPORTS" in os.environ:
         from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 

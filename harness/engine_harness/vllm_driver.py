@@ -49,6 +49,7 @@ class Driver:
         return [report for rank in self._llm.collective_rpc("route_reports") for report in rank]
 
     def update_from_disk(self, folder: str) -> None:
+        self._llm.collective_rpc("update_config", args=({"load_config": {"load_format": "auto"}},))
         self._llm.collective_rpc("reload_weights", kwargs={"weights_path": folder})
 
     def update_in_session(self, folder: str) -> None:

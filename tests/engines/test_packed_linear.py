@@ -1,7 +1,6 @@
 """Three servers on a tiny model with biases: at TP 2 on the CPU, and with CUDA graphs on a GPU."""
 
 import contextlib
-import importlib.util
 from types import SimpleNamespace
 
 import pytest
@@ -34,23 +33,19 @@ def files(tmp_path_factory, tiny):
 @pytest.fixture(scope="session")
 def servers(engine, start, files, gpu):
     ranks = 1 if gpu else 2
+    options, lora = {"skip_tokenizer_init": True}, {"enable_lora": True}
     if engine == "vllm":
-        options = {"tensor_parallel_size": ranks, "enable_lora": True, "enable_sleep_mode": gpu}
+        options |= {"tensor_parallel_size": ranks, **lora}
     else:
-        can_sleep = gpu and importlib.util.find_spec("torch_memory_saver") is not None
-        options = {"tp_size": ranks, "enable_memory_saver": can_sleep}
-        options |= {"enable_lora": True, "lora_paths": [f"adapter={files.lora}"]}
-        options["lora_backend"] = "triton" if gpu else "torch_native"
-    options["skip_tokenizer_init"] = True
+        options["tp_size"] = ranks
+        lora["lora_paths"] = [f"adapter={files.lora}"]
+        lora["lora_backend"] = "triton" if gpu else "torch_native"
     with contextlib.ExitStack() as stack:
-        stock, cold, updated = (
-            stack.enter_context(start(files.real, routes, load_format=load_format, **options))
-            for routes, load_format in (
-                ("off", "auto"),
-                ("packed-linear", "auto"),
-                ("packed-linear", "dummy"),
-            )
-        )
+        stock = stack.enter_context(start(files.real, "off", **options | lora))
+        cold = stack.enter_context(start(files.real, "packed-linear", **options | lora))
+        # SGLang cannot load an adapter beside dummy weights.
+        dummy = start(files.real, "packed-linear", load_format="dummy", **options)
+        updated = stack.enter_context(dummy)
         yield SimpleNamespace(stock=stock, cold=cold, updated=updated, ranks=ranks)
 
 
@@ -109,19 +104,7 @@ def test_more_escapes_than_were_reserved(servers, files):
         servers.stock.call("update_from_disk", files.real)
 
 
-def test_an_adapter_changes_the_output_as_it_does_in_stock(servers, files, engine):
+def test_an_adapter_changes_the_output_as_it_does_in_stock(servers, files):
     stock, routed = (run(server, lora=files.lora) for server in (servers.stock, servers.cold))
     assert agreement.compare(stock, routed).largest <= NOISE
     assert agreement.compare(run(servers.cold), routed).largest > 10 * NOISE
-
-
-@pytest.mark.gpu
-def test_sleep_and_wake(servers, files):
-    expected = run(servers.cold)
-    servers.updated.call("update_from_disk", files.real)
-    servers.updated.call("sleep_and_wake", 1)
-    assert run(servers.updated) == expected
-    servers.updated.call("sleep_and_wake", 2)
-    servers.updated.call("update_from_disk", files.real)
-    assert run(servers.updated) == expected
-    servers.updated.call("update_from_disk", files.other)

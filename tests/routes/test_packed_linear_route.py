@@ -81,6 +81,7 @@ def test_the_default_bound_leaves_the_kv_cache_two_thirds_and_one_request(room, 
 WRITES = {
     "copy_": lambda layer, new: layer.weight.copy_(new),
     "data.copy_": lambda layer, new: layer.weight.data.copy_(new),
+    "[:n].data.copy_": lambda layer, new: layer.weight[:9].data.copy_(new[:9]),
     "one value": lambda layer, new: layer.weight.data.view(-1)[5:6].fill_(1),
     "load_state_dict": lambda layer, new: layer.load_state_dict({"weight": new}),
     "data =": lambda layer, new: setattr(layer.weight, "data", new),

@@ -1,6 +1,7 @@
 """The routes' life in one worker: choose, adopt the model, stay fresh, report."""
 
 import dataclasses
+import functools
 import logging
 import weakref
 from collections.abc import Callable
@@ -76,6 +77,10 @@ class Session:
                 self.log.warning("%s found no layer to serve in this model.", route.name)
         if not self._running:
             self.log.warning("%s is set, but no route is left to run here.", envs.ROUTES.name)
+        elif load_weights := getattr(loaded.model, "load_weights", None):
+            # RL frameworks call this directly, and each model has a method of its own.
+            watched = functools.partial(weight_update, load_weights)
+            vars(loaded.model)["load_weights"] = functools.update_wrapper(watched, load_weights)
 
     def invalidate(self) -> None:
         for running in self._running.values():

@@ -1,8 +1,8 @@
-"""Notices any write that torch makes to a layer's weight, whoever asked for it.
+"""Notices writes to a layer's weight that no engine method announces.
 
-RL frameworks call `load_weights` or `weight.data.copy_` themselves, past every engine hook. Torch
-counts the writes to a tensor, but `.data` hands out an alias with a counter of its own. A watched
-parameter's `.data` shares the counter instead.
+RL frameworks call a weight's loader or `weight.data.copy_` themselves. Torch counts the writes to
+a tensor and its views, but `.data` hands out an alias with a counter of its own. The `.data` of a
+watched parameter, and of its slices, shares the counter instead.
 """
 
 import functools
@@ -21,6 +21,17 @@ class _CountsWrites:
     def data(self: Any, value: Tensor) -> None:
         Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
         torch.autograd.graph.increment_version(self)
+
+    def __getitem__(self: Any, index: Any) -> Any:
+        # Both engines load the LM head by `weight[:n].data.copy_`.
+        part = Tensor.__getitem__(self, index)
+        if not torch.compiler.is_compiling():
+            part.__class__ = _Slice
+        return part
+
+
+class _Slice(_CountsWrites, Tensor):
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
 
 @functools.cache
