@@ -23,7 +23,8 @@ def test_compute_sanitizer_finds_nothing(tool):
         "PYTORCH_NO_CUDA_MEMORY_CACHING": "1",  # Each tensor gets an allocation of its own.
     }
     command = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1"]
-    command += ["--kernel-name=kns=linear", sys.executable, WORKLOAD]
+    # cuda-bindings probes for entry points that a driver may lack. The plugin checks its own calls.
+    command += ["--report-api-errors=no", "--kernel-name=kns=linear", sys.executable, WORKLOAD]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-4000:] + result.stderr[-4000:]
     assert "workload finished" in result.stdout

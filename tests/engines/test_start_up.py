@@ -9,6 +9,10 @@ LOAD_PLUGINS = {
     "vllm": "from vllm.plugins import load_general_plugins as load",
     "sglang": "from sglang.srt.plugins import load_plugins as load",
 }
+LINEAR = {
+    "vllm": "vllm.model_executor.layers.linear",
+    "sglang": "sglang.srt.layers.quantization.unquant",
+}
 
 
 def test_a_misspelt_flag_stops_the_engine(start, tiny):
@@ -20,10 +24,10 @@ def test_a_misspelt_flag_stops_the_engine(start, tiny):
 def test_registering_twice_hooks_once_and_leaves_cuda_alone(engine, gpu, tmp_path):
     code = (
         f"{LOAD_PLUGINS[engine]}; load()\n"
-        f"from kernel_routes.engines.{engine} import packed_linear, register; register()\n"
-        "import torch\n"
-        "apply = packed_linear.UnquantizedLinearMethod.apply\n"
-        "print(len(apply._kernel_routes_wrappers), torch.cuda.is_initialized())"
+        f"from kernel_routes.engines.{engine} import register; register()\n"
+        "import torch; touched = torch.cuda.is_initialized()\n"
+        f"from {LINEAR[engine]} import UnquantizedLinearMethod as method; register()\n"
+        "print(len(method.apply._kernel_routes_wrappers), touched)"
     )
     environment = settings.environment(engine, tmp_path, gpu=gpu) | {"KERNEL_ROUTES": "auto"}
     command = [find_python(engine), "-c", code]

@@ -30,7 +30,7 @@ def adopt(*modules, kv_room=GIB, offloads=False):
     loaded = LoadedModel(
         None, False, offloads, kv_room, 0, contextlib.nullcontext, logging.getLogger("test")
     )
-    layers = [LinearLayer(f"layers.{i}.proj", m, False, None) for i, m in enumerate(modules)]
+    layers = [LinearLayer(f"layers.{i}.proj", m, None) for i, m in enumerate(modules)]
     return PackedLinear(loaded, layers)
 
 

@@ -1,3 +1,4 @@
+import importlib
 import os
 import subprocess
 import sys
@@ -6,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import kernel_routes
-from kernel_routes.engines import hooks
+from kernel_routes.engines import after_import, hooks
 from kernel_routes.errors import RouteError
 
 
@@ -43,32 +44,42 @@ def double(original, *args):
 
 
 @pytest.fixture
-def fraction(monkeypatch):
-    from fractions import Fraction
+def package(tmp_path, monkeypatch):
+    """A package that nothing has imported yet."""
+    (tmp_path / "toy").mkdir()
+    (tmp_path / "toy" / "__init__.py").touch()
+    (tmp_path / "toy" / "layer.py").write_text("class Layer:\n def apply(self, x): return x")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(after_import, "_waiting", {})
+    yield
+    for name in ("toy", "toy.layer"):
+        sys.modules.pop(name, None)
 
-    monkeypatch.setattr(Fraction, "limit_denominator", Fraction.limit_denominator)
-    return Fraction(1, 3)
 
-
-def test_a_hook_is_never_applied_twice(fraction):
-    hook = hooks.Hook("fractions:Fraction.limit_denominator", double, ("max_denominator",))
-    hooks.install([hook])
-    hooks.install([hook])
-    assert fraction.limit_denominator(9) == 2 * fraction
+def test_a_hook_waits_for_the_import_and_is_never_applied_twice(package):
+    hook = hooks.Hook("toy.layer:Layer.apply", double, ("x",))
+    for _ in range(2):
+        hooks.install_on_import(hook, required=True)
+    assert "toy" not in sys.modules
+    layer = importlib.import_module("toy.layer").Layer()
+    assert layer.apply(3) == 6
+    hooks.install(hook)
+    assert layer.apply(3) == 6
 
 
 @pytest.mark.parametrize(
     ("target", "parameters", "message"),
     [
-        ("no_such_module:A.b", (), "no hook target no_such_module:A.b"),
-        ("fractions:Fraction.gone", (), "no hook target fractions:Fraction.gone"),
-        ("fractions:Fraction.limit_denominator", ("x",), r"takes \(max_denominator\)"),
+        ("toy.gone:Layer.apply", (), "no hook target toy.gone:Layer.apply"),
+        ("toy.layer:Layer.gone", (), "no hook target toy.layer:Layer.gone"),
+        ("toy.layer:Layer.apply", ("layer", "x"), r"takes \(x\)"),
     ],
 )
-def test_a_target_that_does_not_fit_is_named_and_nothing_is_hooked(
-    fraction, target, parameters, message
-):
-    good = hooks.Hook("fractions:Fraction.limit_denominator", double)
+def test_a_target_that_does_not_fit_is_named(package, target, parameters, message):
+    hook = hooks.Hook(target, double, parameters)
+    hooks.install_on_import(hook, required=False)
+    assert importlib.import_module("toy.layer").Layer().apply(3) == 3
     with pytest.raises(RouteError, match=message):
-        hooks.install([good, hooks.Hook(target, double, parameters)])
-    assert fraction.limit_denominator(9) == fraction
+        hooks.install(hook)
+    with pytest.raises(RouteError, match=message):
+        hooks.install_on_import(hook, required=True)

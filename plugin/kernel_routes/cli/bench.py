@@ -16,7 +16,7 @@ from kernel_routes.errors import ConfigError, RouteError
 from kernel_routes.validate.results import Timing
 
 _GRID_ROWS = (256, 1024, 2048, 2560, 4096, 5120, 7168, 10240, 12800, 49152)
-_GRID_COLUMNS = (576, 1024, 2048, 4096, 14336)
+_GRID_COLUMNS = (128, 576, 1024, 2048, 4096, 14336)
 
 
 def _count(value: str) -> int:
@@ -43,7 +43,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("route", nargs="?", metavar="ROUTE", help="default: every route")
     parser.add_argument("--tokens", type=_count, nargs="+", default=[], help="batch sizes")
     parser.add_argument("--shapes", type=_shape, nargs="+", default=[], help="such as 4096x4096")
-    parser.add_argument("--grid", action="store_true", help="add a grid of 50 weight shapes")
+    parser.add_argument("--grid", action="store_true", help="add a grid of 60 weight shapes")
     parser.add_argument("--json", type=_new_file, metavar="FILE", help="write the timings")
     parser.add_argument("--plot", type=_new_file, metavar="FILE", help="draw them (matplotlib)")
 

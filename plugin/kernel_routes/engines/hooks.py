@@ -3,10 +3,11 @@
 import functools
 import importlib
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from kernel_routes.engines import after_import
 from kernel_routes.errors import RouteError
 
 _WRAPPERS = "_kernel_routes_wrappers"
@@ -18,13 +19,16 @@ class Hook:
     wrapper: Callable[..., Any]  # Called as wrapper(original, self, *args, **kwargs).
     parameters: tuple[str, ...] = ()  # The names that must follow self.
 
+    @property
+    def module(self) -> str:
+        return self.target.partition(":")[0]
+
 
 def resolve(hook: Hook) -> tuple[type, str]:
     """The class and the method's name, or a RouteError that says what no longer fits."""
-    module, _, path = hook.target.partition(":")
-    class_name, method = path.split(".")
+    class_name, method = hook.target.partition(":")[2].split(".")
     try:
-        owner = getattr(importlib.import_module(module), class_name)
+        owner = getattr(importlib.import_module(hook.module), class_name)
         found = tuple(inspect.signature(getattr(owner, method)).parameters)[1:]
     except (ImportError, AttributeError) as error:
         raise RouteError(f"This engine has no hook target {hook.target}: {error}") from error
@@ -36,12 +40,27 @@ def resolve(hook: Hook) -> tuple[type, str]:
     return owner, method
 
 
-def install(hooks: Iterable[Hook]) -> None:
-    """Installs all of the hooks or none, and none of them twice."""
-    for hook, (owner, method) in [(hook, resolve(hook)) for hook in hooks]:
-        original = getattr(owner, method)
-        if hook.wrapper not in getattr(original, _WRAPPERS, ()):
-            setattr(owner, method, _wrap(original, hook.wrapper))
+def install(hook: Hook) -> None:
+    """Imports the target and wraps it, unless this hook already has."""
+    owner, method = resolve(hook)
+    original = getattr(owner, method)
+    if hook.wrapper not in getattr(original, _WRAPPERS, ()):
+        setattr(owner, method, _wrap(original, hook.wrapper))
+
+
+def install_on_import(hook: Hook, *, required: bool) -> None:
+    """Wraps the target as soon as the engine imports it. A misfit raises only if `required`."""
+
+    def attempt() -> None:
+        try:
+            install(hook)
+        except RouteError:
+            if required:
+                raise
+
+    if required and not after_import.exists(hook.module):
+        raise RouteError(f"This engine has no hook target {hook.target}: the module is missing.")
+    after_import.call(hook.module, attempt)
 
 
 def _wrap(original: Callable[..., Any], wrapper: Callable[..., Any]) -> Callable[..., Any]:

@@ -39,7 +39,6 @@ class LayerClasses:
 class LinearLayer:
     name: str
     module: Any
-    is_head: bool
     obstacle: str | None  # Why the route's hooks would not be reached, or must not be.
 
 
@@ -70,8 +69,12 @@ def _obstacle(name: str, module: Any, classes: LayerClasses) -> str | None:
     return None
 
 
-def find_layers(loaded: LoadedModel, classes: LayerClasses) -> Iterator[LinearLayer]:
+def find_layers(
+    loaded: LoadedModel, classes: LayerClasses, *, fp32_logits: bool
+) -> Iterator[LinearLayer]:
     heads = _heads(loaded, classes)
     for name, module in loaded.model.named_modules():
-        if module in heads or isinstance(module, classes.linear):
-            yield LinearLayer(name, module, module in heads, _obstacle(name, module, classes))
+        if module in heads and fp32_logits:
+            yield LinearLayer(name, module, "the engine is asked for FP32 logits")
+        elif module in heads or isinstance(module, classes.linear):
+            yield LinearLayer(name, module, _obstacle(name, module, classes))

@@ -4,12 +4,8 @@ import importlib
 import logging
 from types import ModuleType
 
-from kernel_routes import envs, routes
+from kernel_routes import routes
 from kernel_routes.engines import hooks
-from kernel_routes.errors import RouteError
-
-# Routes of `auto` whose hooks do not fit this engine, and why.
-unhookable: dict[str, str] = {}
 
 
 def logger(engine: str) -> logging.Logger:
@@ -34,13 +30,10 @@ def register(target: routes.Target) -> bool:
         for name, reason in selection.left_out.items():
             logger(engine).warning("auto left out %s: %s", name, reason)
         return False
-    hooks.install(hook_module(engine, "lifecycle").HOOKS)
+    for hook in hook_module(engine, "lifecycle").HOOKS:
+        hooks.install_on_import(hook, required=True)
+    # A route's hooks do nothing until it adopts a model. The worker insists on them first.
     for route in selection.active:
-        try:
-            hooks.install(hook_module(engine, route.module).HOOKS)
-        except (RouteError, ImportError) as error:
-            if route.name in selection.named:
-                message = f"{route.name}, set by {envs.ROUTES.name}, cannot be installed. {error}"
-                raise RouteError(message) from error
-            unhookable[route.name] = str(error)
+        for hook in hook_module(engine, route.module).HOOKS:
+            hooks.install_on_import(hook, required=False)
     return True

@@ -1,10 +1,11 @@
 """The routes' life in one worker: choose, adopt the model, stay fresh, report."""
 
+import contextlib
 import dataclasses
 import functools
 import logging
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -13,7 +14,7 @@ import torch
 
 from kernel_routes import __version__, envs, routes
 from kernel_routes.cuda.device import arch_name
-from kernel_routes.engines import registration, report
+from kernel_routes.engines import hooks, registration, report
 from kernel_routes.engines.report import RouteReport
 from kernel_routes.errors import RouteError
 
@@ -52,29 +53,38 @@ class Session:
         self.adopted = False
         self._engine, self._arch, self._rank = engine, arch_name(device), rank
         self._selection = routes.select(routes.Target(engine, self._arch, invariant_mode))
-        self._left_out = {**self._selection.left_out, **registration.unhookable}
+        self._left_out = dict(self._selection.left_out)
         self._running: dict[str, RunningRoute] = {}
         self._logged_layers_run: int | None = None
         self._steps_to_watch = 0
         setattr(worker, _ATTRIBUTE, self)
         _sessions.add(self)
+        for route in self._selection.active:
+            with self._trying(route):
+                for hook in registration.hook_module(engine, route.module).HOOKS:
+                    hooks.install(hook)
+
+    @contextlib.contextmanager
+    def _trying(self, route: routes.Route) -> Iterator[None]:
+        """A failure stops the server if the route was named, and else drops it from `auto`."""
+        try:
+            yield
+        except RouteError as error:
+            if route.name in self._selection.named:
+                message = f"{route.name}, set by {envs.ROUTES.name}, cannot run. {error}"
+                raise RouteError(message) from error
+            self._left_out[route.name] = str(error)
 
     def adopt(self, loaded: LoadedModel) -> None:
         self.adopted = True
         for route in self._selection.active:
             if route.name in self._left_out:
                 continue
-            try:
+            with self._trying(route):
                 running = registration.hook_module(self._engine, route.module).adopt(loaded)
-            except RouteError as error:
-                if route.name in self._selection.named:
-                    message = f"{route.name}, set by {envs.ROUTES.name}, cannot run. {error}"
-                    raise RouteError(message) from error
-                self._left_out[route.name] = str(error)
-                continue
-            self._running[route.name] = running
-            if not running.report().calls:
-                self.log.warning("%s found no layer to serve in this model.", route.name)
+                self._running[route.name] = running
+                if not running.report().calls:
+                    self.log.warning("%s found no layer to serve in this model.", route.name)
         if not self._running:
             self.log.warning("%s is set, but no route is left to run here.", envs.ROUTES.name)
         elif load_weights := getattr(loaded.model, "load_weights", None):

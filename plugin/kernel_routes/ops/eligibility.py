@@ -21,16 +21,13 @@ def _fills_the_gpu_at_32_tokens(device: Gpu, rows: int, columns: int) -> bool:
 
 def max_tokens_on(device: Gpu, rows: int, columns: int) -> int:
     """The largest batch to serve for a weight of this shape; 0 if the stock kernel is faster."""
-    if rows < 1024 and columns > 5120:  # Too few blocks, each with too long a walk.
+    if columns > (5120 if rows < 1024 else 14 * rows):  # Too few blocks, with too long a walk.
         return 0
     if columns >= 4096 and device.arch == _MEASURED_ARCH:
         return 32 if _fills_the_gpu_at_32_tokens(device, rows, columns) else 16
-    # With short rows, a block's fixed cost is hidden only while blocks are few.
-    if columns >= 2048 or rows <= 2048 or (columns >= 1024 and rows <= 4096):
-        return 16
-    if rows <= 4096 or (columns >= 1024 and rows >= 32768):
-        return 8
-    return 0
+    # Short rows repay a block's fixed cost only if blocks are few, or so many that bytes decide.
+    shortest = 0 if rows <= 2048 else 1024 if rows <= 4096 or rows >= 32768 else 2048
+    return 16 if columns >= shortest else 0
 
 
 def max_tokens(weight: Tensor) -> int:

@@ -5,9 +5,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from sglang.srt.constants import GPU_MEMORY_TYPE_WEIGHTS
-from sglang.srt.runtime_context import get_exec, get_parallel, get_schedule
-from sglang.srt.utils import get_available_gpu_memory
 
 from kernel_routes.engines.hooks import Hook
 from kernel_routes.engines.session import (
@@ -21,11 +18,17 @@ from kernel_routes.engines.session import (
 
 def _kv_room(runner: Any) -> int:
     """SGLang gives the KV cache what is free, less a share of what was free before loading."""
+    from sglang.srt.runtime_context import get_schedule
+    from sglang.srt.utils import get_available_gpu_memory
+
     slack_gib = runner.pre_model_load_memory * (1 - get_schedule().mem_fraction_static)
     return int((get_available_gpu_memory(runner.device, runner.gpu_id) - slack_gib) * 2**30)
 
 
 def _initialize(original: Callable[..., Any], runner: Any, *args: Any, **kwargs: Any) -> Any:
+    from sglang.srt.constants import GPU_MEMORY_TYPE_WEIGHTS
+    from sglang.srt.runtime_context import get_exec, get_parallel
+
     if runner.is_draft_worker:
         return original(runner, *args, **kwargs)
     settings, parallel = get_exec(), get_parallel()

@@ -1,26 +1,16 @@
 """packed-linear in SGLang."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from sglang.srt.layers.linear import LinearBase
-from sglang.srt.layers.logits_processor import LogitsProcessor
-from sglang.srt.layers.quantization.unquant import (
-    UnquantizedEmbeddingMethod,
-    UnquantizedLinearMethod,
-)
-from sglang.srt.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 from torch import Tensor
 
 from kernel_routes.engines import packed_layer
 from kernel_routes.engines.hooks import Hook
-from kernel_routes.engines.linear_layers import LayerClasses, LinearLayer, find_layers
+from kernel_routes.engines.linear_layers import LayerClasses, find_layers
 from kernel_routes.engines.packed_linear import PackedLinear
 from kernel_routes.engines.session import LoadedModel
 
-_METHODS = (UnquantizedLinearMethod, UnquantizedEmbeddingMethod)
-_CLASSES = LayerClasses(LinearBase, VocabParallelEmbedding, ParallelLMHead, _METHODS)
 Original = Callable[..., Tensor]
 
 
@@ -79,11 +69,17 @@ HOOKS = (
 
 
 def adopt(loaded: LoadedModel) -> PackedLinear:
+    from sglang.srt.layers import vocab_parallel_embedding as embedding
+    from sglang.srt.layers.linear import LinearBase
+    from sglang.srt.layers.logits_processor import LogitsProcessor
+    from sglang.srt.layers.quantization import unquant
+
+    classes = LayerClasses(
+        LinearBase,
+        embedding.VocabParallelEmbedding,
+        embedding.ParallelLMHead,
+        (unquant.UnquantizedLinearMethod, unquant.UnquantizedEmbeddingMethod),
+    )
     processors = [m for m in loaded.model.modules() if isinstance(m, LogitsProcessor)]
-
-    def check_head(layer: LinearLayer) -> LinearLayer:
-        if layer.is_head and any(map(_wants_fp32, processors)):
-            return dataclasses.replace(layer, obstacle="the engine is asked for FP32 logits")
-        return layer
-
-    return PackedLinear(loaded, map(check_head, find_layers(loaded, _CLASSES)))
+    fp32_logits = any(map(_wants_fp32, processors))
+    return PackedLinear(loaded, find_layers(loaded, classes, fp32_logits=fp32_logits))
