@@ -25,7 +25,7 @@ from engine_harness.process import EngineProcess
 
 BATCHES = (1, 8, 16, 32, 64)
 PROMPT_TOKENS = 64
-SHORT_RUN, LONG_RUN = 16, 144
+TIMED_TOKENS = 128
 REPEATS = 3
 # Each engine's default mode, with few graph sizes and a KV cache that leaves room for two servers.
 ARGUMENTS: dict[str, dict[str, Any]] = {
@@ -57,9 +57,7 @@ def servers(engine: str, model: Path, routes: str) -> Iterator[tuple[EngineProce
 
 
 def milliseconds_per_token(server: EngineProcess, prompts: list[list[int]]) -> float:
-    """The difference of two run lengths leaves out the prefill and the request's overhead."""
-    short, long = (server.call("seconds", prompts, tokens) for tokens in (SHORT_RUN, LONG_RUN))
-    return 1000 * (long - short) / (LONG_RUN - SHORT_RUN)
+    return 1000 * server.call("seconds_per_token", prompts, TIMED_TOKENS)
 
 
 def measure(stock: EngineProcess, routed: EngineProcess) -> dict[str, Any]:
@@ -68,7 +66,7 @@ def measure(stock: EngineProcess, routed: EngineProcess) -> dict[str, Any]:
     results: dict[str, Any] = {"ms_per_token": {}}
     for batch in BATCHES:
         for server in (stock, routed):
-            server.call("seconds", prompts[:batch], SHORT_RUN)
+            server.call("seconds_per_token", prompts[:batch], 1)
         turns = [
             [milliseconds_per_token(server, prompts[:batch]) for server in (stock, routed)]
             for _ in range(REPEATS)

@@ -142,7 +142,8 @@ def allows_plugin(engine: str, environment: Environment | None = None) -> bool:
     # vLLM reads an empty list as "no plugins", and SGLang as "no list".
     if text is None or (not text and engine == "sglang"):
         return True
-    return "kernel_routes" in _parse_list(text)
+    # Only SGLang forgives spaces.
+    return "kernel_routes" in (_parse_list(text) if engine == "sglang" else text.split(","))
 
 
 def validate(environment: Environment | None = None) -> None:

@@ -75,6 +75,8 @@ DAMAGE = [
     ),
     (lambda f: replace_with(f, torch.zeros(4, 4).to(torch.float8_e4m3fn)), "quantized: a.weight"),
     (lambda f: replace_with(f, torch.zeros(4, 4).half()), "holds F16 tensors"),
+    (lambda f: replace_with(f, gaussian(4)), "no BF16 matrix"),
+    (lambda f: save_file({"c.weight": gaussian(4, 4)}, f / SHARDS[1]), "b.weight is missing"),
 ]
 
 
@@ -85,6 +87,10 @@ def test_a_bad_checkpoint_gets_its_cause(sharded, damage, message, capsys):
     assert message in capsys.readouterr().err
 
 
-def test_a_missing_folder_is_not_looked_up_on_the_hub(tmp_path, capsys):
-    assert main(["check", str(tmp_path / "absent")]) == 2
-    assert "no such folder" in capsys.readouterr().err
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [("./absent/model", "no such folder"), ("~nobody-here/x", "no such folder"), ("", "is empty")],
+)
+def test_a_missing_folder_is_not_looked_up_on_the_hub(model, message, capsys):
+    assert main(["check", model]) == 2
+    assert message in capsys.readouterr().err

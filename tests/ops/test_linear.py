@@ -108,6 +108,12 @@ def test_bad_input_is_named():
         torch.ops.kernel_routes.packed_linear(x, packed.data, 160, 64, None, None)
 
 
+def test_a_gradient_is_refused_aloud():
+    out = packed_linear(gaussian(2, 64).requires_grad_(), pack(gaussian(16, 64)))
+    with pytest.raises(RuntimeError, match="has no gradient"):
+        out.sum().backward()
+
+
 def test_the_ops_are_registered_correctly(device):
     weight, x = gaussian(32, 64, device=device), gaussian(3, 64, device=device)
     ops, bias = torch.ops.kernel_routes, gaussian(32, device=device)

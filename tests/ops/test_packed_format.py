@@ -76,6 +76,11 @@ def test_bad_input_is_named():
             pack(gaussian(*shape))
     with pytest.raises(ValueError, match=r"\[8, 4\]"):
         repack(pack(gaussian(4, 8)), gaussian(8, 4))
+    with pytest.raises(TypeError, match="not a list"):
+        pack([[1.0]])
+    for misuse in (unpack, lambda weight: repack(weight, weight)):
+        with pytest.raises(TypeError, match=r"must come from pack\(\)"):
+            misuse(gaussian(4, 8))
 
 
 @pytest.mark.gpu

@@ -63,3 +63,17 @@ def test_the_documented_variables_are_the_registered_ones():
     page = (ROOT / "docs" / "variables.md").read_text()
     documented = re.findall(r"^\| `(KERNEL_ROUTES\w*)` \| `([^`]*)` \|", page, flags=re.M)
     assert documented == [(variable.name, variable.default) for variable in envs.REGISTRY]
+
+
+@pytest.mark.parametrize(
+    ("engine", "text", "allowed"),
+    [
+        ("vllm", "other,kernel_routes", True),
+        ("vllm", "other, kernel_routes", False),
+        ("vllm", "", False),
+        ("sglang", "other, kernel_routes", True),
+        ("sglang", "", True),
+    ],
+)
+def test_allow_lists_are_read_as_each_engine_reads_them(engine, text, allowed):
+    assert envs.allows_plugin(engine, {envs.PLUGIN_ALLOW_LISTS[engine]: text}) == allowed

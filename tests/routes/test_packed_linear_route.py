@@ -1,6 +1,8 @@
 """The route's own decisions, on plain torch layers. tests/engines covers the hooks."""
 
 import contextlib
+import copy
+import io
 import logging
 
 import pytest
@@ -8,7 +10,7 @@ import pytest
 torch = pytest.importorskip("torch")
 
 from kernel_routes.cuda.device import Gpu  # noqa: E402
-from kernel_routes.engines import packed_layer, report  # noqa: E402
+from kernel_routes.engines import packed_layer, report, session, weights_changed  # noqa: E402
 from kernel_routes.engines.linear_layers import LinearLayer  # noqa: E402
 from kernel_routes.engines.packed_linear import PackedLinear, memory_bound  # noqa: E402
 from kernel_routes.engines.session import LoadedModel  # noqa: E402
@@ -82,6 +84,9 @@ WRITES = {
     "copy_": lambda layer, new: layer.weight.copy_(new),
     "data.copy_": lambda layer, new: layer.weight.data.copy_(new),
     "[:n].data.copy_": lambda layer, new: layer.weight[:9].data.copy_(new[:9]),
+    "narrow.data": lambda layer, new: layer.weight.narrow(0, 0, 9).data.copy_(new[:9]),
+    "data[:n].data": lambda layer, new: layer.weight.data[:9].data.copy_(new[:9]),
+    "state_dict.data": lambda layer, new: layer.state_dict()["weight"].data.copy_(new),
     "one value": lambda layer, new: layer.weight.data.view(-1)[5:6].fill_(1),
     "load_state_dict": lambda layer, new: layer.load_state_dict({"weight": new}),
     "data =": lambda layer, new: setattr(layer.weight, "data", new),
@@ -103,6 +108,27 @@ def test_no_write_leaves_a_stale_copy(write, mode):
             assert_same_bits(packed_layer.try_linear(layer, X, None), plain_linear(X, layer.weight))
 
 
+@pytest.mark.parametrize("write", ["data =", "weight ="])
+def test_a_replacement_made_in_inference_mode_is_refused_aloud(write):
+    layer = layer_of(new_weight())
+    route = adopt(layer)
+    with torch.inference_mode():
+        WRITES[write](layer, new_weight(1))
+    assert packed_layer.try_linear(layer, X, None) is None
+    with pytest.raises(RouteError, match="inference mode"):
+        route.refresh()
+
+
+def test_what_is_taken_from_a_watched_weight_saves_as_a_plain_tensor():
+    layer = layer_of(new_weight())
+    adopt(layer)
+    file = io.BytesIO()
+    torch.save({**layer.state_dict(), "slice": copy.deepcopy(layer.weight[:4])}, file)
+    assert b"kernel_routes" not in file.getvalue()
+    assert_same_bits(torch.load(io.BytesIO(file.getvalue()))["weight"], new_weight())
+    assert isinstance(torch.nn.Parameter(layer.weight.data[:4]), torch.nn.Parameter)
+
+
 def test_an_update_that_overflows_warns_and_recovers(caplog):
     layer = layer_of(new_weight())
     route = adopt(layer)
@@ -112,6 +138,16 @@ def test_an_update_that_overflows_warns_and_recovers(caplog):
         assert_same_bits(packed_layer.try_linear(layer, X, None), plain_linear(X, layer.weight))
         assert any("read unpacked" in note for note in route.report().notes) == overflows
     assert caplog.text.count("more escapes than were reserved") == 1
+
+
+def test_a_write_that_torch_cannot_see_is_announced_by_weights_changed(monkeypatch):
+    layer = layer_of(new_weight())
+    route = adopt(layer)
+    monkeypatch.setattr(session, "all_sessions", lambda: [route])
+    layer.weight.view(torch.int16).numpy()[:] = new_weight(1).view(torch.int16).numpy()
+    weights_changed()
+    route.refresh()
+    assert_same_bits(packed_layer.try_linear(layer, X, None), plain_linear(X, new_weight(1)))
 
 
 def test_a_weight_of_another_shape_is_refused_aloud():

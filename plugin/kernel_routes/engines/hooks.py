@@ -1,4 +1,4 @@
-"""Wraps methods of an engine. A target is matched by its signature, not by the engine's version."""
+"""Wraps an engine's methods. A target is matched by its signature, not by the engine's version."""
 
 import functools
 import importlib
@@ -15,21 +15,22 @@ _WRAPPERS = "_kernel_routes_wrappers"
 
 @dataclass(frozen=True)
 class Hook:
-    target: str  # "package.module:Class.method"
+    target: str  # "package.module:Class.method" or "package.module:function"
     wrapper: Callable[..., Any]  # Called as wrapper(original, self, *args, **kwargs).
     parameters: tuple[str, ...] = ()  # The names that must follow self.
+    optional: bool = False  # The target belongs to a feature that some releases lack.
 
     @property
     def module(self) -> str:
         return self.target.partition(":")[0]
 
 
-def resolve(hook: Hook) -> tuple[type, str]:
-    """The class and the method's name, or a RouteError that says what no longer fits."""
-    class_name, method = hook.target.partition(":")[2].split(".")
+def resolve(hook: Hook) -> tuple[Any, str]:
+    """The class or module and the target's name, or a RouteError that says what no longer fits."""
+    *classes, method = hook.target.partition(":")[2].split(".")
     try:
-        owner = getattr(importlib.import_module(hook.module), class_name)
-        found = tuple(inspect.signature(getattr(owner, method)).parameters)[1:]
+        owner = functools.reduce(getattr, classes, importlib.import_module(hook.module))
+        found = tuple(inspect.signature(getattr(owner, method)).parameters)[len(classes) :]
     except (ImportError, AttributeError) as error:
         raise RouteError(f"This engine has no hook target {hook.target}: {error}") from error
     if found[: len(hook.parameters)] != hook.parameters:

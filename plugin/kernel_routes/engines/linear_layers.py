@@ -12,6 +12,7 @@ from kernel_routes.engines.session import LoadedModel
 _READ_DIRECTLY = frozenset(
     {
         "kv_b_proj",
+        "fused_qkv_a_proj_with_mqa",
         "wo_a",
         "fused_wkv_wgate",
         "wkv_gate",
@@ -54,15 +55,24 @@ def _heads(loaded: LoadedModel, classes: LayerClasses) -> set[nn.Module]:
     return heads
 
 
-def _obstacle(name: str, module: Any, classes: LayerClasses) -> str | None:
+def _is_bypassed(name: str, module: Any, model: nn.Module) -> bool:
+    parent, _, attribute = name.rpartition(".")
+    dual_gemm = getattr(model.get_submodule(parent), "dual_gemm", None)  # SGLang, on Blackwell.
+    return bool(
+        _READ_DIRECTLY.intersection(name.split("."))
+        or getattr(module, "_use_min_latency_gemm", False)  # vLLM, for DeepSeek V3.
+        or (attribute == "gate_up_proj" and getattr(dual_gemm, "mode", None) is not None)
+    )
+
+
+def _obstacle(name: str, module: Any, model: nn.Module, classes: LayerClasses) -> str | None:
     method = type(getattr(module, "quant_method", None))
     apply = getattr(method, "apply", None)
     if all(apply is not getattr(plain, "apply", None) for plain in classes.plain_methods):
         return f"it has a method of its own, {method.__name__}"
-    path = set(name.split("."))
-    if path & _READ_DIRECTLY:
+    if _is_bypassed(name, module, model):
         return "decode reads its weight without calling the layer"
-    if path & _ENCODERS:
+    if _ENCODERS.intersection(name.split(".")):
         return "an encoder runs no decode batches"
     if not isinstance(module._parameters.get("weight"), nn.Parameter):
         return "it holds no weight of its own"
@@ -77,4 +87,4 @@ def find_layers(
         if module in heads and fp32_logits:
             yield LinearLayer(name, module, "the engine is asked for FP32 logits")
         elif module in heads or isinstance(module, classes.linear):
-            yield LinearLayer(name, module, _obstacle(name, module, classes))
+            yield LinearLayer(name, module, _obstacle(name, module, loaded.model, classes))

@@ -64,6 +64,11 @@ class PackedLayer:
                 f"An update changed the shape, strides or dtype of {self.name}.weight, which "
                 "packed-linear cannot follow. Restart the server on the new weights."
             )
+        if new.is_inference():
+            raise RouteError(
+                f"An update replaced {self.name}.weight with a tensor made in inference mode, "
+                "where writes cannot be noticed. Copy the new values into the weight instead."
+            )
         self.invalid = True
         self._watch = WriteWatch(self._module)
         _by_address.pop(old.data_ptr(), None)

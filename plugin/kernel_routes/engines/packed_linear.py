@@ -86,6 +86,9 @@ class PackedLinear:
             )
         return surveys
 
+    def copies(self) -> list[torch.Tensor]:
+        return [layer.packed.data for layer in self._served if layer.packed]
+
     def invalidate(self) -> None:
         for layer in self._served:
             layer.invalid = True

@@ -31,7 +31,7 @@ def register(target: routes.Target) -> bool:
             logger(engine).warning("auto left out %s: %s", name, reason)
         return False
     for hook in hook_module(engine, "lifecycle").HOOKS:
-        hooks.install_on_import(hook, required=True)
+        hooks.install_on_import(hook, required=not hook.optional)
     # A route's hooks do nothing until it adopts a model. The worker insists on them first.
     for route in selection.active:
         for hook in hook_module(engine, route.module).HOOKS:

@@ -42,6 +42,6 @@ def render(title: str, reports: Mapping[str, RouteReport], left_out: Mapping[str
         idle = {layer: "no call has reached the op" for layer, n in report.calls.items() if not n}
         details += [f"{name}: {note}" for note in report.notes]
         details += _grouped("declined", report.declined)
-        details += _grouped("not run yet", idle) if report.layers_run else []
+        details += _grouped("not run yet", idle)
     details += [f"auto left out {name}: {reason}" for name, reason in left_out.items()]
     return "\n".join([title, *([text.table(rows)] if reports else []), *details])

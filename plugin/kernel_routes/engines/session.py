@@ -19,6 +19,7 @@ from kernel_routes.engines.report import RouteReport
 from kernel_routes.errors import RouteError
 
 _ATTRIBUTE = "_kernel_routes_session"
+_STEPS_TO_WATCH = 16
 # Weak, so that a worker that is shut down takes its packed weights with it.
 _sessions: "weakref.WeakSet[Session]" = weakref.WeakSet()
 
@@ -39,6 +40,7 @@ class LoadedModel:
 class RunningRoute(Protocol):
     """What the `adopt(LoadedModel)` of a route's hook module returns."""
 
+    def copies(self) -> list[torch.Tensor]: ...  # What `refresh` rebuilds from the weights.
     def invalidate(self) -> None: ...
     def refresh(self) -> None: ...
     def report(self) -> RouteReport: ...
@@ -92,6 +94,9 @@ class Session:
             watched = functools.partial(weight_update, load_weights)
             vars(loaded.model)["load_weights"] = functools.update_wrapper(watched, load_weights)
 
+    def copies(self) -> list[torch.Tensor]:
+        return [copy for running in self._running.values() for copy in running.copies()]
+
     def invalidate(self) -> None:
         for running in self._running.values():
             running.invalidate()
@@ -102,11 +107,13 @@ class Session:
         if self._steps_to_watch:
             self._steps_to_watch -= 1
             self._log_report()
+            if self._steps_to_watch == 1:
+                self._warn_of_idle_routes()
 
     def after_warm_up(self) -> None:
         # Without CUDA graphs, a warm-up may hold no small batch: the first requests tell more.
-        self._steps_to_watch = 16
-        self._log_report()
+        self._steps_to_watch = _STEPS_TO_WATCH
+        self.before_step()
 
     def snapshot(self) -> dict[str, Any]:
         return {
@@ -119,6 +126,15 @@ class Session:
 
     def _reports(self) -> dict[str, RouteReport]:
         return {name: running.report() for name, running in self._running.items()}
+
+    def _warn_of_idle_routes(self) -> None:
+        for name, found in self._reports().items():
+            if found.calls and not found.layers_run:
+                self.log.warning(
+                    "No call has reached %s so far. Either every batch was too large for it, or "
+                    "the engine runs these layers by a path of its own.",
+                    name,
+                )
 
     def _log_report(self) -> None:
         reports = self._reports()

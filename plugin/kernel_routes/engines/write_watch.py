@@ -2,17 +2,34 @@
 
 RL frameworks call a weight's loader or `weight.data.copy_` themselves. Torch counts the writes to
 a tensor and its views, but `.data` hands out an alias with a counter of its own. The `.data` of a
-watched parameter, and of its slices, shares the counter instead.
+watched parameter, and of the aliases that loaders take of it, shares the counter instead.
 """
 
+import copy
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 
+def _keeps_watch(method: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def aliasing(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        alias = method(self, *args, **kwargs)
+        if not torch.compiler.is_compiling():
+            alias.__class__ = _Alias
+        return alias
+
+    return aliasing
+
+
 class _CountsWrites:
+    # Both engines load the LM head by `weight[:n].data.copy_`; `state_dict` detaches.
+    __getitem__ = _keeps_watch(Tensor.__getitem__)
+    narrow = _keeps_watch(Tensor.narrow)
+    detach = _keeps_watch(Tensor.detach)
+
     @property
     def data(self: Any) -> Any:
         return self.detach()
@@ -22,16 +39,16 @@ class _CountsWrites:
         Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
         torch.autograd.graph.increment_version(self)
 
-    def __getitem__(self: Any, index: Any) -> Any:
-        # Both engines load the LM head by `weight[:n].data.copy_`.
-        part = Tensor.__getitem__(self, index)
-        if not torch.compiler.is_compiling():
-            part.__class__ = _Slice
-        return part
 
-
-class _Slice(_CountsWrites, Tensor):
+class _Alias(_CountsWrites, Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    # What is saved or copied is a plain tensor, which loads where the plugin is not installed.
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return Tensor.detach(self).__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return copy.deepcopy(Tensor.detach(self), memo)
 
 
 @functools.cache
@@ -51,11 +68,12 @@ class WriteWatch:
         self._parameters = layer._parameters  # Read every step; attribute access is far slower.
         self._parameter = layer.weight
         self._parameter.__class__ = _counting_class(self._parameter.__class__)
-        self.weight: Tensor = self._parameter.detach()
-        self._version = self.weight._version
+        self.weight = Tensor.detach(self._parameter)
+        self._version, self._address = self.weight._version, self.weight.data_ptr()
 
     def changed(self) -> bool:
         return (
             self.weight._version != self._version
             or self._parameters.get("weight") is not self._parameter
+            or self._parameter.data_ptr() != self._address
         )

@@ -107,7 +107,14 @@ def _bands(shape: tuple[int, ...], device: torch.device) -> Iterator[tuple[slice
         )
 
 
+def require_packed(packed: object) -> None:
+    if not isinstance(packed, PackedWeight):
+        raise TypeError(f"packed must come from pack(), and is a {type(packed).__name__}.")
+
+
 def survey(weight: Tensor) -> Survey:
+    if not isinstance(weight, Tensor):
+        raise TypeError(f"A weight must be a tensor, not a {type(weight).__name__}.")
     if weight.dtype != torch.bfloat16:
         raise TypeError(f"Only bfloat16 weights can be packed, not {weight.dtype}.")
     if weight.ndim != 2 or weight.numel() == 0:
@@ -168,12 +175,13 @@ def repack(packed: PackedWeight, weight: Tensor) -> bool:
     If they do not, products read the original until a later update fits. With no original,
     PatchOverflowError is raised and the old values stay whole.
     """
+    require_packed(packed)
+    found, sections = survey(weight), _Sections(packed)
     if tuple(weight.shape) != packed.shape or weight.device != packed.device:
         raise ValueError(
             f"The update is {list(weight.shape)} on {weight.device}, "
             f"but the packed weight is {list(packed.shape)} on {packed.device}."
         )
-    found, sections = survey(weight), _Sections(packed)
     fits = found.patch_count <= len(sections.patches)
     if packed.original is None:
         if not fits:
@@ -210,6 +218,7 @@ def unpack_bands(packed: PackedWeight) -> Iterator[tuple[slice, Tensor]]:
 
 def unpack(packed: PackedWeight) -> Tensor:
     """The weight that was packed, bit for bit."""
+    require_packed(packed)
     weight = torch.empty(packed.shape, dtype=torch.bfloat16, device=packed.device)
     for rows, band in unpack_bands(packed):
         weight[rows] = band

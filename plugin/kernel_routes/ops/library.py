@@ -9,9 +9,14 @@ _LIBRARY = torch.library.Library("kernel_routes", "FRAGMENT")
 
 
 def register(name: str, implementation: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-    """Returns the new op. Unlike torch.library.custom_op, it adds no Python layers to a call."""
+    """Returns a new inference op. It costs less host time than torch.library.custom_op's."""
+
+    def backward(*_: Any) -> None:
+        raise RuntimeError(f"kernel_routes::{name} is for inference, and has no gradient.")
+
     _LIBRARY.define(name + torch.library.infer_schema(implementation, mutates_args=()))
     for device in ("CPU", "CUDA"):
         _LIBRARY.impl(name, implementation, device)
     torch.library.register_fake(f"kernel_routes::{name}", fake, lib=_LIBRARY)
+    torch.library.register_autograd(f"kernel_routes::{name}", backward, lib=_LIBRARY)
     return getattr(torch.ops.kernel_routes, name).default

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from kernel_routes.formats.packed import PackedWeight, layout_of, unpack_bands
+from kernel_routes.formats.packed import PackedWeight, layout_of, require_packed, unpack_bands
 from kernel_routes.ops import library, linear_cuda
 from kernel_routes.ops.summation import cpu_product
 
@@ -93,8 +93,7 @@ _PLAIN_OP = library.register("plain_linear", _plain_linear, _plain_output)
 
 def packed_linear(x: Tensor, packed: PackedWeight, bias: Tensor | None = None) -> Tensor:
     """Sums in FP32, adds the bias and rounds once. Any batch works; small ones are fast."""
-    if not isinstance(packed, PackedWeight):
-        raise TypeError(f"packed must come from pack(), and is a {type(packed).__name__}.")
+    require_packed(packed)
     out: Tensor = _PACKED_OP(x, packed.data, *packed.shape, packed.original, bias)
     return out
 

@@ -1,6 +1,7 @@
 """Reads a safetensors checkpoint from a folder or the Hugging Face Hub, a tensor at a time."""
 
 import json
+import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -72,14 +73,18 @@ def _download(model: str) -> Path:
     return fetch(*(_shard_names(folder) or ["*.safetensors"]))
 
 
-def _shard_names(folder: Path) -> list[str]:
-    """The files that the index lists, if there is an index."""
+def _weight_map(folder: Path) -> dict[str, str]:
+    """Tensor name -> file, if there is an index."""
     if not (folder / _INDEX).exists():
-        return []
+        return {}
     weight_map = _read_json(folder / _INDEX).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
         raise CheckpointError(f"{folder / _INDEX} has no weight_map.")
-    return sorted({str(name) for name in weight_map.values()})
+    return {tensor: str(file) for tensor, file in weight_map.items()}
+
+
+def _shard_names(folder: Path) -> list[str]:
+    return sorted(set(_weight_map(folder).values()))
 
 
 def _weight_files(model: str, folder: Path) -> list[Path]:
@@ -116,19 +121,23 @@ def _dtypes(path: Path) -> dict[str, str]:
 
 def open_checkpoint(model: str) -> Checkpoint:
     """Reads every file's header, so that a bad checkpoint fails before any work is done."""
-    path = Path(model).expanduser()
+    if not model.strip():
+        raise CheckpointError("The model's name is empty.")
+    path = Path(os.path.expanduser(model))
     if path.is_file():
-        files = [path]
+        files, listed = [path], {}
     else:
         if not path.is_dir():
             if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", model):
                 raise CheckpointError(f"{model} is missing: there is no such folder or file.")
             path = _download(model)
         _refuse_quantized(model, path)
-        files = _weight_files(model, path)
+        files, listed = _weight_files(model, path), _weight_map(path)
 
     checkpoint = Checkpoint({file: _dtypes(file) for file in files})
     dtypes = {name: kind for names in checkpoint.files.values() for name, kind in names.items()}
+    for name in listed.keys() - dtypes.keys():
+        raise CheckpointError(f"{model} is incomplete: {name} is missing from {listed[name]}.")
     for name, kind in dtypes.items():
         if name.endswith("weight") and kind not in ("BF16", "F16", "F32", "F64"):
             raise CheckpointError(f"{model} is quantized: {name} is {kind}.")

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from kernel_routes.errors import CheckpointError
 from kernel_routes.ops import (
     PackedWeight,
     eligibility,
@@ -23,6 +24,7 @@ from kernel_routes.validate.results import Finding, Timing
 SHAPES = ((6144, 4096), (4096, 4096), (24576, 4096), (4096, 12288), (151936, 4096))
 _MAX_ERROR_RATIO = 1.1
 _CHECKED_ROWS = 2048
+_LARGEST_SAMPLE = 2.0**100  # Larger weights overflow any product, and so measure no error.
 
 
 def same_bits(a: Tensor, b: Tensor) -> bool:
@@ -94,10 +96,12 @@ def check_checkpoint(
         if tensor.ndim == 2:
             weights += matrix.numel()
             nbytes += min(packed.nbytes, matrix.nbytes)  # One that would grow is not packed.
-            if matrix.shape not in samples and matrix.isfinite().all():
+            if matrix.shape not in samples and matrix.abs().max() < _LARGEST_SAMPLE:
                 samples[matrix.shape] = matrix[:_CHECKED_ROWS].clone()
 
-    bits = 8 * nbytes / weights if weights else 16
+    if not weights:
+        raise CheckpointError("The checkpoint holds no BF16 matrix, so nothing can be packed.")
+    bits = 8 * nbytes / weights
     detail = f"{checked} tensors, {bits:.2f} bits a weight in the matrices"
     detail += f"; {skipped} others are not BF16" if skipped else ""
     detail += f"; differing: {', '.join(broken[:5])}" if broken else ""

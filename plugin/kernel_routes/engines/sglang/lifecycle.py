@@ -12,6 +12,7 @@ from kernel_routes.engines.session import (
     Session,
     all_sessions,
     fresh_step,
+    session_of,
     weight_update,
 )
 
@@ -26,22 +27,31 @@ def _kv_room(runner: Any) -> int:
 
 
 def _initialize(original: Callable[..., Any], runner: Any, *args: Any, **kwargs: Any) -> Any:
-    from sglang.srt.constants import GPU_MEMORY_TYPE_WEIGHTS
     from sglang.srt.runtime_context import get_exec, get_parallel
 
     if runner.is_draft_worker:
         return original(runner, *args, **kwargs)
     settings, parallel = get_exec(), get_parallel()
     is_invariant = settings.deterministic.enable_deterministic_inference
-    session = Session(
+    Session(
         runner,
         "sglang",
         torch.device(runner.device),
         rank=parallel.pp_rank * parallel.tp_size + parallel.tp_rank,
         invariant_mode="--enable-deterministic-inference" if is_invariant else None,
     )
-    result = original(runner, *args, **kwargs)
-    offload = settings.offload
+    return original(runner, *args, **kwargs)
+
+
+def _size_kv_cache(original: Callable[..., Any], runner: Any, *args: Any, **kwargs: Any) -> Any:
+    """By now a draft model has taken its memory too."""
+    from sglang.srt.constants import GPU_MEMORY_TYPE_WEIGHTS
+    from sglang.srt.runtime_context import get_exec
+
+    session = session_of(runner)
+    if session is None or session.adopted:
+        return original(runner, *args, **kwargs)
+    offload = get_exec().offload
     loaded = LoadedModel(
         model=runner.model,
         ties_embeddings=getattr(runner.model_config.hf_text_config, "tie_word_embeddings", False),
@@ -53,7 +63,7 @@ def _initialize(original: Callable[..., Any], runner: Any, *args: Any, **kwargs:
         log=session.log,
     )
     session.adopt(loaded)
-    return result
+    return original(runner, *args, **kwargs)
 
 
 def _start_up(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -76,6 +86,7 @@ _UPDATES = (
 
 HOOKS = (
     Hook(f"{_RUNNER}.initialize", _initialize),
+    Hook(f"{_RUNNER}.alloc_memory_pool", _size_kv_cache),
     Hook("sglang.srt.managers.scheduler:Scheduler.init_model_worker", _start_up),
     Hook(f"{_RUNNER}.forward", fresh_step),
     Hook(f"{_RUNNER}.finalize_startup_weight_load", weight_update),

@@ -1,6 +1,6 @@
 """Ties a Session to a vLLM worker."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -12,6 +12,7 @@ from kernel_routes.engines.hooks import Hook
 from kernel_routes.engines.session import (
     LoadedModel,
     Session,
+    all_sessions,
     fresh_step,
     session_of,
     weight_update,
@@ -83,6 +84,18 @@ def _warm_up(original: Callable[..., Any], worker: Any, *args: Any, **kwargs: An
     return result
 
 
+def _plan_fingerprint(original: Callable[..., str], *args: Any, **kwargs: Any) -> str:
+    """A saved start-up plan fixes the KV cache's size, and knows nothing of the routes' copies."""
+    nbytes = sum(copy.nbytes for session in all_sessions() for copy in session.copies())
+    return original(*args, **kwargs) + (f"-{nbytes}" if nbytes else "")
+
+
+def _suspend(original: Callable[..., None], backend: Any, discardable: Iterable[int] = ()) -> None:
+    """Waking repacks, so the copies need no backup in host memory."""
+    ours = {copy.data_ptr() for session in all_sessions() for copy in session.copies()}
+    original(backend, ours.union(discardable))
+
+
 _WORKER = "vllm.v1.worker.gpu_worker:Worker"
 _CPU_WORKER = "vllm.v1.worker.cpu_worker:CPUWorker"
 
@@ -94,5 +107,12 @@ HOOKS = (
     *(
         Hook(f"{_WORKER}.{method}", weight_update)
         for method in ("reload_weights", "update_weights", "finish_weight_update", "wake_up")
+    ),
+    Hook("vllm.v1.worker.startup_plan:compute_plan_fingerprint", _plan_fingerprint, optional=True),
+    Hook(
+        "vllm.device_allocator.sleep_mode_backend:CuMemBackend.suspend",
+        _suspend,
+        ("discardable",),
+        optional=True,
     ),
 )

@@ -1,6 +1,5 @@
 """packed-linear in vLLM."""
 
-
 import torch
 
 from kernel_routes.engines import packed_layer

@@ -1,0 +1,57 @@
+from types import SimpleNamespace
+
+import pytest
+
+nn = pytest.importorskip("torch.nn")
+
+from kernel_routes.engines.linear_layers import LayerClasses, find_layers  # noqa: E402
+
+
+class Plain:
+    def apply(self): ...
+
+
+class Quantized:
+    def apply(self): ...
+
+
+class Head(nn.Embedding): ...
+
+
+CLASSES = LayerClasses(nn.Linear, nn.Embedding, Head, (Plain,))
+
+
+def module(kind=nn.Linear, **attributes):
+    made = kind() if kind is nn.Module else kind(8, 8)
+    for name, value in {"quant_method": Plain(), **attributes}.items():
+        setattr(made, name, value)
+    return made
+
+
+def obstacles(ties=False, fp32_logits=False, **children):
+    loaded = SimpleNamespace(model=module(nn.Module, **children), ties_embeddings=ties)
+    found = find_layers(loaded, CLASSES, fp32_logits=fp32_logits)
+    return {layer.name: layer.obstacle for layer in found}
+
+
+@pytest.mark.parametrize(
+    ("children", "reason"),
+    [
+        ({"proj": module(quant_method=Quantized())}, "a method of its own, Quantized"),
+        ({"kv_b_proj": module()}, "without calling the layer"),
+        ({"proj": module(_use_min_latency_gemm=True)}, "without calling the layer"),
+        ({"gate_up_proj": module(), "dual_gemm": SimpleNamespace(mode=0)}, "without calling"),
+        ({"visual": module(nn.Module, proj=module())}, "encoder"),
+        ({"lm_head": module(Head), "fp32_logits": True}, "FP32 logits"),
+    ],
+)
+def test_a_layer_that_decode_would_not_reach_is_declined(children, reason):
+    (obstacle,) = obstacles(**children).values()
+    assert reason in obstacle
+
+
+def test_an_embedding_is_served_only_where_it_is_the_head():
+    table = {"embed_tokens": module(nn.Embedding)}
+    assert obstacles(**table) == {}
+    assert obstacles(ties=True, **table) == {"embed_tokens": None}
+    assert obstacles(ties=True, lm_head=module(Head), **table) == {"lm_head": None}
