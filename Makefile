@@ -8,11 +8,11 @@ HAS_GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
 demo: .venvs/vllm/ready
 	.venvs/vllm/bin/python -m engine_harness.demo
 
-test: .venvs/dev/ready .venvs/vllm/ready .venvs/sglang/ready
+test: .venvs/dev/ready .venvs/nvrtc12/ready .venvs/vllm/ready .venvs/sglang/ready
 	$(DEV)/pytest
 
 # Everything but the engines.
-test-quick: .venvs/dev/ready
+test-quick: .venvs/dev/ready .venvs/nvrtc12/ready
 	$(DEV)/pytest --ignore tests/engines
 
 lint: .venvs/dev/ready
@@ -26,6 +26,12 @@ clean:
 .venvs/dev/ready: harness/requirements/dev.txt pyproject.toml
 	$(PYTHON) -m venv $(@D)
 	$(DEV)/pip install -q -r $< -e .
+	touch $@
+
+# Only CUDA 12 compiles for Volta.
+.venvs/nvrtc12/ready: harness/requirements/nvrtc12.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q -r $<
 	touch $@
 
 # The engines' pins conflict, so each has its own environment.

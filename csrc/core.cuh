@@ -14,11 +14,12 @@
 //   decode(tile, step)         the lane's share of that step's 16 x 16 operand
 #pragma once
 
+#include "accumulators.cuh"
 #include "dense.cuh"
 
 namespace kernel_routes {
 
-template <int kSegments, int kRowTiles, int kTokens, int kStages, bool kAligned>
+template <class Element, int kSegments, int kRowTiles, int kTokens, int kStages, bool kAligned>
 class Core {
   using Inputs = Activations<kTokens, kAligned>;
   static constexpr int kGroups = kTokens / 8;
@@ -132,12 +133,9 @@ class Core {
     for (int r = 0; r < kRowTiles; ++r)
 #pragma unroll
       for (int group = 0; group < kGroups; ++group)
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          const int token = 8 * group + 2 * (lane_id() % 4) + i % 2;
-          const int row = kTileRows * r + 8 * (i / 2) + lane_id() / 4;
-          partial[token * kPitch + row] = sums_[r][group][i];
-        }
+        sums_[r][group].for_each([&](int token, int row, float sum) {
+          partial[(8 * group + token) * kPitch + kTileRows * r + row] = sum;
+        });
     __syncthreads();
 
     const float* partials = reinterpret_cast<const float*>(ptx::shared_memory());
@@ -173,7 +171,7 @@ class Core {
 #pragma unroll
         for (int group = 0; group < kGroups; ++group) {
           const Words& pair = inputs[group][step / 2];
-          ptx::mma(sums_[r][group], operand, pair[step % 2 * 2], pair[step % 2 * 2 + 1]);
+          sums_[r][group].add(operand, pair[step % 2 * 2], pair[step % 2 * 2 + 1]);
         }
       }
     }
@@ -187,7 +185,7 @@ class Core {
   int first_tile_;
   int tiles_;
   char* ring_;
-  float sums_[kRowTiles][kGroups][4] = {};
+  Sums<Element> sums_[kRowTiles][kGroups];
 };
 
 }  // namespace kernel_routes

@@ -38,13 +38,27 @@ class DenseRows {
   static constexpr int kChunkValues = 8;
   static constexpr int kRowChunks = kTileColumns / kChunkValues;
 
-  // Swizzled, so that the eight rows of a matrix load fall in different banks.
-  __device__ static int offset(int row, int chunk) {
-    return row * kRowBytes + (chunk ^ (row % kRowChunks)) * sizeof(Words);
+  // Four 8 x 8 matrices, side by side or, with kHeight 2, in two columns of two.
+  template <int kHeight>
+  __device__ static Words load_matrices(const char* slot, int first_row, int first_chunk) {
+    const auto row_of = [&](int i) {
+      return slot + offset(first_row + i % (8 * kHeight), first_chunk + i / (8 * kHeight));
+    };
+    if constexpr (kVariant >= 75) return ptx::load_matrices(row_of(lane_id()));
+    Words out;
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      out[i] = reinterpret_cast<const u32*>(row_of(8 * i + operand_lane() / 4))[operand_lane() % 4];
+    return out;
   }
 
  private:
   static constexpr int kPassRows = kLanes / kRowChunks;
+
+  // Swizzled, so that the eight rows of a matrix load fall in different banks.
+  __device__ static int offset(int row, int chunk) {
+    return row * kRowBytes + (chunk ^ (row % kRowChunks)) * sizeof(Words);
+  }
 
   __device__ void copy_chunk(char* shared, const u16* global) const {
     if constexpr (!kAligned) {
@@ -70,7 +84,7 @@ struct Activations : DenseRows<kTokens, kAligned> {
 
   // The operands of steps 2 * half and 2 * half + 1, two words each.
   __device__ Words read(const char* slot, int group, int half) const {
-    return ptx::load_matrices(slot + this->offset(8 * group + lane_id() % 8, 4 * half + lane_id() / 8));
+    return this->template load_matrices<1>(slot, 8 * group, 4 * half);
   }
 };
 
@@ -92,8 +106,7 @@ struct PlainReader : DenseRows<kTileRows, kAligned> {
   __device__ Tile read(const char* slot, int) const {
     Tile tile;
 #pragma unroll
-    for (int step = 0; step < kTileSteps; ++step)
-      tile.steps[step] = ptx::load_matrices(slot + this->offset(lane_id() % 16, 2 * step + lane_id() / 16));
+    for (int step = 0; step < kTileSteps; ++step) tile.steps[step] = this->template load_matrices<2>(slot, 0, 2 * step);
     return tile;
   }
 

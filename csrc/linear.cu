@@ -1,28 +1,50 @@
-// out = x @ weight.T + bias, from a packed or a plain weight. ops/linear_cuda.py sets the macros.
+// out = x @ weight.T + bias, for several weights in one launch. ops/linear_cuda.py sets the macros.
 #include "core.cuh"
+#include "fp13.cuh"
 #include "packed.cuh"
 
 using namespace kernel_routes;
 
-using Block = Core<SEGMENTS, ROW_TILES, TOKENS, STAGES, ALIGNED>;
+using Element = Choose<FP16, Fp16, Bf16>;
+using Block = Core<Element, SEGMENTS, ROW_TILES, TOKENS, STAGES, ALIGNED>;
 static_assert(Block::kSharedBytes == SHARED_BYTES);
+
+enum Format { kPlain, kPacked, kFp13 };
+using StoredReader = Choose<FORMAT == kFp13, Fp13Reader<Element>, PackedReader<Element>>;
+
+// A weight comes in either form, or in both: then the stored one is read while it is current.
+struct Projection {
+  Matrix plain;
+  StoredMatrix stored;
+  const u16* bias;
+  void* out;
+  int out_is_fp32;
+  int first_block;
+};
 
 struct Arguments {
   Matrix x;
-  Matrix plain;
-  PackedMatrix packed;
-  const u16* bias;
-  u16* out;
+  Projection projections[PROJECTIONS];
 };
 
-extern "C" __global__ void __launch_bounds__(Block::kThreads, BLOCKS) linear(const Arguments arguments) {
-  Block block(arguments.x, blockIdx.x, blockIdx.y);
-  if (!PACKED || !block.accumulate<PackedReader>(arguments.packed))
-    block.accumulate<PlainReader<ALIGNED>>(arguments.plain);
+extern "C" __global__ void __launch_bounds__(Block::kThreads, BLOCKS)
+    linear(const __grid_constant__ Arguments arguments) {
+  int which = 0;
+#pragma unroll
+  for (int i = 1; i < PROJECTIONS; ++i) which += blockIdx.x >= arguments.projections[i].first_block;
+  const Projection& p = arguments.projections[which];
 
-  const int rows = arguments.plain.rows;
-  block.join(rows, [&](int token, int row, float sum) {
-    if (arguments.bias) sum += __uint_as_float(u32(arguments.bias[row]) << 16);
-    arguments.out[i64(token) * rows + row] = ptx::round_to_bf16(sum);
+  Block block(arguments.x, blockIdx.x - p.first_block, blockIdx.y);
+  bool has_weight = FORMAT != kPlain && p.stored.header && block.accumulate<StoredReader>(p.stored);
+  if (!has_weight && p.plain.data) has_weight = block.accumulate<PlainReader<ALIGNED>>(p.plain);
+
+  block.join(p.plain.rows, [&](int token, int row, float sum) {
+    if (!has_weight) sum = __uint_as_float(0x7fffffff);  // A half-written weight with no original.
+    if (p.bias) sum += Element::widen(p.bias[row]);
+    const i64 place = i64(token) * p.plain.rows + row;
+    if (p.out_is_fp32)
+      static_cast<float*>(p.out)[place] = sum;
+    else
+      static_cast<u16*>(p.out)[place] = Element::round(sum);
   });
 }

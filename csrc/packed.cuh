@@ -1,32 +1,13 @@
-// Reads the lossless 12-bit format. formats/packed.py writes it and docs/format.md describes it.
+// Reads the lossless 12-bit format. formats/packed.py writes it and docs/formats.md describes it.
 #pragma once
 
-#include "ptx.cuh"
+#include "elements.cuh"
 
 namespace kernel_routes {
 
-struct alignas(8) PackedHeader {
-  u32 is_current;  // Zero after an update that did not fit: read the original instead.
-  u32 base;
-};
-
-// The lanes of a tile that hold an escape, and where the first one's patch is.
-struct alignas(8) PatchIndex {
-  u32 lanes;
-  u32 first;
-};
-
-struct PackedMatrix {
-  const PackedHeader* header;
-  const Words* tiles;
-  const PatchIndex* index;
-  const Words* patches;
-  u32 patch_capacity;
-  int row_tiles;
-  int column_tiles;
-};
-
 // A weight reader, as core.cuh describes. Each lane fetches and decodes its own 32 weights of a tile.
+// FP16 weights are stored as the BF16 values that they were cast from.
+template <class Element>
 class PackedReader {
   static constexpr int kPlanes = 3;
   static constexpr int kTileWords = kPlanes * kLanes;
@@ -41,10 +22,9 @@ class PackedReader {
   };
 
   PackedReader() = default;
-  __device__ PackedReader(const PackedMatrix& weight, int row_tile, Range tiles)
+  __device__ PackedReader(const StoredMatrix& weight, int row_tile, Range tiles)
       : patches_(weight.patches), patch_capacity_(weight.patch_capacity), tiles_(tiles.end - tiles.begin) {
-    // A block that overhangs the matrix repeats its last rows and stores nothing of them.
-    const u32 first_tile = min(row_tile, weight.row_tiles - 1) * weight.column_tiles + tiles.begin;
+    const u32 first_tile = weight.tile_at(row_tile, tiles.begin);
     next_ = weight.tiles + u64(first_tile) * kTileWords + lane_id();
     index_ = weight.index + first_tile;
     header_ = *weight.header;
@@ -75,8 +55,8 @@ class PackedReader {
     if (holder == kLanes - 1) load_index(tile + 1);
   }
 
-  __device__ Tile read(char* slot, int tile) const {
-    const Words* planes = mine(slot);
+  __device__ Tile read(const char* slot, int tile) const {
+    const Words* planes = reinterpret_cast<const Words*>(slot) + operand_lane();
     Tile out{{planes[0], planes[kLanes]}, planes[2 * kLanes], {}};
     if (patched_ & bit_of(tile)) out.patch = planes[kPlanes * kLanes];
     return out;
@@ -86,12 +66,12 @@ class PackedReader {
     Words out;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const u32 code = __funnelshift_l(tile.codes[step], tile.codes[step], 4 * half);
-      const u32 patch = __funnelshift_l(tile.patch[step], tile.patch[step], 4 * half);
+      const u32 code = rotate_left(tile.codes[step], 4 * half);
+      const u32 patch = rotate_left(tile.patch[step], 4 * half);
       const u32 high = ((code & kCodeMask) + header_.base * 0x01010101) ^ (patch & ~kCodeMask);
       const u32 low = tile.low_bytes[step / 2][step % 2 * 2 + half];
-      out[2 * half] = __byte_perm(low, high, 0x5140);
-      out[2 * half + 1] = __byte_perm(low, high, 0x7362);
+      out[2 * half] = Element::from_bf16_pair(__byte_perm(low, high, 0x5140));
+      out[2 * half + 1] = Element::from_bf16_pair(__byte_perm(low, high, 0x7362));
     }
     return out;
   }
@@ -112,7 +92,7 @@ class PackedReader {
   const Words* patches_;
   u32 patch_capacity_;
   int tiles_;
-  PackedHeader header_;
+  StoredHeader header_;
   PatchIndex entry_;
   u32 patched_ = 0;  // Which tiles in flight have patches.
 };

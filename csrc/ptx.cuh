@@ -18,15 +18,25 @@ __device__ inline u32 shared_address(const void* pointer) {
 // No cache hints: L2::256B costs 5% of the bandwidth, and with an eviction policy CUDA 13.0's
 // assembler can emit an illegal instruction.
 __device__ inline void copy_async(void* shared, const void* global, bool exists = true) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-               :: "r"(shared_address(shared)), "l"(global), "r"(exists ? 16 : 0) : "memory");
+  if constexpr (kVariant >= 80) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+                 :: "r"(shared_address(shared)), "l"(global), "r"(exists ? 16 : 0) : "memory");
+  } else {  // Through registers; other warps hide the wait.
+    Words value{};
+    if (exists)
+      asm volatile("ld.global.cg.v4.u32 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(value[0]), "=r"(value[1]), "=r"(value[2]), "=r"(value[3]) : "l"(global));
+    *static_cast<Words*>(shared) = value;
+  }
 }
 
-__device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+__device__ inline void commit_copies() {
+  if constexpr (kVariant >= 80) asm volatile("cp.async.commit_group;" ::: "memory");
+}
 
 template <int kPendingGroups>
 __device__ inline void wait_for_copies() {
-  asm volatile("cp.async.wait_group %0;" :: "n"(kPendingGroups) : "memory");
+  if constexpr (kVariant >= 80) asm volatile("cp.async.wait_group %0;" :: "n"(kPendingGroups) : "memory");
 }
 
 // Programmatic dependent launch: the previous kernel may still be running until this returns.
@@ -52,16 +62,62 @@ __device__ inline Words load_matrices(const void* shared) {
 }
 
 // sum (16 x 8) += a (16 x 16) * b (16 x 8)
-__device__ inline void mma(float (&sum)[4], const Words& a, u32 b0, u32 b1) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
-      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+template <bool kFp16>
+__device__ inline void mma_16x8x16(float (&sum)[4], const Words& a, u32 b0, u32 b1) {
+#define KERNEL_ROUTES_MMA(type)                                              \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "         \
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"      \
+      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])               \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+  if constexpr (kFp16)
+    KERNEL_ROUTES_MMA("f16");
+  else
+    KERNEL_ROUTES_MMA("bf16");
+#undef KERNEL_ROUTES_MMA
+}
+
+// Turing, FP16.
+__device__ inline void mma_16x8x8(float (&sum)[4], u32 a0, u32 a1, u32 b) {
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3]) : "r"(a0), "r"(a1), "r"(b));
+}
+
+// Volta, FP16: four separate products, each by lanes 4i to 4i + 3 and the four that are 16 higher.
+__device__ inline void mma_8x8x4(float (&sum)[8], u32 a0, u32 a1, u32 b0, u32 b1) {
+  asm("mma.sync.aligned.m8n8k4.row.col.f32.f16.f16.f32 {%0, %1, %2, %3, %4, %5, %6, %7}, "
+      "{%8, %9}, {%10, %11}, {%0, %1, %2, %3, %4, %5, %6, %7};"
+      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3]), "+f"(sum[4]), "+f"(sum[5]), "+f"(sum[6]), "+f"(sum[7])
+      : "r"(a0), "r"(a1), "r"(b0), "r"(b1));
+}
+
+// Ampere has only the fused form. Adding -0 changes nothing, not even a zero's sign.
+__device__ inline u32 multiply_bf16_pairs(u32 a, u32 b) {
+  u32 out;
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(out) : "r"(a), "r"(b), "r"(0x80008000));
+  return out;
 }
 
 __device__ inline u16 round_to_bf16(float value) {
   u16 out;
   asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(out) : "f"(value));
+  return out;
+}
+
+__device__ inline u16 round_to_fp16(float value) {
+  u16 out;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(out) : "f"(value));
+  return out;
+}
+
+__device__ inline u32 round_to_fp16_pair(float first, float second) {
+  u32 out;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(out) : "f"(second), "f"(first));
+  return out;
+}
+
+__device__ inline float widen_fp16(u16 bits) {
+  float out;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(out) : "h"(bits));
   return out;
 }
 

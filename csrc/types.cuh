@@ -8,6 +8,13 @@ using u32 = unsigned int;
 using u64 = unsigned long long;
 using i64 = long long;
 
+// The oldest architecture whose instructions the kernel keeps to: 70, 75 or 80. A variant runs on
+// any later GPU too. Each has bits of its own.
+#ifndef VARIANT
+#define VARIANT (__CUDA_ARCH__ >= 800 ? 80 : __CUDA_ARCH__ >= 750 ? 75 : 70)
+#endif
+constexpr int kVariant = VARIANT;
+
 constexpr int kLanes = 32;
 constexpr u32 kAllLanes = 0xffffffff;
 
@@ -32,13 +39,61 @@ struct Matrix {
   int columns;
 };
 
+struct alignas(8) StoredHeader {
+  u32 is_current;  // Zero after an update that did not fit: read the original instead.
+  u32 base;
+};
+
+// The lanes of a tile that hold an escape, and where the first one's patch is.
+struct alignas(8) PatchIndex {
+  u32 lanes;
+  u32 first;
+};
+
+// A matrix in one of the tiled formats. Only the packed one has patches.
+struct StoredMatrix {
+  const StoredHeader* header;
+  const Words* tiles;
+  const PatchIndex* index;
+  const Words* patches;
+  u32 patch_capacity;
+  int row_tiles;
+  int column_tiles;
+
+  // A block that overhangs the matrix repeats its last rows and stores nothing of them.
+  __device__ u32 tile_at(int row, int column) const { return min(row, row_tiles - 1) * column_tiles + column; }
+};
+
 struct Range {
   int begin;
   int end;
 };
 
+template <bool kFirst, class First, class Second>
+struct Choice {
+  using Type = First;
+};
+template <class First, class Second>
+struct Choice<false, First, Second> {
+  using Type = Second;
+};
+template <bool kFirst, class First, class Second>
+using Choose = typename Choice<kFirst, First, Second>::Type;
+
+__device__ inline u32 rotate_left(u32 value, int bits) { return __funnelshift_l(value, value, bits); }
 __device__ constexpr int ceil_div(u32 a, u32 b) { return (a + b - 1) / b; }
 __device__ inline int lane_id() { return threadIdx.x % kLanes; }
+
+// Whose share of an mma.m16n8k16 operand this lane holds. Volta's instruction takes the same shares,
+// but from other lanes.
+__device__ inline int operand_lane(int lane = lane_id()) {
+  return kVariant >= 75 ? lane : (lane & 16) + lane % 4 * 4 + lane / 4 % 4;
+}
+
+// The mapping is its own inverse.
+__device__ inline u32 from_operand_lane(u32 value, int lane) {
+  return __shfl_sync(kAllLanes, value, operand_lane(lane));
+}
 
 // The shuffle tells the compiler that the value is the same across the warp.
 __device__ inline int warp_id() { return __shfl_sync(kAllLanes, threadIdx.x / kLanes, 0); }

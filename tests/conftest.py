@@ -18,7 +18,7 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def no_routes_from_the_shell(monkeypatch):
     for name in list(os.environ):
-        if name.startswith("KERNEL_ROUTES") and name != "KERNEL_ROUTES_CACHE_DIR":
+        if name.startswith(("KERNEL_ROUTES", "VLLM_SM70")) and name != "KERNEL_ROUTES_CACHE_DIR":
             monkeypatch.delenv(name)
 
 

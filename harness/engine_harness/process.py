@@ -18,6 +18,7 @@ from engine_harness import settings
 
 _ROOT = Path(__file__).resolve().parents[2]
 _TIMEOUT_SECONDS = 600
+_OURS = ("KERNEL_ROUTES", "VLLM_SM70")
 
 
 class EngineStoppedError(RuntimeError):
@@ -52,17 +53,24 @@ class EngineProcess:
         variables: Mapping[str, str],
         *,
         gpu: bool,
+        driver: str = "driver",
     ) -> None:
         self._scratch = tempfile.TemporaryDirectory()
         scratch = Path(self._scratch.name)
         self._log_path = scratch / "log"
         environment = settings.environment(engine, scratch, gpu=gpu)
-        environment = {k: v for k, v in environment.items() if not k.startswith("KERNEL_ROUTES")}
+        environment = {k: v for k, v in environment.items() if not k.startswith(_OURS)}
         environment |= {"HARNESS_REPORTS": str(scratch), **variables}
         ours, theirs = socket.socketpair()
         with theirs, self._log_path.open("w") as log:
             self._process = subprocess.Popen(
-                [str(find_python(engine)), "-m", __name__, engine, str(theirs.fileno())],
+                [
+                    str(find_python(engine)),
+                    "-m",
+                    __name__,
+                    f"{engine}_{driver}",
+                    str(theirs.fileno()),
+                ],
                 env=environment,
                 cwd=scratch,
                 stdout=log,
@@ -96,9 +104,9 @@ class EngineProcess:
         self._scratch.cleanup()
 
 
-def _serve(engine: str, connection: Connection) -> None:
+def _serve(module: str, connection: Connection) -> None:
     model, arguments = connection.recv()
-    driver = importlib.import_module(f"engine_harness.{engine}_driver").Driver(model, arguments)
+    driver = importlib.import_module(f"engine_harness.{module}").Driver(model, arguments)
     while True:
         method, args, kwargs = connection.recv()
         connection.send(getattr(driver, method)(*args, **kwargs))

@@ -30,6 +30,9 @@ class Variable(Generic[T]):
     def text(self, environment: Environment | None = None) -> str:
         return _or_process(environment).get(self.name, "").strip() or self.default
 
+    def is_set(self, environment: Environment | None = None) -> bool:
+        return self.text(environment).lower() not in _OFF
+
     def get(self, environment: Environment | None = None) -> T:
         text = self.text(environment)
         try:
@@ -118,7 +121,16 @@ CACHE_DIR = Variable(
     help="Where compiled kernels are kept, or `off`.",
     in_compile_key=False,
 )
-REGISTRY: tuple[Variable[Any], ...] = (ROUTES, MAX_EXTRA_MEMORY, CACHE_DIR)
+# The spellings of 1Cat-vLLM, the V100 fork, for the aux-gemv routes.
+FORK_GEMV, FORK_FUSED, FORK_FP13 = FORK_SWITCHES = tuple(
+    Variable(f"VLLM_SM70_DSV4_{name}", _parse_switch, default="0", help=text)
+    for name, text in (
+        ("FP16_GEMV", "Turns on aux-gemv-split."),
+        ("FUSED_FP16_AUX_GEMV", "With the former, turns on aux-gemv-exact instead."),
+        ("FP13_GEMV", "Turns on aux-gemv-fp13."),
+    )
+)
+REGISTRY: tuple[Variable[Any], ...] = (ROUTES, MAX_EXTRA_MEMORY, CACHE_DIR, *FORK_SWITCHES)
 
 # The engines' own variables that decide whether a route can run.
 VLLM_BATCH_INVARIANT = Variable(
@@ -153,4 +165,5 @@ def validate(environment: Environment | None = None) -> None:
         if name.upper().replace("-", "_").startswith(PREFIX[:-1]) and name not in known:
             raise ConfigError(f"Unknown variable {name!r}. {suggestion(name.upper(), known)}")
     for variable in REGISTRY:
-        variable.get(environment)
+        if variable not in FORK_SWITCHES:  # Those may be the engine's to read.
+            variable.get(environment)

@@ -8,6 +8,7 @@ from kernel_routes import envs
 from kernel_routes.errors import ConfigError, RouteError
 
 ENGINES = ("vllm", "sglang")
+_AUX_GEMV = "aux-gemv"
 
 
 @dataclass(frozen=True)
@@ -20,14 +21,34 @@ class Route:
     # Where `auto` picks the route: each (engine, architecture) on which it was measured ahead of
     # the engine's own path. Lossless routes only. docs/measurements.md holds the evidence.
     measured_ahead: tuple[tuple[str, str], ...] = ()
+    may_be_in_auto: bool = True
+    family: str | None = None  # Routes of one family share their code.
 
     @property
     def module(self) -> str:
         """The name of its hook module under each engine, and of its check and benchmark."""
-        return self.name.replace("-", "_")
+        return (self.family or self.name).replace("-", "_")
 
 
+def _aux_gemv(kind: str, contract: str, *measured_ahead: tuple[str, str]) -> Route:
+    return Route(
+        f"{_AUX_GEMV}-{kind}",
+        slots=(_AUX_GEMV,),
+        contract=contract,
+        min_arch=70,
+        batch_invariant=False,
+        measured_ahead=measured_ahead,
+        may_be_in_auto=kind == "packed",
+        family=_AUX_GEMV,
+    )
+
+
+# In the order in which they claim layers: a model-specific route beats the linear routes.
 ROUTES = (
+    _aux_gemv("split", "exact weights, one launch per projection"),
+    _aux_gemv("exact", "one launch, same bits as aux-gemv-split"),
+    _aux_gemv("packed", "one launch on packed weights, same bits again"),
+    _aux_gemv("fp13", "approximate: weights below 2^-14 move by at most 4.5e-7"),
     Route(
         "packed-linear",
         slots=("linear",),
@@ -46,12 +67,13 @@ class Target:
     engine: str | None = None
     arch: str | None = None  # "sm_90", "cpu", ...
     invariant_mode: str | None = None  # The setting that turned the engine's invariant mode on.
+    defines_fork_switches: bool = False  # The engine is the fork, and reads them itself.
 
 
 @dataclass(frozen=True)
 class Selection:
     active: tuple[Route, ...]
-    named: frozenset[str]  # Asked for by name: such a route runs, or stops the server.
+    named: Mapping[str, str]  # Route name -> what set it. Such a route runs, or stops the server.
     left_out: Mapping[str, str]  # Route name -> why `auto` passed it over.
     warnings: tuple[str, ...]
 
@@ -62,6 +84,12 @@ def find(name: str, table: Sequence[Route] = ROUTES, others: Sequence[str] = ())
             return route
     hint = envs.suggestion(name, [*(route.name for route in table), *others])
     raise ConfigError(f"Unknown route {name!r}. {hint}")
+
+
+def families() -> dict[str, Route]:
+    """One route for each check and benchmark: of a family, the one that `auto` may pick."""
+    ordered = sorted(ROUTES, key=lambda route: route.may_be_in_auto)
+    return {route.family or route.name: route for route in ordered}
 
 
 def _shared_slot(a: Route, b: Route) -> str | None:
@@ -92,26 +120,46 @@ def _why_not_auto(route: Route, target: Target, chosen: Sequence[Route]) -> str 
     return f"it has not been measured ahead of the engine's own path{where}; name it to use it"
 
 
-def _read_request(items: Sequence[str], table: Sequence[Route]) -> tuple[list[Route], set[Route]]:
+def _read_list(items: Sequence[str], table: Sequence[Route]) -> tuple[dict[Route, str], set[Route]]:
     """The routes that the list names, and those that it excludes."""
-    named, excluded = [], set()
-    for item in dict.fromkeys(items):
+    named, excluded = {}, set()
+    for item in items:
         try:
             if item.startswith("-"):
                 excluded.add(find(item[1:], table))
             elif item != "auto":
-                named.append(find(item, table, others=["auto"]))
+                named[find(item, table, others=["auto"])] = envs.ROUTES.name
         except ConfigError as error:
             raise ConfigError(f"{envs.ROUTES.name}: {error}") from None
+    return named, excluded
+
+
+def _read_fork_switches(environment: envs.Environment | None) -> dict[Route, str]:
+    gemv, fused, fp13 = (switch.get(environment) for switch in envs.FORK_SWITCHES)
+    if fused and not (gemv or fp13):
+        raise ConfigError(
+            f"{envs.FORK_FUSED.name} does nothing alone. Add {envs.FORK_GEMV.name}=1, "
+            f"or use {envs.ROUTES.name}={_AUX_GEMV}-exact instead."
+        )
+    wanted = (
+        ("split", gemv and not (fused or fp13), envs.FORK_GEMV),
+        ("exact", fused, envs.FORK_FUSED),
+        ("fp13", fp13, envs.FORK_FP13),
+    )
+    return {find(f"{_AUX_GEMV}-{kind}"): switch.name for kind, is_on, switch in wanted if is_on}
+
+
+def _refuse_conflicts(named: Mapping[Route, str], excluded: set[Route]) -> None:
     for route in excluded.intersection(named):
-        raise ConfigError(f"{envs.ROUTES.name} both names and excludes {route.name}. Keep one.")
+        raise ConfigError(
+            f"{named[route]} turns {route.name} on, and {envs.ROUTES.name} excludes it. Keep one."
+        )
     for a, b in itertools.combinations(named, 2):
         if slot := _shared_slot(a, b):
             raise ConfigError(
-                f"{a.name} and {b.name}, both set by {envs.ROUTES.name}, exclude each other: "
-                f"each claims the {slot} slot. Keep one."
+                f"{a.name} (set by {named[a]}) and {b.name} (set by {named[b]}) exclude each "
+                f"other: each claims the {slot} slot. Keep one."
             )
-    return named, excluded
 
 
 def select(
@@ -120,14 +168,23 @@ def select(
     """Raises ConfigError for a bad request, and RouteError for a named route that cannot run."""
     envs.validate(environment)
     items = envs.ROUTES.get(environment)
-    named, excluded = _read_request(items, table)
-    for route in named:
+    named, excluded = _read_list(items, table)
+    warnings, engines_own = [], {}
+    switches = ", ".join(switch.name for switch in envs.FORK_SWITCHES if switch.is_set(environment))
+    if not target.defines_fork_switches:
+        named |= _read_fork_switches(environment)
+    elif switches:
+        warnings.append(f"This engine defines {switches} itself, so the plugin leaves that to it.")
+        own_path = Route(f"the engine's own {_AUX_GEMV} path", (_AUX_GEMV,), "", 0, False)
+        engines_own[own_path] = switches
+    _refuse_conflicts(named | engines_own, excluded)
+    for route, source in named.items():
         if reason := obstacle(route, target):
-            raise RouteError(f"{route.name}, set by {envs.ROUTES.name}, cannot run: {reason}.")
+            raise RouteError(f"{route.name}, set by {source}, cannot run: {reason}.")
 
-    chosen, left_out = list(named), {}
+    chosen, left_out = [*named, *engines_own], {}
     for route in table if "auto" in items else ():
-        if route in named:
+        if route in named or not route.may_be_in_auto:
             continue
         if route in excluded:
             left_out[route.name] = f"{envs.ROUTES.name} excludes it"
@@ -136,10 +193,8 @@ def select(
         else:
             chosen.append(route)
 
-    nothing_left = f"{envs.ROUTES.name}={','.join(items)} selects no route here."
-    return Selection(
-        active=tuple(route for route in table if route in chosen),
-        named=frozenset(route.name for route in named),
-        left_out=left_out,
-        warnings=(nothing_left,) if items and not chosen else (),
-    )
+    active = tuple(route for route in table if route in chosen)
+    if items and not active:
+        warnings.append(f"{envs.ROUTES.name}={','.join(items)} selects no route here.")
+    sources = {route.name: source for route, source in named.items()}
+    return Selection(active, sources, left_out, tuple(warnings))

@@ -35,6 +35,25 @@ def test_smollm2_comes_back_in_at_most_12_2_bits(smollm2, capsys):
     figures = figures_of(capsys, smollm2)
     assert figures["skipped"] == 0
     assert 12 < figures["bits_per_weight"] <= 12.2
+    assert 0 < figures["fp13_changed"] < 0.001 * 135e6
+    assert 0 < figures["fp13_largest_error"] <= 4.5e-7
+
+
+def test_of_quantized_deepseek_v4_the_auxiliary_weights_are_checked(tmp_path, capsys):
+    changed, refused = torch.ones(2, 16, 64, dtype=torch.bfloat16)
+    changed[0, :3], refused[0, 0] = 7 * 2**-24, float("inf")
+    tensors = {
+        "layers.2.attn.compressor.wkv.weight": changed.clone(),
+        "layers.2.attn.indexer.weights_proj.weight": refused.clone(),
+        "layers.2.attn.wq_a.weight": changed.to(torch.float8_e4m3fn),
+        "embed.weight": changed.clone(),
+    }
+    save_file(tensors, tmp_path / "model.safetensors")
+    config = {"model_type": "deepseek_v4", "quantization_config": {"quant_method": "fp8"}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    figures = figures_of(capsys, tmp_path)
+    assert (figures["fp13_changed"], figures["fp13_refused"]) == (3, 1)
+    assert figures["fp13_largest_error"] == 7 * 2**-24
 
 
 def test_a_sharded_folder(sharded, capsys):

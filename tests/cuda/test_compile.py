@@ -1,4 +1,6 @@
+import itertools
 import os
+import pickle
 import re
 import subprocess
 import sys
@@ -6,18 +8,24 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+import torch
 
 from kernel_routes.cuda import compiler
 from kernel_routes.cuda.device import Gpu
 from kernel_routes.errors import RouteError
-from kernel_routes.ops import linear_cuda, tiles
+from kernel_routes.formats.stored import DTYPES
+from kernel_routes.ops import PackedWeight, linear_cuda, tiles
 from kernel_routes.validate.timing import READ_ALL
 
 pytest.importorskip("cuda.bindings.nvrtc", reason="needs cuda-bindings and NVRTC")
 
+ROOT = Path(__file__).parents[2]
+NVRTC_12 = ROOT / ".venvs" / "nvrtc12"
 GPUS = [
     Gpu(arch, multiprocessors, kib * 1024)
     for arch, multiprocessors, kib in [
+        (70, 80, 96),
+        (75, 40, 64),
         (80, 108, 163),
         (86, 84, 99),
         (89, 128, 99),
@@ -32,33 +40,63 @@ COMPILE = (
 )
 
 
-def chosen_tiles(gpu):
-    return {
+def specs_for(gpu):
+    """Every tile as the routes launch it, and every other path of the kernel on one tile."""
+    chosen = {
         tiles.choose_tile(gpu, tokens, rows, columns)
         for tokens in tiles.TOKEN_COUNTS
         for rows in range(512, 40000, 512)
         for columns in (512, 3072, 4096)
     }
+    auxiliary = {
+        (tiles.choose_tile(gpu, tokens, rows, 4096), projections)
+        for tokens in (8, 16)
+        for rows, projections in ((2624, 3), (1024, 1))
+    }
+    cases = [(tile, torch.bfloat16, PackedWeight.format_number, 1) for tile in chosen]
+    for (tile, projections), dtype, form in itertools.product(auxiliary, DTYPES, range(3)):
+        cases.append((tile, dtype, form, projections))
+    specs = {linear_cuda.kernel_spec(*case, aligned=True) for case in cases}
+    return [READ_ALL, linear_cuda.kernel_spec(*cases[-1], aligned=False), *specs]
+
+
+def compile_all(specs, arch):
+    """In another process for Volta, since NVRTC 12 cannot be loaded beside NVRTC 13."""
+    if arch >= 75 or compiler.nvrtc_version() < (13, 0):
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            return list(pool.map(compiler.compile_kernel, specs, itertools.repeat(arch)))
+    if not (NVRTC_12 / "ready").exists():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("`make test` installs NVRTC 12")
+    code = (
+        "import pickle, sys; from kernel_routes.cuda.compiler import compile_kernel;"
+        f"done = [compile_kernel(spec, {arch}) for spec in pickle.load(sys.stdin.buffer)];"
+        "pickle.dump(done, sys.stdout.buffer)"
+    )
+    command = [NVRTC_12 / "bin" / "python", "-c", code]
+    environment = {"PYTHONPATH": str(ROOT / "plugin")}
+    return pickle.loads(
+        subprocess.check_output(command, input=pickle.dumps(specs), env=environment)
+    )
 
 
 @pytest.mark.parametrize("gpu", GPUS, ids=lambda gpu: f"sm_{gpu.arch}")
 def test_every_kernel_compiles_fits_and_does_not_spill(gpu):
-    specs = [READ_ALL] + [
-        linear_cuda.kernel_spec(tile, packed=packed, aligned=aligned)
-        for tile in chosen_tiles(gpu)
-        for packed in (False, True)
-        for aligned in (False, True)
-    ]
+    specs = specs_for(gpu)
     assert {f"{spec.name}.cu" for spec in specs} == {
         n for n in compiler.sources() if n[-3:] == ".cu"
     }
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        results = pool.map(lambda spec: compiler.compile_kernel(spec, gpu.arch), specs)
-    for spec, compiled in zip(specs, results, strict=True):
+    for spec, compiled in zip(specs, compile_all(specs, gpu.arch), strict=True):
         assert spec.shared_bytes <= gpu.shared_bytes
         assert compiled.cubin.startswith(b"\x7fELF")
         if dict(spec.macros).get("ALIGNED", True):
             assert re.findall(r"(\d+) bytes spill stores", compiled.log) == ["0"], spec
+
+
+def test_a_v100_user_under_cuda_13_is_told_what_to_install():
+    if compiler.nvrtc_version() < (13, 0):
+        pytest.skip("needs NVRTC 13")
+    with pytest.raises(RouteError, match=r"V100.*cu126.*nvidia-cuda-nvrtc-cu12"):
+        compiler.compile_kernel(READ_ALL, 70)
 
 
 def test_a_compile_error_shows_the_log():

@@ -21,14 +21,14 @@ def engine(request):
 
 @pytest.fixture(scope="session")
 def start(engine, gpu):
-    def start_engine(model, routes, variables=(), **arguments):
+    def start_engine(model, routes, variables=(), driver="driver", **arguments):
         variables = {"KERNEL_ROUTES": routes, **dict(variables)}
         if arguments.get("tp_size", 1) > 1 and not gpu:
             variables["SGLANG_CPU_OMP_THREADS_BIND"] = "|".join(
                 map(str, (sorted(os.sched_getaffinity(0)) * 2)[:2])
             )
         arguments = settings.small_server(engine, gpu=gpu) | arguments
-        return EngineProcess(engine, model, arguments, variables, gpu=gpu)
+        return EngineProcess(engine, model, arguments, variables, gpu=gpu, driver=driver)
 
     return start_engine
 

@@ -87,7 +87,7 @@ def test_an_update_equals_a_cold_start(servers, files, update, engine):
     servers.updated.call(update, files.real)
     assert run(servers.updated) == expected
     for found in route_of_each_rank(servers.updated):
-        assert not any("read unpacked" in note for note in found["notes"])
+        assert found["unpacked"] == {}
     servers.updated.call(update, files.other)
 
 
@@ -99,7 +99,7 @@ def test_more_escapes_than_were_reserved(servers, files):
         assert agreement.compare(run(servers.cold), run(servers.updated)).largest > 10 * NOISE
         assert "more escapes than were reserved" in servers.updated.log
         for found in route_of_each_rank(servers.updated):
-            assert f"{LAYERS} layers are read unpacked since their last update" in found["notes"]
+            assert len(found["unpacked"]) == LAYERS
     finally:
         servers.stock.call("update_from_disk", files.real)
 

@@ -21,6 +21,13 @@ def test_a_misspelt_flag_stops_the_engine(start, tiny):
         server.call("reports")
 
 
+def test_two_routes_for_one_slot_stop_the_engine(start, tiny):
+    message = r"aux-gemv-exact \(set by KERNEL_ROUTES\) and aux-gemv-fp13 \(set by VLLM_SM70_DSV4"
+    stops = pytest.raises(EngineStoppedError, match=message)
+    with start(tiny, "aux-gemv-exact", {"VLLM_SM70_DSV4_FP13_GEMV": "1"}) as server, stops:
+        server.call("reports")
+
+
 def test_registering_twice_hooks_once_and_leaves_cuda_alone(engine, gpu, tmp_path):
     code = (
         f"{LOAD_PLUGINS[engine]}; load()\n"

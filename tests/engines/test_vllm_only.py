@@ -2,6 +2,7 @@ import subprocess
 
 import pytest
 
+from engine_harness import checkpoints, settings
 from engine_harness.process import find_python
 
 pytestmark = pytest.mark.parametrize("engine", ["vllm"], indirect=True)
@@ -15,7 +16,10 @@ def test_the_demo_serves_over_http_and_prints_the_report(engine, smollm2):
         assert expected in result.stdout
 
 
-def test_one_compile_cache_serves_the_route_off_on_off_and_on(start, tiny, tmp_path):
+def test_one_compile_cache_serves_the_route_off_on_off_and_on(start, tmp_path):
+    # vLLM caches only its own models' graphs, and it runs Qwen2 through Transformers.
+    size = checkpoints.TINY | {"architectures": ["Qwen3ForCausalLM"], "model_type": "qwen3"}
+    tiny = checkpoints.write_qwen(tmp_path / "model", size, seed=0)
     variables = {"VLLM_CACHE_ROOT": str(tmp_path), "HARNESS_GPU_COMPILE_MODE": "1"}
     compilation = {"mode": 3, "custom_ops": ["none"], "cudagraph_mode": "NONE"}
     options = {"enforce_eager": False, "compilation_config": compilation}
@@ -31,3 +35,25 @@ def test_one_compile_cache_serves_the_route_off_on_off_and_on(start, tiny, tmp_p
         # Compiled at 128 tokens; the prompt takes the stock path and two decode steps do not.
         old, new = (reports[0]["routes"]["packed-linear"]["calls"] for reports in (before, after))
         assert sorted(new[name] - old[name] for name in new) == [2, 2, 2, 2, 3]
+
+
+def test_the_forks_variables_are_left_to_an_engine_that_defines_them(engine, gpu, tmp_path):
+    code = (
+        "from vllm.envs import environment_variables as table\n"
+        "from kernel_routes import routes\n"
+        "from kernel_routes.engines import registration, vllm\n"
+        "def show():\n"
+        "    vllm.register()\n"
+        "    selection = routes.select(registration.target('vllm'))\n"
+        "    print('active:', [route.name for route in selection.active])\n"
+        "show(), show(), print(table['VLLM_SM70_DSV4_FP13_GEMV']())\n"
+        "table['VLLM_SM70_DSV4_FP13_GEMV'] = lambda: True\n"
+        "show()"
+    )
+    environment = settings.environment(engine, tmp_path, gpu=gpu)
+    environment["VLLM_SM70_DSV4_FP13_GEMV"] = "yes"
+    command = [find_python(engine), "-c", code]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert "active: ['aux-gemv-fp13']\n" * 2 + "yes\n" in result.stdout, result.stderr
+    assert result.stdout.endswith("active: []\n")
+    assert "defines VLLM_SM70_DSV4_FP13_GEMV itself" in result.stdout + result.stderr

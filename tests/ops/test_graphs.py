@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from kernel_routes.ops import pack, packed_linear, plain_linear, repack
+from support.graphs import capture
 from support.tensors import (
     assert_same_bits,
     exact_linear,
@@ -13,20 +14,6 @@ from support.tensors import (
 )
 
 pytestmark = pytest.mark.gpu
-
-
-def capture(function):
-    function()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        out = function()
-
-    def replay():
-        out.fill_(float("nan"))
-        graph.replay()
-        return out
-
-    return replay
 
 
 @pytest.mark.parametrize("tokens", [1, 16, 32])

@@ -96,8 +96,10 @@ def test_leading_dimensions_are_kept(shape, device):
 def test_bad_input_is_named():
     weight, x = gaussian(16, 64), gaussian(2, 64)
     packed = pack(weight)
-    with pytest.raises(TypeError, match="x must be bfloat16"):
+    with pytest.raises(TypeError, match=r"packed from torch\.bfloat16, but x is torch\.float16"):
         packed_linear(x.half(), packed)
+    with pytest.raises(TypeError, match="x must be bfloat16 or float16"):
+        plain_linear(x.float(), weight.float())
     with pytest.raises(ValueError, match=r"expected \[2, 64\]"):
         packed_linear(x[:, :32], packed)
     with pytest.raises(ValueError, match=r"bias has shape \[8\]"):

@@ -1,11 +1,12 @@
-"""The CUDA kernel's tiles and paths: on the GPU, and through the emulator on the CPU."""
+"""The CUDA kernel's tiles, variants and paths: on the GPU, and through the emulator on the CPU."""
 
 import shutil
 
 import pytest
 import torch
 
-from kernel_routes.ops import linear_cuda, pack, repack
+from kernel_routes.ops import linear_cuda, pack, pack_fp13, repack, unpack
+from kernel_routes.ops.projection import plan
 from kernel_routes.ops.tiles import Tile
 from support import emulator
 from support.tensors import (
@@ -18,6 +19,11 @@ from support.tensors import (
 )
 
 TILES = [Tile(1, 8, 4), Tile(2, 16, 2), Tile(3, 32, 2)]
+VARIANTS = {80: Tile(1, 16, 2), 75: Tile(1, 16, 1, 75), 70: Tile(1, 16, 1, 70)}
+EVERY_VARIANT = pytest.mark.parametrize(
+    "tile", VARIANTS.values(), ids=map("sm_{}".format, VARIANTS)
+)
+BOTH_DTYPES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 
 
 @pytest.fixture(autouse=True)
@@ -28,29 +34,63 @@ def emulate_on_the_cpu(device, monkeypatch):
         monkeypatch.setattr(linear_cuda, "load_kernel", emulator.load_kernel)
 
 
-def run(x, plain, packed, rows, tile, bias=None):
+def launch(x, plans, tile):
     if x.is_cuda and tile.shared_bytes > linear_cuda.gpu(x.get_device()).shared_bytes:
         pytest.skip("the tile does not fit this GPU")
-    out = x.new_full((len(x), rows), float("nan"))
-    linear_cuda.launch(out, x, plain, packed and packed.data, bias, tile)
-    return out
+    for planned in plans:
+        planned.out.fill_(float("nan"))
+    linear_cuda.launch(x, plans, tile)
+    return [planned.out for planned in plans]
+
+
+def run(x, weight, tile=TILES[0], bias=None):
+    return launch(x, [plan(x, weight, bias)], tile)[0]
+
+
+def run_three(x, weights, tile):
+    return launch(x, [plan(x, weight, fp32=i < 2) for i, weight in enumerate(weights)], tile)
 
 
 @pytest.mark.parametrize(("tokens", "rows", "columns"), [(19, 50, 576), (2, 17, 17008), (1, 3, 24)])
 def test_tiles_and_formats_agree_to_the_bit(tokens, rows, columns, device):
     weight, bias = weight_with_escapes(rows, columns, device=device), gaussian(rows, device=device)
     x, packed = gaussian(tokens, columns, seed=1, device=device), pack(weight)
-    expected = run(x, weight, None, rows, TILES[0], bias)
+    expected = run(x, weight, bias=bias)
     assert relative_error(expected, exact_linear(x, weight, bias)) < 2**-8
     for tile in TILES:
-        assert_same_bits(run(x, None, packed, rows, tile, bias), expected)
+        assert_same_bits(run(x, packed, tile, bias), expected)
+
+
+@BOTH_DTYPES
+@EVERY_VARIANT
+def test_three_weights_in_each_format_and_variant(tile, dtype, device):
+    weights = [weight_with_escapes(rows, 1096, rows, device).to(dtype) for rows in (40, 16, 7)]
+    x = gaussian(11, 1096, device=device, dtype=dtype)
+    lossy = [pack_fp13(weight) for weight in weights]
+    for stored in ([pack(weights[0]), weights[1], pack(weights[2])], lossy):
+        plain = [w if isinstance(w, torch.Tensor) else unpack(w) for w in stored]
+        outputs = zip(run_three(x, stored, tile), run_three(x, plain, tile), plain, strict=True)
+        for out, expected, weight in outputs:
+            assert_same_bits(out, expected)
+            exact = exact_linear(x, weight)
+            assert relative_error(out, exact) < 1e-6 + 1.1 * relative_error(exact.to(out), exact)
+
+
+@BOTH_DTYPES
+@EVERY_VARIANT
+@pytest.mark.parametrize("store", [pack, pack_fp13])
+def test_every_value_is_decoded_as_the_format_says(store, tile, dtype, device):
+    patterns = torch.arange(2**16).to(torch.int16).view(torch.bfloat16).to(dtype)
+    values = patterns[(patterns.abs() >= 2**-25) & (patterns.abs() <= 65280)].float().unique()
+    weight = torch.cat((values, values[: -len(values) % 64])).view(-1, 64).to(device, dtype)
+    stored, x = store(weight), torch.eye(64, dtype=dtype, device=device)
+    expected = unpack(stored).T.float() + 0.0  # A sum that starts at +0 loses -0.
+    assert_same_bits(run_three(x, [stored] * 3, tile)[0], expected)
 
 
 def test_unaligned_views_agree_to_the_bit(device):
     weight, x = weight_with_escapes(20, 200, device=device), gaussian(3, 200, device=device)
-    expected = run(x, weight, None, 20, TILES[0])
-    x_view, weight_view = inside_nans(x, 1, 2), inside_nans(weight, 3, 0)
-    assert_same_bits(run(x_view, weight_view, None, 20, TILES[0]), expected)
+    assert_same_bits(run(inside_nans(x, 1, 2), inside_nans(weight, 3, 0)), run(x, weight))
 
 
 def test_an_overflow_sends_the_kernel_to_the_original(device):
@@ -58,13 +98,13 @@ def test_an_overflow_sends_the_kernel_to_the_original(device):
     packed = pack(weight, keep_original=True)
     weight[:, ::2] = 0
     assert not repack(packed, weight)
-    assert_same_bits(run(x, weight, packed, 32, TILES[0]), run(x, weight, None, 32, TILES[0]))
+    assert_same_bits(run(x, packed), run(x, weight))
 
 
 def test_a_wiped_buffer_is_read_within_its_bounds(device):
-    weight, x = gaussian(16, 512, device=device), gaussian(1, 512, device=device)
-    packed = pack(weight)
-    packed.data.fill_(0x41)
-    if device == "cuda":
-        torch.cuda.synchronize()
-    assert run(torch.zeros_like(x), weight, packed, 16, TILES[0]).eq(0).all()
+    packed, x = pack(gaussian(16, 512, device=device)), gaussian(1, 512, device=device)
+    for byte, is_right in ((0x41, lambda out: out == 0), (0, torch.isnan)):
+        packed.data.fill_(byte)
+        if device == "cuda":
+            torch.cuda.synchronize()
+        assert is_right(run(torch.zeros_like(x), packed)).all()

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from kernel_routes.ops import PatchOverflowError, pack, repack, unpack
+from kernel_routes.ops import PatchOverflowError, UnfitWeightError, pack, repack, unpack
 from support.tensors import assert_same_bits, gaussian, weight_with_escapes
 
 
@@ -26,6 +26,16 @@ def test_ragged_shapes_come_back(shape, device):
 def test_constant_tensors_come_back(value, device):
     weight = torch.full((32, 128), value, dtype=torch.bfloat16, device=device)
     assert_same_bits(unpack(pack(weight)), weight)
+
+
+def test_fp16_packs_if_it_was_cast_from_bf16(device):
+    patterns = all_patterns(device)
+    weight = patterns.where(~patterns.isnan(), 0).half().view(256, 256)
+    assert_same_bits(unpack(pack(weight)), weight)
+    trained = gaussian(1024, 2048, scale=0.02, device=device).half()
+    assert 8 * pack(trained).nbytes / trained.numel() <= 12.2
+    with pytest.raises(UnfitWeightError, match="not cast from BF16"):
+        pack(gaussian(16, 64, dtype=torch.float16, device=device))
 
 
 def test_views_and_parameters_pack(device):

@@ -61,7 +61,7 @@ def test_an_unknown_variable_suggests_the_nearest(name, meant):
 
 def test_the_documented_variables_are_the_registered_ones():
     page = (ROOT / "docs" / "variables.md").read_text()
-    documented = re.findall(r"^\| `(KERNEL_ROUTES\w*)` \| `([^`]*)` \|", page, flags=re.M)
+    documented = re.findall(r"^\| `([A-Z]\w*)` \| `([^`]*)` \|", page, flags=re.M)
     assert documented == [(variable.name, variable.default) for variable in envs.REGISTRY]
 
 

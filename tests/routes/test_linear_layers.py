@@ -29,7 +29,7 @@ def module(kind=nn.Linear, **attributes):
 
 
 def obstacles(ties=False, fp32_logits=False, **children):
-    loaded = SimpleNamespace(model=module(nn.Module, **children), ties_embeddings=ties)
+    loaded = SimpleNamespace(model=module(nn.Module, **children), ties_embeddings=ties, owners={})
     found = find_layers(loaded, CLASSES, fp32_logits=fp32_logits)
     return {layer.name: layer.obstacle for layer in found}
 

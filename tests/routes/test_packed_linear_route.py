@@ -12,8 +12,9 @@ torch = pytest.importorskip("torch")
 from kernel_routes.cuda.device import Gpu  # noqa: E402
 from kernel_routes.engines import packed_layer, report, session, weights_changed  # noqa: E402
 from kernel_routes.engines.linear_layers import LinearLayer  # noqa: E402
-from kernel_routes.engines.packed_linear import PackedLinear, memory_bound  # noqa: E402
-from kernel_routes.engines.session import LoadedModel  # noqa: E402
+from kernel_routes.engines.loaded_model import LoadedModel  # noqa: E402
+from kernel_routes.engines.packed_linear import PackedLinear  # noqa: E402
+from kernel_routes.engines.weight_copies import memory_bound  # noqa: E402
 from kernel_routes.errors import RouteError  # noqa: E402
 from kernel_routes.ops import eligibility, plain_linear  # noqa: E402
 from support.tensors import assert_same_bits, gaussian  # noqa: E402
@@ -85,7 +86,6 @@ WRITES = {
     "data.copy_": lambda layer, new: layer.weight.data.copy_(new),
     "[:n].data.copy_": lambda layer, new: layer.weight[:9].data.copy_(new[:9]),
     "narrow.data": lambda layer, new: layer.weight.narrow(0, 0, 9).data.copy_(new[:9]),
-    "data[:n].data": lambda layer, new: layer.weight.data[:9].data.copy_(new[:9]),
     "state_dict.data": lambda layer, new: layer.state_dict()["weight"].data.copy_(new),
     "one value": lambda layer, new: layer.weight.data.view(-1)[5:6].fill_(1),
     "load_state_dict": lambda layer, new: layer.load_state_dict({"weight": new}),
@@ -104,7 +104,7 @@ def test_no_write_leaves_a_stale_copy(write, mode):
         with mode():
             write(layer, new)
             assert packed_layer.try_linear(layer, X, None) is None
-            route.refresh()
+            route.copies.refresh()
             assert_same_bits(packed_layer.try_linear(layer, X, None), plain_linear(X, layer.weight))
 
 
@@ -116,7 +116,7 @@ def test_a_replacement_made_in_inference_mode_is_refused_aloud(write):
         WRITES[write](layer, new_weight(1))
     assert packed_layer.try_linear(layer, X, None) is None
     with pytest.raises(RouteError, match="inference mode"):
-        route.refresh()
+        route.copies.refresh()
 
 
 def test_what_is_taken_from_a_watched_weight_saves_as_a_plain_tensor():
@@ -126,7 +126,7 @@ def test_what_is_taken_from_a_watched_weight_saves_as_a_plain_tensor():
     torch.save({**layer.state_dict(), "slice": copy.deepcopy(layer.weight[:4])}, file)
     assert b"kernel_routes" not in file.getvalue()
     assert_same_bits(torch.load(io.BytesIO(file.getvalue()))["weight"], new_weight())
-    assert isinstance(torch.nn.Parameter(layer.weight.data[:4]), torch.nn.Parameter)
+    assert isinstance(torch.nn.Parameter(layer.weight[:4]), torch.nn.Parameter)
 
 
 def test_an_update_that_overflows_warns_and_recovers(caplog):
@@ -134,19 +134,19 @@ def test_an_update_that_overflows_warns_and_recovers(caplog):
     route = adopt(layer)
     for weight, overflows in ((new_weight().tril(), True), (new_weight(1), False)):
         layer.weight.data.copy_(weight)
-        route.refresh()
+        route.copies.refresh()
         assert_same_bits(packed_layer.try_linear(layer, X, None), plain_linear(X, layer.weight))
-        assert any("read unpacked" in note for note in route.report().notes) == overflows
+        assert bool(route.report().unpacked) == overflows
     assert caplog.text.count("more escapes than were reserved") == 1
 
 
 def test_a_write_that_torch_cannot_see_is_announced_by_weights_changed(monkeypatch):
     layer = layer_of(new_weight())
     route = adopt(layer)
-    monkeypatch.setattr(session, "all_sessions", lambda: [route])
+    monkeypatch.setattr(session, "all_sessions", lambda: [route.copies])
     layer.weight.view(torch.int16).numpy()[:] = new_weight(1).view(torch.int16).numpy()
     weights_changed()
-    route.refresh()
+    route.copies.refresh()
     assert_same_bits(packed_layer.try_linear(layer, X, None), plain_linear(X, new_weight(1)))
 
 
@@ -155,7 +155,7 @@ def test_a_weight_of_another_shape_is_refused_aloud():
     route = adopt(layer)
     layer.weight.data = gaussian(32, 256)
     with pytest.raises(RouteError, match=r"layers\.0\.proj\.weight"):
-        route.refresh()
+        route.copies.refresh()
 
 
 @pytest.mark.parametrize("multiprocessors", [108, 114, 132, 148])

@@ -32,12 +32,12 @@ def test_lists(text, expected):
 
 
 def test_a_conflict_names_both_routes_the_variable_and_the_slot():
-    with pytest.raises(ConfigError, match=r"fast and steady.*KERNEL_ROUTES.*linear slot"):
+    with pytest.raises(ConfigError, match=r"fast .*KERNEL_ROUTES.* and steady .*linear slot"):
         active("fast,steady", table=TABLE)
 
 
 def test_naming_and_excluding_one_route_is_an_error():
-    with pytest.raises(ConfigError, match="both names and excludes fast"):
+    with pytest.raises(ConfigError, match="turns fast on, and KERNEL_ROUTES excludes it"):
         active("fast,-fast", table=TABLE)
 
 

@@ -1,22 +1,40 @@
 """Every path of the kernels on ragged shapes, with as little else on the GPU as can be."""
 
+import dataclasses
+
 import torch
 
-from kernel_routes.ops import linear_cuda, pack, repack
+from kernel_routes.ops import linear_cuda, pack, pack_fp13, repack, unpack
+from kernel_routes.ops.projection import plan
 from kernel_routes.ops.tiles import Tile
 from support.tensors import assert_same_bits, gaussian, weight_with_escapes
 
-for tokens, rows, columns in [(19, 50, 576), (2, 17, 17008), (3, 33, 1001), (1, 3, 24)]:
-    weight = weight_with_escapes(rows, columns)
-    current, outdated = pack(weight), pack(gaussian(rows, columns), keep_original=True)
+AMPERE = (Tile(1, 8, 4), Tile(2, 16, 2), Tile(1, 32, 2))
+CASES = [
+    ((19, 50, 576), torch.bfloat16, AMPERE),
+    ((2, 17, 17008), torch.bfloat16, AMPERE),
+    ((3, 33, 1001), torch.bfloat16, AMPERE[:1]),
+    ((1, 3, 24), torch.float16, AMPERE[:1]),
+    ((9, 21, 1096), torch.float16, [Tile(1, 16, 1, 70)]),
+    ((9, 21, 1096), torch.bfloat16, [Tile(1, 16, 1, 75)]),
+]
+
+for (tokens, rows, columns), dtype, tiles in CASES:
+    lossy = pack_fp13(weight_with_escapes(rows, columns).to(dtype))
+    weight = unpack(lossy)
+    outdated = pack(gaussian(rows, columns).to(dtype), keep_original=True)
     repack(outdated, weight)
-    x, bias, weight = gaussian(tokens, columns, device="cuda"), gaussian(rows).cuda(), weight.cuda()
+    current, outdated, lossy = (
+        dataclasses.replace(stored, data=stored.data.cuda(), original=weight.cuda())
+        for stored in (pack(weight), outdated, lossy)
+    )
+    x, bias = gaussian(tokens, columns, dtype=dtype).cuda(), gaussian(rows, dtype=dtype).cuda()
     outputs = []
-    for tile in (Tile(1, 8, 4), Tile(2, 16, 2), Tile(1, 32, 2)):
-        for packed in (None, current.data.cuda(), outdated.data.cuda()):
-            out = torch.empty(tokens, rows, dtype=torch.bfloat16, device="cuda")
-            linear_cuda.launch(out, x, weight, packed, bias, tile)
-            outputs.append(out.cpu())
+    for tile in tiles:
+        for forms in ([current, weight.cuda(), outdated], [lossy]):
+            plans = [plan(x, form, bias) for form in forms]
+            linear_cuda.launch(x, plans, tile)
+            outputs += [planned.out.cpu() for planned in plans]
     for out in outputs:
         assert_same_bits(out, outputs[0])
 print("workload finished")

@@ -49,10 +49,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def summarize(timings: Sequence[Timing]) -> str:
-    names = list(timings[0].chained)
+    names = list(dict.fromkeys(name for t in timings for name in t.chained))
     rows: list[Sequence[object]] = [("case", "tokens", *names, "speed-up", "")]
     for t in timings:
-        times = [f"{t.chained[name]:.1f} / {t.spaced[name]:.1f}" for name in names]
+        times = [f"{t.chained[n]:.1f} / {t.spaced[n]:.1f}" if n in t.chained else "" for n in names]
         ratios = " / ".join(f"{ratio:.2f}" for ratio in t.speedups)
         rows.append((t.case, t.tokens, *times, ratios, "" if t.served else "left to stock"))
     for tokens in sorted({t.tokens for t in timings if t.served}):
@@ -70,8 +70,8 @@ def plot(results: dict[str, list[Timing]], title: str, path: Path) -> None:
     grid = figure.subplots(len(results), 2, sharey="row", squeeze=False)
     for pair, (route, timings) in zip(grid, results.items(), strict=True):
         for which, (axes, spacing) in enumerate(zip(pair, ("chained", "spaced"), strict=True)):
-            for case, group in itertools.groupby(timings, key=lambda t: t.case):
-                points = [(t.tokens, t.speedups[which]) for t in group]
+            for case in dict.fromkeys(t.case for t in timings):
+                points = [(t.tokens, t.speedups[which]) for t in timings if t.case == case]
                 axes.plot(*zip(*points, strict=True), marker="o", label=case)
             axes.axhline(1, color="gray", linewidth=1)
             axes.set(title=f"{route}, {spacing}", xlabel="tokens")
@@ -86,7 +86,12 @@ def plot(results: dict[str, list[Timing]], title: str, path: Path) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     envs.validate()
-    chosen = [routes.find(arguments.route)] if arguments.route else routes.ROUTES
+    families = routes.families()
+    if arguments.route:
+        chosen = [families.get(arguments.route) or routes.find(arguments.route)]
+    else:  # Weight shapes mean nothing to the model-specific routes.
+        has_shapes = arguments.shapes or arguments.grid
+        chosen = [routes.find("packed-linear")] if has_shapes else list(families.values())
     if arguments.plot and importlib.util.find_spec("matplotlib") is None:
         raise ConfigError("--plot needs matplotlib: pip install matplotlib")
     import torch
@@ -103,9 +108,12 @@ def run(arguments: argparse.Namespace) -> int:
     results = {}
     for route in chosen:
         if obstacle := routes.obstacle(route, target):
-            raise RouteError(f"{route.name} cannot run: {obstacle}.")
+            if len(chosen) == 1:
+                raise RouteError(f"{route.name} cannot run: {obstacle}.")
+            print(f"{route.name} is left out: {obstacle}.")
+            continue
         module = importlib.import_module(f"kernel_routes.validate.{route.module}")
-        cases = module.bench(shapes, arguments.tokens)
+        cases = module.bench(route.name, shapes, arguments.tokens)
         results[route.name] = timings = list(tqdm(cases, desc=route.name, disable=None))
         print(f"{route.name} on {setting}: microseconds, chained / spaced\n{summarize(timings)}")
 

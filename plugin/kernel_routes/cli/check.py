@@ -18,7 +18,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     envs.validate()
     import torch
-    from tqdm import tqdm
 
     from kernel_routes.cuda.device import arch_name
     from kernel_routes.validate.checkpoint import open_checkpoint
@@ -27,15 +26,14 @@ def run(arguments: argparse.Namespace) -> int:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     arch = arch_name(device)
     findings, skipped = [], {}
-    for route in routes.ROUTES:
+    for family, route in routes.families().items():
         if obstacle := routes.obstacle(route, routes.Target(arch=arch)):
-            skipped[route.name] = obstacle
+            skipped[family] = obstacle
             continue
         module = importlib.import_module(f"kernel_routes.validate.{route.module}")
-        findings += [(route.name, finding) for finding in module.check(device)]
+        findings += [(family, finding) for finding in module.check(device)]
         if checkpoint is not None:
-            tensors = tqdm(checkpoint, desc=route.name, unit=" tensors")
-            findings += [(route.name, found) for found in module.check_checkpoint(tensors, device)]
+            findings += [(family, found) for found in module.check_checkpoint(checkpoint, device)]
 
     passed = all(finding.passed for _, finding in findings)
     if arguments.json:

@@ -1,6 +1,7 @@
 """Show which routes this environment selects, and why. Exits 2 on bad or conflicting flags."""
 
 import argparse
+import importlib.util
 import json
 import re
 from pathlib import Path
@@ -24,19 +25,28 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def _reason(route: routes.Route, selection: routes.Selection) -> str:
-    if route.name in selection.named:
-        return f"named in {envs.ROUTES.name}"
+    if source := selection.named.get(route.name):
+        return f"named in {source}" if source == envs.ROUTES.name else f"set by {source}"
     if route in selection.active:
         places = ", ".join(f"{engine} on {arch}" for engine, arch in route.measured_ahead)
         return f"picked by auto for {places}"
     return selection.left_out.get(route.name, f"not in {envs.ROUTES.name}")
 
 
+def _installed_vllm_is_the_fork() -> bool:
+    """Reads vLLM's variables as text, since importing it takes seconds."""
+    spec = importlib.util.find_spec("vllm")
+    files = [Path(root, "envs.py") for root in (spec and spec.submodule_search_locations) or ()]
+    source = b"".join(file.read_bytes() for file in files if file.is_file())
+    return any(switch.name.encode() in source for switch in envs.FORK_SWITCHES)
+
+
 def run(arguments: argparse.Namespace) -> int:
     environment = envs.overlay(env_file.read(arguments.env_file) if arguments.env_file else {})
     engines = [arguments.engine] if arguments.engine else routes.ENGINES
     invariant_mode = envs.vllm_invariant_mode(environment) if "vllm" in engines else None
-    target = routes.Target(arguments.engine, arguments.arch, invariant_mode)
+    is_fork = "vllm" in engines and _installed_vllm_is_the_fork()
+    target = routes.Target(arguments.engine, arguments.arch, invariant_mode, is_fork)
     selection = routes.select(target, environment)
     warnings = [*selection.warnings] + [
         f"{envs.PLUGIN_ALLOW_LISTS[engine]} does not list kernel_routes, so {engine} will not "

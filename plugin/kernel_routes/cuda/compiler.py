@@ -49,6 +49,16 @@ def nvrtc_version() -> tuple[int, int]:
     return major, minor
 
 
+def require_support(arch: int) -> None:
+    major, minor = nvrtc_version()
+    if arch < 75 and major >= 13:
+        raise RouteError(
+            f"CUDA {major}.{minor} cannot compile for sm_{arch}, such as a V100. Install a CUDA 12 "
+            "build of torch that supports it (cu126), and beside it: "
+            "pip install 'cuda-bindings==12.*' nvidia-cuda-nvrtc-cu12"
+        )
+
+
 def _options(spec: KernelSpec, arch: int) -> list[str]:
     macros = (*spec.macros, ("SHARED_BYTES", spec.shared_bytes))
     return [
@@ -61,6 +71,7 @@ def _options(spec: KernelSpec, arch: int) -> list[str]:
 
 
 def compile_kernel(spec: KernelSpec, arch: int) -> Compiled:
+    require_support(arch)
     version = nvrtc_version()
     nvrtc = bindings.load("nvrtc")
     files, main = sources(), f"{spec.name}.cu"

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from kernel_routes.engines.session import LoadedModel
+from kernel_routes.engines.loaded_model import LoadedModel
 
 # These carry a linear method, but decode multiplies their `.weight` itself.
 _READ_DIRECTLY = frozenset(
@@ -84,7 +84,9 @@ def find_layers(
 ) -> Iterator[LinearLayer]:
     heads = _heads(loaded, classes)
     for name, module in loaded.model.named_modules():
-        if module in heads and fp32_logits:
+        if owner := loaded.owners.get(module):
+            yield LinearLayer(name, module, f"{owner} serves it")
+        elif module in heads and fp32_logits:
             yield LinearLayer(name, module, "the engine is asked for FP32 logits")
         elif module in heads or isinstance(module, classes.linear):
             yield LinearLayer(name, module, _obstacle(name, module, loaded.model, classes))

@@ -7,75 +7,47 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernel_routes.engines.write_watch import WriteWatch
-from kernel_routes.errors import RouteError
-from kernel_routes.ops import PackedWeight, library, packed_linear, repack
+from kernel_routes.engines.weight_copies import WeightCopy
+from kernel_routes.ops import PackedWeight, library, packed_linear
 
 # The graph names a layer only by its weight. So what an engine compiles and caches does not
 # depend on which layers the memory of the day had room for.
 _by_address: "weakref.WeakValueDictionary[int, PackedLayer]" = weakref.WeakValueDictionary()
 
 
-class PackedLayer:
+class PackedLayer(WeightCopy):
     def __init__(self, name: str, module: Any, max_tokens: int) -> None:
-        self.name = name
-        self.packed: PackedWeight | None = None  # Stays None if the values or the memory say no.
+        super().__init__(name, module)
+        self.max_tokens = max_tokens
         self.calls = 0
-        self.overflowed = False
-        self.invalid = False
-        self._module, self._max_tokens = module, max_tokens
-        self._watch = WriteWatch(module)
         _by_address[self.weight.data_ptr()] = self
         module._kernel_routes_packed = True
 
-    @property
-    def weight(self) -> Tensor:
-        return self._watch.weight
-
-    def is_stale(self) -> bool:
-        return self.invalid or self._watch.changed()
-
     def try_packed(self, x: Tensor, bias: Tensor | None) -> Tensor | None:
+        packed = self.stored
         if (
-            self.packed is None
-            or x.numel() > self._max_tokens * self.packed.shape[1]
-            or x.dtype != torch.bfloat16
-            or (bias is not None and bias.dtype != torch.bfloat16)
+            not isinstance(packed, PackedWeight)
+            or x.numel() > self.max_tokens * packed.shape[1]
+            or x.dtype != packed.dtype
+            or (bias is not None and bias.dtype != packed.dtype)
             or self.is_stale()
         ):
             return None
         self.calls += 1
-        return packed_linear(x, self.packed, bias)
+        return packed_linear(x, packed, bias)
 
     def run(self, x: Tensor, bias: Tensor | None) -> Tensor:
         """The packed kernel where it serves, and otherwise the engine's own."""
         out = self.try_packed(x, bias)
         if out is None:
-            out = self._module.quant_method.apply(self._module, x, bias)
+            out = self.module.quant_method.apply(self.module, x, bias)
         return out
 
     def refresh(self) -> None:
-        """Repacks in place, because captured graphs hold the packed weight's address."""
-        old, new = self.weight, self._module.weight
-        if self.packed is None or new.is_meta:  # Meta: a layer-by-layer reload is under way.
-            return
-        if (new.shape, new.stride(), new.dtype) != (old.shape, old.stride(), old.dtype):
-            raise RouteError(
-                f"An update changed the shape, strides or dtype of {self.name}.weight, which "
-                "packed-linear cannot follow. Restart the server on the new weights."
-            )
-        if new.is_inference():
-            raise RouteError(
-                f"An update replaced {self.name}.weight with a tensor made in inference mode, "
-                "where writes cannot be noticed. Copy the new values into the weight instead."
-            )
-        self.invalid = True
-        self._watch = WriteWatch(self._module)
-        _by_address.pop(old.data_ptr(), None)
+        old_address = self.weight.data_ptr()
+        super().refresh()
+        _by_address.pop(old_address, None)
         _by_address[self.weight.data_ptr()] = self
-        self.packed = PackedWeight(self.packed.data, self.packed.shape, self.weight)
-        self.overflowed = not repack(self.packed, self.weight)
-        self.invalid = False
 
 
 def _find(weight: Tensor) -> PackedLayer | None:

@@ -2,9 +2,10 @@
 
 import importlib
 import logging
+import sys
 from types import ModuleType
 
-from kernel_routes import routes
+from kernel_routes import envs, routes
 from kernel_routes.engines import hooks
 
 
@@ -17,16 +18,24 @@ def hook_module(engine: str, name: str) -> ModuleType:
     return importlib.import_module(f"kernel_routes.engines.{engine}.{name}")
 
 
-def register(target: routes.Target) -> bool:
+def target(
+    engine: str, arch: str | None = None, invariant_mode: str | None = None
+) -> routes.Target:
+    # Whatever vLLM's table holds that is not a getter of ours, it has defined itself.
+    table = getattr(sys.modules.get(f"{engine}.envs"), "environment_variables", {})
+    defines = any(table.get(v.name, v.text) != v.text for v in envs.FORK_SWITCHES)
+    return routes.Target(engine, arch, invariant_mode, defines_fork_switches=defines)
+
+
+def register(engine: str, invariant_mode: str | None = None) -> bool:
     """Hooks every route that may yet be chosen, and says whether there is one.
 
     The device is not known until a worker starts, so the choice is narrowed there.
     """
-    engine = str(target.engine)
-    selection = routes.select(target)
+    selection = routes.select(target(engine, invariant_mode=invariant_mode))
+    for warning in selection.warnings:
+        logger(engine).warning("%s", warning)
     if not selection.active:
-        for warning in selection.warnings:
-            logger(engine).warning("%s", warning)
         for name, reason in selection.left_out.items():
             logger(engine).warning("auto left out %s: %s", name, reason)
         return False

@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from kernel_routes import text
 
@@ -16,6 +16,8 @@ class RouteReport:
     declined: Mapping[str, str]  # Layer -> reason.
     extra_bytes: int
     notes: tuple[str, ...] = ()
+    # Served layers whose original weight is read in place of a copy -> reason.
+    unpacked: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def layers_run(self) -> int:
@@ -42,6 +44,7 @@ def render(title: str, reports: Mapping[str, RouteReport], left_out: Mapping[str
         idle = {layer: "no call has reached the op" for layer, n in report.calls.items() if not n}
         details += [f"{name}: {note}" for note in report.notes]
         details += _grouped("declined", report.declined)
+        details += _grouped("read unpacked", report.unpacked)
         details += _grouped("not run yet", idle)
     details += [f"auto left out {name}: {reason}" for name, reason in left_out.items()]
     return "\n".join([title, *([text.table(rows)] if reports else []), *details])

@@ -3,19 +3,20 @@
 import contextlib
 import dataclasses
 import functools
-import logging
+import sys
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
-from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
 
 from kernel_routes import __version__, envs, routes
+from kernel_routes.cuda import compiler
 from kernel_routes.cuda.device import arch_name
 from kernel_routes.engines import hooks, registration, report
+from kernel_routes.engines.loaded_model import LoadedModel
 from kernel_routes.engines.report import RouteReport
+from kernel_routes.engines.weight_copies import WeightCopies
 from kernel_routes.errors import RouteError
 
 _ATTRIBUTE = "_kernel_routes_session"
@@ -24,25 +25,11 @@ _STEPS_TO_WATCH = 16
 _sessions: "weakref.WeakSet[Session]" = weakref.WeakSet()
 
 
-@dataclass(frozen=True)
-class LoadedModel:
-    """What an engine tells the routes once the weights are in, before it sizes the KV cache."""
-
-    model: torch.nn.Module
-    ties_embeddings: bool
-    offloads_weights: bool
-    kv_room: int  # The bytes that the KV cache would get with no route on.
-    kv_floor: int  # The bytes below which the engine would not start.
-    weights_pool: Callable[[], AbstractContextManager[Any]]  # Memory that sleep mode releases.
-    log: logging.Logger
-
-
 class RunningRoute(Protocol):
-    """What the `adopt(LoadedModel)` of a route's hook module returns."""
+    """What `adopt(route_name, loaded_model)` of a route's hook module returns."""
 
-    def copies(self) -> list[torch.Tensor]: ...  # What `refresh` rebuilds from the weights.
-    def invalidate(self) -> None: ...
-    def refresh(self) -> None: ...
+    copies: WeightCopies[Any]
+
     def report(self) -> RouteReport: ...
 
 
@@ -54,7 +41,7 @@ class Session:
         self.log = registration.logger(engine)
         self.adopted = False
         self._engine, self._arch, self._rank = engine, arch_name(device), rank
-        self._selection = routes.select(routes.Target(engine, self._arch, invariant_mode))
+        self._selection = routes.select(registration.target(engine, self._arch, invariant_mode))
         self._left_out = dict(self._selection.left_out)
         self._running: dict[str, RunningRoute] = {}
         self._logged_layers_run: int | None = None
@@ -63,8 +50,14 @@ class Session:
         _sessions.add(self)
         for route in self._selection.active:
             with self._trying(route):
-                for hook in registration.hook_module(engine, route.module).HOOKS:
+                if self._arch.startswith("sm_"):
+                    compiler.require_support(int(self._arch.removeprefix("sm_")))
+                # `auto` must not import the code of models that are not being served.
+                for hook in self._hooks_of(route) if route.name in self._selection.named else ():
                     hooks.install(hook)
+
+    def _hooks_of(self, route: routes.Route) -> tuple[hooks.Hook, ...]:
+        return tuple(registration.hook_module(self._engine, route.module).HOOKS)
 
     @contextlib.contextmanager
     def _trying(self, route: routes.Route) -> Iterator[None]:
@@ -72,21 +65,16 @@ class Session:
         try:
             yield
         except RouteError as error:
-            if route.name in self._selection.named:
-                message = f"{route.name}, set by {envs.ROUTES.name}, cannot run. {error}"
-                raise RouteError(message) from error
+            if source := self._selection.named.get(route.name):
+                raise RouteError(f"{route.name}, set by {source}, cannot run. {error}") from error
             self._left_out[route.name] = str(error)
 
     def adopt(self, loaded: LoadedModel) -> None:
         self.adopted = True
         for route in self._selection.active:
-            if route.name in self._left_out:
-                continue
-            with self._trying(route):
-                running = registration.hook_module(self._engine, route.module).adopt(loaded)
-                self._running[route.name] = running
-                if not running.report().calls:
-                    self.log.warning("%s found no layer to serve in this model.", route.name)
+            if route.name not in self._left_out:
+                with self._trying(route):
+                    self._start(route, loaded)
         if not self._running:
             self.log.warning("%s is set, but no route is left to run here.", envs.ROUTES.name)
         elif load_weights := getattr(loaded.model, "load_weights", None):
@@ -94,16 +82,29 @@ class Session:
             watched = functools.partial(weight_update, load_weights)
             vars(loaded.model)["load_weights"] = functools.update_wrapper(watched, load_weights)
 
+    def _start(self, route: routes.Route, loaded: LoadedModel) -> None:
+        if any(hook.module not in sys.modules for hook in self._hooks_of(route)):
+            raise RouteError("the model has no layer of its kind")
+        for hook in self._hooks_of(route):
+            hooks.install(hook)
+        running = registration.hook_module(self._engine, route.module).adopt(route.name, loaded)
+        found = running.report()
+        if not (found.calls or found.declined or route.name in self._selection.named):
+            raise RouteError("the model has no layer of its kind")
+        self._running[route.name] = running
+        if not found.calls:
+            self.log.warning("%s found no layer to serve in this model.", route.name)
+
     def copies(self) -> list[torch.Tensor]:
-        return [copy for running in self._running.values() for copy in running.copies()]
+        return [copy for running in self._running.values() for copy in running.copies.buffers()]
 
     def invalidate(self) -> None:
         for running in self._running.values():
-            running.invalidate()
+            running.copies.invalidate()
 
     def before_step(self) -> None:
         for running in self._running.values():
-            running.refresh()
+            running.copies.refresh()
         if self._steps_to_watch:
             self._steps_to_watch -= 1
             self._log_report()

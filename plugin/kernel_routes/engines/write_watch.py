@@ -32,7 +32,7 @@ class _CountsWrites:
 
     @property
     def data(self: Any) -> Any:
-        return self.detach()
+        return Tensor.detach(self)  # Compiled graphs insist on a plain tensor here.
 
     @data.setter
     def data(self: Any, value: Tensor) -> None:

@@ -1,49 +1,42 @@
-"""BF16 weights in about 12.2 bits each, with nothing lost."""
+"""BF16 values in about 12.2 bits each, with nothing lost. docs/formats.md describes the bits."""
 
 import functools
-from collections.abc import Iterator
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from kernel_routes.formats import packed_codec as codec
-from kernel_routes.formats.packed_codec import LANES, PLANES, TILE_COLUMNS, TILE_ROWS
+from kernel_routes.formats import stored, tiling
+from kernel_routes.formats.stored import HEADER_BYTES, StoredWeight, Survey, UnfitWeightError
+from kernel_routes.formats.tiling import LANES, PLANES, ceil_div
 
-HEADER_BYTES = 128
 TILE_BYTES = PLANES * LANES * 16
 INDEX_BYTES = 8
 PATCH_BYTES = 16
+_WINDOW = 8  # A code's three offset bits span this many values of the high byte.
+_CODE_MASK = 0x87
+_PATCH_MASK = 0x78
 # Room for updates: one lane in 48 may gain an escape. Trained weights have about one in 200.
 _LANES_PER_SPARE_PATCH = 48
 _SAMPLE_WEIGHTS = 1 << 20
-# Bands bound the temporary memory. The CPU's fit its cache; the GPU's hide the launches.
-_CPU_BAND_WEIGHTS = 1 << 20
-_GPU_BAND_WEIGHTS = 1 << 23
 
 
-class PatchOverflowError(ValueError):
+class PatchOverflowError(UnfitWeightError):
     """An update has more escapes than the packed weight has room for."""
-
-
-def _ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
 
 
 class Layout:
     """Where the sections of a packed buffer start, in bytes. Patches fill what is left."""
 
     def __init__(self, rows: int, columns: int) -> None:
-        self.row_tiles = _ceil_div(rows, TILE_ROWS)
-        self.column_tiles = _ceil_div(columns, TILE_COLUMNS)
-        self.tiles = self.row_tiles * self.column_tiles
+        row_tiles, column_tiles = tiling.tile_counts(rows, columns)
+        self.tiles = row_tiles * column_tiles
         self.index_start = HEADER_BYTES + self.tiles * TILE_BYTES
-        index_end = self.index_start + self.tiles * INDEX_BYTES
-        self.patch_start = _ceil_div(index_end, PATCH_BYTES) * PATCH_BYTES
+        self.index_end = self.index_start + self.tiles * INDEX_BYTES
+        self.patch_start = ceil_div(self.index_end, PATCH_BYTES) * PATCH_BYTES
 
     def nbytes(self, patch_count: int) -> int:
         lanes = self.tiles * LANES
-        capacity = min(lanes, patch_count + _ceil_div(lanes, _LANES_PER_SPARE_PATCH))
+        capacity = min(lanes, patch_count + ceil_div(lanes, _LANES_PER_SPARE_PATCH))
         return self.patch_start + capacity * PATCH_BYTES
 
     def patch_capacity(self, nbytes: int) -> int:
@@ -53,173 +46,95 @@ class Layout:
 layout_of = functools.cache(Layout)
 
 
-@dataclass(frozen=True)
-class Survey:
-    """What one pass over a weight says of its packed form, before any memory is taken."""
-
-    base: int
-    patch_count: int
-    nbytes: int
-
-
-@dataclass(frozen=True, eq=False)
-class PackedWeight:
-    """All that can change with the values lives in `data`, so a CUDA graph survives `repack`."""
-
-    data: Tensor
-    shape: tuple[int, int]
-    # If kept, what the kernel reads after an update whose escapes did not fit.
-    original: Tensor | None = None
-
-    @property
-    def nbytes(self) -> int:
-        """The size of the packed form, spare room for escapes included."""
-        return self.data.numel()
-
-    @property
-    def device(self) -> torch.device:
-        return self.data.device
+def _choose_base(sample: Tensor) -> int:
+    """The start of the window of high bytes that holds most of the sample's values."""
+    magnitudes = sample.bfloat16().view(torch.int16).flatten() & 0x7FFF
+    # Zeros escape from any useful window, so they get no vote.
+    counts = torch.bincount(magnitudes[magnitudes != 0] >> 8, minlength=128)
+    return int(counts.unfold(0, _WINDOW, 1).sum(1).argmax())
 
 
-class _Sections:
-    """Typed views of a packed buffer."""
-
-    def __init__(self, packed: PackedWeight) -> None:
-        self.layout = layout = layout_of(*packed.shape)
-        words = packed.data.view(torch.int32)
-        index_start, patch_start = layout.index_start // 4, layout.patch_start // 4
-        self.header = words[:2]  # is_current, base
-        self.tiles = words[HEADER_BYTES // 4 : index_start].view(-1, PLANES, LANES, 4)
-        self.index = words[index_start : index_start + 2 * layout.tiles].view(-1, 2)
-        self.patches = words[patch_start:].view(-1, 4)
+def _bytes_by_lane(band: Tensor, base: int) -> tuple[Tensor, Tensor]:
+    # The filler is finite and no escape; it meets only zeros or unstored rows.
+    return tiling.split_bytes(tiling.to_lanes(band.bfloat16(), base << 8))
 
 
-def _bands(shape: tuple[int, ...], device: torch.device) -> Iterator[tuple[slice, slice]]:
-    """Splits a matrix into bands of whole tile rows; yields each one's rows and tiles."""
-    layout = layout_of(*shape)
-    weights = _CPU_BAND_WEIGHTS if device.type == "cpu" else _GPU_BAND_WEIGHTS
-    step = max(1, weights // (TILE_ROWS * shape[1]))
-    for start in range(0, layout.row_tiles, step):
-        end = start + step
-        yield (
-            slice(start * TILE_ROWS, min(end * TILE_ROWS, shape[0])),
-            slice(start * layout.column_tiles, end * layout.column_tiles),
+def _escaping_lanes(high: Tensor, base: int) -> Tensor:
+    """bool [tiles, lanes]: which lanes hold a value outside the window."""
+    return ((high - base) & 0x7F).amax(-1) >= _WINDOW
+
+
+def _came_from_bf16(band: Tensor) -> bool:
+    return torch.equal(band.bfloat16().half().view(torch.int16), band.view(torch.int16))
+
+
+class PackedWeight(StoredWeight):
+    format_number = 1
+    is_lossless = True
+
+    @staticmethod
+    def least_nbytes(rows: int, columns: int) -> int:
+        return layout_of(rows, columns).nbytes(0)
+
+    @staticmethod
+    def survey(weight: Tensor) -> Survey:
+        bands = [weight[rows] for rows, _ in tiling.bands(weight.shape, weight.device)]
+        if weight.dtype == torch.float16 and not all(map(_came_from_bf16, bands)):
+            reason = "its FP16 values were not cast from BF16, so they do not pack"
+            return Survey(weight.nbytes, UnfitWeightError(reason))
+        base = _choose_base(weight[:: ceil_div(weight.numel(), _SAMPLE_WEIGHTS)])
+        count = int(sum(_escaping_lanes(_bytes_by_lane(b, base)[0], base).sum() for b in bands))
+        return Survey(layout_of(*weight.shape).nbytes(count), base=base, patch_count=count)
+
+    def refusal(self, found: Survey) -> UnfitWeightError | None:
+        capacity = layout_of(*self.shape).patch_capacity(self.nbytes)
+        if found.patch_count <= capacity:
+            return found.refusal
+        return PatchOverflowError(
+            f"it has more escapes than were reserved: {found.patch_count} patches, "
+            f"with room for {capacity}"
         )
 
-
-def require_packed(packed: object) -> None:
-    if not isinstance(packed, PackedWeight):
-        raise TypeError(f"packed must come from pack(), and is a {type(packed).__name__}.")
-
-
-def survey(weight: Tensor) -> Survey:
-    if not isinstance(weight, Tensor):
-        raise TypeError(f"A weight must be a tensor, not a {type(weight).__name__}.")
-    if weight.dtype != torch.bfloat16:
-        raise TypeError(f"Only bfloat16 weights can be packed, not {weight.dtype}.")
-    if weight.ndim != 2 or weight.numel() == 0:
-        raise ValueError(f"A weight must be a non-empty matrix, not of shape {list(weight.shape)}.")
-    weight = weight.detach()
-    base = codec.choose_base(weight[:: _ceil_div(weight.numel(), _SAMPLE_WEIGHTS)])
-    patch_count = int(
-        sum(
-            codec.escaping_lanes(codec.to_lanes(weight[rows], base), base).sum()
-            for rows, _ in _bands(weight.shape, weight.device)
+    def _sections(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The tiles, the index and the patches."""
+        layout, data = layout_of(*self.shape), self.data
+        return (
+            data[HEADER_BYTES : layout.index_start].view(torch.int32).view(-1, PLANES, LANES, 4),
+            data[layout.index_start : layout.index_end].view(torch.int32).view(-1, 2),
+            data[layout.patch_start :].view(torch.int32).view(-1, 4),
         )
-    )
-    return Survey(base, patch_count, layout_of(*weight.shape).nbytes(patch_count))
 
+    def encode(self, weight: Tensor, found: Survey) -> None:
+        planes, index, patches = self._sections()
+        shifts, base, written = torch.arange(LANES, device=self.device), found.base, 0
+        for rows, tiles in tiling.bands(self.shape, self.device):
+            high, low = _bytes_by_lane(weight[rows], base)
+            codes = (high & 0x80) | ((high - base) & (_WINDOW - 1))
+            planes[tiles] = tiling.to_planes(low, codes)
+            escaping = _escaping_lanes(high, base)
+            counts, where = escaping.sum(-1), escaping.nonzero(as_tuple=True)
+            index[tiles, 0] = (escaping.long() << shifts).sum(-1).to(torch.int32)
+            index[tiles, 1] = counts.cumsum(0) - counts + written
+            new = tiling.merge_nibbles((codes[where] + base) ^ high[where])
+            patches[written : written + len(new)] = new
+            written += len(new)
 
-def allocate(weight: Tensor, found: Survey, *, keep_original: bool) -> PackedWeight:
-    """An empty packed weight for `write`. Apart from `pack`, so that callers can pick the pool."""
-    if keep_original and weight.stride(1) != 1:
-        raise ValueError("An original that is kept must have contiguous rows.")
-    data = torch.zeros(found.nbytes, dtype=torch.uint8, device=weight.device)
-    rows, columns = weight.shape
-    return PackedWeight(data, (rows, columns), weight.detach() if keep_original else None)
-
-
-def write(packed: PackedWeight, weight: Tensor, found: Survey) -> None:
-    sections, weight = _Sections(packed), weight.detach()
-    # Should this be interrupted, the original is read and not half a copy.
-    sections.header.zero_()
-    written = 0
-    for rows, tiles in _bands(packed.shape, packed.device):
-        lanes = codec.to_lanes(weight[rows], found.base)
-        escaping = codec.escaping_lanes(lanes, found.base)
-        sections.tiles[tiles], patches = codec.encode(lanes, found.base, escaping)
-        counts = escaping.sum(-1)
-        sections.index[tiles, 0] = codec.lane_masks(escaping)
-        sections.index[tiles, 1] = counts.cumsum(0) - counts + written
-        sections.patches[written : written + len(patches)] = patches
-        written += len(patches)
-    _set_header(sections, 1, found.base)
-
-
-def _set_header(sections: _Sections, *words: int) -> None:
-    # A blocking copy: kernels read a packed weight without waiting for their predecessor.
-    sections.header.copy_(torch.tensor(words, dtype=torch.int32, device="cpu"))
+    def decode(self, tiles: slice, base: int) -> Tensor:
+        planes, index, patches = self._sections()
+        shifts = torch.arange(LANES, dtype=torch.int32, device=self.device)
+        escaping = ((index[tiles, :1] >> shifts) & 1).bool()
+        places = index[tiles, 1:] + escaping.cumsum(-1) - 1
+        low, codes = tiling.from_planes(planes[tiles], _CODE_MASK)
+        high = codes + base
+        mended = escaping.nonzero(as_tuple=True)
+        high[mended] ^= tiling.split_nibbles(patches[places[escaping]], _PATCH_MASK)
+        band = tiling.from_lanes(tiling.join_bytes(high, low), self.shape[1])
+        return band.view(torch.bfloat16).to(self.dtype)
 
 
 def pack(weight: Tensor, *, keep_original: bool = False) -> PackedWeight:
-    """Packs any BF16 matrix. With `keep_original`, the result refers to `weight` as well."""
-    found = survey(weight)
-    packed = allocate(weight, found, keep_original=keep_original)
-    write(packed, weight, found)
-    return packed
+    """Packs any BF16 matrix, or an FP16 one that was cast from BF16.
 
-
-def repack(packed: PackedWeight, weight: Tensor) -> bool:
-    """Puts new values in place, in the kept original too, and says whether their escapes fit.
-
-    If they do not, products read the original until a later update fits. With no original,
-    PatchOverflowError is raised and the old values stay whole.
+    With `keep_original`, the result refers to `weight` as well.
     """
-    require_packed(packed)
-    found, sections = survey(weight), _Sections(packed)
-    if tuple(weight.shape) != packed.shape or weight.device != packed.device:
-        raise ValueError(
-            f"The update is {list(weight.shape)} on {weight.device}, "
-            f"but the packed weight is {list(packed.shape)} on {packed.device}."
-        )
-    fits = found.patch_count <= len(sections.patches)
-    if packed.original is None:
-        if not fits:
-            raise PatchOverflowError(
-                f"The update needs {found.patch_count} patches and there is room for "
-                f"{len(sections.patches)}. Pack it anew, or pack with keep_original=True."
-            )
-    elif not packed.original.is_set_to(weight):
-        packed.original.copy_(weight.detach())
-    if fits:
-        write(packed, weight, found)
-    else:
-        _set_header(sections, 0, 0)
-    return fits
-
-
-def unpack_bands(packed: PackedWeight) -> Iterator[tuple[slice, Tensor]]:
-    """Yields the weight a band of rows at a time, decoded from what the kernel would read."""
-    sections = _Sections(packed)
-    is_current, base = sections.header.tolist()
-    for rows, tiles in _bands(packed.shape, packed.device):
-        if is_current:
-            escaping = codec.lanes_of_masks(sections.index[tiles, 0])
-            places = sections.index[tiles, 1:] + escaping.cumsum(-1) - 1
-            patches = sections.patches[places[escaping]]
-            lanes = codec.decode(sections.tiles[tiles], base, escaping, patches)
-            band = codec.from_lanes(lanes, sections.layout.column_tiles)
-            yield rows, band[: rows.stop - rows.start, : packed.shape[1]]
-        elif packed.original is not None:
-            yield rows, packed.original[rows]
-        else:
-            raise ValueError("This packed weight was not written completely.")
-
-
-def unpack(packed: PackedWeight) -> Tensor:
-    """The weight that was packed, bit for bit."""
-    require_packed(packed)
-    weight = torch.empty(packed.shape, dtype=torch.bfloat16, device=packed.device)
-    for rows, band in unpack_bands(packed):
-        weight[rows] = band
-    return weight
+    return stored.store(PackedWeight, weight, keep_original=keep_original)

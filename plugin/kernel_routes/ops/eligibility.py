@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from kernel_routes.cuda.device import Gpu, gpu
-from kernel_routes.formats.packed_codec import TILE_ROWS
+from kernel_routes.formats.tiling import TILE_ROWS
 from kernel_routes.ops import tiles
 
 _MEASURED_ARCH = 90

@@ -2,24 +2,31 @@
 
 import ctypes
 import functools
+from collections.abc import Sequence
 from ctypes import c_int, c_int64, c_uint32, c_void_p
 
+import torch
 from torch import Tensor
 
 from kernel_routes.cuda.compiler import KernelSpec
 from kernel_routes.cuda.device import gpu
 from kernel_routes.cuda.launch import load_kernel
-from kernel_routes.formats.packed import HEADER_BYTES, layout_of
-from kernel_routes.formats.packed_codec import LANES
+from kernel_routes.formats.packed import PackedWeight, layout_of
+from kernel_routes.formats.stored import HEADER_BYTES, StoredWeight
+from kernel_routes.formats.tiling import LANES, ceil_div, tile_counts
+from kernel_routes.ops.projection import Projection, plain_form
 from kernel_routes.ops.summation import SEGMENTS
 from kernel_routes.ops.tiles import TOKEN_COUNTS, Tile, choose_tile
+
+Weight = Tensor | StoredWeight
+MOST_PROJECTIONS = 3
 
 
 class Matrix(ctypes.Structure):
     _fields_ = (("data", c_void_p), ("stride", c_int64), ("rows", c_int), ("columns", c_int))
 
 
-class PackedMatrix(ctypes.Structure):
+class StoredMatrix(ctypes.Structure):
     _fields_ = (
         ("header", c_void_p),
         ("tiles", c_void_p),
@@ -31,79 +38,104 @@ class PackedMatrix(ctypes.Structure):
     )
 
 
-class Arguments(ctypes.Structure):
+class ProjectionArguments(ctypes.Structure):
     _fields_ = (
-        ("x", Matrix),
         ("plain", Matrix),
-        ("packed", PackedMatrix),
+        ("stored", StoredMatrix),
         ("bias", c_void_p),
         ("out", c_void_p),
+        ("out_is_fp32", c_int),
+        ("first_block", c_int),
     )
 
 
+class Arguments(ctypes.Structure):
+    """A kernel for fewer projections reads only the start of this."""
+
+    _fields_ = (("x", Matrix), ("projections", ProjectionArguments * MOST_PROJECTIONS))
+
+
 @functools.cache
-def kernel_spec(tile: Tile, *, packed: bool, aligned: bool) -> KernelSpec:
+def kernel_spec(
+    tile: Tile, dtype: torch.dtype, format_number: int, projections: int, *, aligned: bool
+) -> KernelSpec:
     macros = {
+        "VARIANT": tile.variant,
+        "FP16": dtype == torch.float16,
+        "FORMAT": format_number,
+        "PROJECTIONS": projections,
         "SEGMENTS": SEGMENTS,
         "ROW_TILES": tile.row_tiles,
         "TOKENS": tile.tokens,
         "STAGES": tile.stages,
-        "PACKED": packed,
         "ALIGNED": aligned,
         "BLOCKS": tile.resident_blocks,
     }
     return KernelSpec("linear", tuple(macros.items()), SEGMENTS * LANES, tile.shared_bytes)
 
 
-def _matrix(tensor: Tensor) -> Matrix:
+def matrix(tensor: Tensor) -> Matrix:
     return Matrix(tensor.data_ptr(), tensor.stride(0), *tensor.shape)
 
 
-def _is_aligned(matrix: Matrix) -> bool:
+def is_aligned(matrix: Matrix) -> bool:
     """Whether every row starts and ends on a 16-byte boundary."""
     return (matrix.data or 0) % 16 == 0 and matrix.stride % 8 == 0 and matrix.columns % 8 == 0
 
 
-def _packed_matrix(data: Tensor, rows: int, columns: int) -> PackedMatrix:
-    layout, start = layout_of(rows, columns), data.data_ptr()
-    return PackedMatrix(
-        start,
-        start + HEADER_BYTES,
-        start + layout.index_start,
-        start + layout.patch_start,
-        layout.patch_capacity(data.numel()),
-        layout.row_tiles,
-        layout.column_tiles,
-    )
+def _stored_matrix(weight: StoredWeight) -> StoredMatrix:
+    start = weight.data.data_ptr()
+    found = StoredMatrix(start, start + HEADER_BYTES, None, None, 0, *tile_counts(*weight.shape))
+    if isinstance(weight, PackedWeight):
+        layout = layout_of(*weight.shape)
+        found.index, found.patches = start + layout.index_start, start + layout.patch_start
+        found.patch_capacity = layout.patch_capacity(weight.nbytes)
+    return found
 
 
-def preload(weight: Tensor, max_tokens: int) -> None:
-    """Compiles and loads what the weight's packed form will need, ahead of graph capture."""
-    device = weight.get_device()
-    for tokens in TOKEN_COUNTS:
+def _format_number(weights: Sequence[Weight]) -> int:
+    return max(0 if isinstance(weight, Tensor) else weight.format_number for weight in weights)
+
+
+def _tile_for(device: int, tokens: int, weights: Sequence[Weight]) -> Tile:
+    rows = sum(weight.shape[0] for weight in weights)
+    return choose_tile(gpu(device), tokens, rows, weights[0].shape[1])
+
+
+def preload(weights: Sequence[Weight], max_tokens: int) -> None:
+    """Compiles and loads what one launch on these weights will need, ahead of graph capture."""
+    device, dtype = weights[0].device, weights[0].dtype
+    for tokens in TOKEN_COUNTS if device.type == "cuda" else ():
         if tokens <= max_tokens:
-            tile = choose_tile(gpu(device), tokens, *weight.shape)
-            load_kernel(kernel_spec(tile, packed=True, aligned=True), device)
+            tile = _tile_for(device.index, tokens, weights)
+            spec = kernel_spec(tile, dtype, _format_number(weights), len(weights), aligned=True)
+            load_kernel(spec, device.index)
 
 
-def launch(
-    out: Tensor,
-    x: Tensor,
-    plain: Tensor | None,
-    packed: Tensor | None,
-    bias: Tensor | None,
-    tile: Tile | None = None,
-) -> None:
-    """Fills `out`. With both forms of the weight, the kernel picks by the packed one's header."""
-    (tokens, rows), columns, device = out.shape, x.shape[1], x.get_device()
-    tile = tile or choose_tile(gpu(device), tokens, rows, columns)
-    arguments = Arguments(
-        _matrix(x),
-        Matrix(None, 0, rows, columns) if plain is None else _matrix(plain),
-        PackedMatrix() if packed is None else _packed_matrix(packed, rows, columns),
-        None if bias is None else bias.data_ptr(),
-        out.data_ptr(),
-    )
-    aligned = _is_aligned(arguments.x) and _is_aligned(arguments.plain)
-    kernel = load_kernel(kernel_spec(tile, packed=packed is not None, aligned=aligned), device)
-    kernel.launch((-(-rows // tile.rows), -(-tokens // tile.tokens)), arguments)
+def launch(x: Tensor, projections: Sequence[Projection], tile: Tile | None = None) -> None:
+    """One launch, for up to three weights that are plain or in one stored format."""
+    weights, device = [planned.weight for planned in projections], x.get_device()
+    tile = tile or _tile_for(device, len(x), weights)
+    arguments, blocks = Arguments(matrix(x)), 0
+    aligned = is_aligned(arguments.x)
+    for i, (out, weight, bias) in enumerate(projections):
+        plain = plain_form(weight)
+        arguments.projections[i] = described = ProjectionArguments(
+            Matrix(None, 0, *weight.shape) if plain is None else matrix(plain),
+            StoredMatrix() if isinstance(weight, Tensor) else _stored_matrix(weight),
+            None if bias is None else bias.data_ptr(),
+            out.data_ptr(),
+            out.dtype == torch.float32,
+            blocks,
+        )
+        aligned &= is_aligned(described.plain)
+        blocks += ceil_div(weight.shape[0], tile.rows)
+    spec = kernel_spec(tile, x.dtype, _format_number(weights), len(weights), aligned=aligned)
+    load_kernel(spec, device).launch((blocks, ceil_div(len(x), tile.tokens)), arguments)
+
+
+def launch_all(x: Tensor, projections: Sequence[Projection]) -> None:
+    formats = {type(p.weight) for p in projections if not isinstance(p.weight, Tensor)}
+    step = MOST_PROJECTIONS if len(formats) <= 1 else 1
+    for start in range(0, len(projections), step):
+        launch(x, projections[start : start + step])

@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass, replace
 
 from kernel_routes.cuda.device import Gpu
-from kernel_routes.formats.packed_codec import TILE_COLUMNS, TILE_ROWS
+from kernel_routes.formats.tiling import TILE_COLUMNS, TILE_ROWS
 from kernel_routes.ops.summation import SEGMENTS, segment_columns
 
 TOKEN_COUNTS = (8, 16, 32)
@@ -17,6 +17,7 @@ class Tile:
     row_tiles: int
     tokens: int
     stages: int
+    variant: int = 80  # Whose instructions the kernel keeps to. Unlike the rest, it changes bits.
 
     @property
     def rows(self) -> int:
@@ -29,7 +30,7 @@ class Tile:
     @property
     def resident_blocks(self) -> int:
         """How many blocks the compiler must leave registers for, on one multiprocessor."""
-        by_registers = {1: 3, 2: 2}.get(self.row_tiles, 1)
+        by_registers = {1: 3 if self.variant >= 80 else 2, 2: 2}.get(self.row_tiles, 1)
         return max(1, min(by_registers, _MOST_SHARED_BYTES // self.shared_bytes))
 
 
@@ -57,6 +58,8 @@ def _preferred(gpu: Gpu, tokens: int, rows: int) -> Tile:
 
 @functools.lru_cache(maxsize=4096)
 def choose_tile(gpu: Gpu, tokens: int, rows: int, columns: int) -> Tile:
+    if gpu.arch < 80:  # With no asynchronous copies, more stages would gain nothing.
+        return Tile(1, 8 if tokens <= 8 else 16, 1, variant=75 if gpu.arch >= 75 else 70)
     tile = _preferred(gpu, tokens, rows)
     # A ring that holds most of a segment would wait for all of it before it multiplies.
     half_a_segment = segment_columns(columns) // (2 * TILE_COLUMNS)

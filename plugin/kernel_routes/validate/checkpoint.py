@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 import huggingface_hub
 import safetensors
 from torch import Tensor
+from tqdm import tqdm
 
 from kernel_routes.errors import CheckpointError
 
@@ -28,11 +29,23 @@ class Checkpoint:
     def __len__(self) -> int:
         return sum(map(len, self.files.values()))
 
-    def __iter__(self) -> Iterator[tuple[str, Tensor]]:
-        for path, names in self.files.items():
-            with safetensors.safe_open(path, "pt") as file:
-                for name in names:
-                    yield name, file.get_tensor(name)
+    def only(self, wanted: Callable[[str], object]) -> "Checkpoint":
+        return Checkpoint(
+            {
+                path: {name: kind for name, kind in dtypes.items() if wanted(name)}
+                for path, dtypes in self.files.items()
+            }
+        )
+
+    def read(self, label: str) -> Iterator[tuple[str, Tensor]]:
+        """Yields the BF16 tensors, with a progress bar."""
+        with tqdm(total=len(self), desc=label, unit=" tensors") as progress:
+            for path, dtypes in self.files.items():
+                with safetensors.safe_open(path, "pt") as file:
+                    for name, kind in dtypes.items():
+                        if kind == "BF16":
+                            yield name, file.get_tensor(name)
+                        progress.update()
 
 
 def _read_json(path: Path) -> dict[str, Any]:
@@ -47,8 +60,13 @@ def _read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def _is_deepseek_v4(folder: Path) -> bool:
+    """It is published quantized, but its auxiliary projections are BF16."""
+    return _read_json(folder / "config.json").get("model_type") == "deepseek_v4"
+
+
 def _refuse_quantized(model: str, folder: Path) -> None:
-    config = _read_json(folder / "config.json")
+    config = {} if _is_deepseek_v4(folder) else _read_json(folder / "config.json")
     for section in (config, config.get("text_config")):
         if isinstance(section, dict) and (settings := section.get("quantization_config")):
             method = settings.get("quant_method", "unknown") if isinstance(settings, dict) else "?"
@@ -138,7 +156,7 @@ def open_checkpoint(model: str) -> Checkpoint:
     dtypes = {name: kind for names in checkpoint.files.values() for name, kind in names.items()}
     for name in listed.keys() - dtypes.keys():
         raise CheckpointError(f"{model} is incomplete: {name} is missing from {listed[name]}.")
-    for name, kind in dtypes.items():
+    for name, kind in () if _is_deepseek_v4(path) else dtypes.items():
         if name.endswith("weight") and kind not in ("BF16", "F16", "F32", "F64"):
             raise CheckpointError(f"{model} is quantized: {name} is {kind}.")
     if "BF16" not in dtypes.values():

@@ -18,7 +18,9 @@ from kernel_routes.ops import (
     unpack,
 )
 from kernel_routes.validate import timing
+from kernel_routes.validate.checkpoint import Checkpoint
 from kernel_routes.validate.results import Finding, Timing
+from kernel_routes.validate.tensors import gaussian, same_bits
 
 # Qwen3-8B: qkv, output, gate and up, down, head.
 SHAPES = ((6144, 4096), (4096, 4096), (24576, 4096), (4096, 12288), (151936, 4096))
@@ -27,20 +29,10 @@ _CHECKED_ROWS = 2048
 _LARGEST_SAMPLE = 2.0**100  # Larger weights overflow any product, and so measure no error.
 
 
-def same_bits(a: Tensor, b: Tensor) -> bool:
-    return a.dtype == b.dtype and torch.equal(a.view(torch.int16), b.view(torch.int16))
-
-
-def _gaussian(rows: int, columns: int, scale: float, device: torch.device) -> Tensor:
-    generator = torch.Generator(device).manual_seed(rows + columns)
-    values = torch.randn(rows, columns, generator=generator, device=device)
-    return values.mul_(scale).bfloat16()
-
-
 def _check_products(weights: Iterable[Tensor]) -> Iterator[Finding]:
     agree, worst, count = True, 0.0, 0
     for weight in weights:
-        x = _gaussian(16, weight.shape[1], 1, weight.device)
+        x = gaussian(16, weight.shape[1], 1, weight.device)
         ours, exact = packed_linear(x, pack(weight)), x.double() @ weight.double().T
         agree &= same_bits(ours, plain_linear(x, weight))
         error, stock_error = (float((y - exact).norm()) for y in (ours, linear(x, weight)))
@@ -63,14 +55,14 @@ def check(device: torch.device) -> Iterator[Finding]:
     patterns = torch.arange(2**16, device=device).to(torch.int16).view(torch.bfloat16).view(256, -1)
     yield Finding("all 65,536 bit patterns come back", same_bits(unpack(pack(patterns)), patterns))
 
-    weights = [_gaussian(*shape, 0.02, device) for shape in ((512, 4096), (200, 576), (77, 1001))]
+    weights = [gaussian(*shape, 0.02, device) for shape in ((512, 4096), (200, 576), (77, 1001))]
     for weight in weights:
         weight[1] = 0
         weight[::7, ::97] *= 2**-20
     yield from _check_products(weights)
 
     weight = weights[0]
-    packed, x = pack(weight, keep_original=True), _gaussian(4, weight.shape[1], 1, device)
+    packed, x = pack(weight, keep_original=True), gaussian(4, weight.shape[1], 1, device)
     weight[:, ::2] = 0
     overflowed = not repack(packed, weight)
     yield Finding(
@@ -79,14 +71,11 @@ def check(device: torch.device) -> Iterator[Finding]:
     )
 
 
-def check_checkpoint(
-    tensors: Iterable[tuple[str, Tensor]], device: torch.device
-) -> Iterator[Finding]:
-    broken, checked, skipped, weights, nbytes = [], 0, 0, 0, 0
+def check_checkpoint(checkpoint: Checkpoint, device: torch.device) -> Iterator[Finding]:
+    broken, checked, weights, nbytes = [], 0, 0, 0
     samples: dict[torch.Size, Tensor] = {}
-    for name, tensor in tensors:
-        if tensor.dtype != torch.bfloat16 or tensor.numel() == 0:
-            skipped += 1
+    for name, tensor in checkpoint.read("round trip"):
+        if tensor.numel() == 0:
             continue
         matrix = tensor.to(device).reshape(len(tensor) if tensor.ndim > 1 else 1, -1)
         packed = pack(matrix)
@@ -101,7 +90,7 @@ def check_checkpoint(
 
     if not weights:
         raise CheckpointError("The checkpoint holds no BF16 matrix, so nothing can be packed.")
-    bits = 8 * nbytes / weights
+    bits, skipped = 8 * nbytes / weights, len(checkpoint) - checked
     detail = f"{checked} tensors, {bits:.2f} bits a weight in the matrices"
     detail += f"; {skipped} others are not BF16" if skipped else ""
     detail += f"; differing: {', '.join(broken[:5])}" if broken else ""
@@ -113,14 +102,14 @@ def check_checkpoint(
 
 def _bench_shape(rows: int, columns: int, token_counts: Sequence[int]) -> Iterator[Timing]:
     device = torch.device("cuda")
-    weight = _gaussian(rows, columns, 0.02, device)
+    weight = gaussian(rows, columns, 0.02, device)
     first = pack(weight)
     copies = timing.copies_past_l2(first.nbytes)
     plain = [weight.clone() for _ in range(copies)]
     packed = [PackedWeight(first.data.clone(), first.shape, original) for original in plain]
     max_tokens = 0 if eligibility.obstacle(weight) else eligibility.max_tokens(weight)
     for tokens in token_counts:
-        x = _gaussian(tokens, columns, 1, device)
+        x = gaussian(tokens, columns, 1, device)
 
         def contenders(x: Tensor = x) -> dict[str, timing.Call]:
             return {
@@ -133,6 +122,8 @@ def _bench_shape(rows: int, columns: int, token_counts: Sequence[int]) -> Iterat
         yield Timing(f"{rows}x{columns}", tokens, tokens <= max_tokens, "cuBLAS", "packed", *times)
 
 
-def bench(shapes: Sequence[tuple[int, int]], token_counts: Sequence[int]) -> Iterator[Timing]:
+def bench(
+    route: str, shapes: Sequence[tuple[int, int]], token_counts: Sequence[int]
+) -> Iterator[Timing]:
     for rows, columns in shapes or SHAPES:
         yield from _bench_shape(rows, columns, token_counts or (1, 8, 16, 32))

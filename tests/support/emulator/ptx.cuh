@@ -21,6 +21,7 @@ inline void copy_async(void* shared, const void* global, bool exists = true) {
   if ((u64(shared) | u64(global)) % 16) std::abort();
   Copy copy{shared, {}};
   if (exists) std::memcpy(&copy.bytes, global, 16);
+  if (kVariant < 80) return void(std::memcpy(shared, &copy.bytes, 16));
   std::memset(shared, 0xff, 16);
   uncommitted[threadIdx.x].push_back(copy);
 }
@@ -46,23 +47,62 @@ inline Words load_matrices(const void* shared) {
   return out;
 }
 
-inline float widen(u32 pair, int which) { return __uint_as_float(pair >> 16 * which << 16); }
+inline float widen_fp16(u16 bits) {
+  const u32 sign = bits >> 15 << 31, rest = (bits & 0x7fff) << 13;
+  return (bits & 0x7c00) == 0x7c00 ? __uint_as_float(sign | 0x7f800000 | rest) : __uint_as_float(sign | rest) * 0x1p112f;
+}
 
-inline void mma(float (&sum)[4], const Words& a, u32 b0, u32 b1) {
+inline u16 round_to_fp16(float value) {
+  if (value != value) return 0x7fff;
+  const float size = min(std::fabs(value), 65536.0f);
+  const int exponent = max(std::ilogb(size), -14);
+  return std::signbit(value) << 15 | ((exponent + 14 << 10) + std::lrint(std::ldexp(size, 10 - exponent)));
+}
+
+inline u32 round_to_fp16_pair(float first, float second) { return round_to_fp16(first) | round_to_fp16(second) << 16; }
+
+inline u16 round_to_bf16(float value) {
+  const u32 bits = __builtin_bit_cast(u32, value);
+  return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+template <bool kFp16>
+double widen(u32 pair, int which) {
+  const u16 bits = pair >> 16 * which;
+  return kFp16 ? widen_fp16(bits) : __uint_as_float(bits << 16);
+}
+
+inline u32 multiply_bf16_pairs(u32 a, u32 b) {
+  const auto product = [&](int which) { return round_to_bf16(widen<false>(a, which) * widen<false>(b, which)); };
+  return product(0) | product(1) << 16;
+}
+
+template <bool kFp16>
+void mma_16x8x16(float (&sum)[4], const Words& a, u32 b0, u32 b1) {
   const auto all_a = emulator::across_warp(a), all_b = emulator::across_warp(Words{{b0, b1}});
   for (int i = 0; i < 4; ++i) {
     const int row = lane_id() / 4, column = 2 * (lane_id() % 4) + i % 2;
     double total = sum[i];
     for (int k = 0; k < 16; ++k)
-      total += double(widen(all_a[4 * row + k % 8 / 2][i / 2 + k / 8 * 2], k % 2)) *
-               widen(all_b[4 * column + k % 8 / 2][k / 8], k % 2);
+      total += widen<kFp16>(all_a[4 * row + k % 8 / 2][i / 2 + k / 8 * 2], k % 2) *
+               widen<kFp16>(all_b[4 * column + k % 8 / 2][k / 8], k % 2);
     sum[i] = total;
   }
 }
 
-inline u16 round_to_bf16(float value) {
-  const u32 bits = __builtin_bit_cast(u32, value);
-  return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+inline void mma_16x8x8(float (&sum)[4], u32 a0, u32 a1, u32 b) { mma_16x8x16<true>(sum, {{a0, a1}}, b, 0); }
+
+inline void mma_8x8x4(float (&sum)[8], u32 a0, u32 a1, u32 b0, u32 b1) {
+  const auto all = emulator::across_warp(Words{{a0, a1, b0, b1}});
+  const int lane = lane_id();
+  const auto holder = [&](int line) { return all[(lane & 12) + line % 4 + line / 4 * 16]; };
+  for (int i = 0; i < 8; ++i) {
+    const int row = (lane & 1) + (i & 2) + lane / 16 * 4, column = (i & 4) + (lane & 2) + (i & 1);
+    double total = sum[i];
+    for (int k = 0; k < 4; ++k)
+      total += widen<true>(holder(row)[k / 2], k % 2) * widen<true>(holder(column)[2 + k / 2], k % 2);
+    sum[i] = total;
+  }
 }
 
 }  // namespace kernel_routes::ptx

@@ -8,8 +8,8 @@ from torch import Tensor
 from kernel_routes.engines import packed_layer
 from kernel_routes.engines.hooks import Hook
 from kernel_routes.engines.linear_layers import LayerClasses, find_layers
+from kernel_routes.engines.loaded_model import LoadedModel
 from kernel_routes.engines.packed_linear import PackedLinear
-from kernel_routes.engines.session import LoadedModel
 
 Original = Callable[..., Tensor]
 
@@ -68,7 +68,7 @@ HOOKS = (
 )
 
 
-def adopt(loaded: LoadedModel) -> PackedLinear:
+def adopt(route: str, loaded: LoadedModel) -> PackedLinear:
     from sglang.srt.layers import vocab_parallel_embedding as embedding
     from sglang.srt.layers.linear import LinearBase
     from sglang.srt.layers.logits_processor import LogitsProcessor

@@ -5,7 +5,7 @@ from functools import cache
 from pathlib import Path
 
 import kernel_routes
-from kernel_routes import envs, routes
+from kernel_routes import envs
 from kernel_routes.engines import registration
 
 
@@ -23,13 +23,12 @@ def _join_compile_key() -> None:
 
     for variable in envs.REGISTRY:
         if variable.in_compile_key:
-            environment_variables[variable.name] = variable.text
+            environment_variables.setdefault(variable.name, variable.text)
     environment_variables[f"_{envs.PREFIX}_SOURCE"] = _source_digest
 
 
 def register() -> None:
     envs.validate()
-    if envs.ROUTES.get() and registration.register(
-        routes.Target("vllm", invariant_mode=envs.vllm_invariant_mode())
-    ):
+    is_asked_for = envs.ROUTES.get() or any(switch.is_set() for switch in envs.FORK_SWITCHES)
+    if is_asked_for and registration.register("vllm", envs.vllm_invariant_mode()):
         _join_compile_key()

@@ -9,8 +9,8 @@ import torch
 
 from kernel_routes import envs
 from kernel_routes.engines.hooks import Hook
+from kernel_routes.engines.loaded_model import LoadedModel
 from kernel_routes.engines.session import (
-    LoadedModel,
     Session,
     all_sessions,
     fresh_step,

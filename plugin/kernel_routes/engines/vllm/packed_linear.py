@@ -5,8 +5,8 @@ import torch
 from kernel_routes.engines import packed_layer
 from kernel_routes.engines.hooks import Hook
 from kernel_routes.engines.linear_layers import LayerClasses, find_layers
+from kernel_routes.engines.loaded_model import LoadedModel
 from kernel_routes.engines.packed_linear import PackedLinear
-from kernel_routes.engines.session import LoadedModel
 
 _LAYERS = "vllm.model_executor.layers"
 
@@ -20,7 +20,7 @@ HOOKS = tuple(
 )
 
 
-def adopt(loaded: LoadedModel) -> PackedLinear:
+def adopt(route: str, loaded: LoadedModel) -> PackedLinear:
     from vllm.config import get_current_vllm_config
     from vllm.model_executor.layers import linear
     from vllm.model_executor.layers import vocab_parallel_embedding as embedding

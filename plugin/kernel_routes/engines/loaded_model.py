@@ -1,0 +1,23 @@
+"""What an engine tells the routes once the weights are in, before it sizes the KV cache."""
+
+import logging
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+
+
+@dataclass
+class LoadedModel:
+    model: nn.Module
+    ties_embeddings: bool
+    offloads_weights: bool
+    kv_room: int  # The bytes that the KV cache would get with no route on.
+    kv_floor: int  # The bytes below which the engine would not start.
+    weights_pool: Callable[[], AbstractContextManager[Any]]  # Memory that sleep mode releases.
+    log: logging.Logger
+    # What the routes that came earlier have taken.
+    owners: dict[nn.Module, str] = field(default_factory=dict)
+    extra_bytes: int = 0

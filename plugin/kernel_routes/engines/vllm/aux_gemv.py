@@ -1,0 +1,56 @@
+"""The aux-gemv routes in vLLM."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from kernel_routes.engines import aux_gemv
+from kernel_routes.engines.aux_gemv import AuxGemv, Site
+from kernel_routes.engines.hooks import Hook
+from kernel_routes.engines.loaded_model import LoadedModel
+
+
+def _project(original: Callable[..., Any], layer: Any, hidden_states: Tensor) -> Any:
+    """As in the engine, the main projection keeps the current stream and the others overlap it."""
+    modules = [] if layer.compressor is None else [layer.compressor.fused_wkv_wgate]
+    if layer.indexer is not None:
+        modules += [layer.indexer.compressor.fused_wkv_wgate, layer.indexer.weights_proj]
+    projections = [found for m in modules if (found := aux_gemv.find(m, hidden_states))]
+    if not projections:
+        return original(layer, hidden_states)
+
+    from vllm import envs
+    from vllm.utils.multi_stream_utils import execute_in_parallel
+
+    groups = [p.launched_with for p in projections if p.launched_with[0] is p]
+    streams, (start, *done) = layer.aux_stream_list, layer.ln_events
+    main, launched = execute_in_parallel(
+        partial(layer._fused_wqa_wkv_gemm, hidden_states),
+        [partial(aux_gemv.launch, group, hidden_states) for group in groups],
+        start,
+        done[: len(groups)],
+        streams and streams[: len(groups)],
+        enable=len(hidden_states) <= envs.VLLM_MULTI_STREAM_GEMM_TOKEN_THRESHOLD,
+    )
+    outputs = [output for group in launched for output in group.values()]
+    return main, *outputs, *[None] * (3 - len(outputs))
+
+
+_ATTENTION = "vllm.models.deepseek_v4.attention:DeepseekV4Attention"
+HOOKS = (Hook(f"{_ATTENTION}._run_parallel_input_projections", _project, ("hidden_states",)),)
+
+
+def adopt(route: str, loaded: LoadedModel) -> AuxGemv:
+    from vllm.models.deepseek_v4 import compressor
+    from vllm.models.deepseek_v4.attention import DeepseekV4Attention
+
+    sites = []
+    for layer, modules in aux_gemv.sites_of(
+        loaded.model, DeepseekV4Attention, compressor.DeepseekCompressor, "fused_wkv_wgate"
+    ):
+        linear = layer.compressor.fused_wkv_wgate
+        as_on_a_gpu = isinstance(linear, compressor.DeepseekV4CompressorKVScoreLinear)
+        sites.append(Site(modules, None if as_on_a_gpu else "this platform has a path of its own"))
+    return AuxGemv(route, loaded, sites)
