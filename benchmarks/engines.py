@@ -14,6 +14,7 @@ import json
 import random
 import statistics
 import tempfile
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -98,6 +99,8 @@ def measure(stock: EngineProcess, routed: EngineProcess) -> dict[str, Any]:
     for name, route in report["routes"].items():
         run = sum(count > 0 for count in route["calls"].values())
         print(f"{name}: {run} layers ran, {len(route['declined'])} declined;", *route["notes"])
+        for reason, count in Counter(route["declined"].values()).items():
+            print(f"  {count} declined: {reason}")
     return results
 
 

@@ -16,6 +16,7 @@
 
 #include "accumulators.cuh"
 #include "dense.cuh"
+#include "segments.cuh"
 
 namespace kernel_routes {
 
@@ -126,8 +127,8 @@ class Core {
   template <class Store>
   __device__ void join(int rows, Store store) const {
     // A warp's partial sums replace its drained ring. The padding spreads them over the banks.
-    constexpr int kPitch = kRows + 4;
-    static_assert(kTokens * kPitch * sizeof(float) <= kWarpBytes);
+    constexpr int kPitch = kRows + 4, kWarpFloats = kWarpBytes / sizeof(float);
+    static_assert(kTokens * kPitch <= kWarpFloats);
     float* partial = reinterpret_cast<float*>(ring_);
 #pragma unroll
     for (int r = 0; r < kRowTiles; ++r)
@@ -143,19 +144,11 @@ class Core {
     for (int i = threadIdx.x; i < tokens_ * kRows; i += kThreads) {
       const int token = i / kRows, row = i % kRows;
       if (first_row_ + row < rows)
-        store(first_token_ + token, first_row_ + row, tree<kSegments>(partials + token * kPitch + row));
+        store(first_token_ + token, first_row_ + row, sum_tree<kSegments>(partials + token * kPitch + row, kWarpFloats));
     }
   }
 
  private:
-  template <int kLeaves>
-  __device__ static float tree(const float* first) {
-    if constexpr (kLeaves == 1)
-      return *first;
-    else
-      return tree<kLeaves / 2>(first) + tree<kLeaves / 2>(first + kLeaves / 2 * kWarpBytes / sizeof(float));
-  }
-
   // A stage holds one slot for each row tile, then the activations.
   __device__ char* slot(int stage, int index) const { return ring_ + stage * kStageBytes + index * kSlotBytes; }
 

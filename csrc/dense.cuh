@@ -1,7 +1,7 @@
 // Streams tiles of an ordinary matrix through shared memory: activations and plain weights.
 #pragma once
 
-#include "ptx.cuh"
+#include "boxes.cuh"
 
 namespace kernel_routes {
 
@@ -11,13 +11,12 @@ namespace kernel_routes {
 template <int kRows, bool kAligned>
 class DenseRows {
  public:
-  static constexpr int kRowBytes = kTileColumns * sizeof(u16);
-  static constexpr int kSlotBytes = kRows * kRowBytes;
+  static constexpr int kSlotBytes = kRows * kLineBytes;
 
   DenseRows() = default;
   __device__ DenseRows(const Matrix& matrix, int first_row, int first_tile) {
-    const int row = first_row + lane_id() / kRowChunks;
-    const int column = first_tile * kTileColumns + lane_id() % kRowChunks * kChunkValues;
+    const int row = first_row + lane_id() / kLineChunks;
+    const int column = first_tile * kTileColumns + lane_id() % kLineChunks * kChunkValues;
     next_ = matrix.data + row * matrix.stride + column;
     pass_stride_ = kPassRows * matrix.stride;
     rows_left_ = matrix.rows - row;
@@ -27,22 +26,19 @@ class DenseRows {
   __device__ void fetch(char* slot) {
 #pragma unroll
     for (int pass = 0; pass < kRows / kPassRows; ++pass) {
-      char* chunk = slot + offset(pass * kPassRows + lane_id() / kRowChunks, lane_id() % kRowChunks);
-      if (pass * kPassRows < rows_left_) copy_chunk(chunk, next_ + pass * pass_stride_);
+      char* chunk = slot + swizzled(pass * kPassRows + lane_id() / kLineChunks, lane_id() % kLineChunks);
+      if (pass * kPassRows < rows_left_) copy_chunk<kAligned>(chunk, next_ + pass * pass_stride_, columns_left_);
     }
     next_ += kTileColumns;
     columns_left_ -= kTileColumns;
   }
 
  protected:
-  static constexpr int kChunkValues = 8;
-  static constexpr int kRowChunks = kTileColumns / kChunkValues;
-
   // Four 8 x 8 matrices, side by side or, with kHeight 2, in two columns of two.
   template <int kHeight>
   __device__ static Words load_matrices(const char* slot, int first_row, int first_chunk) {
     const auto row_of = [&](int i) {
-      return slot + offset(first_row + i % (8 * kHeight), first_chunk + i / (8 * kHeight));
+      return slot + swizzled(first_row + i % (8 * kHeight), first_chunk + i / (8 * kHeight));
     };
     if constexpr (kVariant >= 75) return ptx::load_matrices(row_of(lane_id()));
     Words out;
@@ -53,22 +49,7 @@ class DenseRows {
   }
 
  private:
-  static constexpr int kPassRows = kLanes / kRowChunks;
-
-  // Swizzled, so that the eight rows of a matrix load fall in different banks.
-  __device__ static int offset(int row, int chunk) {
-    return row * kRowBytes + (chunk ^ (row % kRowChunks)) * sizeof(Words);
-  }
-
-  __device__ void copy_chunk(char* shared, const u16* global) const {
-    if constexpr (!kAligned) {
-#pragma unroll
-      for (int i = 0; i < kChunkValues; ++i)
-        reinterpret_cast<u16*>(shared)[i] = i < columns_left_ ? global[i] : 0;
-    } else {
-      ptx::copy_async(shared, global, columns_left_ > 0);
-    }
-  }
+  static constexpr int kPassRows = kLanes / kLineChunks;
 
   // All from this lane's next chunk.
   const u16* next_;

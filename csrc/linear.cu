@@ -40,11 +40,6 @@ extern "C" __global__ void __launch_bounds__(Block::kThreads, BLOCKS)
 
   block.join(p.plain.rows, [&](int token, int row, float sum) {
     if (!has_weight) sum = __uint_as_float(0x7fffffff);  // A half-written weight with no original.
-    if (p.bias) sum += Element::widen(p.bias[row]);
-    const i64 place = i64(token) * p.plain.rows + row;
-    if (p.out_is_fp32)
-      static_cast<float*>(p.out)[place] = sum;
-    else
-      static_cast<u16*>(p.out)[place] = Element::round(sum);
+    finish<Element>(sum, p.bias, row, p.out, p.out_is_fp32, i64(token) * p.plain.rows + row);
   });
 }

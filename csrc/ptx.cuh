@@ -1,4 +1,4 @@
-// Every line of inline PTX in the project.
+// The project's inline PTX, but for that in ptx_hopper.cuh.
 #pragma once
 
 #include "types.cuh"
@@ -6,7 +6,7 @@
 namespace kernel_routes::ptx {
 
 __device__ inline char* shared_memory() {
-  extern __shared__ __align__(128) char bytes[];
+  extern __shared__ __align__(1024) char bytes[];
   return bytes;
 }
 
@@ -53,11 +53,18 @@ __device__ inline void let_next_kernel_start() {
 }
 
 // Four 8 x 8 matrices; lanes 8i to 8i + 7 give the row addresses of the i-th.
+template <bool kTransposed = false>
 __device__ inline Words load_matrices(const void* shared) {
   Words out;
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3])
-               : "r"(shared_address(shared)) : "memory");
+#define KERNEL_ROUTES_LDMATRIX(modifier)                                                       \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" modifier ".shared.b16 {%0, %1, %2, %3}, [%4];"  \
+               : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3])                        \
+               : "r"(shared_address(shared)) : "memory")
+  if constexpr (kTransposed)
+    KERNEL_ROUTES_LDMATRIX(".trans");
+  else
+    KERNEL_ROUTES_LDMATRIX("");
+#undef KERNEL_ROUTES_LDMATRIX
   return out;
 }
 
@@ -100,6 +107,12 @@ __device__ inline u32 multiply_bf16_pairs(u32 a, u32 b) {
 __device__ inline u16 round_to_bf16(float value) {
   u16 out;
   asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(out) : "f"(value));
+  return out;
+}
+
+__device__ inline u32 round_to_bf16_pair(float first, float second) {
+  u32 out;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(out) : "f"(second), "f"(first));
   return out;
 }
 

@@ -1,4 +1,4 @@
-"""Seeded Qwen checkpoints with Gaussian weights, which pack as trained ones do."""
+"""Seeded Qwen and Llama checkpoints with Gaussian weights, which pack as trained ones do."""
 
 import json
 from collections.abc import Callable
@@ -32,6 +32,12 @@ TINY = {
     "head_dim": 64,
     "vocab_size": 1024,
 }
+TINY_LLAMA = TINY | {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "num_hidden_layers": 2,
+    "attention_bias": True,
+}
 
 
 def _shapes(size: dict[str, Any]) -> dict[str, tuple[int, ...]]:
@@ -45,9 +51,9 @@ def _shapes(size: dict[str, Any]) -> dict[str, tuple[int, ...]]:
         "mlp.down_proj.weight": (hidden, inner),
         **{f"{name}_layernorm.weight": (hidden,) for name in ("input", "post_attention")},
     }
-    if size["model_type"] == "qwen2":
-        layer |= {f"self_attn.{name}_proj.bias": attention[name][:1] for name in "qkv"}
-    else:
+    biased = {"qwen2": "qkv", "llama": "qkvo"}.get(size["model_type"], "")
+    layer |= {f"self_attn.{name}_proj.bias": attention[name][:1] for name in biased}
+    if size["model_type"] == "qwen3":
         layer |= {f"self_attn.{name}_norm.weight": (head,) for name in "qk"}
     return {
         "model.embed_tokens.weight": (size["vocab_size"], hidden),

@@ -2,13 +2,14 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kernel_routes import envs
 from kernel_routes.errors import ConfigError, RouteError
 
 ENGINES = ("vllm", "sglang")
 _AUX_GEMV = "aux-gemv"
+DETERMINISTIC = "deterministic-linear"
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,14 @@ ROUTES = (
         min_arch=80,
         batch_invariant=False,  # Large batches take the engine's own kernel.
         measured_ahead=(("vllm", "sm_90"), ("sglang", "sm_90")),
+    ),
+    Route(
+        DETERMINISTIC,
+        slots=("linear", "all-reduce"),
+        contract="same output bits for any batch, row position and TP size",
+        min_arch=80,
+        batch_invariant=True,
+        may_be_in_auto=False,
     ),
 )
 
@@ -178,6 +187,8 @@ def select(
         own_path = Route(f"the engine's own {_AUX_GEMV} path", (_AUX_GEMV,), "", 0, False)
         engines_own[own_path] = switches
     _refuse_conflicts(named | engines_own, excluded)
+    if any(route.name == DETERMINISTIC for route in named):
+        target = replace(target, invariant_mode=DETERMINISTIC)
     for route, source in named.items():
         if reason := obstacle(route, target):
             raise RouteError(f"{route.name}, set by {source}, cannot run: {reason}.")

@@ -8,15 +8,16 @@ import pytest
 
 import kernel_routes
 
-WORKLOAD = Path(__file__).parents[1] / "support" / "sanitizer_workload.py"
+TESTS = Path(__file__).parents[1]
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])
-def test_compute_sanitizer_finds_nothing(tool):
+@pytest.mark.parametrize("workload", ["sanitizer_workload", "sanitizer_gemm_workload"])
+def test_compute_sanitizer_finds_nothing(tool, workload):
     if not shutil.which("compute-sanitizer"):
         pytest.skip("needs compute-sanitizer")
-    paths = [Path(kernel_routes.__file__).parents[1], WORKLOAD.parents[1]]
+    paths = [Path(kernel_routes.__file__).parents[1], TESTS]
     environment = {
         **os.environ,
         "PYTHONPATH": os.pathsep.join(map(str, paths)),
@@ -24,7 +25,9 @@ def test_compute_sanitizer_finds_nothing(tool):
     }
     command = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1"]
     # cuda-bindings probes for entry points that a driver may lack. The plugin checks its own calls.
-    command += ["--report-api-errors=no", "--kernel-name=kns=linear", sys.executable, WORKLOAD]
+    command += ["--report-api-errors=no"]
+    command += [f"--kernel-name=kns={name}" for name in ("linear", "gemm", "join", "gated_silu")]
+    command += [sys.executable, "-m", f"support.{workload}"]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-4000:] + result.stderr[-4000:]
     assert "workload finished" in result.stdout

@@ -1,14 +1,11 @@
 """The CUDA kernel's tiles, variants and paths: on the GPU, and through the emulator on the CPU."""
 
-import shutil
-
 import pytest
 import torch
 
 from kernel_routes.ops import linear_cuda, pack, pack_fp13, repack, unpack
 from kernel_routes.ops.projection import plan
 from kernel_routes.ops.tiles import Tile
-from support import emulator
 from support.tensors import (
     assert_same_bits,
     exact_linear,
@@ -18,20 +15,13 @@ from support.tensors import (
     weight_with_escapes,
 )
 
+pytestmark = pytest.mark.usefixtures("emulate_on_the_cpu")
 TILES = [Tile(1, 8, 4), Tile(2, 16, 2), Tile(3, 32, 2)]
 VARIANTS = {80: Tile(1, 16, 2), 75: Tile(1, 16, 1, 75), 70: Tile(1, 16, 1, 70)}
 EVERY_VARIANT = pytest.mark.parametrize(
     "tile", VARIANTS.values(), ids=map("sm_{}".format, VARIANTS)
 )
 BOTH_DTYPES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-
-
-@pytest.fixture(autouse=True)
-def emulate_on_the_cpu(device, monkeypatch):
-    if device == "cpu":
-        if not shutil.which("g++"):
-            pytest.skip("the emulator needs g++")
-        monkeypatch.setattr(linear_cuda, "load_kernel", emulator.load_kernel)
 
 
 def launch(x, plans, tile):

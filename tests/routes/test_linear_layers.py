@@ -28,10 +28,13 @@ def module(kind=nn.Linear, **attributes):
     return made
 
 
-def obstacles(ties=False, fp32_logits=False, **children):
+def layers(ties=False, fp32_logits=False, **children):
     loaded = SimpleNamespace(model=module(nn.Module, **children), ties_embeddings=ties, owners={})
-    found = find_layers(loaded, CLASSES, fp32_logits=fp32_logits)
-    return {layer.name: layer.obstacle for layer in found}
+    return list(find_layers(loaded, CLASSES, fp32_logits=fp32_logits))
+
+
+def obstacles(**options):
+    return {layer.name: layer.obstacle for layer in layers(**options)}
 
 
 @pytest.mark.parametrize(
@@ -41,13 +44,18 @@ def obstacles(ties=False, fp32_logits=False, **children):
         ({"kv_b_proj": module()}, "without calling the layer"),
         ({"proj": module(_use_min_latency_gemm=True)}, "without calling the layer"),
         ({"gate_up_proj": module(), "dual_gemm": SimpleNamespace(mode=0)}, "without calling"),
-        ({"visual": module(nn.Module, proj=module())}, "encoder"),
-        ({"lm_head": module(Head), "fp32_logits": True}, "FP32 logits"),
     ],
 )
 def test_a_layer_that_decode_would_not_reach_is_declined(children, reason):
     (obstacle,) = obstacles(**children).values()
     assert reason in obstacle
+
+
+def test_encoders_and_fp32_heads_are_marked():
+    visual = module(nn.Module, proj=module())
+    found = layers(fp32_logits=True, visual=visual, proj=module(), lm_head=module(Head))
+    marks = [(layer.is_in_encoder, layer.gives_fp32) for layer in found]
+    assert marks == [(True, False), (False, False), (False, True)]
 
 
 def test_an_embedding_is_served_only_where_it_is_the_head():

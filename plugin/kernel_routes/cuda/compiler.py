@@ -22,6 +22,7 @@ class KernelSpec:
     macros: tuple[tuple[str, int], ...]
     threads: int
     shared_bytes: int
+    arch_specific: bool = False  # It uses instructions that later architectures lack.
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ def require_support(arch: int) -> None:
 def _options(spec: KernelSpec, arch: int) -> list[str]:
     macros = (*spec.macros, ("SHARED_BYTES", spec.shared_bytes))
     return [
-        f"--gpu-architecture=sm_{arch}",
+        f"--gpu-architecture=sm_{arch}{'a' if spec.arch_specific else ''}",
         "--std=c++17",
         "--fmad=false",  # A fused multiply-add would round differently from the stated order.
         "--ptxas-options=-v",

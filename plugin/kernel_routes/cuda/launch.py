@@ -16,6 +16,23 @@ from kernel_routes.cuda.device import gpu
 _FIRST_ARCH_WITH_DEPENDENT_LAUNCH = 90
 
 
+@functools.cache
+def _primary_context(device_index: int) -> Any:
+    driver = bindings.load("driver")
+    return checked(driver.cuDevicePrimaryCtxRetain(checked(driver.cuDeviceGet(device_index))))
+
+
+@contextlib.contextmanager
+def in_context(device_index: int) -> Iterator[None]:
+    """The calling thread may be on another device, or on none yet."""
+    driver = bindings.load("driver")
+    checked(driver.cuCtxPushCurrent(_primary_context(device_index)))
+    try:
+        yield
+    finally:
+        driver.cuCtxPopCurrent()
+
+
 class Kernel:
     """A kernel that takes one struct, and waits for its predecessor itself (see ptx.cuh)."""
 
@@ -24,9 +41,7 @@ class Kernel:
         self._device_index = device_index
         self._driver = driver = bindings.load("driver")
         cubin = cached_cubin(spec, gpu(device_index).arch)
-        device = checked(driver.cuDeviceGet(device_index))
-        self._context = checked(driver.cuDevicePrimaryCtxRetain(device))
-        with self._in_context():
+        with in_context(device_index):
             module = checked(driver.cuModuleLoadData(cubin))
             self._function = checked(driver.cuModuleGetFunction(module, spec.name.encode()))
             limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
@@ -38,21 +53,12 @@ class Kernel:
         stream = torch._C._cuda_getCurrentRawStream(self._device_index)
         configuration = self._configuration(grid, stream)
         pointers = ctypes.c_void_p(ctypes.addressof(arguments))
-        with self._in_context():
+        with in_context(self._device_index):
             checked(
                 self._driver.cuLaunchKernelEx(
                     configuration, self._function, ctypes.addressof(pointers), 0
                 )
             )
-
-    @contextlib.contextmanager
-    def _in_context(self) -> Iterator[None]:
-        # The calling thread may be on another device, or on none yet.
-        checked(self._driver.cuCtxPushCurrent(self._context))
-        try:
-            yield
-        finally:
-            self._driver.cuCtxPopCurrent()
 
     def _build_configuration(self, grid: tuple[int, int], stream: int) -> Any:
         driver = self._driver

@@ -1,12 +1,15 @@
 """Finds the layers that a linear route may own, the same way in both engines."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from kernel_routes.engines.loaded_model import LoadedModel
+
+# try_linear(layer, x, bias) is the layer's output, or None if that call is the engine's.
+TryLinear = Callable[[Any, Tensor, Tensor | None], Tensor | None]
 
 # These carry a linear method, but decode multiplies their `.weight` itself.
 _READ_DIRECTLY = frozenset(
@@ -41,6 +44,27 @@ class LinearLayer:
     name: str
     module: Any
     obstacle: str | None  # Why the route's hooks would not be reached, or must not be.
+    gives_fp32: bool = False  # A head, where the engine is asked for FP32 logits.
+
+    @property
+    def is_in_encoder(self) -> bool:
+        return bool(_ENCODERS.intersection(self.name.split(".")))
+
+
+def apply_through(try_linear: TryLinear) -> Callable[..., Tensor]:
+    """A wrapper for the `apply` of both engines' unquantized methods."""
+
+    def apply(
+        original: Callable[..., Tensor],
+        method: Any,
+        layer: Any,
+        x: Tensor,
+        bias: Tensor | None = None,
+    ) -> Tensor:
+        out = try_linear(layer, x, bias)
+        return original(method, layer, x, bias) if out is None else out
+
+    return apply
 
 
 def _heads(loaded: LoadedModel, classes: LayerClasses) -> set[nn.Module]:
@@ -72,8 +96,6 @@ def _obstacle(name: str, module: Any, model: nn.Module, classes: LayerClasses) -
         return f"it has a method of its own, {method.__name__}"
     if _is_bypassed(name, module, model):
         return "decode reads its weight without calling the layer"
-    if _ENCODERS.intersection(name.split(".")):
-        return "an encoder runs no decode batches"
     if not isinstance(module._parameters.get("weight"), nn.Parameter):
         return "it holds no weight of its own"
     return None
@@ -86,7 +108,6 @@ def find_layers(
     for name, module in loaded.model.named_modules():
         if owner := loaded.owners.get(module):
             yield LinearLayer(name, module, f"{owner} serves it")
-        elif module in heads and fp32_logits:
-            yield LinearLayer(name, module, "the engine is asked for FP32 logits")
         elif module in heads or isinstance(module, classes.linear):
-            yield LinearLayer(name, module, _obstacle(name, module, loaded.model, classes))
+            obstacle = _obstacle(name, module, loaded.model, classes)
+            yield LinearLayer(name, module, obstacle, gives_fp32=module in heads and fp32_logits)

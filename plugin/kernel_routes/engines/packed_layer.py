@@ -1,7 +1,6 @@
 """One layer under packed-linear, and the op through which an engine's graph reaches it."""
 
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -77,11 +76,3 @@ def try_linear(module: Any, x: Tensor, bias: Tensor | None) -> Tensor | None:
         return out
     layer = _find(module.weight)
     return None if layer is None else layer.try_packed(x, bias)
-
-
-def apply(
-    original: Callable[..., Tensor], method: Any, layer: Any, x: Tensor, bias: Tensor | None = None
-) -> Tensor:
-    """A wrapper for the `apply` of both engines' unquantized methods."""
-    out = try_linear(layer, x, bias)
-    return original(method, layer, x, bias) if out is None else out

@@ -11,6 +11,14 @@ from kernel_routes.errors import RouteError
 from kernel_routes.ops import PackedWeight, eligibility, linear_cuda
 
 
+def _obstacle(layer: LinearLayer) -> str | None:
+    if layer.is_in_encoder:
+        return "an encoder runs no decode batches"
+    if layer.gives_fp32:
+        return "the engine is asked for FP32 logits"
+    return layer.obstacle or eligibility.obstacle(layer.module.weight)
+
+
 class PackedLinear:
     def __init__(self, loaded: LoadedModel, layers: Iterable[LinearLayer]) -> None:
         if loaded.offloads_weights:
@@ -26,7 +34,7 @@ class PackedLinear:
         """Decides by configuration alone: this shapes the graph that an engine caches."""
         owners: dict[int, PackedLayer] = {}
         for layer in layers:
-            reason = layer.obstacle or eligibility.obstacle(layer.module.weight)
+            reason = _obstacle(layer)
             if reason is None:
                 weight = layer.module.weight
                 if weight.is_inference():

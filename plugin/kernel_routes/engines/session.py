@@ -28,7 +28,8 @@ _sessions: "weakref.WeakSet[Session]" = weakref.WeakSet()
 class RunningRoute(Protocol):
     """What `adopt(route_name, loaded_model)` of a route's hook module returns."""
 
-    copies: WeightCopies[Any]
+    @property
+    def copies(self) -> WeightCopies[Any] | None: ...
 
     def report(self) -> RouteReport: ...
 
@@ -55,6 +56,9 @@ class Session:
                 # `auto` must not import the code of models that are not being served.
                 for hook in self._hooks_of(route) if route.name in self._selection.named else ():
                     hooks.install(hook)
+                module = registration.hook_module(engine, route.module)
+                if check_settings := getattr(module, "check_settings", None):
+                    check_settings(worker)
 
     def _hooks_of(self, route: routes.Route) -> tuple[hooks.Hook, ...]:
         return tuple(registration.hook_module(self._engine, route.module).HOOKS)
@@ -95,16 +99,19 @@ class Session:
         if not found.calls:
             self.log.warning("%s found no layer to serve in this model.", route.name)
 
+    def _all_copies(self) -> list[WeightCopies[Any]]:
+        return [running.copies for running in self._running.values() if running.copies]
+
     def copies(self) -> list[torch.Tensor]:
-        return [copy for running in self._running.values() for copy in running.copies.buffers()]
+        return [copy for copies in self._all_copies() for copy in copies.buffers()]
 
     def invalidate(self) -> None:
-        for running in self._running.values():
-            running.copies.invalidate()
+        for copies in self._all_copies():
+            copies.invalidate()
 
     def before_step(self) -> None:
-        for running in self._running.values():
-            running.copies.refresh()
+        for copies in self._all_copies():
+            copies.refresh()
         if self._steps_to_watch:
             self._steps_to_watch -= 1
             self._log_report()

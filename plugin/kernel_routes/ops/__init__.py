@@ -4,14 +4,24 @@ from kernel_routes.formats.fp13 import Fp13Weight, pack_fp13
 from kernel_routes.formats.packed import PackedWeight, PatchOverflowError, pack
 from kernel_routes.formats.stored import UnfitWeightError, repack, unpack
 from kernel_routes.ops.aux_gemv import aux_gemv
+from kernel_routes.ops.collectives import deterministic_all_reduce, deterministic_reduce_scatter
+from kernel_routes.ops.deterministic_ffn import DeterministicFFN, deterministic_ffn
+from kernel_routes.ops.deterministic_linear import deterministic_linear
+from kernel_routes.ops.join import join_partials
 from kernel_routes.ops.linear import packed_linear, plain_linear
 
 __all__ = [
+    "DeterministicFFN",
     "Fp13Weight",
     "PackedWeight",
     "PatchOverflowError",
     "UnfitWeightError",
     "aux_gemv",
+    "deterministic_all_reduce",
+    "deterministic_ffn",
+    "deterministic_linear",
+    "deterministic_reduce_scatter",
+    "join_partials",
     "pack",
     "pack_fp13",
     "packed_linear",

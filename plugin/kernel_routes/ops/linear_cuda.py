@@ -64,14 +64,14 @@ def kernel_spec(
         "FP16": dtype == torch.float16,
         "FORMAT": format_number,
         "PROJECTIONS": projections,
-        "SEGMENTS": SEGMENTS,
+        "SEGMENTS": tile.segments,
         "ROW_TILES": tile.row_tiles,
         "TOKENS": tile.tokens,
         "STAGES": tile.stages,
         "ALIGNED": aligned,
         "BLOCKS": tile.resident_blocks,
     }
-    return KernelSpec("linear", tuple(macros.items()), SEGMENTS * LANES, tile.shared_bytes)
+    return KernelSpec("linear", tuple(macros.items()), tile.segments * LANES, tile.shared_bytes)
 
 
 def matrix(tensor: Tensor) -> Matrix:
@@ -97,17 +97,17 @@ def _format_number(weights: Sequence[Weight]) -> int:
     return max(0 if isinstance(weight, Tensor) else weight.format_number for weight in weights)
 
 
-def _tile_for(device: int, tokens: int, weights: Sequence[Weight]) -> Tile:
+def tile_for(device: int, tokens: int, weights: Sequence[Weight], segments: int = SEGMENTS) -> Tile:
     rows = sum(weight.shape[0] for weight in weights)
-    return choose_tile(gpu(device), tokens, rows, weights[0].shape[1])
+    return choose_tile(gpu(device), tokens, rows, weights[0].shape[1], segments)
 
 
-def preload(weights: Sequence[Weight], max_tokens: int) -> None:
+def preload(weights: Sequence[Weight], max_tokens: int, segments: int = SEGMENTS) -> None:
     """Compiles and loads what one launch on these weights will need, ahead of graph capture."""
     device, dtype = weights[0].device, weights[0].dtype
     for tokens in TOKEN_COUNTS if device.type == "cuda" else ():
         if tokens <= max_tokens:
-            tile = _tile_for(device.index, tokens, weights)
+            tile = tile_for(device.index, tokens, weights, segments)
             spec = kernel_spec(tile, dtype, _format_number(weights), len(weights), aligned=True)
             load_kernel(spec, device.index)
 
@@ -115,7 +115,7 @@ def preload(weights: Sequence[Weight], max_tokens: int) -> None:
 def launch(x: Tensor, projections: Sequence[Projection], tile: Tile | None = None) -> None:
     """One launch, for up to three weights that are plain or in one stored format."""
     weights, device = [planned.weight for planned in projections], x.get_device()
-    tile = tile or _tile_for(device, len(x), weights)
+    tile = tile or tile_for(device, len(x), weights)
     arguments, blocks = Arguments(matrix(x)), 0
     aligned = is_aligned(arguments.x)
     for i, (out, weight, bias) in enumerate(projections):

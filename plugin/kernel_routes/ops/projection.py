@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kernel_routes.formats import tiling
 from kernel_routes.formats.stored import DTYPES, StoredWeight, unpack_bands
-from kernel_routes.ops.summation import cpu_product
+from kernel_routes.ops.summation import SEGMENTS, cpu_product
 
 
 class Projection(NamedTuple):
@@ -41,7 +41,12 @@ def require_dtype_of(weight: StoredWeight, x: Tensor) -> None:
 
 
 def plan(
-    x: Tensor, weight: Tensor | StoredWeight, bias: Tensor | None = None, *, fp32: bool = False
+    x: Tensor,
+    weight: Tensor | StoredWeight,
+    bias: Tensor | None = None,
+    *,
+    fp32: bool = False,
+    any_strides: bool = False,
 ) -> Projection:
     """Makes the output, and checks the operands: the kernel takes bare pointers."""
     if x.dtype not in DTYPES:
@@ -56,7 +61,7 @@ def plan(
         raise ValueError(f"weight is on {weight.device}, but x is on {x.device}.")
     if (plain := plain_form(weight)) is not None:
         _check_operand("weight", plain, (rows, columns), x)
-        if plain.stride(1) != 1 and columns > 1:
+        if plain.stride(1) != 1 and columns > 1 and not any_strides:
             raise ValueError("weight must have contiguous rows.")
     out = x.new_empty((*x.shape[:-1], rows), dtype=torch.float32 if fp32 else x.dtype)
     return Projection(out, weight, None if bias is None else bias.contiguous())
@@ -72,8 +77,8 @@ def _bands(weight: Tensor | StoredWeight) -> Iterator[tuple[slice, Tensor]]:
     return ((rows, weight[rows]) for rows, _ in tiling.bands(weight.shape, weight.device))
 
 
-def fill_on_cpu(x: Tensor, projection: Projection) -> None:
+def fill_on_cpu(x: Tensor, projection: Projection, segments: int = SEGMENTS) -> None:
     out, weight, bias = projection
     for rows, band in _bands(weight):
-        sums = cpu_product(x, band)
+        sums = cpu_product(x, band, segments)
         out.view(len(x), -1)[:, rows] = sums if bias is None else sums + bias[rows]

@@ -5,11 +5,28 @@ from torch import Tensor
 
 SEGMENTS = 8
 STEP_COLUMNS = 16
+SHARD_COUNTS = (1, 2, 4, 8)
 
 
-def segment_columns(columns: int) -> int:
-    """K is cut into SEGMENTS runs of this length, the last ones padded with zeros."""
-    return -(-columns // (SEGMENTS * STEP_COLUMNS)) * STEP_COLUMNS
+def segment_columns(columns: int, segments: int = SEGMENTS) -> int:
+    """K is cut into runs of this length, the last ones padded with zeros."""
+    return -(-columns // (segments * STEP_COLUMNS)) * STEP_COLUMNS
+
+
+def check_shards(shards: int) -> None:
+    if shards not in SHARD_COUNTS:
+        raise ValueError(f"A sum can be split over 1, 2, 4 or 8 shards, not {shards}.")
+
+
+def segments_of_shard(columns: int, shards: int) -> int:
+    """How many segments one of `shards` equal parts of K holds. It must be a whole subtree."""
+    check_shards(shards)
+    if shards > 1 and columns * shards % (SEGMENTS * STEP_COLUMNS):
+        raise ValueError(
+            f"A sum over {columns * shards} columns cannot be split: "
+            f"the width must be a multiple of {SEGMENTS * STEP_COLUMNS}."
+        )
+    return SEGMENTS // shards
 
 
 def join(partials: Tensor) -> Tensor:
@@ -19,18 +36,18 @@ def join(partials: Tensor) -> Tensor:
     return partials[0]
 
 
-def _by_position(matrix: Tensor) -> Tensor:
+def _by_position(matrix: Tensor, segments: int) -> Tensor:
     """[rows, K] -> FP32 [position in segment, segment, rows]"""
     rows, columns = matrix.shape
-    padded = torch.nn.functional.pad(matrix, (0, SEGMENTS * segment_columns(columns) - columns))
-    return padded.t().contiguous().view(SEGMENTS, -1, rows).transpose(0, 1).float()
+    padding = segments * segment_columns(columns, segments) - columns
+    padded = torch.nn.functional.pad(matrix, (0, padding))
+    return padded.t().contiguous().view(segments, -1, rows).transpose(0, 1).float()
 
 
-def cpu_product(x: Tensor, weight: Tensor) -> Tensor:
+def cpu_product(x: Tensor, weight: Tensor, segments: int = SEGMENTS) -> Tensor:
     """FP32 x @ weight.T. BLAS picks its order by shape and thread count, so it will not do."""
-    partials = x.new_zeros((SEGMENTS, len(x), len(weight)), dtype=torch.float32)
-    for inputs, weights in zip(
-        _by_position(x).unsqueeze(3), _by_position(weight).unsqueeze(2), strict=True
-    ):
-        partials += inputs * weights
+    partials = x.new_zeros((segments, len(x), len(weight)), dtype=torch.float32)
+    inputs, weights = _by_position(x, segments), _by_position(weight, segments)
+    for left, right in zip(inputs.unsqueeze(3), weights.unsqueeze(2), strict=True):
+        partials += left * right
     return join(partials)

@@ -17,7 +17,9 @@ class Tile:
     row_tiles: int
     tokens: int
     stages: int
-    variant: int = 80  # Whose instructions the kernel keeps to. Unlike the rest, it changes bits.
+    # Unlike the rest, these two are part of the order of summation.
+    variant: int = 80  # Whose instructions the kernel keeps to.
+    segments: int = SEGMENTS  # Fewer for a shard of K. Each has a warp.
 
     @property
     def rows(self) -> int:
@@ -25,7 +27,7 @@ class Tile:
 
     @property
     def shared_bytes(self) -> int:
-        return SEGMENTS * self.stages * (self.rows + self.tokens) * TILE_COLUMNS * 2
+        return self.segments * self.stages * (self.rows + self.tokens) * TILE_COLUMNS * 2
 
     @property
     def resident_blocks(self) -> int:
@@ -57,13 +59,13 @@ def _preferred(gpu: Gpu, tokens: int, rows: int) -> Tile:
 
 
 @functools.lru_cache(maxsize=4096)
-def choose_tile(gpu: Gpu, tokens: int, rows: int, columns: int) -> Tile:
+def choose_tile(gpu: Gpu, tokens: int, rows: int, columns: int, segments: int = SEGMENTS) -> Tile:
     if gpu.arch < 80:  # With no asynchronous copies, more stages would gain nothing.
-        return Tile(1, 8 if tokens <= 8 else 16, 1, variant=75 if gpu.arch >= 75 else 70)
+        return Tile(1, 8 if tokens <= 8 else 16, 1, 75 if gpu.arch >= 75 else 70, segments)
     tile = _preferred(gpu, tokens, rows)
     # A ring that holds most of a segment would wait for all of it before it multiplies.
-    half_a_segment = segment_columns(columns) // (2 * TILE_COLUMNS)
-    tile = replace(tile, stages=min(tile.stages, max(2, half_a_segment)))
+    half_a_segment = segment_columns(columns, segments) // (2 * TILE_COLUMNS)
+    tile = replace(tile, stages=min(tile.stages, max(2, half_a_segment)), segments=segments)
     while tile.shared_bytes > gpu.shared_bytes:
         if tile.stages > 2 or tile.row_tiles == 1:
             tile = replace(tile, stages=tile.stages - 1)

@@ -1,7 +1,6 @@
 """The contract and the benchmark of packed-linear."""
 
-import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -20,35 +19,19 @@ from kernel_routes.ops import (
 from kernel_routes.validate import timing
 from kernel_routes.validate.checkpoint import Checkpoint
 from kernel_routes.validate.results import Finding, Timing
-from kernel_routes.validate.tensors import gaussian, same_bits
+from kernel_routes.validate.tensors import check_accuracy, gaussian, same_bits, samples_of
 
 # Qwen3-8B: qkv, output, gate and up, down, head.
 SHAPES = ((6144, 4096), (4096, 4096), (24576, 4096), (4096, 12288), (151936, 4096))
-_MAX_ERROR_RATIO = 1.1
-_CHECKED_ROWS = 2048
-_LARGEST_SAMPLE = 2.0**100  # Larger weights overflow any product, and so measure no error.
 
 
-def _check_products(weights: Iterable[Tensor]) -> Iterator[Finding]:
-    agree, worst, count = True, 0.0, 0
+def _check_products(weights: Sequence[Tensor]) -> Iterator[Finding]:
+    agree = True
     for weight in weights:
         x = gaussian(16, weight.shape[1], 1, weight.device)
-        ours, exact = packed_linear(x, pack(weight)), x.double() @ weight.double().T
-        agree &= same_bits(ours, plain_linear(x, weight))
-        error, stock_error = (float((y - exact).norm()) for y in (ours, linear(x, weight)))
-        if error != stock_error:
-            ratio = error / stock_error if stock_error else math.inf
-            worst = math.inf if math.isnan(ratio) else max(worst, ratio)
-        else:
-            worst = max(worst, 1)
-        count += 1
-    yield Finding("packed and plain weights give the same bits", agree, f"{count} shapes")
-    yield Finding(
-        f"error against float64 is within {_MAX_ERROR_RATIO}x torch's",
-        worst <= _MAX_ERROR_RATIO,
-        f"at worst {worst:.3f}x",
-        {"error_ratio": worst},
-    )
+        agree &= same_bits(packed_linear(x, pack(weight)), plain_linear(x, weight))
+    yield Finding("packed and plain weights give the same bits", agree, f"{len(weights)} shapes")
+    yield check_accuracy(lambda x, weight: packed_linear(x, pack(weight)), weights)
 
 
 def check(device: torch.device) -> Iterator[Finding]:
@@ -73,7 +56,6 @@ def check(device: torch.device) -> Iterator[Finding]:
 
 def check_checkpoint(checkpoint: Checkpoint, device: torch.device) -> Iterator[Finding]:
     broken, checked, weights, nbytes = [], 0, 0, 0
-    samples: dict[torch.Size, Tensor] = {}
     for name, tensor in checkpoint.read("round trip"):
         if tensor.numel() == 0:
             continue
@@ -85,8 +67,6 @@ def check_checkpoint(checkpoint: Checkpoint, device: torch.device) -> Iterator[F
         if tensor.ndim == 2:
             weights += matrix.numel()
             nbytes += min(packed.nbytes, matrix.nbytes)  # One that would grow is not packed.
-            if matrix.shape not in samples and matrix.abs().max() < _LARGEST_SAMPLE:
-                samples[matrix.shape] = matrix[:_CHECKED_ROWS].clone()
 
     if not weights:
         raise CheckpointError("The checkpoint holds no BF16 matrix, so nothing can be packed.")
@@ -96,8 +76,8 @@ def check_checkpoint(checkpoint: Checkpoint, device: torch.device) -> Iterator[F
     detail += f"; differing: {', '.join(broken[:5])}" if broken else ""
     figures = {"tensors": checked, "skipped": skipped, "bits_per_weight": bits}
     yield Finding("the checkpoint's tensors come back", not broken, detail, figures)
-    if samples:
-        yield from _check_products(samples.values())
+    if samples := samples_of(checkpoint, device, rows=2048):
+        yield from _check_products(samples)
 
 
 def _bench_shape(rows: int, columns: int, token_counts: Sequence[int]) -> Iterator[Timing]:

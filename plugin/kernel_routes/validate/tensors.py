@@ -1,7 +1,17 @@
 """Inputs and comparisons that the routes' checks share."""
 
+import math
+from collections.abc import Callable, Iterable
+
 import torch
 from torch import Tensor
+from torch.nn.functional import linear
+
+from kernel_routes.validate.checkpoint import Checkpoint
+from kernel_routes.validate.results import Finding
+
+_MAX_ERROR_RATIO = 1.1
+_LARGEST_SAMPLE = 2.0**100  # Larger weights overflow any product, and so measure no error.
 
 
 def same_bits(a: Tensor, b: Tensor) -> bool:
@@ -13,3 +23,32 @@ def gaussian(rows: int, columns: int, scale: float, device: torch.device) -> Ten
     generator = torch.Generator(device).manual_seed(rows + columns)
     values = torch.randn(rows, columns, generator=generator, device=device)
     return values.mul_(scale).bfloat16()
+
+
+def samples_of(checkpoint: Checkpoint, device: torch.device, rows: int) -> list[Tensor]:
+    """The first rows of one matrix of each shape."""
+    samples: dict[torch.Size, Tensor] = {}
+    for _, tensor in checkpoint.read("samples"):
+        if tensor.ndim == 2 and tensor.numel() and tensor.shape not in samples:
+            sample = tensor[:rows].to(device, copy=True)
+            if sample.abs().max() < _LARGEST_SAMPLE:
+                samples[tensor.shape] = sample
+    return list(samples.values())
+
+
+def check_accuracy(
+    product: Callable[[Tensor, Tensor], Tensor], weights: Iterable[Tensor]
+) -> Finding:
+    worst = 0.0
+    for weight in weights:
+        x = gaussian(16, weight.shape[1], 1, weight.device).to(weight.dtype)
+        exact = x.double() @ weight.double().T
+        error, stock_error = (float((f(x, weight) - exact).norm()) for f in (product, linear))
+        ratio = 1 if error == stock_error else error / stock_error if stock_error else math.inf
+        worst = math.inf if math.isnan(ratio) else max(worst, ratio)
+    return Finding(
+        f"error against float64 is within {_MAX_ERROR_RATIO}x torch's",
+        worst <= _MAX_ERROR_RATIO,
+        f"at worst {worst:.3f}x",
+        {"error_ratio": worst},
+    )

@@ -10,7 +10,9 @@
 #include <numeric>
 #include <vector>
 
+#define __CUDA_ARCH__ 800
 #define __device__
+#define __forceinline__ inline
 #define __global__
 #define __grid_constant__
 #define __launch_bounds__(...)

@@ -40,10 +40,15 @@ void wait_for_copies() {
 inline void wait_for_previous_kernel() {}
 inline void let_next_kernel_start() {}
 
-inline Words load_matrices(const void* shared) {
+template <bool kTransposed = false>
+Words load_matrices(const void* shared) {
   const auto rows = emulator::across_warp(*static_cast<const Words*>(shared));
   Words out;
-  for (int i = 0; i < 4; ++i) out[i] = rows[8 * i + lane_id() / 4][lane_id() % 4];
+  const auto value = [&](int line) { return u16(rows[line][lane_id() / 8] >> lane_id() / 4 % 2 * 16); };
+  for (int i = 0; i < 4; ++i) {
+    const int pair = 8 * i + lane_id() % 4 * 2;
+    out[i] = kTransposed ? value(pair) | value(pair + 1) << 16 : rows[8 * i + lane_id() / 4][lane_id() % 4];
+  }
   return out;
 }
 
@@ -65,6 +70,8 @@ inline u16 round_to_bf16(float value) {
   const u32 bits = __builtin_bit_cast(u32, value);
   return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
+
+inline u32 round_to_bf16_pair(float first, float second) { return round_to_bf16(first) | round_to_bf16(second) << 16; }
 
 template <bool kFp16>
 double widen(u32 pair, int which) {

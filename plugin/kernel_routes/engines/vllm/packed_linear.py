@@ -1,35 +1,12 @@
 """packed-linear in vLLM."""
 
-import torch
-
 from kernel_routes.engines import packed_layer
-from kernel_routes.engines.hooks import Hook
-from kernel_routes.engines.linear_layers import LayerClasses, find_layers
 from kernel_routes.engines.loaded_model import LoadedModel
 from kernel_routes.engines.packed_linear import PackedLinear
+from kernel_routes.engines.vllm.linear_layers import find_layers, method_hooks
 
-_LAYERS = "vllm.model_executor.layers"
-
-# The classes are patched, not subclassed: some models look for exactly these types.
-HOOKS = tuple(
-    Hook(f"{_LAYERS}.{method}.apply", packed_layer.apply, ("layer", "x", "bias"))
-    for method in (
-        "linear:UnquantizedLinearMethod",
-        "vocab_parallel_embedding:UnquantizedEmbeddingMethod",
-    )
-)
+HOOKS = method_hooks(packed_layer.try_linear)
 
 
 def adopt(route: str, loaded: LoadedModel) -> PackedLinear:
-    from vllm.config import get_current_vllm_config
-    from vllm.model_executor.layers import linear
-    from vllm.model_executor.layers import vocab_parallel_embedding as embedding
-
-    classes = LayerClasses(
-        linear.LinearBase,
-        embedding.VocabParallelEmbedding,
-        embedding.ParallelLMHead,
-        (linear.UnquantizedLinearMethod, embedding.UnquantizedEmbeddingMethod),
-    )
-    fp32_logits = get_current_vllm_config().model_config.head_dtype == torch.float32
-    return PackedLinear(loaded, find_layers(loaded, classes, fp32_logits=fp32_logits))
+    return PackedLinear(loaded, find_layers(loaded))

@@ -1,0 +1,1 @@
+"""Transports under the collectives. They move bytes, and do no arithmetic."""

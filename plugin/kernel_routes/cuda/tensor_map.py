@@ -1,0 +1,55 @@
+"""Descriptors for Hopper's bulk tensor copies, with the 128-byte swizzle of csrc/boxes.cuh."""
+
+import ctypes
+import functools
+
+from torch import Tensor
+
+from kernel_routes.cuda import bindings
+from kernel_routes.cuda.bindings import checked
+from kernel_routes.cuda.launch import in_context
+
+TensorMap = ctypes.c_uint64 * 16
+_LINE_BYTES = 128
+
+
+def can_map(tensor: Tensor) -> bool:
+    """Whether every row of a tensor with contiguous rows starts on a 16-byte boundary."""
+    strides = [stride * tensor.itemsize for stride in tensor.stride()[:-1]]
+    return tensor.data_ptr() % 16 == 0 and all(s > 0 and s % 16 == 0 for s in strides)
+
+
+def tensor_map(tensor: Tensor, lines: int) -> ctypes.Array[ctypes.c_uint64]:
+    """For boxes of that many lines from the tensor's last two dimensions."""
+    layout = tensor.itemsize, tensor.shape, tensor.stride()
+    return _encode(tensor.get_device(), tensor.data_ptr(), *layout, lines)
+
+
+@functools.lru_cache(maxsize=4096)
+def _encode(
+    device: int,
+    address: int,
+    itemsize: int,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+    lines: int,
+) -> ctypes.Array[ctypes.c_uint64]:
+    driver = bindings.load("driver")
+    box = [_LINE_BYTES // itemsize, lines, 1][: len(shape)]
+    with in_context(device):
+        encoded = checked(
+            driver.cuTensorMapEncodeTiled(
+                getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * itemsize}"),
+                len(shape),
+                address,
+                [driver.cuuint64_t(size) for size in reversed(shape)],
+                [driver.cuuint64_t(stride * itemsize) for stride in reversed(strides[:-1])],
+                [driver.cuuint32_t(size) for size in box],
+                [driver.cuuint32_t(1)] * len(shape),
+                driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+                driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+                driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+            )
+        )
+    return TensorMap.from_buffer_copy(ctypes.string_at(encoded.getPtr(), ctypes.sizeof(TensorMap)))

@@ -1,0 +1,175 @@
+"""The gated SiLU FFN, with the same output and gradients under any parallel layout."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+from torch.distributed import ProcessGroup
+
+from kernel_routes.comm.transport import Transport
+from kernel_routes.ops import collectives, product, summation
+from kernel_routes.ops.gated_silu import gated_silu, gated_silu_backward
+
+
+@dataclass(frozen=True)
+class _Layout:
+    tp: Transport | None
+    sp: Transport | None  # The TP ranks again, if they share out the tokens.
+    cp: Transport | None
+    batch: int  # How many sequences a rank has a part of.
+
+    def tokens_of_tp_group(self, x: Tensor) -> Tensor:
+        return x if self.sp is None else self.sp.gather(x).flatten(0, 1)
+
+    def every_token(self, x: Tensor) -> Tensor:
+        """From the TP group's tokens, all of them in the order that one rank would hold them."""
+        x = x if self.cp is None else self.cp.gather(x).flatten(0, 1)
+        ranks = math.prod(transport.size for transport in (self.sp, self.cp) if transport)
+        if ranks == 1 or len(x) == 0:
+            return x
+        return x.view(ranks, self.batch, -1, x.shape[1]).transpose(0, 1).flatten(0, 2)
+
+    def sharded_product(self, x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
+        """A product over the intermediate dimension, for this rank's tokens."""
+        if self.tp is None:
+            return product.products(x, [weight], fp32=dtype == torch.float32)[0]
+        (partial,) = product.products(x, [weight], shards=self.tp.size, fp32=True)
+        finish = collectives.reduce_scatter if self.sp else collectives.all_reduce
+        return finish(partial, self.tp, dtype)
+
+
+class _Ffn(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, gate: Tensor, up: Tensor, down: Tensor, layout: _Layout
+    ) -> Tensor:
+        rows = product.as_rows(x)
+        gated, lifted = product.products(layout.tokens_of_tp_group(rows), [gate, up])
+        ctx.layout = layout
+        ctx.save_for_backward(x, gate, up, down, gated, lifted)
+        out = layout.sharded_product(gated_silu(gated, lifted), down, x.dtype)
+        # Detached, so that the result is no view and can be changed in place.
+        return out.view(*x.shape[:-1], len(down)).detach()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        x, gate, up, down, gated, lifted = ctx.saved_tensors
+        layout: _Layout = ctx.layout
+        wants_x, wants_gate, wants_up, wants_down, _ = ctx.needs_input_grad
+        gradient = layout.tokens_of_tp_group(product.as_rows(gradient))
+        (of_hidden,) = product.products(gradient, [down.T])
+        hidden, of_gated, of_lifted = gated_silu_backward(gated, lifted, of_hidden)
+
+        of_x = of_gate = of_up = of_down = None
+        if wants_x:
+            total = layout.sharded_product(of_gated, gate.T, torch.float32)
+            total += layout.sharded_product(of_lifted, up.T, torch.float32)
+            of_x = total.to(x.dtype).view(x.shape)
+        if wants_gate or wants_up:
+            inputs = layout.every_token(layout.tokens_of_tp_group(product.as_rows(x)))
+        if wants_gate:
+            of_gate = product.weight_gradient(layout.every_token(of_gated), inputs, gate)
+        if wants_up:
+            of_up = product.weight_gradient(layout.every_token(of_lifted), inputs, up)
+        if wants_down:
+            gradient, hidden = map(layout.every_token, (gradient, hidden))
+            of_down = product.weight_gradient(gradient, hidden, down)
+        return of_x, of_gate, of_up, of_down, None
+
+
+def _transport(group: ProcessGroup | None) -> Transport | None:
+    transport = None if group is None else Transport(group)
+    return transport if transport and transport.size > 1 else None
+
+
+def deterministic_ffn(
+    x: Tensor,
+    gate: Tensor,
+    up: Tensor,
+    down: Tensor,
+    *,
+    tp_group: ProcessGroup | None = None,
+    sequence_parallel: bool = False,
+    cp_group: ProcessGroup | None = None,
+    sequence_dim: int = -2,
+) -> Tensor:
+    """(silu(x @ gate.T) * (x @ up.T)) @ down.T
+
+    Over `tp_group`, rank i holds part i of the intermediate dimension. Ranks of `cp_group` hold
+    equal, consecutive parts of x's `sequence_dim`, and `sequence_parallel` cuts each part again
+    over `tp_group`. Weight gradients cover every token already: do not sum them over `cp_group`.
+    """
+    shapes = [list(tensor.shape) for tensor in (x, gate, up, down)]
+    hidden, of_gate, of_up, of_down = shapes[0][-1:], *shapes[1:]
+    if not (of_gate == of_up and of_gate[1:] == hidden and of_down[1:] == of_gate[:1]):
+        raise ValueError(
+            "Expected x [..., H], gate and up [I, H] and down [H, I]; "
+            f"got {', '.join(map(str, shapes))}."
+        )
+    if sequence_parallel and tp_group is None:
+        raise ValueError("sequence_parallel shares the tokens out over tp_group, which is missing.")
+    tp, cp = _transport(tp_group), _transport(cp_group)
+    summation.segments_of_shard(len(gate), tp.size if tp else 1)
+    sp = tp if sequence_parallel else None
+    if (sp or cp) and not (-x.ndim <= sequence_dim < x.ndim - 1 and sequence_dim != -1):
+        raise ValueError(f"x of shape {shapes[0]} has no tokens along dimension {sequence_dim}.")
+    layout = _Layout(tp, sp, cp, batch=math.prod(x.shape[:sequence_dim]))
+    out: Tensor = _Ffn.apply(x, gate, up, down, layout)
+    return out
+
+
+class DeterministicFFN(nn.Module):
+    """`deterministic_ffn` with the parameters of a Transformers Qwen or Llama MLP.
+
+    Under TP it holds this rank's shards, and loads either those or whole weights.
+    """
+
+    def __init__(
+        self,
+        hidden_size: int,
+        intermediate_size: int,
+        *,
+        tp_group: ProcessGroup | None = None,
+        sequence_parallel: bool = False,
+        cp_group: ProcessGroup | None = None,
+        sequence_dim: int = -2,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype = torch.bfloat16,
+    ) -> None:
+        super().__init__()
+        self.tp_group, self.sequence_parallel = tp_group, sequence_parallel
+        self.cp_group, self.sequence_dim = cp_group, sequence_dim
+        tp = _transport(tp_group)
+        self._shards, self._shard = (tp.size, tp.rank) if tp else (1, 0)
+        inner, rest = divmod(intermediate_size, self._shards)
+        if rest:
+            raise ValueError(f"{self._shards} ranks cannot share a width of {intermediate_size}.")
+        summation.segments_of_shard(inner, self._shards)
+        self.gate_proj, self.up_proj, self.down_proj = (
+            nn.Linear(*sizes, bias=False, device=device, dtype=dtype)
+            for sizes in ((hidden_size, inner), (hidden_size, inner), (inner, hidden_size))
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        return deterministic_ffn(
+            x,
+            self.gate_proj.weight,
+            self.up_proj.weight,
+            self.down_proj.weight,
+            tp_group=self.tp_group,
+            sequence_parallel=self.sequence_parallel,
+            cp_group=self.cp_group,
+            sequence_dim=self.sequence_dim,
+        )
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+        inner = self.down_proj.in_features
+        for name, dim in (("gate_proj", 0), ("up_proj", 0), ("down_proj", 1)):
+            weight = state.get(key := f"{prefix}{name}.weight")
+            if weight is not None and weight.shape[dim : dim + 1] == (inner * self._shards,):
+                state[key] = weight.narrow(dim, self._shard * inner, inner).contiguous()
+        super()._load_from_state_dict(state, prefix, *args)

@@ -1,0 +1,58 @@
+"""A linear layer whose rows keep their bits in any batch and under any sharding, with autograd."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from kernel_routes.ops import product
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, shards: int, fp32: bool
+    ) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return product.products(x, [weight], bias, shards=shards, fp32=fp32)[0]
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        gradient, wanted = gradient.to(x.dtype), ctx.needs_input_grad
+        return (
+            product.products(gradient, [weight.T])[0] if wanted[0] else None,
+            product.weight_gradient(gradient, x, weight) if wanted[1] else None,
+            product.bias_gradient(gradient) if wanted[2] else None,
+            None,
+            None,
+        )
+
+
+def deterministic_linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    shards: int = 1,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """x @ weight.T + bias in BF16 or FP16, summed in FP32 and rounded once.
+
+    `weight` is [out, in], or the transposed view of an [in, out] one. If the operands hold one of
+    `shards` equal parts of `in`, the result is an FP32 partial sum for `deterministic_all_reduce`,
+    which also takes the bias.
+    """
+    if not isinstance(weight, Tensor):
+        raise TypeError(f"weight must be a tensor, not a {type(weight).__name__}.")
+    if out_dtype not in (None, torch.float32, x.dtype):
+        raise TypeError(f"out_dtype must be float32 or {x.dtype}, as x is; not {out_dtype}.")
+    if shards > 1 and (bias is not None or out_dtype == x.dtype):
+        raise ValueError(
+            "A shard gives an FP32 partial sum. The bias and the rounding follow the sum over "
+            "shards: give them to deterministic_all_reduce."
+        )
+    out: Tensor = _Linear.apply(x, weight, bias, shards, shards > 1 or out_dtype == torch.float32)
+    return out

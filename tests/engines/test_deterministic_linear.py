@@ -1,0 +1,111 @@
+"""Bitwise log-probabilities: across TP sizes on the CPU, and across batches on a GPU."""
+
+import random
+import struct
+
+import pytest
+
+from engine_harness import agreement, checkpoints
+from engine_harness.process import EngineStoppedError
+
+ROUTE = "deterministic-linear"
+LAYERS = 9
+NOISE = 2**-5
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    """Llama can have a bias on a row-parallel layer."""
+    return checkpoints.write_qwen(tmp_path_factory.mktemp("llama"), checkpoints.TINY_LLAMA, seed=0)
+
+
+@pytest.fixture
+def serve(engine, start, model, gpu):
+    def start_server(routes, ranks=1, invariant=gpu, **options):
+        variables = {}
+        if engine == "vllm":
+            options["tensor_parallel_size"] = ranks
+            variables["VLLM_BATCH_INVARIANT"] = str(int(invariant))
+        else:
+            options |= {"tp_size": ranks, "enable_deterministic_inference": invariant}
+        return start(model, routes, variables, skip_tokenizer_init=True, **options)
+
+    return start_server
+
+
+def prompts_of(*lengths):
+    generator = random.Random(0)
+    return [generator.choices(range(1000), k=length) for length in lengths]
+
+
+def one_at_a_time(server, prompts):
+    return [server.call("log_probabilities", [prompt], 3)[0] for prompt in prompts]
+
+
+def as_integers(run):
+    steps = [step for prompt in run for step in prompt]
+    return [{t: struct.unpack("q", struct.pack("d", p)) for t, p in s.items()} for s in steps]
+
+
+def assert_every_layer_ran(server, ranks):
+    reports = server.call("reports")
+    assert len(reports) == ranks
+    for report in reports:
+        assert list(report["routes"]) == [ROUTE]
+        found = report["routes"][ROUTE]
+        assert (len(found["calls"]), found["declined"], list(found["notes"])) == (LAYERS, {}, [])
+        assert min(found["calls"].values()) > 0
+
+
+def test_tp_1_and_2_agree_to_the_bit_where_stock_differs(serve, gpu):
+    if gpu:
+        pytest.skip("NCCL does not take two ranks on one GPU")
+    prompts, runs = prompts_of(5, 70), {}
+    for routes in ("off", f"auto,{ROUTE}"):
+        with serve(routes, 1) as one, serve(routes, 2) as two:
+            runs[routes] = [one_at_a_time(server, prompts) for server in (one, two)]
+            if routes != "off":
+                assert_every_layer_ran(one, 1)
+                assert_every_layer_ran(two, 2)
+    stock, routed = runs.values()
+    assert as_integers(stock[0]) != as_integers(stock[1])
+    assert as_integers(routed[0]) == as_integers(routed[1])
+    assert agreement.compare(stock[0], routed[0]).largest <= NOISE
+
+
+def test_fp32_logits_are_served_unrounded(serve, engine):
+    options = {"enable_fp32_lm_head": True}
+    if engine == "vllm":
+        options = {"hf_overrides": {"head_dtype": "float32"}}
+    with serve(ROUTE, **options) as server:
+        ((step, *_),) = one_at_a_time(server, prompts_of(5))
+        assert_every_layer_ran(server, 1)
+    # Rounded to BF16, logits of this size would lie whole multiples of 2^-8 apart.
+    first, *others = step.values()
+    assert any(0.01 < (first - other) * 2**8 % 1 < 0.99 for other in others)
+
+
+def test_a_setting_with_another_order_of_summation_stops_the_engine(serve, engine, gpu):
+    if gpu:
+        options, message = {"invariant": False}, "invariant mode: add"
+    elif engine == "vllm":
+        compilation = {"custom_ops": ["none"], "pass_config": {"fuse_allreduce_rms": True}}
+        options, message = {"ranks": 2, "compilation_config": compilation}, "with the fuse_all"
+    else:
+        options, message = {"ranks": 2, "attn_dp_size": 2}, "cannot be kept with DP attention"
+    with serve(ROUTE, **options) as server:
+        with pytest.raises(EngineStoppedError):
+            server.call("reports")
+        assert message in server.log
+
+
+@pytest.mark.gpu
+def test_a_prompt_has_the_same_bits_alone_and_in_a_batch_of_32(serve, engine):
+    prompts = prompts_of(*range(3, 99, 3))
+    options = {"max_running_requests": 32, "max_total_tokens": 4096}
+    if engine == "vllm":
+        options = {"max_num_seqs": 32, "max_num_batched_tokens": 1024}
+    with serve(ROUTE, **options) as server:
+        together = server.call("log_probabilities", prompts, 3)
+        assert as_integers(one_at_a_time(server, prompts)) == as_integers(together)
+        assert_every_layer_ran(server, 1)
