@@ -70,9 +70,9 @@ struct Activations : DenseRows<kTokens, kAligned> {
 };
 
 // A weight reader, as core.cuh describes, for weights as the checkpoint holds them.
-template <bool kAligned>
+template <bool kAligned, bool kIsConstant = false>
 struct PlainReader : DenseRows<kTileRows, kAligned> {
-  static constexpr bool kConstant = false;
+  static constexpr bool kConstant = kIsConstant;
   struct Tile {
     Words steps[kTileSteps];
   };

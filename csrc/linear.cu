@@ -36,7 +36,7 @@ extern "C" __global__ void __launch_bounds__(Block::kThreads, BLOCKS)
 
   Block block(arguments.x, blockIdx.x - p.first_block, blockIdx.y);
   bool has_weight = FORMAT != kPlain && p.stored.header && block.accumulate<StoredReader>(p.stored);
-  if (!has_weight && p.plain.data) has_weight = block.accumulate<PlainReader<ALIGNED>>(p.plain);
+  if (!has_weight && p.plain.data) has_weight = block.accumulate<PlainReader<ALIGNED, EARLY>>(p.plain);
 
   block.join(p.plain.rows, [&](int token, int row, float sum) {
     if (!has_weight) sum = __uint_as_float(0x7fffffff);  // A half-written weight with no original.

@@ -32,6 +32,8 @@ TINY = {
     "head_dim": 64,
     "vocab_size": 1024,
 }
+# On a GPU, packed-linear declines layers as narrow as TINY's.
+SMALL = TINY | {"hidden_size": 640, "intermediate_size": 640, "num_attention_heads": 10}
 TINY_LLAMA = TINY | {
     "architectures": ["LlamaForCausalLM"],
     "model_type": "llama",

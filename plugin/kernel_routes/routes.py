@@ -10,6 +10,7 @@ from kernel_routes.errors import ConfigError, RouteError
 ENGINES = ("vllm", "sglang")
 _AUX_GEMV = "aux-gemv"
 DETERMINISTIC = "deterministic-linear"
+_ON_HOPPER = (("vllm", "sm_90"), ("sglang", "sm_90"))
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ def _aux_gemv(kind: str, contract: str, *measured_ahead: tuple[str, str]) -> Rou
 ROUTES = (
     _aux_gemv("split", "exact weights, one launch per projection"),
     _aux_gemv("exact", "one launch, same bits as aux-gemv-split"),
-    _aux_gemv("packed", "one launch on packed weights, same bits again"),
+    _aux_gemv("packed", "one launch on packed weights, same bits again", *_ON_HOPPER),
     _aux_gemv("fp13", "approximate: weights below 2^-14 move by at most 4.5e-7"),
     Route(
         "packed-linear",
@@ -56,7 +57,7 @@ ROUTES = (
         contract="weights bit for bit; FP32 accumulation",
         min_arch=80,
         batch_invariant=False,  # Large batches take the engine's own kernel.
-        measured_ahead=(("vllm", "sm_90"), ("sglang", "sm_90")),
+        measured_ahead=_ON_HOPPER,
     ),
     Route(
         DETERMINISTIC,

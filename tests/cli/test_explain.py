@@ -18,7 +18,7 @@ def test_auto_is_narrowed_by_architecture(capsys, monkeypatch):
     assert "packed-linear" in explain(capsys, "--arch", "9.0")["active"]
     turing = explain(capsys, "--arch", "sm_75")
     assert turing["active"] == []
-    assert "sm_80" in turing["routes"][-1]["reason"]
+    assert "sm_80" in {r["name"]: r["reason"] for r in turing["routes"]}["packed-linear"]
 
 
 @pytest.mark.parametrize(

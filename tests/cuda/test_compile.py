@@ -14,7 +14,7 @@ from kernel_routes.cuda import compiler
 from kernel_routes.cuda.device import Gpu
 from kernel_routes.errors import RouteError
 from kernel_routes.formats.stored import DTYPES
-from kernel_routes.ops import PackedWeight, linear_cuda, tiles
+from kernel_routes.ops import PackedWeight, gated_silu, gemm_cuda, join, linear_cuda, product, tiles
 from kernel_routes.validate.timing import READ_ALL
 
 pytest.importorskip("cuda.bindings.nvrtc", reason="needs cuda-bindings and NVRTC")
@@ -56,8 +56,31 @@ def specs_for(gpu):
     cases = [(tile, torch.bfloat16, PackedWeight.format_number, 1) for tile in chosen]
     for (tile, projections), dtype, form in itertools.product(auxiliary, DTYPES, range(3)):
         cases.append((tile, dtype, form, projections))
+    for tile, projections in auxiliary:
+        early = tiles.for_constant_weights(gpu, tile, 2624 if projections > 1 else 1024)
+        cases.append((early, torch.bfloat16, 0, projections))
+    for segments in (1, 2, 4) if gpu.arch >= 80 else ():
+        cases.append((tiles.choose_tile(gpu, 8, 4096, 512, segments), torch.bfloat16, 0, 1))
     specs = {linear_cuda.kernel_spec(*case, aligned=True) for case in cases}
     return [READ_ALL, linear_cuda.kernel_spec(*cases[-1], aligned=False), *specs]
+
+
+def deterministic_specs_for(gpu):
+    """The deepest tree needs the most registers. The other cases cover each remaining path."""
+    if gpu.arch < product.MIN_ARCH:
+        return []
+    cases = [
+        (torch.bfloat16, (False, False), 8, False),
+        (torch.float16, (False, True), 8, True),
+        (torch.bfloat16, (True, True), 1, False),
+    ]
+    clusters = [None, (2, 1), (1, 2)] if gpu.arch == gemm_cuda.HOPPER else [None]
+    return [
+        *(gemm_cuda.kernel_spec(c, *case[:3], fp32=case[3]) for c in clusters for case in cases),
+        gemm_cuda.kernel_spec(None, *cases[0][:3], fp32=False, aligned=False),
+        join.kernel_spec(8, fp16=False),
+        *(gated_silu.kernel_spec(torch.bfloat16, backward=flag) for flag in (False, True)),
+    ]
 
 
 def compile_all(specs, arch):
@@ -81,13 +104,14 @@ def compile_all(specs, arch):
 
 @pytest.mark.parametrize("gpu", GPUS, ids=lambda gpu: f"sm_{gpu.arch}")
 def test_every_kernel_compiles_fits_and_does_not_spill(gpu):
-    specs = specs_for(gpu)
-    assert {f"{spec.name}.cu" for spec in specs} == {
-        n for n in compiler.sources() if n[-3:] == ".cu"
-    }
+    specs = specs_for(gpu) + deterministic_specs_for(gpu)
+    if gpu.arch == 90:
+        kernels = {name for name in compiler.sources() if name.endswith(".cu")}
+        assert {f"{spec.name}.cu" for spec in specs} == kernels
     for spec, compiled in zip(specs, compile_all(specs, gpu.arch), strict=True):
         assert spec.shared_bytes <= gpu.shared_bytes
         assert compiled.cubin.startswith(b"\x7fELF")
+        assert "Performance Loss" not in compiled.log, spec  # wgmma was serialised.
         if dict(spec.macros).get("ALIGNED", True):
             assert re.findall(r"(\d+) bytes spill stores", compiled.log) == ["0"], spec
 

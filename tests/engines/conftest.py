@@ -34,5 +34,10 @@ def start(engine, gpu):
 
 
 @pytest.fixture(scope="session")
-def tiny(tmp_path_factory):
-    return checkpoints.write_qwen(tmp_path_factory.mktemp("tiny"), checkpoints.TINY, seed=0)
+def size(gpu):
+    return checkpoints.SMALL if gpu else checkpoints.TINY
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory, size):
+    return checkpoints.write_qwen(tmp_path_factory.mktemp("tiny"), size, seed=0)

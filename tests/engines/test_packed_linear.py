@@ -20,8 +20,8 @@ def zero_half_the_rows(name, tensor):
 
 
 @pytest.fixture(scope="session")
-def files(tmp_path_factory, tiny):
-    folder, size = tmp_path_factory.mktemp("updates"), checkpoints.TINY
+def files(tmp_path_factory, tiny, size):
+    folder = tmp_path_factory.mktemp("updates")
     return SimpleNamespace(
         real=str(tiny),
         other=str(checkpoints.write_qwen(folder / "other", size, 1)),

@@ -16,9 +16,9 @@ def test_the_demo_serves_over_http_and_prints_the_report(engine, smollm2):
         assert expected in result.stdout
 
 
-def test_one_compile_cache_serves_the_route_off_on_off_and_on(start, tmp_path):
+def test_one_compile_cache_serves_the_route_off_on_off_and_on(start, size, tmp_path):
     # vLLM caches only its own models' graphs, and it runs Qwen2 through Transformers.
-    size = checkpoints.TINY | {"architectures": ["Qwen3ForCausalLM"], "model_type": "qwen3"}
+    size = size | {"architectures": ["Qwen3ForCausalLM"], "model_type": "qwen3"}
     tiny = checkpoints.write_qwen(tmp_path / "model", size, seed=0)
     variables = {"VLLM_CACHE_ROOT": str(tmp_path), "HARNESS_GPU_COMPILE_MODE": "1"}
     compilation = {"mode": 3, "custom_ops": ["none"], "cudagraph_mode": "NONE"}

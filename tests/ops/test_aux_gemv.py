@@ -23,7 +23,8 @@ def weights_of(rows, columns, dtype, device):
 
 
 def fused(x, weights):
-    return aux_gemv(x, weights, (torch.float32, torch.float32, x.dtype)[: len(weights)])
+    dtypes = (torch.float32, torch.float32, x.dtype)[: len(weights)]
+    return aux_gemv(x, weights, dtypes, constant_weights=True)
 
 
 def every_route(x, weights, packed, lossy):
@@ -123,7 +124,7 @@ def test_it_compiles_and_is_registered_correctly(device):
             assert_same_bits(out, expected)
     described = ([None, weights[1]], [forms[0].data, None], [1, 0], [32, 16], [True, False])
     x = gaussian(3, 128, device=device)
-    torch.library.opcheck(torch.ops.kernel_routes.aux_gemv, (x, *described))
+    torch.library.opcheck(torch.ops.kernel_routes.aux_gemv, (x, *described, False))
 
 
 X, WEIGHT = gaussian(2, 64), gaussian(16, 64)

@@ -78,6 +78,13 @@ def test_every_value_is_decoded_as_the_format_says(store, tile, dtype, device):
     assert_same_bits(run_three(x, [stored] * 3, tile)[0], expected)
 
 
+def test_fetching_plain_weights_early_changes_no_bit(device):
+    weights = [weight_with_escapes(rows, 2632, rows, device) for rows in (40, 16, 7)]
+    x, early = gaussian(7, 2632, device=device), Tile(2, 8, 4, early=True)
+    for pair in zip(run_three(x, weights, early), run_three(x, weights, TILES[0]), strict=True):
+        assert_same_bits(*pair)
+
+
 def test_unaligned_views_agree_to_the_bit(device):
     weight, x = weight_with_escapes(20, 200, device=device), gaussian(3, 200, device=device)
     assert_same_bits(run(inside_nans(x, 1, 2), inside_nans(weight, 3, 0)), run(x, weight))

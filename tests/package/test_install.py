@@ -51,9 +51,8 @@ def test_an_install_works_outside_the_checkout(source, copy, tmp_path):
     assert "packed-linear" in explained["active"]
     code = (
         "from kernel_routes.cuda import compiler\n"
-        "from kernel_routes.ops import linear_cuda, tiles\n"
-        "spec = linear_cuda.kernel_spec(tiles.Tile(1, 8, 2), packed=True, aligned=True)\n"
-        "compiler.compile_kernel(spec, 90)\n"
+        "from kernel_routes.ops import join\n"
+        "compiler.compile_kernel(join.kernel_spec(2, fp16=False), 90)\n"
         "print(compiler.SOURCE_DIR)"
     )
     assert Path(run(sys.executable, "-c", code, **options).strip()).is_relative_to(site)

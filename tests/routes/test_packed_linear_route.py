@@ -178,3 +178,10 @@ def test_nearly_all_linear_bytes_are_eligible(
     shapes = [*per_layer * layers, (vocabulary // tp, hidden)]
     eligible = sum(n * k for n, k in shapes if eligibility.max_tokens_on(device, n, k) >= 16)
     assert eligible >= 0.95 * sum(n * k for n, k in shapes)
+
+
+@pytest.mark.parametrize(
+    ("shape", "served"), [((256, 128), True), ((1024, 128), False), ((2048, 576), True)]
+)
+def test_short_rows_are_served_only_where_they_were_measured_ahead(shape, served):
+    assert (eligibility.max_tokens_on(Gpu(90, 132, 227 * 1024), *shape) > 0) == served

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+FIRST_ARCH_WITH_DEPENDENT_LAUNCH = 90
+
 
 @dataclass(frozen=True)
 class Gpu:

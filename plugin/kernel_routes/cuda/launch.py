@@ -11,9 +11,7 @@ import torch
 from kernel_routes.cuda import bindings
 from kernel_routes.cuda.bindings import checked
 from kernel_routes.cuda.compiler import KernelSpec, cached_cubin
-from kernel_routes.cuda.device import gpu
-
-_FIRST_ARCH_WITH_DEPENDENT_LAUNCH = 90
+from kernel_routes.cuda.device import FIRST_ARCH_WITH_DEPENDENT_LAUNCH, gpu
 
 
 @functools.cache
@@ -68,7 +66,7 @@ class Kernel:
         configuration.blockDimY = configuration.blockDimZ = 1
         configuration.sharedMemBytes = self._spec.shared_bytes
         configuration.hStream = driver.CUstream(stream)
-        if gpu(self._device_index).arch >= _FIRST_ARCH_WITH_DEPENDENT_LAUNCH:
+        if gpu(self._device_index).arch >= FIRST_ARCH_WITH_DEPENDENT_LAUNCH:
             overlap = driver.CUlaunchAttribute()
             overlap.id = (
                 driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION

@@ -64,7 +64,8 @@ def launch(projections: Sequence[AuxProjection], x: Tensor) -> dict[AuxProjectio
     for projection in projections:
         projection.calls += 1
     dtypes = [torch.float32 if projection.fp32 else x.dtype for projection in projections]
-    outputs = aux_gemv(x, [projection.weight() for projection in projections], dtypes)
+    weights = [projection.weight() for projection in projections]
+    outputs = aux_gemv(x, weights, dtypes, constant_weights=True)  # Updates come between steps.
     return dict(zip(projections, outputs, strict=True))
 
 
@@ -114,7 +115,9 @@ class AuxGemv:
         self.copies = WeightCopies(route, loaded, _FORMATS.get(route) or PackedWeight, wanted)
         for projection in self._served:
             for group in ([projection], projection.launched_with):
-                linear_cuda.preload([member.weight() for member in group], MAX_TOKENS)
+                linear_cuda.preload(
+                    [member.weight() for member in group], MAX_TOKENS, constant=True
+                )
         for projection in self._served:
             setattr(projection.module, _ATTRIBUTE, projection)
             loaded.owners[projection.module] = route

@@ -33,11 +33,12 @@ def _aux_gemv(
     formats: Sequence[int],
     rows: Sequence[int],
     fp32: Sequence[bool],
+    constant: bool,
 ) -> list[Tensor]:
-    return fill(x, _plan(x, plain, data, formats, rows, fp32))
+    return fill(x, _plan(x, plain, data, formats, rows, fp32), constant=constant)
 
 
-_OP = library.register("aux_gemv", _aux_gemv, lambda *a: [planned.out for planned in _plan(*a)])
+_OP = library.register("aux_gemv", _aux_gemv, lambda *a: [p.out for p in _plan(*a[:-1])])
 
 
 def _describe(x: Tensor, weight: Tensor | StoredWeight, dtype: torch.dtype) -> tuple[Any, ...]:
@@ -59,16 +60,22 @@ def _describe(x: Tensor, weight: Tensor | StoredWeight, dtype: torch.dtype) -> t
 
 
 def aux_gemv(
-    x: Tensor, weights: Sequence[Tensor | StoredWeight], out_dtypes: Sequence[torch.dtype]
+    x: Tensor,
+    weights: Sequence[Tensor | StoredWeight],
+    out_dtypes: Sequence[torch.dtype],
+    *,
+    constant_weights: bool = False,
 ) -> tuple[Tensor, ...]:
     """A dense x @ weight.T for each plain, packed or FP13 weight, in FP32 or in x's type.
 
     An output's bits do not depend on the other weights. Three weights share a launch, unless they
-    mix the packed format with FP13.
+    mix the packed format with FP13. `constant_weights` promises that no kernel just ahead on the
+    stream writes the weights, so that they can be fetched while it runs.
     """
     if isinstance(weights, Tensor | StoredWeight):
         raise TypeError("weights must be a list or a tuple, even of one weight.")
     if len(weights) != len(out_dtypes) or not weights:
         raise ValueError(f"Got {len(weights)} weights and {len(out_dtypes)} output types.")
     described = [_describe(x, *pair) for pair in zip(weights, out_dtypes, strict=True)]
-    return tuple(_OP(x, *[[row[i] for row in described] for i in range(len(described[0]))]))
+    columns = [[row[i] for row in described] for i in range(len(described[0]))]
+    return tuple(_OP(x, *columns, constant_weights))

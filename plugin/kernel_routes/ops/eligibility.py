@@ -3,6 +3,8 @@
 The limits come from `kernel-routes bench --grid` on Hopper, by the stricter, spaced timing.
 """
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -11,6 +13,7 @@ from kernel_routes.formats.tiling import TILE_ROWS
 from kernel_routes.ops import tiles
 
 _MEASURED_ARCH = 90
+_SHORTEST_ROWS = ((256, 0), (2048, 576), (4096, 1024), (32767, 2048), (math.inf, 1024))  # N, K
 
 
 def _fills_the_gpu_at_32_tokens(device: Gpu, rows: int, columns: int) -> bool:
@@ -26,7 +29,7 @@ def max_tokens_on(device: Gpu, rows: int, columns: int) -> int:
     if columns >= 4096 and device.arch == _MEASURED_ARCH:
         return 32 if _fills_the_gpu_at_32_tokens(device, rows, columns) else 16
     # Short rows repay a block's fixed cost only if blocks are few, or so many that bytes decide.
-    shortest = 0 if rows <= 2048 else 1024 if rows <= 4096 or rows >= 32768 else 2048
+    shortest = next(columns for most_rows, columns in _SHORTEST_ROWS if rows <= most_rows)
     return 16 if columns >= shortest else 0
 
 

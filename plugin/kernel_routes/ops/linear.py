@@ -9,7 +9,7 @@ from kernel_routes.ops import library, linear_cuda, projection
 from kernel_routes.ops.projection import Projection
 
 
-def fill(x: Tensor, projections: Sequence[Projection]) -> list[Tensor]:
+def fill(x: Tensor, projections: Sequence[Projection], *, constant: bool = False) -> list[Tensor]:
     """Computes the planned outputs, and returns them."""
     for planned in projections:
         if not isinstance(planned.weight, Tensor):
@@ -17,7 +17,8 @@ def fill(x: Tensor, projections: Sequence[Projection]) -> list[Tensor]:
     if x.numel():
         x = x.reshape(-1, x.shape[-1])
         if x.is_cuda:
-            linear_cuda.launch_all(x if x.stride(1) == 1 else x.contiguous(), projections)
+            dense = x if x.stride(1) == 1 else x.contiguous()
+            linear_cuda.launch_all(dense, projections, constant=constant)
         else:
             for planned in projections:
                 projection.fill_on_cpu(x, planned)

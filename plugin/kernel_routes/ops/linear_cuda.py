@@ -16,7 +16,7 @@ from kernel_routes.formats.stored import HEADER_BYTES, StoredWeight
 from kernel_routes.formats.tiling import LANES, ceil_div, tile_counts
 from kernel_routes.ops.projection import Projection, plain_form
 from kernel_routes.ops.summation import SEGMENTS
-from kernel_routes.ops.tiles import TOKEN_COUNTS, Tile, choose_tile
+from kernel_routes.ops.tiles import TOKEN_COUNTS, Tile, choose_tile, for_constant_weights
 
 Weight = Tensor | StoredWeight
 MOST_PROJECTIONS = 3
@@ -69,6 +69,7 @@ def kernel_spec(
         "TOKENS": tile.tokens,
         "STAGES": tile.stages,
         "ALIGNED": aligned,
+        "EARLY": tile.early,
         "BLOCKS": tile.resident_blocks,
     }
     return KernelSpec("linear", tuple(macros.items()), tile.segments * LANES, tile.shared_bytes)
@@ -97,25 +98,35 @@ def _format_number(weights: Sequence[Weight]) -> int:
     return max(0 if isinstance(weight, Tensor) else weight.format_number for weight in weights)
 
 
-def tile_for(device: int, tokens: int, weights: Sequence[Weight], segments: int = SEGMENTS) -> Tile:
+def tile_for(
+    device: int,
+    tokens: int,
+    weights: Sequence[Weight],
+    segments: int = SEGMENTS,
+    *,
+    constant: bool = False,
+) -> Tile:
     rows = sum(weight.shape[0] for weight in weights)
-    return choose_tile(gpu(device), tokens, rows, weights[0].shape[1], segments)
+    tile = choose_tile(gpu(device), tokens, rows, weights[0].shape[1], segments)
+    is_plain = _format_number(weights) == 0  # Stored weights are always fetched early.
+    return for_constant_weights(gpu(device), tile, rows) if constant and is_plain else tile
 
 
-def preload(weights: Sequence[Weight], max_tokens: int, segments: int = SEGMENTS) -> None:
+def preload(
+    weights: Sequence[Weight], max_tokens: int, segments: int = SEGMENTS, *, constant: bool = False
+) -> None:
     """Compiles and loads what one launch on these weights will need, ahead of graph capture."""
     device, dtype = weights[0].device, weights[0].dtype
     for tokens in TOKEN_COUNTS if device.type == "cuda" else ():
         if tokens <= max_tokens:
-            tile = tile_for(device.index, tokens, weights, segments)
+            tile = tile_for(device.index, tokens, weights, segments, constant=constant)
             spec = kernel_spec(tile, dtype, _format_number(weights), len(weights), aligned=True)
             load_kernel(spec, device.index)
 
 
-def launch(x: Tensor, projections: Sequence[Projection], tile: Tile | None = None) -> None:
+def launch(x: Tensor, projections: Sequence[Projection], tile: Tile) -> None:
     """One launch, for up to three weights that are plain or in one stored format."""
     weights, device = [planned.weight for planned in projections], x.get_device()
-    tile = tile or tile_for(device, len(x), weights)
     arguments, blocks = Arguments(matrix(x)), 0
     aligned = is_aligned(arguments.x)
     for i, (out, weight, bias) in enumerate(projections):
@@ -134,8 +145,10 @@ def launch(x: Tensor, projections: Sequence[Projection], tile: Tile | None = Non
     load_kernel(spec, device).launch((blocks, ceil_div(len(x), tile.tokens)), arguments)
 
 
-def launch_all(x: Tensor, projections: Sequence[Projection]) -> None:
+def launch_all(x: Tensor, projections: Sequence[Projection], *, constant: bool) -> None:
     formats = {type(p.weight) for p in projections if not isinstance(p.weight, Tensor)}
     step = MOST_PROJECTIONS if len(formats) <= 1 else 1
     for start in range(0, len(projections), step):
-        launch(x, projections[start : start + step])
+        group = projections[start : start + step]
+        weights = [planned.weight for planned in group]
+        launch(x, group, tile_for(x.get_device(), len(x), weights, constant=constant))

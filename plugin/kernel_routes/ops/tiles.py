@@ -4,7 +4,7 @@ import functools
 import math
 from dataclasses import dataclass, replace
 
-from kernel_routes.cuda.device import Gpu
+from kernel_routes.cuda.device import FIRST_ARCH_WITH_DEPENDENT_LAUNCH, Gpu
 from kernel_routes.formats.tiling import TILE_COLUMNS, TILE_ROWS
 from kernel_routes.ops.summation import SEGMENTS, segment_columns
 
@@ -20,6 +20,7 @@ class Tile:
     # Unlike the rest, these two are part of the order of summation.
     variant: int = 80  # Whose instructions the kernel keeps to.
     segments: int = SEGMENTS  # Fewer for a shard of K. Each has a warp.
+    early: bool = False  # Fetches plain weights while the previous kernel still runs.
 
     @property
     def rows(self) -> int:
@@ -72,3 +73,14 @@ def choose_tile(gpu: Gpu, tokens: int, rows: int, columns: int, segments: int = 
         else:
             tile = replace(tile, row_tiles=tile.row_tiles - 1)
     return tile
+
+
+def for_constant_weights(gpu: Gpu, tile: Tile, rows: int) -> Tile:
+    """Where nothing in flight writes the plain weights, a launch overlaps its predecessor. A small
+    grid then does better on fewer, larger blocks, which leave multiprocessors to the next one."""
+    if gpu.arch < FIRST_ARCH_WITH_DEPENDENT_LAUNCH:
+        return tile
+    is_narrow = tile.tokens == 8 and row_tiles_per_multiprocessor(gpu, rows) == 2
+    wider = replace(tile, row_tiles=2)
+    fits = wider.shared_bytes <= gpu.shared_bytes
+    return replace(wider if is_narrow and fits else tile, early=True)

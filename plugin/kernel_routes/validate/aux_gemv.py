@@ -127,6 +127,10 @@ def _cublas(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
     return x @ weight.T if dtype == x.dtype else torch.mm(x, weight.T, out_dtype=dtype)
 
 
+def _split(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
+    return aux_gemv(x, [weight], [dtype], constant_weights=True)[0]
+
+
 def _layers_of(weights: Sequence[Any]) -> list[list[Any]]:
     def clone(weight: Any) -> Any:
         is_plain = isinstance(weight, Tensor)
@@ -136,7 +140,7 @@ def _layers_of(weights: Sequence[Any]) -> list[list[Any]]:
 
 
 def _fused(x: Tensor, layers: Sequence[Weights], i: int) -> None:
-    aux_gemv(x, layers[i], _out_dtypes(x))
+    aux_gemv(x, layers[i], _out_dtypes(x), constant_weights=True)
 
 
 def bench(
@@ -160,7 +164,7 @@ def bench(
             contenders: dict[str, timing.Call] = {
                 "three streams": _on_streams(_cublas, x, plain),
                 **(_tiny_gemm(x, plain) if tokens <= MAX_TOKENS else {}),
-                "split": _on_streams(lambda x, w, out: aux_gemv(x, [w], [out]), x, plain),
+                "split": _on_streams(_split, x, plain),
                 **{form: functools.partial(_fused, x, layers) for form, layers in forms.items()},
             }
             for cache, copies in (("cold", _FLASH_C4_LAYERS), ("warm", 1)):

@@ -1,0 +1,86 @@
+import logging
+from types import SimpleNamespace
+
+import pytest
+
+from kernel_routes.errors import ConfigError, RouteError
+from kernel_routes.routes import Target, select
+
+torch = pytest.importorskip("torch")
+nn = torch.nn
+
+from kernel_routes.engines import deterministic_linear as route  # noqa: E402
+from kernel_routes.engines.linear_layers import LinearLayer  # noqa: E402
+
+HOPPER = Target("vllm", "sm_90")
+
+
+def test_beside_auto_it_stays_deterministic():
+    selection = select(HOPPER, {"KERNEL_ROUTES": "auto,deterministic-linear"})
+    assert [found.name for found in selection.active] == ["deterministic-linear"]
+    assert "depend on the batch size" in selection.left_out["aux-gemv-packed"]
+
+
+@pytest.mark.parametrize(
+    ("other", "error"), [("packed-linear", ConfigError), ("aux-gemv-exact", RouteError)]
+)
+def test_a_route_whose_bits_follow_the_batch_cannot_join_it(other, error):
+    with pytest.raises(error, match=f"{other}.*deterministic-linear"):
+        select(HOPPER, {"KERNEL_ROUTES": f"{other},deterministic-linear"})
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ((3, None, {}), "1, 2, 4 or 8, not 3"),
+        ((16, None, {}), "not 16"),
+        ((2, "--flag", {}), "add --flag"),
+        ((2, None, {"one": False, "another": True}), "with another"),
+    ],
+)
+def test_a_setting_that_would_break_the_contract_is_named(settings, message):
+    with pytest.raises(RouteError, match=message):
+        route.check_settings(*settings)
+
+
+class Row(nn.Module):
+    def __init__(self, columns, shards=1, dtype=torch.bfloat16):
+        super().__init__()
+        self.input_size = columns
+        self.weight = nn.Parameter(torch.zeros(8, columns // shards, dtype=dtype))
+
+
+class FusedMoE(nn.Module): ...
+
+
+@pytest.fixture
+def adopt(monkeypatch):
+    monkeypatch.setattr(route, "EngineTransport", lambda _: SimpleNamespace(size=2, rank=0))
+
+    def start(layers, *others):
+        model = nn.ModuleList([*(layer.module for layer in layers), *others])
+        loaded = SimpleNamespace(model=model, log=logging.getLogger("route"))
+        return route.DeterministicLinear(loaded, layers, Row, None).report()
+
+    return start
+
+
+@pytest.mark.parametrize(
+    ("module", "message"),
+    [(Row(576, 2), "proj: .*576 columns.*multiple of 128"), (Row(512, 4), "other than the TP")],
+)
+def test_a_shard_that_is_no_subtree_stops_the_server(adopt, module, message):
+    with pytest.raises(RouteError, match=message):
+        adopt([LinearLayer("proj", module, None)])
+
+
+def test_what_lies_outside_the_contract_is_said_at_start_up(adopt, caplog):
+    layers = [
+        LinearLayer("plain", Row(256, 2), None),
+        LinearLayer("fp8", Row(256), "it has a method of its own"),
+        LinearLayer("router", Row(256, dtype=torch.float32), None),
+    ]
+    report = adopt(layers, FusedMoE())
+    assert (list(report.calls), list(report.declined)) == (["plain"], ["fp8", "router"])
+    assert "2 quantized or otherwise declined layers, 1 MoE layers" in caplog.text
+    assert report.notes[0] in caplog.text
