@@ -4,6 +4,7 @@
 
 Run it in the engine's environment, with this project and harness/ installed. Both servers are up
 at once, which takes about 60 GiB, and take turns so that drift in the clocks hits both alike.
+Nothing else may use the GPU meanwhile.
 """
 
 import argparse
@@ -50,9 +51,14 @@ ARGUMENTS: dict[str, dict[str, Any]] = {
 @contextlib.contextmanager
 def servers(engine: str, model: Path, routes: str) -> Iterator[tuple[EngineProcess, EngineProcess]]:
     arguments = ARGUMENTS[engine] | {"skip_tokenizer_init": True}
+    both: dict[str, str] = {}
+    if "deterministic-linear" in routes:  # It is timed against the invariant mode that it needs.
+        both["VLLM_BATCH_INVARIANT"] = "1"
+        arguments |= {"enable_deterministic_inference": True} if engine == "sglang" else {}
+    variables = both | {"KERNEL_ROUTES": routes}
     with (
-        EngineProcess(engine, model, arguments, {}, gpu=True) as stock,
-        EngineProcess(engine, model, arguments, {"KERNEL_ROUTES": routes}, gpu=True) as routed,
+        EngineProcess(engine, model, arguments, both, gpu=True) as stock,
+        EngineProcess(engine, model, arguments, variables, gpu=True) as routed,
     ):
         yield stock, routed
 
