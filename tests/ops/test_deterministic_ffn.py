@@ -72,6 +72,30 @@ def test_the_module_loads_a_transformers_mlp():
         assert relative_error(ours(x), theirs.double()(x.double())) < 2**-7
 
 
+def test_the_module_refuses_to_skip_an_adapter():
+    class Adapted(torch.nn.Linear):
+        def forward(self, x):
+            return super().forward(x) + 1
+
+    module = DeterministicFFN(64, 128)
+    module.up_proj = Adapted(64, 128, bias=False, dtype=torch.bfloat16)
+    with pytest.raises(TypeError, match="skip an adapter"):
+        module(gaussian(2, 64))
+
+
+def test_compiled_or_under_autocast_it_gives_the_same_bits(device):
+    gradient, *tensors = tensors_for((5,), device)
+    expected = output_and_gradients(deterministic_ffn, gradient, *tensors)
+    compiled = torch.compile(deterministic_ffn, backend="aot_eager", fullgraph=True)
+    for pair in zip(output_and_gradients(compiled, gradient, *tensors), expected, strict=True):
+        assert_same_bits(*pair)
+    with torch.autocast(device, torch.bfloat16):
+        found = output_and_gradients(deterministic_ffn, gradient, *(t.float() for t in tensors))
+    assert [tensor.dtype for tensor in found] == [torch.bfloat16] + [torch.float32] * 4
+    for ours, wanted in zip(found, expected, strict=True):
+        assert_same_bits(ours.bfloat16(), wanted)
+
+
 def test_bad_arguments_are_named():
     _, x, gate, up, down = tensors_for((2,), "cpu")
     with pytest.raises(ValueError, match=r"down \[H, I\]"):

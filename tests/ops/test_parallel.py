@@ -7,7 +7,7 @@ import sys
 import pytest
 
 
-@pytest.mark.parametrize(("size", "layouts"), [(2, 3), (4, 5)])
+@pytest.mark.parametrize(("size", "layouts"), [(1, 3), (2, 3), (4, 5)])
 def test_every_layout_gives_the_bits_of_one_rank(size, layouts, device, tmp_path):
     command = [
         sys.executable,

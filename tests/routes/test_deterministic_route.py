@@ -59,7 +59,7 @@ def adopt(monkeypatch):
 
     def start(layers, *others):
         model = nn.ModuleList([*(layer.module for layer in layers), *others])
-        loaded = SimpleNamespace(model=model, log=logging.getLogger("route"))
+        loaded = SimpleNamespace(model=model, owners={}, log=logging.getLogger("route"))
         return route.DeterministicLinear(loaded, layers, Row, None).report()
 
     return start
@@ -79,8 +79,10 @@ def test_what_lies_outside_the_contract_is_said_at_start_up(adopt, caplog):
         LinearLayer("plain", Row(256, 2), None),
         LinearLayer("fp8", Row(256), "it has a method of its own"),
         LinearLayer("router", Row(256, dtype=torch.float32), None),
+        LinearLayer("shared_experts.down", Row(200, 2), None),
     ]
     report = adopt(layers, FusedMoE())
-    assert (list(report.calls), list(report.declined)) == (["plain"], ["fp8", "router"])
-    assert "2 quantized or otherwise declined layers, 1 MoE layers" in caplog.text
+    assert list(report.calls) == ["plain"]
+    assert list(report.declined) == ["fp8", "router", "shared_experts.down"]
+    assert "3 quantized or otherwise declined layers, 1 MoE layers" in caplog.text
     assert report.notes[0] in caplog.text

@@ -84,7 +84,8 @@ def main(store, device, size, rank):
     check_sums(device, world, deterministic_all_reduce, 5, 40)
     check_sums(device, world, deterministic_all_reduce, 131, 1024)  # Too large to gather.
     check_sums(device, world, deterministic_reduce_scatter, 12, 40)
-    check_refusals(device, world)
+    if world.size() > 1:
+        check_refusals(device, world)
     dist.barrier()
     dist.destroy_process_group()
     print(f"{len(layouts)} layouts agree")

@@ -32,21 +32,22 @@ def check_settings(tp_size: int, missing_mode: str | None, refused: Mapping[str,
 def _obstacle(layer: LinearLayer) -> str | None:
     if layer.obstacle:
         return layer.obstacle
+    if "shared_expert" in layer.name:  # It runs on a side stream, where a collective can deadlock.
+        return "it belongs to a MoE layer"
     weight = layer.module.weight
     if weight.dtype not in DTYPES:
         return f"its weight is {str(weight.dtype).removeprefix('torch.')}"
     return None if weight.ndim == 2 and weight.numel() else "its weight is not a matrix"
 
 
-def _unpromised(model: nn.Module, declined: Mapping[str, str]) -> list[str]:
-    classes = [{kind.__name__ for kind in type(module).__mro__} for module in model.modules()]
+def _unpromised(loaded: LoadedModel, declined: Mapping[str, str]) -> list[str]:
+    modules = [module for module in loaded.model.modules() if module not in loaded.owners]
+    classes = [{kind.__name__ for kind in type(module).__mro__} for module in modules]
     counts = {
         "quantized or otherwise declined layers": len(declined),
         "MoE layers": sum(bool(names & _EXPERT_CLASSES) for names in classes),
         "layers' LoRA adapters": sum("BaseLayerWithLoRA" in names for names in classes),
-        "plain torch.nn.Linear layers": sum(
-            type(module) is nn.Linear for module in model.modules()
-        ),
+        "plain torch.nn.Linear layers": sum(type(module) is nn.Linear for module in modules),
     }
     return [f"{count} {what}" for what, count in counts.items() if count]
 
@@ -65,6 +66,8 @@ class DeterministicLinear:
         self._declined: dict[str, str] = {}
         transport, loaded_kinds = EngineTransport(tp_coordinator), set()
         for layer in layers:
+            if layer.module in loaded.owners:  # Only an invariant route can run beside this one.
+                continue
             if reason := _obstacle(layer):
                 self._declined[layer.name] = reason
                 continue
@@ -75,7 +78,8 @@ class DeterministicLinear:
             try:
                 summation.segments_of_shard(weight.shape[1], shards)
             except ValueError as error:
-                raise RouteError(f"{layer.name}: {error} Use TP 1.") from None
+                cure = "Run the encoder data-parallel." if layer.is_in_encoder else "Use TP 1."
+                raise RouteError(f"{layer.name}: {error} {cure}") from None
             group = transport if shards > 1 else None
             self._served.append(DeterministicLayer(layer.name, layer.module, group))
             fp32 = shards > 1 or layer.gives_fp32
@@ -84,7 +88,7 @@ class DeterministicLinear:
                 product.preload(weight, shards, fp32=fp32)
 
         self._notes: tuple[str, ...] = ()
-        if outside := _unpromised(loaded.model, self._declined):
+        if outside := _unpromised(loaded, self._declined):
             note = f"outside its contract, and free to vary with batch or TP: {', '.join(outside)}"
             self._notes = (note,)
             loaded.log.warning("%s: %s.", DETERMINISTIC, note)

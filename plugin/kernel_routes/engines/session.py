@@ -143,6 +143,13 @@ class Session:
                     "the engine runs these layers by a path of its own.",
                     name,
                 )
+            elif name == routes.DETERMINISTIC and found.layers_run < len(found.calls):
+                self.log.warning(
+                    "No call has reached %s in %s. If the engine multiplies those weights itself, "
+                    "they are outside its contract.",
+                    name,
+                    ", ".join([layer for layer, calls in found.calls.items() if not calls][:5]),
+                )
 
     def _log_report(self) -> None:
         reports = self._reports()

@@ -27,7 +27,7 @@ class _Layout:
     def every_token(self, x: Tensor) -> Tensor:
         """From the TP group's tokens, all of them in the order that one rank would hold them."""
         x = x if self.cp is None else self.cp.gather(x).flatten(0, 1)
-        ranks = math.prod(transport.size for transport in (self.sp, self.cp) if transport)
+        ranks = (self.sp.size if self.sp else 1) * (self.cp.size if self.cp else 1)
         if ranks == 1 or len(x) == 0:
             return x
         return x.view(ranks, self.batch, -1, x.shape[1]).transpose(0, 1).flatten(0, 2)
@@ -117,8 +117,8 @@ def deterministic_ffn(
     sp = tp if sequence_parallel else None
     if (sp or cp) and not (-x.ndim <= sequence_dim < x.ndim - 1 and sequence_dim != -1):
         raise ValueError(f"x of shape {shapes[0]} has no tokens along dimension {sequence_dim}.")
-    layout = _Layout(tp, sp, cp, batch=math.prod(x.shape[:sequence_dim]))
-    out: Tensor = _Ffn.apply(x, gate, up, down, layout)
+    layout = _Layout(tp, sp, cp, batch=math.prod(x.shape[:sequence_dim]) if sp or cp else 1)
+    out: Tensor = _Ffn.apply(*map(product.autocast, (x, gate, up, down)), layout)
     return out
 
 
@@ -155,6 +155,12 @@ class DeterministicFFN(nn.Module):
         )
 
     def forward(self, x: Tensor) -> Tensor:
+        for layer in (self.gate_proj, self.up_proj, self.down_proj):
+            if type(layer).forward is not nn.Linear.forward or layer.bias is not None:
+                raise TypeError(
+                    f"DeterministicFFN reads only the weight of its {type(layer).__name__}, "
+                    "and would skip an adapter or a bias. Merge the adapter into the weight."
+                )
         return deterministic_ffn(
             x,
             self.gate_proj.weight,

@@ -36,23 +36,26 @@ def deterministic_linear(
     weight: Tensor,
     bias: Tensor | None = None,
     *,
-    shards: int = 1,
+    shards: int | None = None,
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
     """x @ weight.T + bias in BF16 or FP16, summed in FP32 and rounded once.
 
-    `weight` is [out, in], or the transposed view of an [in, out] one. If the operands hold one of
-    `shards` equal parts of `in`, the result is an FP32 partial sum for `deterministic_all_reduce`,
-    which also takes the bias.
+    `weight` is [out, in], or the transposed view of an [in, out] one. With `shards`, even 1, the
+    operands hold one of that many equal parts of `in`, and the result is an FP32 partial sum for
+    `deterministic_all_reduce`, which also takes the bias.
     """
     if not isinstance(weight, Tensor):
         raise TypeError(f"weight must be a tensor, not a {type(weight).__name__}.")
+    x, weight = product.autocast(x), product.autocast(weight)
+    bias = None if bias is None else product.autocast(bias)
     if out_dtype not in (None, torch.float32, x.dtype):
         raise TypeError(f"out_dtype must be float32 or {x.dtype}, as x is; not {out_dtype}.")
-    if shards > 1 and (bias is not None or out_dtype == x.dtype):
+    if shards is not None and (bias is not None or out_dtype == x.dtype):
         raise ValueError(
             "A shard gives an FP32 partial sum. The bias and the rounding follow the sum over "
             "shards: give them to deterministic_all_reduce."
         )
-    out: Tensor = _Linear.apply(x, weight, bias, shards, shards > 1 or out_dtype == torch.float32)
+    fp32 = shards is not None or out_dtype == torch.float32
+    out: Tensor = _Linear.apply(x, weight, bias, 1 if shards is None else shards, fp32)
     return out

@@ -156,5 +156,3 @@ def preload(weight: Tensor, segments: int, *, fp32: bool) -> None:
         splits = schedule.splits
         kind = schedule.cluster, weight.dtype, (False, False), segments // splits
         load_kernel(kernel_spec(*kind, fp32=fp32 or splits > 1, aligned=aligned), device)
-        if splits > 1:
-            load_kernel(join.kernel_spec(splits, fp16=weight.dtype == torch.float16), device)

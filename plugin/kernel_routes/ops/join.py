@@ -43,11 +43,16 @@ def launch(parts: Tensor, bias: Tensor | None, out: Tensor) -> None:
     load_kernel(spec, out.get_device()).launch(grid, arguments)
 
 
+def preload(parts: int, weight: Tensor) -> None:
+    for fp16 in {False, weight.dtype == torch.float16}:
+        load_kernel(kernel_spec(parts, fp16=fp16), weight.get_device())
+
+
 def check(partial: Tensor, shards: int, bias: Tensor | None, dtype: torch.dtype) -> None:
     if partial.dtype != torch.float32 or partial.ndim == 0:
         raise TypeError(
             f"Partial sums must be float32 rows, not {partial.dtype} of shape "
-            f"{list(partial.shape)}. Ask deterministic_linear for out_dtype=torch.float32."
+            f"{list(partial.shape)}. Give deterministic_linear the number of `shards`."
         )
     summation.check_shards(shards)
     if dtype not in (*DTYPES, torch.float32):

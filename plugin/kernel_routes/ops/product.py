@@ -2,15 +2,29 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from kernel_routes.cuda.device import gpu
 from kernel_routes.errors import RouteError
-from kernel_routes.ops import gemm_cuda, library, linear_cuda, projection, summation
+from kernel_routes.formats.stored import DTYPES
+from kernel_routes.ops import gemm_cuda, join, library, linear_cuda, projection, summation
 from kernel_routes.ops.projection import Projection
 
 MIN_ARCH = 80
 MAX_DECODE_TOKENS = 32
+
+
+def autocast(operand: Tensor) -> Tensor:
+    """Under autocast, an operand as torch's own linear would take it."""
+    kind = operand.device.type
+    if (
+        operand.dtype in (*DTYPES, torch.float32)
+        and kind != "meta"
+        and torch.is_autocast_enabled(kind)
+    ):
+        return operand.to(torch.get_autocast_dtype(kind))
+    return operand
 
 
 def as_rows(x: Tensor) -> Tensor:
@@ -96,3 +110,5 @@ def preload(weight: Tensor, shards: int = 1, *, fp32: bool = False) -> None:
         segments = summation.segments_of_shard(weight.shape[1], shards)
         linear_cuda.preload([weight], MAX_DECODE_TOKENS, segments)
         gemm_cuda.preload(weight, segments, fp32=fp32)
+        for parts in summation.SHARD_COUNTS:
+            join.preload(parts, weight)

@@ -8,12 +8,13 @@ from kernel_routes.engines import deterministic_layer, deterministic_linear
 from kernel_routes.engines.deterministic_linear import DeterministicLinear
 from kernel_routes.engines.loaded_model import LoadedModel
 from kernel_routes.engines.sglang.linear_layers import find_layers, method_hooks
+from kernel_routes.formats.stored import DTYPES
 
 
 def _try_head(lm_head: Any, x: Tensor, fp32: bool) -> Tensor | None:
     if deterministic_layer.find(lm_head) is None:
         return None
-    # Some models keep their last norm in FP32, and SGLang rounds it here.
+    # Some models keep their last norm in FP32. The kernels take 16-bit operands only.
     return deterministic_layer.whole_output(lm_head, x.to(lm_head.weight.dtype), None, fp32=fp32)
 
 
@@ -42,5 +43,11 @@ def adopt(route: str, loaded: LoadedModel) -> DeterministicLinear:
     from sglang.srt.layers.linear import RowParallelLinear
     from sglang.srt.runtime_context import get_parallel
 
+    for module in loaded.model.modules():
+        # On Blackwell, small batches would bypass an unquantized gate_up_proj.
+        if fused := getattr(module, "dual_gemm", None):
+            weight = getattr(getattr(module, "gate_up_proj", None), "weight", None)
+            if weight is not None and weight.dtype in DTYPES:
+                fused.mode = None
     tp_group = get_parallel().tp_group
     return DeterministicLinear(loaded, find_layers(loaded), RowParallelLinear, tp_group)
