@@ -32,16 +32,18 @@ class Core {
   static constexpr int kRows = kRowTiles * kTileRows;
   static constexpr int kThreads = kSegments * kLanes;
   static constexpr int kSharedBytes = kSegments * kWarpBytes;
+  static constexpr int kWarpFloats = kWarpBytes / sizeof(float);
 
-  __device__ Core(const Matrix& x, int row_block, int token_block)
+  // This warp walks that one of K's `segments`: by default, the block walks them all.
+  __device__ Core(const Matrix& x, int row_block, int token_block, int segment = -1, int segments = kSegments)
       : x_(x),
         first_row_(row_block * kRows),
         first_token_(token_block * kTokens),
         tokens_(min(kTokens, x.rows - first_token_)) {
     const int warp = warp_id();
     const int all_steps = ceil_div(x.columns, kStepColumns);
-    const int segment_steps = ceil_div(all_steps, kSegments);
-    const int begin = warp * segment_steps, end = min(begin + segment_steps, all_steps);
+    const int segment_steps = ceil_div(all_steps, segments);
+    const int begin = (segment < 0 ? warp : segment) * segment_steps, end = min(begin + segment_steps, all_steps);
     first_tile_ = begin / kTileSteps;
     steps_ = {begin - first_tile_ * kTileSteps, end - first_tile_ * kTileSteps};
     tiles_ = begin < end ? ceil_div(steps_.end, kTileSteps) : 0;
@@ -126,8 +128,14 @@ class Core {
   // Joins the segments and calls store(token, row, sum) once for each output of the block.
   template <class Store>
   __device__ void join(int rows, Store store) const {
+    gather(rows, [&](int token, int row, const float* sums) { store(token, row, sum_tree<kSegments>(sums, kWarpFloats)); });
+  }
+
+  // The same with the warps' sums apart: visit(token, row, sums), where they lie kWarpFloats apart.
+  template <class Visit>
+  __device__ void gather(int rows, Visit visit) const {
     // A warp's partial sums replace its drained ring. The padding spreads them over the banks.
-    constexpr int kPitch = kRows + 4, kWarpFloats = kWarpBytes / sizeof(float);
+    constexpr int kPitch = kRows + 4;
     static_assert(kTokens * kPitch <= kWarpFloats);
     float* partial = reinterpret_cast<float*>(ring_);
 #pragma unroll
@@ -143,8 +151,7 @@ class Core {
 #pragma unroll 1
     for (int i = threadIdx.x; i < tokens_ * kRows; i += kThreads) {
       const int token = i / kRows, row = i % kRows;
-      if (first_row_ + row < rows)
-        store(first_token_ + token, first_row_ + row, sum_tree<kSegments>(partials + token * kPitch + row, kWarpFloats));
+      if (first_row_ + row < rows) visit(first_token_ + token, first_row_ + row, partials + token * kPitch + row);
     }
   }
 

@@ -52,6 +52,24 @@ __device__ inline void let_next_kernel_start() {
 #endif
 }
 
+// Clusters, from sm_90 on. With kPublish, blocks that wait see this thread's earlier writes.
+template <bool kPublish>
+__device__ inline void arrive_at_cluster() {
+  if constexpr (kPublish)
+    asm volatile("barrier.cluster.arrive;" ::: "memory");
+  else
+    asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+}
+
+__device__ inline void wait_for_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
+// The same place in the shared memory of a block of the cluster.
+__device__ inline void* in_block(void* shared, int block) {
+  void* out;
+  asm("mapa.u64 %0, %1, %2;" : "=l"(out) : "l"(shared), "r"(block));
+  return out;
+}
+
 // Four 8 x 8 matrices; lanes 8i to 8i + 7 give the row addresses of the i-th.
 template <bool kTransposed = false>
 __device__ inline Words load_matrices(const void* shared) {

@@ -1,4 +1,4 @@
-// The inline PTX that only sm_90a has: bulk tensor copies, their barriers, clusters and wgmma.
+// The inline PTX that only sm_90a has: bulk tensor copies, their barriers and wgmma.
 #pragma once
 
 #include "ptx.cuh"
@@ -41,7 +41,8 @@ class Barrier {
 
 // Orders no memory but a barrier's initialisation.
 __device__ inline void sync_cluster() {
-  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+  arrive_at_cluster<false>();
+  wait_for_cluster();
 }
 
 __device__ inline void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" :: "l"(&map)); }

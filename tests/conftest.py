@@ -12,10 +12,10 @@ def has_gpu():
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """The engine tests share servers, and two sets of those would not fit in memory."""
+    """An engine's tests share servers, so they stay in one worker."""
     for item in items:
         if "engine" in item.fixturenames:
-            item.add_marker(pytest.mark.xdist_group("engines"))
+            item.add_marker(pytest.mark.xdist_group(item.callspec.params["engine"]))
 
 
 def pytest_runtest_setup(item):

@@ -20,6 +20,7 @@ _SMALL_ON_CPU: dict[str, dict[str, Any]] = {
         "device": "cpu",
         "attention_backend": "torch_native",
         "disable_overlap_schedule": True,
+        "sleep_on_idle": True,  # An idle server would spin on a core that others need.
     },
 }
 _SMALL_ON_GPU: dict[str, dict[str, Any]] = {

@@ -8,6 +8,7 @@ import torch
 from sglang.srt.plugins import load_plugins
 from torch import Tensor
 
+from engine_harness.sglang_gated_layers import SglangGatedLayers
 from engine_harness.v4_layers import COMPRESS_RATIOS, DEVICE, HIDDEN, Layers
 
 
@@ -96,7 +97,7 @@ def prepare(layer: Any, x: Tensor) -> dict[Any, Tensor]:
 
 
 class Driver(Layers):
-    engine = "sglang"
+    engine, gated = "sglang", SglangGatedLayers()
 
     def __init__(self, model: str, arguments: dict[str, Any]) -> None:
         set_up(model, arguments)

@@ -14,10 +14,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from engine_harness.gated_layers import DEVICE, GatedLayers
 from kernel_routes.engines.loaded_model import LoadedModel
 from kernel_routes.engines.session import Session
 
-DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 HIDDEN = 4096 if DEVICE.type == "cuda" else 256
 COMPRESS_RATIOS = (4, 128)
 
@@ -30,6 +30,7 @@ def gaussian(name: str, seed: int, rows: int, scale: float = 0.02) -> Tensor:
 
 class Layers:
     engine: str
+    gated: GatedLayers
 
     def start(self, routes: str) -> None:
         """New layers under these routes. One process serves all, since imports take long."""
@@ -80,6 +81,9 @@ class Layers:
             self._graphs[index, tokens] = self._capture(layer, torch.zeros_like(x))
         outputs = self._graphs[index, tokens](x) if x.is_cuda else self.project(layer, x)
         return [(str(o.dtype), o.is_contiguous(), o.float().cpu().numpy()) for o in outputs]
+
+    def run_gated(self, *args: Any) -> Any:
+        return self.gated.run(*args)
 
     def report(self) -> dict[str, Any]:
         return self._session.snapshot()

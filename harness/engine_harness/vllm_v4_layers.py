@@ -15,6 +15,7 @@ from vllm.plugins import load_general_plugins
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from engine_harness.v4_layers import COMPRESS_RATIOS, DEVICE, HIDDEN, Layers
+from engine_harness.vllm_gated_layers import VllmGatedLayers
 
 _LAYER_TYPES = {4: "compressed_sparse_attention", 128: "heavily_compressed_attention"}
 
@@ -66,7 +67,7 @@ class Driver(Layers):
         with set_current_vllm_config(config):
             init_distributed_environment(1, 0, Path("store").absolute().as_uri(), 0, "gloo")
             ensure_model_parallel_initialized(1, 1)
-        self._config = config
+        self._config, self.gated = config, VllmGatedLayers(config)
         if DEVICE.type == "cpu":
             torch.mm = _widening_mm  # Torch has `out_dtype` only on CUDA.
 

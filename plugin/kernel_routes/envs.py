@@ -1,12 +1,13 @@
 """Every variable that the plugin reads. No other module touches os.environ."""
 
 import difflib
+import functools
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from kernel_routes.errors import ConfigError
 
@@ -16,6 +17,8 @@ Environment = Mapping[str, str]
 PREFIX = "KERNEL_ROUTES"
 _ON = ("1", "true", "on", "yes")
 _OFF = ("0", "false", "off", "no", "none")
+TILED_KERNELS = ("linear", "down", "mix")
+TILE_ROW_COUNTS = (16, 32, 48, 64)
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,12 @@ class MemoryBound:
 
     nbytes: int | None = None
     share: float | None = None
+
+
+class TileSize(NamedTuple):
+    rows: int
+    tokens: int
+    stages: int
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:
@@ -93,6 +102,31 @@ def _parse_memory(text: str) -> MemoryBound | None:
     return MemoryBound(nbytes=int(number * (1024 if binary else 1000) ** power))
 
 
+def parse_tile_size(text: str) -> TileSize:
+    match = re.fullmatch(r"(\d+)x(8|16|32)x([1-8])", text.strip().lower())
+    if match is None or int(match[1]) not in TILE_ROW_COUNTS:
+        raise ValueError(
+            f"{text!r} is not ROWSxTOKENSxSTAGES, such as 16x8x4: 16, 32, 48 or 64 rows, "
+            "8, 16 or 32 tokens, and 1 to 8 stages."
+        )
+    return TileSize(*map(int, match.groups()))
+
+
+@functools.lru_cache(maxsize=16)  # It is read at every launch.
+def _parse_tiles(text: str) -> Mapping[tuple[str, int] | None, TileSize]:
+    """By kernel and tokens, or by None for an entry that names no kernel."""
+    sizes: dict[tuple[str, int] | None, TileSize] = {}
+    text = re.sub(r"\s*=\s*|(?<=\d)\s*x\s*", lambda match: match[0].strip(), text.lower())
+    for item in () if text in ("auto", *_OFF) else _parse_list(text):
+        kernel, is_named, size_text = item.rpartition("=")
+        if is_named and kernel not in TILED_KERNELS:
+            raise ValueError(f"no kernel is called {kernel!r}. {suggestion(kernel, TILED_KERNELS)}")
+        size = parse_tile_size(size_text)
+        if sizes.setdefault((kernel, size.tokens) if is_named else None, size) != size:
+            raise ValueError(f"{item!r} contradicts an earlier entry.")
+    return sizes
+
+
 def _parse_cache_dir(text: str) -> Path | None:
     if text.lower() in _OFF:
         return None
@@ -114,6 +148,12 @@ MAX_EXTRA_MEMORY = Variable(
     default="auto",
     help="The most memory, on each rank, that packed copies of weights may take.",
 )
+TILE = Variable(
+    f"{PREFIX}_TILE",
+    _parse_tiles,
+    default="auto",
+    help="Tiles to use in place of the table's. They change speed, and never a bit.",
+)
 CACHE_DIR = Variable(
     f"{PREFIX}_CACHE_DIR",
     _parse_cache_dir,
@@ -130,7 +170,7 @@ FORK_GEMV, FORK_FUSED, FORK_FP13 = FORK_SWITCHES = tuple(
         ("FP13_GEMV", "Turns on aux-gemv-fp13."),
     )
 )
-REGISTRY: tuple[Variable[Any], ...] = (ROUTES, MAX_EXTRA_MEMORY, CACHE_DIR, *FORK_SWITCHES)
+REGISTRY: tuple[Variable[Any], ...] = (ROUTES, MAX_EXTRA_MEMORY, TILE, CACHE_DIR, *FORK_SWITCHES)
 
 # The engines' own variables that decide whether a route can run.
 VLLM_BATCH_INVARIANT = Variable(

@@ -52,6 +52,13 @@ ROUTES = (
     _aux_gemv("packed", "one launch on packed weights, same bits again", *_ON_HOPPER),
     _aux_gemv("fp13", "approximate: weights below 2^-14 move by at most 4.5e-7"),
     Route(
+        "gated-residual",
+        slots=("hyper-connection",),
+        contract="same bits for every tile and batch",
+        min_arch=70,
+        batch_invariant=True,
+    ),
+    Route(
         "packed-linear",
         slots=("linear",),
         contract="weights bit for bit; FP32 accumulation",

@@ -63,3 +63,16 @@ def test_an_allow_list_that_drops_the_plugin_is_pointed_out(capsys, monkeypatch)
 @pytest.mark.parametrize("profile", PROFILES, ids=lambda path: path.name)
 def test_every_profile_selects_a_route(profile, capsys):
     assert explain(capsys, "--env-file", profile)["active"]
+
+
+def test_the_tiles_of_an_architecture_and_where_they_come_from(capsys, monkeypatch):
+    def sources(arch):
+        return {tile["source"] for tile in explain(capsys, "--arch", arch)["tiles"]}
+
+    assert sources("sm_75") == {"the table, not measured"}
+    assert "the table, measured" in sources("sm_90")
+    assert sources("cpu") == set()
+    monkeypatch.setenv("KERNEL_ROUTES_TILE", "16x8x4")
+    assert sources("sm_90") == {"KERNEL_ROUTES_TILE"}
+    assert main(["explain", "--arch", "sm_75"]) == 2
+    assert "limit on sm_75 is 64 KiB" in capsys.readouterr().err

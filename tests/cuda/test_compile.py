@@ -10,30 +10,26 @@ from pathlib import Path
 import pytest
 import torch
 
+from kernel_routes import tiles
 from kernel_routes.cuda import compiler
-from kernel_routes.cuda.device import Gpu
 from kernel_routes.errors import RouteError
 from kernel_routes.formats.stored import DTYPES
-from kernel_routes.ops import PackedWeight, gated_silu, gemm_cuda, join, linear_cuda, product, tiles
+from kernel_routes.ops import (
+    PackedWeight,
+    gated_cuda,
+    gated_silu,
+    gemm_cuda,
+    join,
+    linear_cuda,
+    product,
+)
 from kernel_routes.validate.timing import READ_ALL
 
 pytest.importorskip("cuda.bindings.nvrtc", reason="needs cuda-bindings and NVRTC")
 
 ROOT = Path(__file__).parents[2]
 NVRTC_12 = ROOT / ".venvs" / "nvrtc12"
-GPUS = [
-    Gpu(arch, multiprocessors, kib * 1024)
-    for arch, multiprocessors, kib in [
-        (70, 80, 96),
-        (75, 40, 64),
-        (80, 108, 163),
-        (86, 84, 99),
-        (89, 128, 99),
-        (90, 132, 227),
-        (100, 148, 227),
-        (120, 170, 99),
-    ]
-]
+GPUS = [row.example for row in tiles.TABLE.values()]
 COMPILE = (
     "from kernel_routes.cuda.compiler import KernelSpec, cached_cubin; import hashlib;"
     f"print(hashlib.sha256(cached_cubin({READ_ALL!r}, 90)).hexdigest())"
@@ -43,13 +39,13 @@ COMPILE = (
 def specs_for(gpu):
     """Every tile as the routes launch it, and every other path of the kernel on one tile."""
     chosen = {
-        tiles.choose_tile(gpu, tokens, rows, columns)
+        tiles.for_linear(gpu, tokens, rows, columns)
         for tokens in tiles.TOKEN_COUNTS
         for rows in range(512, 40000, 512)
         for columns in (512, 3072, 4096)
     }
     auxiliary = {
-        (tiles.choose_tile(gpu, tokens, rows, 4096), projections)
+        (tiles.for_linear(gpu, tokens, rows, 4096), projections)
         for tokens in (8, 16)
         for rows, projections in ((2624, 3), (1024, 1))
     }
@@ -57,10 +53,12 @@ def specs_for(gpu):
     for (tile, projections), dtype, form in itertools.product(auxiliary, DTYPES, range(3)):
         cases.append((tile, dtype, form, projections))
     for tile, projections in auxiliary:
-        early = tiles.for_constant_weights(gpu, tile, 2624 if projections > 1 else 1024)
+        early = tiles.for_linear(
+            gpu, tile.tokens, 2624 if projections > 1 else 1024, 4096, early=True
+        )
         cases.append((early, torch.bfloat16, 0, projections))
     for segments in (1, 2, 4) if gpu.arch >= 80 else ():
-        cases.append((tiles.choose_tile(gpu, 8, 4096, 512, segments), torch.bfloat16, 0, 1))
+        cases.append((tiles.for_linear(gpu, 8, 4096, 512, segments), torch.bfloat16, 0, 1))
     specs = {linear_cuda.kernel_spec(*case, aligned=True) for case in cases}
     return [READ_ALL, linear_cuda.kernel_spec(*cases[-1], aligned=False), *specs]
 
@@ -74,13 +72,25 @@ def deterministic_specs_for(gpu):
         (torch.float16, (False, True), 8, True),
         (torch.bfloat16, (True, True), 1, False),
     ]
-    clusters = [None, (2, 1), (1, 2)] if gpu.arch == gemm_cuda.HOPPER else [None]
+    clusters = [None, (2, 1), (1, 2)] if gpu.arch == tiles.HOPPER else [None]
     return [
         *(gemm_cuda.kernel_spec(c, *case[:3], fp32=case[3]) for c in clusters for case in cases),
         gemm_cuda.kernel_spec(None, *cases[0][:3], fp32=False, aligned=False),
         join.kernel_spec(8, fp16=False),
         *(gated_silu.kernel_spec(torch.bfloat16, backward=flag) for flag in (False, True)),
     ]
+
+
+def gated_specs_for(gpu):
+    """Every tile in the type that the engines use there, and the first in the other."""
+    usual, other = DTYPES if gpu.arch >= 80 else DTYPES[::-1]
+    specs = {gated_cuda.finish_spec(usual, streams) for streams in (None, 4) if gpu.arch >= 80}
+    for tokens, dtype in [*((count, usual) for count in tiles.TOKEN_COUNTS), (8, other)]:
+        down = tiles.for_down(gpu, tokens, 10240, early=True)
+        mix = tiles.for_mix(gpu, tokens, 320, 4, early=True)
+        for kernel, tile in (("down", down), ("mix", mix)):
+            specs.add(gated_cuda.kernel_spec(kernel, tile, dtype, aligned=True))
+    return list(specs)
 
 
 def compile_all(specs, arch):
@@ -104,7 +114,7 @@ def compile_all(specs, arch):
 
 @pytest.mark.parametrize("gpu", GPUS, ids=lambda gpu: f"sm_{gpu.arch}")
 def test_every_kernel_compiles_fits_and_does_not_spill(gpu):
-    specs = specs_for(gpu) + deterministic_specs_for(gpu)
+    specs = specs_for(gpu) + deterministic_specs_for(gpu) + gated_specs_for(gpu)
     if gpu.arch == 90:
         kernels = {name for name in compiler.sources() if name.endswith(".cu")}
         assert {f"{spec.name}.cu" for spec in specs} == kernels

@@ -41,3 +41,10 @@ def size(gpu):
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory, size):
     return checkpoints.write_qwen(tmp_path_factory.mktemp("tiny"), size, seed=0)
+
+
+@pytest.fixture(scope="session")
+def layers(start, tiny):
+    """A process that builds single layers of models that are too large to serve."""
+    with start(tiny, "aux-gemv-exact", driver="v4_layers") as process:
+        yield process

@@ -11,12 +11,6 @@ C4, C128 = 0, 1
 ROUTES = ["aux-gemv-split", "aux-gemv-exact", "aux-gemv-packed", "aux-gemv-fp13"]
 
 
-@pytest.fixture(scope="module")
-def layers(start, tiny):
-    with start(tiny, "aux-gemv-exact", driver="v4_layers") as process:
-        yield process
-
-
 def run(layers, index, tokens, seed=0):
     """The main projection's output, then the auxiliary ones."""
     found = layers.call("run", index, tokens, seed)

@@ -30,7 +30,7 @@ def files(tmp_path_factory, tiny, size):
     )
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def servers(engine, start, files, gpu):
     ranks = 1 if gpu else 2
     options, lora = {"skip_tokenizer_init": True}, {"enable_lora": True}

@@ -8,7 +8,7 @@ import torch
 from kernel_routes.ops import gated_silu, gemm_cuda, join, linear_cuda, summation
 from kernel_routes.ops.gemm_cuda import Schedule
 from kernel_routes.ops.projection import plan
-from kernel_routes.ops.tiles import Tile
+from kernel_routes.tiles import Tile
 from support.tensors import assert_same_bits, exact_linear, gaussian, inside_nans, relative_error
 
 pytestmark = pytest.mark.usefixtures("emulate_on_the_cpu")

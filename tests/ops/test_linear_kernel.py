@@ -5,7 +5,7 @@ import torch
 
 from kernel_routes.ops import linear_cuda, pack, pack_fp13, repack, unpack
 from kernel_routes.ops.projection import plan
-from kernel_routes.ops.tiles import Tile
+from kernel_routes.tiles import Tile
 from support.tensors import (
     assert_same_bits,
     exact_linear,

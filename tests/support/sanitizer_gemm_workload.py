@@ -1,9 +1,15 @@
-"""The deterministic ops' kernels on ragged shapes."""
+"""The deterministic and gated-residual ops' kernels on ragged shapes."""
 
 import torch
 
-from kernel_routes.ops import deterministic_ffn, deterministic_linear
+from kernel_routes.ops import (
+    deterministic_ffn,
+    deterministic_linear,
+    gated_residual_down,
+    gated_residual_mix,
+)
 from support.ffn import output_and_gradients
+from support.gated import weights_for
 from support.tensors import gaussian
 
 for tokens, hidden, inner in ((37, 136, 1096), (200, 264, 72), (35, 77, 1031)):
@@ -12,4 +18,8 @@ for tokens, hidden, inner in ((37, 136, 1096), (200, 264, 72), (35, 77, 1031)):
     found = output_and_gradients(deterministic_ffn, *tensors)
     found.append(deterministic_linear(*tensors[1:3], gaussian(inner, device="cuda")))
     assert all(torch.isfinite(tensor.cpu()).all() for tensor in found)
+for tokens, sizes in ((11, (216, 3, 24)), (131, (216, 3, 24)), (3, (27, 3, 5))):
+    xn, down, up = weights_for(tokens, *sizes, "cuda")
+    lowrank, _ = gated_residual_down(xn, down, *sizes[1:])
+    assert torch.isfinite(gated_residual_mix(lowrank, xn, up, sizes[1]).cpu()).all()
 print("workload finished")

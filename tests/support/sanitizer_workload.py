@@ -6,7 +6,7 @@ import torch
 
 from kernel_routes.ops import linear_cuda, pack, pack_fp13, repack, unpack
 from kernel_routes.ops.projection import plan
-from kernel_routes.ops.tiles import Tile
+from kernel_routes.tiles import Tile
 from support.tensors import assert_same_bits, gaussian, weight_with_escapes
 
 AMPERE = (Tile(1, 8, 4), Tile(2, 16, 2), Tile(1, 32, 2))

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from kernel_routes import __version__, envs, routes, text
+from kernel_routes.cli import tune
 from kernel_routes.errors import ConfigError, RouteError
 from kernel_routes.validate.results import Timing
 
@@ -44,6 +45,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--tokens", type=_count, nargs="+", default=[], help="batch sizes")
     parser.add_argument("--shapes", type=_shape, nargs="+", default=[], help="such as 4096x4096")
     parser.add_argument("--grid", action="store_true", help="add a grid of 60 weight shapes")
+    parser.add_argument("--tune", action="store_true", help="find the best tiles for this GPU")
     parser.add_argument("--json", type=_new_file, metavar="FILE", help="write the timings")
     parser.add_argument("--plot", type=_new_file, metavar="FILE", help="draw them (matplotlib)")
 
@@ -86,6 +88,8 @@ def plot(results: dict[str, list[Timing]], title: str, path: Path) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     envs.validate()
+    if arguments.tune and (arguments.route or arguments.shapes or arguments.grid or arguments.plot):
+        raise ConfigError("--tune covers every kernel, and takes only --tokens and --json.")
     families = routes.families()
     if arguments.route:
         chosen = [families.get(arguments.route) or routes.find(arguments.route)]
@@ -101,6 +105,8 @@ def run(arguments: argparse.Namespace) -> int:
 
     if not torch.cuda.is_available():
         raise RouteError("bench needs a CUDA GPU, and torch sees none. `check` runs without one.")
+    if arguments.tune:
+        return tune.run(arguments.tokens, arguments.json)
     target = routes.Target(arch=arch_name(torch.device("cuda")))
     grid = itertools.product(_GRID_ROWS, _GRID_COLUMNS) if arguments.grid else ()
     shapes = [*arguments.shapes, *grid]

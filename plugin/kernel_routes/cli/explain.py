@@ -5,8 +5,9 @@ import importlib.util
 import json
 import re
 from pathlib import Path
+from typing import Any
 
-from kernel_routes import envs, routes, text
+from kernel_routes import envs, routes, text, tiles
 from kernel_routes.cli import env_file
 
 
@@ -41,6 +42,29 @@ def _installed_vllm_is_the_fork() -> bool:
     return any(switch.name.encode() in source for switch in envs.FORK_SWITCHES)
 
 
+def _tiles(arch: str | None, environment: envs.Environment) -> list[dict[str, Any]]:
+    number = int(arch.removeprefix("sm_")) if arch and arch != "cpu" else 0
+    if number < min(tiles.TABLE):
+        return []
+    row = tiles.architecture(number)
+    described = []
+    for (kernel, tokens), tile in tiles.examples(row.example, environment).items():
+        is_measured = number == row.example.arch and kernel in row.measured
+        source = "the table, " + ("measured" if is_measured else "not measured")
+        described.append(
+            {
+                "kernel": kernel,
+                "tokens": tokens,
+                "tile": str(tile),
+                "shared_kib": tile.shared_bytes // 1024,
+                "source": envs.TILE.name
+                if tiles.forced_size(kernel, tokens, environment)
+                else source,
+            }
+        )
+    return described
+
+
 def run(arguments: argparse.Namespace) -> int:
     environment = envs.overlay(env_file.read(arguments.env_file) if arguments.env_file else {})
     engines = [arguments.engine] if arguments.engine else routes.ENGINES
@@ -64,14 +88,19 @@ def run(arguments: argparse.Namespace) -> int:
         }
         for route in routes.ROUTES
     ]
+    chosen = _tiles(arguments.arch, environment)
     if arguments.json:
         active = [route.name for route in selection.active]
-        print(json.dumps({"active": active, "routes": described, "warnings": warnings}, indent=2))
+        summary = {"active": active, "routes": described, "tiles": chosen, "warnings": warnings}
+        print(json.dumps(summary, indent=2))
         return 0
     rows = [
         (r["name"], "on" if r["active"] else "off", r["contract"], r["reason"]) for r in described
     ]
     print(text.table([("route", "state", "contract", "why"), *rows]))
+    if chosen:
+        heading = ("kernel", "tokens up to", "rows x tokens x stages", "shared KiB", "from")
+        print(f"\n{text.table([heading, *(list(tile.values()) for tile in chosen)])}")
     if selection.active:
         print("\nThe loaded model narrows this; the server logs the result after warm-up.")
     for warning in warnings:

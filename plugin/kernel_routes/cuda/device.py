@@ -1,19 +1,11 @@
 """What the tile choice and the routes need to know of a device."""
 
 import functools
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-FIRST_ARCH_WITH_DEPENDENT_LAUNCH = 90
-
-
-@dataclass(frozen=True)
-class Gpu:
-    arch: int
-    multiprocessors: int
-    shared_bytes: int  # The most that one block can opt in to.
+from kernel_routes.tiles import Gpu
 
 
 @functools.cache

@@ -11,7 +11,8 @@ import torch
 from kernel_routes.cuda import bindings
 from kernel_routes.cuda.bindings import checked
 from kernel_routes.cuda.compiler import KernelSpec, cached_cubin
-from kernel_routes.cuda.device import FIRST_ARCH_WITH_DEPENDENT_LAUNCH, gpu
+from kernel_routes.cuda.device import gpu
+from kernel_routes.tiles import HOPPER
 
 
 @functools.cache
@@ -66,7 +67,7 @@ class Kernel:
         configuration.blockDimY = configuration.blockDimZ = 1
         configuration.sharedMemBytes = self._spec.shared_bytes
         configuration.hStream = driver.CUstream(stream)
-        if gpu(self._device_index).arch >= FIRST_ARCH_WITH_DEPENDENT_LAUNCH:
+        if gpu(self._device_index).arch >= HOPPER:
             overlap = driver.CUlaunchAttribute()
             overlap.id = (
                 driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION

@@ -10,9 +10,9 @@ from typing import Any, Protocol
 
 import torch
 
-from kernel_routes import __version__, envs, routes
+from kernel_routes import __version__, envs, routes, tiles
 from kernel_routes.cuda import compiler
-from kernel_routes.cuda.device import arch_name
+from kernel_routes.cuda.device import arch_name, gpu
 from kernel_routes.engines import hooks, registration, report
 from kernel_routes.engines.loaded_model import LoadedModel
 from kernel_routes.engines.report import RouteReport
@@ -49,6 +49,8 @@ class Session:
         self._steps_to_watch = 0
         setattr(worker, _ATTRIBUTE, self)
         _sessions.add(self)
+        if self._arch.startswith("sm_"):  # A forced tile that cannot fit fails here.
+            tiles.examples(gpu(torch.cuda.current_device()))
         for route in self._selection.active:
             with self._trying(route):
                 if self._arch.startswith("sm_"):

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-TILE_ROWS = 16
-TILE_COLUMNS = 64
+from kernel_routes.tiles import TILE_COLUMNS, TILE_ROWS
+
 LANES = 32
 PLANES = 3  # Of 16 bytes a lane: two hold a byte of each weight, and the third a nibble.
 # Bands bound the temporary memory. The CPU's fit its cache; the GPU's hide the launches.

@@ -7,6 +7,7 @@ from kernel_routes.ops.aux_gemv import aux_gemv
 from kernel_routes.ops.collectives import deterministic_all_reduce, deterministic_reduce_scatter
 from kernel_routes.ops.deterministic_ffn import DeterministicFFN, deterministic_ffn
 from kernel_routes.ops.deterministic_linear import deterministic_linear
+from kernel_routes.ops.gated_residual import gated_residual_down, gated_residual_mix
 from kernel_routes.ops.join import join_partials
 from kernel_routes.ops.linear import packed_linear, plain_linear
 
@@ -21,6 +22,8 @@ __all__ = [
     "deterministic_ffn",
     "deterministic_linear",
     "deterministic_reduce_scatter",
+    "gated_residual_down",
+    "gated_residual_mix",
     "join_partials",
     "pack",
     "pack_fp13",

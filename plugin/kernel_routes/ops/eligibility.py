@@ -8,16 +8,15 @@ import math
 import torch
 from torch import Tensor
 
-from kernel_routes.cuda.device import Gpu, gpu
-from kernel_routes.formats.tiling import TILE_ROWS
-from kernel_routes.ops import tiles
+from kernel_routes import tiles
+from kernel_routes.cuda.device import gpu
+from kernel_routes.tiles import HOPPER, TILE_ROWS, Gpu
 
-_MEASURED_ARCH = 90
 _SHORTEST_ROWS = ((256, 0), (2048, 576), (4096, 1024), (32767, 2048), (math.inf, 1024))  # N, K
 
 
 def _fills_the_gpu_at_32_tokens(device: Gpu, rows: int, columns: int) -> bool:
-    tile = tiles.choose_tile(device, 32, rows, columns)
+    tile = tiles.for_linear(device, 32, rows, columns)
     slots = tiles.waves(device, rows, tile.row_tiles) * device.multiprocessors * tile.row_tiles
     return rows >= 0.9 * slots * TILE_ROWS and tile.row_tiles > 1
 
@@ -26,7 +25,7 @@ def max_tokens_on(device: Gpu, rows: int, columns: int) -> int:
     """The largest batch to serve for a weight of this shape; 0 if the stock kernel is faster."""
     if columns > (5120 if rows < 1024 else 14 * rows):  # Too few blocks, with too long a walk.
         return 0
-    if columns >= 4096 and device.arch == _MEASURED_ARCH:
+    if columns >= 4096 and device.arch == HOPPER:
         return 32 if _fills_the_gpu_at_32_tokens(device, rows, columns) else 16
     # Short rows repay a block's fixed cost only if blocks are few, or so many that bytes decide.
     shortest = next(columns for most_rows, columns in _SHORTEST_ROWS if rows <= most_rows)

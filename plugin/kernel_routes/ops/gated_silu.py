@@ -40,9 +40,13 @@ def launch(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
     kernel.launch(grid, Arguments(*addresses, out.numel()))
 
 
+def cpu_sigmoid(x: Tensor) -> Tensor:
+    """In FP32. Torch's vector and scalar loops differ in the last bit, which float64 can spare."""
+    return x.double().sigmoid().float()
+
+
 def _on_cpu(gate: Tensor, up: Tensor, gradient: Tensor | None) -> list[Tensor]:
-    # Torch's vector and scalar loops differ in the last bit, which float64 can spare.
-    sigmoid, wide_gate = gate.double().sigmoid().float(), gate.float()
+    sigmoid, wide_gate = cpu_sigmoid(gate), gate.float()
     silu = (wide_gate * sigmoid).to(gate.dtype)
     if gradient is None:
         return [silu * up]

@@ -9,16 +9,15 @@ import torch
 from torch import Tensor
 
 from kernel_routes.cuda.compiler import KernelSpec
-from kernel_routes.cuda.device import Gpu, gpu
+from kernel_routes.cuda.device import gpu
 from kernel_routes.cuda.launch import load_kernel
 from kernel_routes.cuda.tensor_map import TensorMap, can_map, tensor_map
-from kernel_routes.formats.tiling import TILE_ROWS, ceil_div
+from kernel_routes.formats.tiling import ceil_div
 from kernel_routes.ops import join
 from kernel_routes.ops.linear_cuda import Matrix, is_aligned, matrix
 from kernel_routes.ops.projection import Projection
-from kernel_routes.ops.summation import segment_columns
+from kernel_routes.tiles import HOPPER, TILE_ROWS, Gpu, segment_columns
 
-HOPPER = 90
 _BOX_SIDE = 64
 _BOX_BYTES = 2 * _BOX_SIDE**2
 _TILE_ROWS = 128
@@ -100,29 +99,35 @@ def kernel_spec(
 
 def _as_stored(operand: Tensor) -> tuple[Tensor, bool]:
     """The view that has contiguous rows, and whether that is the operand's transpose."""
-    if operand.stride(1) == 1:
-        return operand, False
-    if operand.stride(0) == 1:
-        return operand.T, True
-    return operand.contiguous(), False
+    return (operand, False) if operand.stride(1) == 1 else (operand.T, True)
 
 
-def launch(x: Tensor, planned: Projection, segments: int, schedule: Schedule | None = None) -> None:
-    """Either operand may be a transposed view."""
-    out, weight, bias = planned
-    assert isinstance(weight, Tensor)
+def _with_a_dense_side(operand: Tensor) -> Tensor:
+    if 1 in operand.stride():
+        return operand
+    return operand.clone(memory_format=torch.contiguous_format)
+
+
+def _schedule_for(x: Tensor, weight: Tensor, segments: int, out_row_bytes: int) -> Schedule:
+    mappable = out_row_bytes % 16 == 0 and all(can_map(_as_stored(t)[0]) for t in (x, weight))
+    sizes = len(x), len(weight), x.shape[1], segments
+    return choose_schedule(gpu(x.get_device()), *sizes, mappable=mappable)
+
+
+def _fill(
+    target: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    segments: int,
+    cluster: tuple[int, int] | None,
+) -> None:
+    """`target` is dense: [splits, rows, columns]."""
     (a, a_transposed), (b, b_transposed) = _as_stored(x), _as_stored(weight)
-    (rows, depth), columns, device = x.shape, len(weight), x.get_device()
-    target = out.view(1, rows, columns)
-    if schedule is None:
-        mappable = all(map(can_map, (a, b, target)))
-        schedule = choose_schedule(gpu(device), rows, columns, depth, segments, mappable=mappable)
-    splits, cluster = schedule.splits, schedule.cluster
-    if splits > 1:
-        target = out.new_empty((splits, rows, columns), dtype=torch.float32)
+    (splits, rows, columns), depth, device = target.shape, x.shape[1], x.get_device()
     segment_depth = segment_columns(depth, segments)
     product = Product(rows, columns, depth, segment_depth, splits)
-    bias_address = None if bias is None or splits > 1 else bias.data_ptr()
+    bias_address = None if bias is None else bias.data_ptr()
 
     arguments: ctypes.Structure
     if cluster:
@@ -139,8 +144,28 @@ def launch(x: Tensor, planned: Projection, segments: int, schedule: Schedule | N
     transposed, fp32 = (a_transposed, b_transposed), target.dtype == torch.float32
     spec = kernel_spec(cluster, x.dtype, transposed, segments // splits, fp32=fp32, aligned=aligned)
     load_kernel(spec, device).launch(grid, arguments)
-    if splits > 1:
-        join.launch(target, bias, out)
+
+
+def launch(x: Tensor, planned: Projection, segments: int, schedule: Schedule | None = None) -> None:
+    """Either operand may be a transposed view."""
+    out, weight, bias = planned
+    assert isinstance(weight, Tensor)
+    x, weight = _with_a_dense_side(x), _with_a_dense_side(weight)
+    schedule = schedule or _schedule_for(x, weight, segments, len(weight) * out.itemsize)
+    if schedule.splits == 1:
+        _fill(out.view(1, len(x), len(weight)), x, weight, bias, segments, schedule.cluster)
+        return
+    sums = out.new_empty((schedule.splits, len(x), len(weight)), dtype=torch.float32)
+    _fill(sums, x, weight, None, segments, schedule.cluster)
+    join.launch(sums, bias, out)
+
+
+def partial_sums(x: Tensor, weight: Tensor, segments: int, splits: int) -> Tensor:
+    """FP32 [splits, rows, columns], for a kernel that finishes the tree itself."""
+    sums = x.new_empty((splits, len(x), len(weight)), dtype=torch.float32)
+    cluster = _schedule_for(x, weight, segments, len(weight) * sums.itemsize).cluster
+    _fill(sums, x, weight, None, segments, cluster)
+    return sums
 
 
 def preload(weight: Tensor, segments: int, *, fp32: bool) -> None:

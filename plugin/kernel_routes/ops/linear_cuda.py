@@ -8,6 +8,7 @@ from ctypes import c_int, c_int64, c_uint32, c_void_p
 import torch
 from torch import Tensor
 
+from kernel_routes import tiles
 from kernel_routes.cuda.compiler import KernelSpec
 from kernel_routes.cuda.device import gpu
 from kernel_routes.cuda.launch import load_kernel
@@ -15,8 +16,7 @@ from kernel_routes.formats.packed import PackedWeight, layout_of
 from kernel_routes.formats.stored import HEADER_BYTES, StoredWeight
 from kernel_routes.formats.tiling import LANES, ceil_div, tile_counts
 from kernel_routes.ops.projection import Projection, plain_form
-from kernel_routes.ops.summation import SEGMENTS
-from kernel_routes.ops.tiles import TOKEN_COUNTS, Tile, choose_tile, for_constant_weights
+from kernel_routes.tiles import SEGMENTS, TOKEN_COUNTS, Tile
 
 Weight = Tensor | StoredWeight
 MOST_PROJECTIONS = 3
@@ -55,23 +55,25 @@ class Arguments(ctypes.Structure):
     _fields_ = (("x", Matrix), ("projections", ProjectionArguments * MOST_PROJECTIONS))
 
 
-@functools.cache
-def kernel_spec(
-    tile: Tile, dtype: torch.dtype, format_number: int, projections: int, *, aligned: bool
-) -> KernelSpec:
-    macros = {
+def core_macros(tile: Tile, dtype: torch.dtype, *, aligned: bool) -> dict[str, int]:
+    return {
         "VARIANT": tile.variant,
         "FP16": dtype == torch.float16,
-        "FORMAT": format_number,
-        "PROJECTIONS": projections,
         "SEGMENTS": tile.segments,
         "ROW_TILES": tile.row_tiles,
         "TOKENS": tile.tokens,
         "STAGES": tile.stages,
         "ALIGNED": aligned,
         "EARLY": tile.early,
-        "BLOCKS": tile.resident_blocks,
     }
+
+
+@functools.cache
+def kernel_spec(
+    tile: Tile, dtype: torch.dtype, format_number: int, projections: int, *, aligned: bool
+) -> KernelSpec:
+    macros = core_macros(tile, dtype, aligned=aligned)
+    macros |= {"FORMAT": format_number, "PROJECTIONS": projections, "BLOCKS": tile.resident_blocks}
     return KernelSpec("linear", tuple(macros.items()), tile.segments * LANES, tile.shared_bytes)
 
 
@@ -107,9 +109,9 @@ def tile_for(
     constant: bool = False,
 ) -> Tile:
     rows = sum(weight.shape[0] for weight in weights)
-    tile = choose_tile(gpu(device), tokens, rows, weights[0].shape[1], segments)
-    is_plain = _format_number(weights) == 0  # Stored weights are always fetched early.
-    return for_constant_weights(gpu(device), tile, rows) if constant and is_plain else tile
+    early = constant and _format_number(weights) == 0  # Stored weights always are fetched early.
+    tile = tiles.for_linear(gpu(device), tokens, rows, weights[0].shape[1], segments, early=early)
+    return tiles.in_force(gpu(device), "linear", tokens, tile)
 
 
 def preload(

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from kernel_routes.formats import tiling
 from kernel_routes.formats.stored import DTYPES, StoredWeight, unpack_bands
-from kernel_routes.ops.summation import SEGMENTS, cpu_product
+from kernel_routes.ops.summation import cpu_product
+from kernel_routes.tiles import SEGMENTS
 
 
 class Projection(NamedTuple):
@@ -17,7 +18,7 @@ class Projection(NamedTuple):
     bias: Tensor | None = None
 
 
-def _check_operand(name: str, tensor: Tensor, shape: tuple[int, ...], x: Tensor) -> None:
+def check_operand(name: str, tensor: Tensor, shape: tuple[int, ...], x: Tensor) -> None:
     if tensor.dtype != x.dtype:
         raise TypeError(f"{name} is {tensor.dtype}, but x is {x.dtype}.")
     if tensor.shape != shape:
@@ -40,6 +41,30 @@ def require_dtype_of(weight: StoredWeight, x: Tensor) -> None:
         raise TypeError(f"The weight was packed from {weight.dtype}, but x is {x.dtype}.")
 
 
+def check_operands(
+    x: Tensor,
+    weight: Tensor | StoredWeight,
+    bias: Tensor | None = None,
+    *,
+    any_strides: bool = False,
+) -> None:
+    """The kernels take bare pointers."""
+    if x.dtype not in DTYPES:
+        raise TypeError(f"x must be bfloat16 or float16, not {x.dtype}.")
+    if len(weight.shape) != 2 or 0 in weight.shape:
+        raise ValueError(f"weight must be a non-empty matrix, not of shape {list(weight.shape)}.")
+    rows, columns = weight.shape
+    check_operand("x", x, (*x.shape[:-1], columns), x)
+    if bias is not None:
+        check_operand("bias", bias, (rows,), x)
+    if weight.device != x.device:
+        raise ValueError(f"weight is on {weight.device}, but x is on {x.device}.")
+    if (plain := plain_form(weight)) is not None:
+        check_operand("weight", plain, (rows, columns), x)
+        if plain.stride(1) != 1 and columns > 1 and not any_strides:
+            raise ValueError("weight must have contiguous rows.")
+
+
 def plan(
     x: Tensor,
     weight: Tensor | StoredWeight,
@@ -48,22 +73,9 @@ def plan(
     fp32: bool = False,
     any_strides: bool = False,
 ) -> Projection:
-    """Makes the output, and checks the operands: the kernel takes bare pointers."""
-    if x.dtype not in DTYPES:
-        raise TypeError(f"x must be bfloat16 or float16, not {x.dtype}.")
-    if len(weight.shape) != 2 or 0 in weight.shape:
-        raise ValueError(f"weight must be a non-empty matrix, not of shape {list(weight.shape)}.")
-    rows, columns = weight.shape
-    _check_operand("x", x, (*x.shape[:-1], columns), x)
-    if bias is not None:
-        _check_operand("bias", bias, (rows,), x)
-    if weight.device != x.device:
-        raise ValueError(f"weight is on {weight.device}, but x is on {x.device}.")
-    if (plain := plain_form(weight)) is not None:
-        _check_operand("weight", plain, (rows, columns), x)
-        if plain.stride(1) != 1 and columns > 1 and not any_strides:
-            raise ValueError("weight must have contiguous rows.")
-    out = x.new_empty((*x.shape[:-1], rows), dtype=torch.float32 if fp32 else x.dtype)
+    """Checks the operands, and makes the output."""
+    check_operands(x, weight, bias, any_strides=any_strides)
+    out = x.new_empty((*x.shape[:-1], weight.shape[0]), dtype=torch.float32 if fp32 else x.dtype)
     return Projection(out, weight, None if bias is None else bias.contiguous())
 
 

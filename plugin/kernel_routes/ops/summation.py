@@ -3,14 +3,9 @@
 import torch
 from torch import Tensor
 
-SEGMENTS = 8
-STEP_COLUMNS = 16
+from kernel_routes.tiles import SEGMENTS, STEP_COLUMNS, segment_columns
+
 SHARD_COUNTS = (1, 2, 4, 8)
-
-
-def segment_columns(columns: int, segments: int = SEGMENTS) -> int:
-    """K is cut into runs of this length, the last ones padded with zeros."""
-    return -(-columns // (segments * STEP_COLUMNS)) * STEP_COLUMNS
 
 
 def check_shards(shards: int) -> None:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import importlib
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -15,7 +14,7 @@ from kernel_routes.formats import fp13
 from kernel_routes.formats.stored import StoredWeight
 from kernel_routes.ops import UnfitWeightError, aux_gemv, pack, pack_fp13, unpack
 from kernel_routes.ops.aux_gemv import MAX_TOKENS
-from kernel_routes.validate import timing
+from kernel_routes.validate import stock, timing
 from kernel_routes.validate.checkpoint import Checkpoint
 from kernel_routes.validate.results import Finding, Timing
 from kernel_routes.validate.tensors import gaussian, same_bits
@@ -90,14 +89,11 @@ def check_checkpoint(checkpoint: Checkpoint, device: torch.device) -> Iterator[F
 
 def _tiny_gemm(x: Tensor, layers: Sequence[Sequence[Tensor]]) -> dict[str, timing.Call]:
     """SGLang's own small-batch kernel on a joined copy, where SGLang is installed."""
-    try:
-        module = importlib.import_module("sglang.kernels.ops.gemm.tiny_gemm")
-    except ImportError:
-        return {}
-    if x.dtype != torch.bfloat16:
+    tiny_gemm = stock.sglang_kernel("gemm.tiny_gemm", "tiny_gemm_bf16")
+    if tiny_gemm is None or x.dtype != torch.bfloat16:
         return {}
     joined = [torch.cat(tuple(weights)) for weights in layers]
-    return {"tiny_gemm": lambda i: module.tiny_gemm_bf16(x, joined[i], out_dtype=torch.float32)}
+    return {"tiny_gemm": lambda i: tiny_gemm(x, joined[i], out_dtype=torch.float32)}
 
 
 def _on_streams(

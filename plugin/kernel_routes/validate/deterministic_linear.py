@@ -1,6 +1,5 @@
 """The contract and the benchmark of deterministic-linear."""
 
-import importlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -10,8 +9,9 @@ from torch.nn.functional import linear, silu
 
 from kernel_routes.ops import deterministic_ffn, deterministic_linear, join_partials
 from kernel_routes.ops.gated_silu import gated_silu
-from kernel_routes.ops.summation import SEGMENTS, SHARD_COUNTS, STEP_COLUMNS
-from kernel_routes.validate import timing
+from kernel_routes.ops.summation import SHARD_COUNTS
+from kernel_routes.tiles import SEGMENTS, STEP_COLUMNS
+from kernel_routes.validate import stock, timing
 from kernel_routes.validate.checkpoint import Checkpoint
 from kernel_routes.validate.results import Finding, Timing
 from kernel_routes.validate.tensors import check_accuracy, gaussian, same_bits, samples_of
@@ -69,16 +69,6 @@ def _ffn_on(product: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor
     return ffn
 
 
-def _vllm_invariant() -> dict[str, Callable[..., Tensor]]:
-    """vLLM's batch-invariant product with its tuned table on, where vLLM is installed."""
-    try:
-        module = importlib.import_module("vllm.model_executor.determinism.batch_invariant")
-    except ImportError:
-        return {}
-    module.resolve_tuned_matmul_configs()
-    return {"vLLM invariant": _ffn_on(module.linear_batch_invariant)}
-
-
 def _ours(x: Tensor, gate_and_up: Tensor, down: Tensor) -> Tensor:
     gate, up = gate_and_up.chunk(2)
     return deterministic_ffn(x, gate, up, down)
@@ -106,7 +96,8 @@ def bench(
 ) -> Iterator[Timing]:
     """A gated FFN. A shape is that of its gate's weight."""
     device = torch.device("cuda")
-    forwards = {"cuBLAS": _ffn_on(linear), **_vllm_invariant(), "deterministic": _ours}
+    products = {"cuBLAS": linear, **stock.vllm_invariant_linear()}
+    forwards = {name: _ffn_on(f) for name, f in products.items()} | {"deterministic": _ours}
     trainers = {"cuBLAS": _torch_ffn, "deterministic": deterministic_ffn}
     for inner, hidden in shapes or [_QWEN3_8B_FFN]:
         layers = [

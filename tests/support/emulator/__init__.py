@@ -25,6 +25,7 @@ extern "C" void launch(unsigned blocks_x, unsigned blocks_y, const Arguments* ar
 }}
 """
 FLAGS = "-std=c++20 -O1 -shared -fPIC -fno-gnu-unique -fno-strict-aliasing -ffp-contract=off"
+FLAGS += " -U_FORTIFY_SOURCE"  # It refuses jumps between stacks.
 
 
 class EmulatedKernel:

@@ -1,6 +1,7 @@
 // Just enough of CUDA to run a kernel on the CPU: one fibre per thread, one block at a time.
 #pragma once
 
+#include <setjmp.h>
 #include <ucontext.h>
 
 #include <algorithm>
@@ -8,9 +9,11 @@
 #include <cstring>
 #include <functional>
 #include <numeric>
+#include <utility>
 #include <vector>
 
 #define __CUDA_ARCH__ 800
+#define __cluster_dims__(...)
 #define __device__
 #define __forceinline__ inline
 #define __global__
@@ -32,8 +35,9 @@ struct Barrier {
   int generation = 0;
 };
 
+// A context only starts a fibre. Switching with it would cost a system call each time.
 inline std::vector<ucontext_t> fibres;
-inline ucontext_t scheduler;
+inline jmp_buf scheduler, paused[1024];
 inline Barrier block_barrier, warp_barriers[32];
 inline std::vector<char> shared;
 inline std::function<void()> body;
@@ -42,7 +46,14 @@ inline int running;
 inline void arrive(Barrier& barrier, int threads) {
   const int generation = barrier.generation;
   if (++barrier.arrived == threads) barrier = {0, generation + 1};
-  while (barrier.generation == generation) swapcontext(&fibres[threadIdx.x], &scheduler);
+  while (barrier.generation == generation)
+    if (!_setjmp(paused[threadIdx.x])) _longjmp(scheduler, 1);
+}
+
+[[gnu::noinline]] inline void run_fibre(int i, bool has_started) {
+  if (_setjmp(scheduler)) return;
+  if (has_started) _longjmp(paused[i], 1);
+  setcontext(&fibres[i]);
 }
 
 inline void run_block(int threads, int shared_bytes) {
@@ -54,15 +65,15 @@ inline void run_block(int threads, int shared_bytes) {
   for (int i = 0; i < threads; ++i) {
     getcontext(&fibres[i]);
     fibres[i].uc_stack = {&stacks[i * kStackBytes], 0, kStackBytes};
-    fibres[i].uc_link = &scheduler;
-    makecontext(&fibres[i], [] { body(), --running; }, 0);
+    makecontext(&fibres[i], [] { body(), --running, _longjmp(scheduler, 1); }, 0);
   }
-  for (running = threads; running;)
+  running = threads;
+  for (bool have_started = false; running; have_started = true)
     for (int i = 0; i < threads; ++i) {
       if (finished[i]) continue;
       const int before = running;
       threadIdx = {unsigned(i), 0};
-      swapcontext(&scheduler, &fibres[i]);
+      run_fibre(i, have_started);
       finished[i] = running < before;
     }
 }
@@ -90,6 +101,17 @@ inline unsigned __ballot_sync(unsigned, bool vote) {
   return std::accumulate(votes.begin(), votes.end(), 0u);
 }
 
+inline bool __syncthreads_or(bool vote) {
+  static bool any;
+  any = false;
+  __syncthreads();
+  any |= vote;
+  __syncthreads();
+  return any;
+}
+
+inline void __threadfence() {}
+inline unsigned atomicInc(unsigned* counter, unsigned top) { return std::exchange(*counter, *counter >= top ? 0 : *counter + 1); }
 inline int __popc(unsigned value) { return __builtin_popcount(value); }
 
 inline unsigned __funnelshift_l(unsigned low, unsigned high, int shift) {

@@ -40,6 +40,15 @@ void wait_for_copies() {
 inline void wait_for_previous_kernel() {}
 inline void let_next_kernel_start() {}
 
+// Blocks run in turn, so only the last of a cluster can receive, in memory that outlives the others.
+template <bool kPublish>
+void arrive_at_cluster() {}
+inline void wait_for_cluster() { __syncthreads(); }
+inline void* in_block(void* shared, int) {
+  static std::vector<char> memory(1 << 18, char(0xff));
+  return memory.data() + (static_cast<char*>(shared) - shared_memory());
+}
+
 template <bool kTransposed = false>
 Words load_matrices(const void* shared) {
   const auto rows = emulator::across_warp(*static_cast<const Words*>(shared));

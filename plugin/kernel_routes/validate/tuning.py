@@ -1,0 +1,121 @@
+"""Times every tile that fits this GPU, and checks that all of them give the same bits."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from kernel_routes import envs, tiles
+from kernel_routes.cuda.device import gpu
+from kernel_routes.errors import ConfigError
+from kernel_routes.ops import PackedWeight, gated_cuda, linear_cuda, pack, projection
+from kernel_routes.tiles import Gpu, Tile
+from kernel_routes.validate import gated_residual, packed_linear, timing
+from kernel_routes.validate.gated_residual import HIDDEN, RANK, STREAMS
+from kernel_routes.validate.tensors import gaussian, same_bits
+
+_LEAST_GAIN = 1.02  # Below this, a difference is noise.
+
+
+@dataclass(frozen=True)
+class Workload:
+    tile: Tile  # The table's.
+    copies: int
+    run: Callable[[Tile, int], Tensor]  # On that copy of the weights.
+
+
+@dataclass(frozen=True)
+class Tuned:
+    kernel: str
+    tokens: int
+    table: float  # Microseconds, over the kernel's workloads.
+    candidates: dict[str, float]
+    differing: list[str]  # Tiles whose bits are not the table's.
+
+    @property
+    def best(self) -> str:
+        return min(self.candidates, key=self.candidates.__getitem__)
+
+    @property
+    def setting(self) -> str | None:
+        is_better = self.table > _LEAST_GAIN * self.candidates[self.best]
+        return f"{self.kernel}={self.best}" if is_better else None
+
+
+def _microseconds(workload: Workload, tile: Tile) -> float:
+    """A model lies between the chained and the spaced time."""
+    chained, spaced = timing.time_all({"": partial(workload.run, tile)}, workload.copies)
+    return (chained[""] + spaced[""]) / 2
+
+
+def tune(
+    device: Gpu,
+    kernel: str,
+    tokens: int,
+    workloads: Sequence[Workload],
+    clock: Callable[[Workload, Tile], float] = _microseconds,
+) -> Tuned:
+    expected = [workload.run(workload.tile, 0) for workload in workloads]
+    candidates, differing = {}, []
+    for rows, stages in itertools.product(envs.TILE_ROW_COUNTS, range(1, 6)):
+        with contextlib.suppress(ConfigError):  # It does not fit.
+            size = envs.TileSize(rows, tokens, stages)
+            pairs = [(w, tiles.resized(device, w.tile, size)) for w in workloads]
+            name = str(pairs[0][1])
+            found = [workload.run(tile, 0) for workload, tile in pairs]
+            if not all(map(same_bits, expected, found)):
+                differing.append(name)
+            for out in found:  # The next tile gets this memory, and must not inherit its values.
+                out.fill_(float("nan"))
+            candidates[name] = sum(clock(*pair) for pair in pairs)
+    return Tuned(kernel, tokens, sum(clock(w, w.tile) for w in workloads), candidates, differing)
+
+
+def _linear(device: Gpu, tokens: int, rows: int, columns: int) -> Workload:
+    cuda = torch.device("cuda")
+    first, x = pack(gaussian(rows, columns, 0.02, cuda)), gaussian(tokens, columns, 1, cuda)
+    copies = timing.copies_past_l2(first.nbytes)
+    weights = [PackedWeight(first.data.clone(), first.shape, None) for _ in range(copies)]
+    tile = tiles.for_linear(device, tokens, rows, columns)
+
+    def run(tile: Tile, i: int) -> Tensor:
+        planned = projection.plan(x, weights[i])
+        linear_cuda.launch(x, [planned], tile)
+        return planned.out
+
+    return Workload(tile, copies, run)
+
+
+def _gated(device: Gpu, tokens: int) -> dict[str, Workload]:
+    layers, cuda = gated_residual.rotated_weights(), torch.device("cuda")
+    xn, lowrank = gaussian(tokens, STREAMS * HIDDEN, 1, cuda), gaussian(tokens, RANK, 1, cuda)
+
+    def down(tile: Tile, i: int) -> Tensor:
+        out, inject = xn.new_empty((tokens, RANK)), xn.new_empty((tokens, STREAMS))
+        gated_cuda.down(xn, layers[i][0][: RANK + STREAMS], out, inject, STREAMS, True, tile)
+        return out
+
+    def mix(tile: Tile, i: int) -> Tensor:
+        out = xn.new_empty((tokens, HIDDEN))
+        gated_cuda.mix(lowrank, xn, layers[i][1], out, True, tile)
+        return out
+
+    return {
+        "down": Workload(
+            tiles.for_down(device, tokens, xn.shape[1], early=True), len(layers), down
+        ),
+        "mix": Workload(tiles.for_mix(device, tokens, RANK, STREAMS, early=True), len(layers), mix),
+    }
+
+
+def tune_all(token_counts: Sequence[int]) -> Iterator[Tuned]:
+    device = gpu(torch.cuda.current_device())
+    for tokens in sorted({*map(tiles.token_class, token_counts or tiles.TOKEN_COUNTS)}):
+        layers = [_linear(device, tokens, *shape) for shape in packed_linear.SHAPES[:-1]]
+        yield tune(device, "linear", tokens, layers)
+        for kernel, workload in _gated(device, tokens).items():
+            yield tune(device, kernel, tokens, [workload])
