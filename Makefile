@@ -2,7 +2,7 @@
 PYTHON ?= python3
 DEV := .venvs/dev/bin
 HAS_GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
-PARALLEL := -n 2 --dist loadgroup
+PYTEST := OMP_NUM_THREADS=1 $(DEV)/pytest -n 2 --dist loadgroup
 
 .PHONY: demo test test-quick lint clean
 
@@ -10,11 +10,11 @@ demo: .venvs/vllm/ready
 	.venvs/vllm/bin/python -m engine_harness.demo
 
 test: .venvs/dev/ready .venvs/nvrtc12/ready .venvs/vllm/ready .venvs/sglang/ready
-	$(DEV)/pytest $(PARALLEL)
+	$(PYTEST)
 
 # Everything but the engines.
 test-quick: .venvs/dev/ready .venvs/nvrtc12/ready
-	$(DEV)/pytest $(PARALLEL) --ignore tests/engines
+	$(PYTEST) --ignore tests/engines
 
 lint: .venvs/dev/ready
 	$(DEV)/ruff check .

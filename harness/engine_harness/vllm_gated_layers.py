@@ -35,7 +35,9 @@ class VllmGatedLayers(GatedLayers):
             hc_lowrank=RANK,
             hc_per_branch_norm=True,
         )
-        with DEVICE:
+        # Where it is supported, the constructor imports the CuTe DSL.
+        unsupported = {"hc_up_gate_mix_small_m_supported": lambda *_: False}
+        with DEVICE, mock.patch.multiple(hyperconnection, **unsupported):
             module = hyperconnection.GatedResidual(config, use_combine)
         for child in module.children():
             child.cpu_linear = nn.functional.linear  # What loading would set on the CPU.

@@ -106,7 +106,7 @@ def parse_tile_size(text: str) -> TileSize:
     match = re.fullmatch(r"(\d+)x(8|16|32)x([1-8])", text.strip().lower())
     if match is None or int(match[1]) not in TILE_ROW_COUNTS:
         raise ValueError(
-            f"{text!r} is not ROWSxTOKENSxSTAGES, such as 16x8x4: 16, 32, 48 or 64 rows, "
+            f"the tile {text!r} is not ROWSxTOKENSxSTAGES, such as 16x8x4: 16, 32, 48 or 64 rows, "
             "8, 16 or 32 tokens, and 1 to 8 stages."
         )
     return TileSize(*map(int, match.groups()))
@@ -117,7 +117,7 @@ def _parse_tiles(text: str) -> Mapping[tuple[str, int] | None, TileSize]:
     """By kernel and tokens, or by None for an entry that names no kernel."""
     sizes: dict[tuple[str, int] | None, TileSize] = {}
     text = re.sub(r"\s*=\s*|(?<=\d)\s*x\s*", lambda match: match[0].strip(), text.lower())
-    for item in () if text in ("auto", *_OFF) else _parse_list(text):
+    for item in (item for item in _parse_list(text) if item not in ("auto", *_OFF)):
         kernel, is_named, size_text = item.rpartition("=")
         if is_named and kernel not in TILED_KERNELS:
             raise ValueError(f"no kernel is called {kernel!r}. {suggestion(kernel, TILED_KERNELS)}")

@@ -25,6 +25,7 @@ class Route:
     measured_ahead: tuple[tuple[str, str], ...] = ()
     may_be_in_auto: bool = True
     family: str | None = None  # Routes of one family share their code.
+    tiled_kernels: tuple[str, ...] = ("linear",)
 
     @property
     def module(self) -> str:
@@ -57,6 +58,7 @@ ROUTES = (
         contract="same bits for every tile and batch",
         min_arch=70,
         batch_invariant=True,
+        tiled_kernels=("down", "mix"),
     ),
     Route(
         "packed-linear",
@@ -93,6 +95,10 @@ class Selection:
     named: Mapping[str, str]  # Route name -> what set it. Such a route runs, or stops the server.
     left_out: Mapping[str, str]  # Route name -> why `auto` passed it over.
     warnings: tuple[str, ...]
+
+    @property
+    def tiled_kernels(self) -> set[str]:
+        return {kernel for route in self.active for kernel in route.tiled_kernels}
 
 
 def find(name: str, table: Sequence[Route] = ROUTES, others: Sequence[str] = ()) -> Route:

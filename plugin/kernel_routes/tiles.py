@@ -5,6 +5,7 @@ A tile changes speed, and never a bit.
 
 import functools
 import math
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from kernel_routes import envs
@@ -201,7 +202,11 @@ def in_force(
         raise ConfigError(f"{envs.TILE.name}, for the {kernel} kernel: {error}") from None
 
 
-def examples(gpu: Gpu, environment: envs.Environment | None = None) -> dict[tuple[str, int], Tile]:
+def examples(
+    gpu: Gpu,
+    environment: envs.Environment | None = None,
+    kernels: Collection[str] = envs.TILED_KERNELS,
+) -> dict[tuple[str, int], Tile]:
     """Each kernel's tile for each class of batch, at typical sizes. Raises if one cannot fit."""
     return {
         (kernel, tokens): in_force(gpu, kernel, tokens, choose(gpu, tokens, *sizes), environment)
@@ -211,4 +216,5 @@ def examples(gpu: Gpu, environment: envs.Environment | None = None) -> dict[tupl
             ("mix", for_mix, (320, 4)),
         )
         for tokens in TOKEN_COUNTS
+        if kernel in kernels
     }

@@ -76,3 +76,5 @@ def test_the_tiles_of_an_architecture_and_where_they_come_from(capsys, monkeypat
     assert sources("sm_90") == {"KERNEL_ROUTES_TILE"}
     assert main(["explain", "--arch", "sm_75"]) == 2
     assert "limit on sm_75 is 64 KiB" in capsys.readouterr().err
+    monkeypatch.setenv("KERNEL_ROUTES", "gated-residual")  # Its blocks have fewer warps.
+    assert sources("sm_75") == {"KERNEL_ROUTES_TILE"}

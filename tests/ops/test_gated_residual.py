@@ -37,7 +37,7 @@ def test_each_engines_rounding_points(sizes, round_sums, dtype, device):
     ]
     for found, exact in zip((lowrank, inject, out), expected, strict=True):
         assert found.is_contiguous()
-        assert (found != exact.to(dtype)).float().mean() < 0.01  # Near-ties round either way.
+        assert (found != exact.to(dtype)).sum() <= 1 + found.numel() / 100  # Near-ties.
         assert relative_error(found, exact) < torch.finfo(dtype).eps / 2
 
 

@@ -45,7 +45,7 @@ def test_an_architecture_with_no_row_takes_the_nearest_older_one():
 
 def test_a_bare_tile_holds_everywhere_and_a_named_one_for_its_batches():
     assert set(forced("16x8x2").values()) == {"16x8x2"}
-    changed = forced("Down = 32 X 16 x 2, mix=16x8x1").items() - forced("auto").items()
+    changed = forced("auto, Down = 32 X 16 x 2, mix=16x8x1").items() - forced("auto").items()
     assert changed == {(("down", 16), "32x16x2"), (("mix", 8), "16x8x1")}
     assert forced("mix=16x8x1 16x8x2")["mix", 8] == "16x8x1"
 

@@ -4,6 +4,7 @@ import argparse
 import importlib.util
 import json
 import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -42,13 +43,15 @@ def _installed_vllm_is_the_fork() -> bool:
     return any(switch.name.encode() in source for switch in envs.FORK_SWITCHES)
 
 
-def _tiles(arch: str | None, environment: envs.Environment) -> list[dict[str, Any]]:
+def _tiles(
+    arch: str | None, environment: envs.Environment, kernels: Collection[str]
+) -> list[dict[str, Any]]:
     number = int(arch.removeprefix("sm_")) if arch and arch != "cpu" else 0
     if number < min(tiles.TABLE):
         return []
     row = tiles.architecture(number)
     described = []
-    for (kernel, tokens), tile in tiles.examples(row.example, environment).items():
+    for (kernel, tokens), tile in tiles.examples(row.example, environment, kernels).items():
         is_measured = number == row.example.arch and kernel in row.measured
         source = "the table, " + ("measured" if is_measured else "not measured")
         described.append(
@@ -88,7 +91,7 @@ def run(arguments: argparse.Namespace) -> int:
         }
         for route in routes.ROUTES
     ]
-    chosen = _tiles(arguments.arch, environment)
+    chosen = _tiles(arguments.arch, environment, selection.tiled_kernels or envs.TILED_KERNELS)
     if arguments.json:
         active = [route.name for route in selection.active]
         summary = {"active": active, "routes": described, "tiles": chosen, "warnings": warnings}

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from kernel_routes.engines.loaded_model import LoadedModel
 from kernel_routes.engines.report import RouteReport
 from kernel_routes.engines.weight_copies import UNWATCHABLE, WeightCopies, WeightCopy
-from kernel_routes.errors import RouteError
 from kernel_routes.formats.stored import DTYPES, StoredWeight
 from kernel_routes.ops import Fp13Weight, PackedWeight, aux_gemv, linear_cuda
 from kernel_routes.ops.aux_gemv import MAX_TOKENS
@@ -107,8 +106,8 @@ class AuxGemv:
             for projection in projections if route != "aux-gemv-split" else ():
                 projection.launched_with = projections
             self._served += projections
-        if self._served and loaded.offloads_weights:
-            raise RouteError("The engine offloads weights, so they do not stay in one place.")
+        if self._served:
+            loaded.require_resident_weights()
         for projection in self._served if route in _FORMATS else ():
             projection.copy = WeightCopy(projection.name, projection.module)
         wanted = [projection.copy for projection in self._served if projection.copy]

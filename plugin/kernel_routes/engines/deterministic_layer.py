@@ -46,14 +46,18 @@ def find(module: Any) -> DeterministicLayer | None:
     return layer
 
 
-def _routed(x: Tensor, weight: Tensor, bias: Tensor | None, shards: int, fp32: bool) -> Tensor:
-    if layer := _by_address.get(weight.data_ptr()):
-        layer.calls += 1
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, shards: int, fp32: bool) -> Tensor:
     if shards == 1 or x.numel() == 0:
         return product.products(x, [weight], bias, fp32=fp32)[0]
     assert _tp_transport is not None
     (partial,) = product.products(x, [weight], shards=shards, fp32=True)
     return collectives.all_reduce(partial, _tp_transport, torch.float32 if fp32 else x.dtype, bias)
+
+
+def _routed(x: Tensor, weight: Tensor, bias: Tensor | None, shards: int, fp32: bool) -> Tensor:
+    if layer := _by_address.get(weight.data_ptr()):
+        layer.calls += 1
+    return _linear(x, weight, bias, shards, fp32)
 
 
 def _output(x: Tensor, weight: Tensor, bias: Tensor | None, shards: int, fp32: bool) -> Tensor:
@@ -66,9 +70,12 @@ _ROUTED_OP = library.register("routed_deterministic_linear", _routed, _output)
 
 def whole_output(module: Any, x: Tensor, bias: Tensor | None, *, fp32: bool = False) -> Tensor:
     """The layer's result, the same on every rank that shares its K. They all pass the bias."""
-    run = _ROUTED_OP if torch.compiler.is_compiling() else _routed
-    out: Tensor = run(x, module.weight, bias, getattr(module, _ATTRIBUTE).shards, fp32)
-    return out
+    layer: DeterministicLayer = getattr(module, _ATTRIBUTE)
+    if torch.compiler.is_compiling():
+        out: Tensor = _ROUTED_OP(x, module.weight, bias, layer.shards, fp32)
+        return out
+    layer.calls += 1
+    return _linear(x, module.weight, bias, layer.shards, fp32)
 
 
 def try_linear(module: Any, x: Tensor, bias: Tensor | None) -> Tensor | None:

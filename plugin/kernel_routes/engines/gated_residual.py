@@ -31,12 +31,10 @@ def _count(weight: Tensor) -> None:
         calls.count += 1
 
 
-def _down(
-    xn: Tensor, weight: Tensor, streams: int, rank: int, round_sums: bool, constant: bool
-) -> list[Tensor]:
+def _down(xn: Tensor, weight: Tensor, streams: int, rank: int, round_sums: bool) -> list[Tensor]:
     _count(weight)
     outputs = gated_residual_down(
-        xn, weight, streams, rank, round_sums=round_sums, constant_weights=constant
+        xn, weight, streams, rank, round_sums=round_sums, constant_weights=True
     )
     return [out for out in outputs if out is not None]
 
@@ -46,12 +44,10 @@ def _down_outputs(xn: Tensor, weight: Tensor, streams: int, rank: int, *_: bool)
     return [xn.new_empty((*xn.shape[:-1], width)) for width in widths]
 
 
-def _mix(
-    lowrank: Tensor, xn: Tensor, weight: Tensor, streams: int, round_sums: bool, constant: bool
-) -> Tensor:
+def _mix(lowrank: Tensor, xn: Tensor, weight: Tensor, streams: int, round_sums: bool) -> Tensor:
     _count(weight)
     return gated_residual_mix(
-        lowrank, xn, weight, streams, round_sums=round_sums, constant_weights=constant
+        lowrank, xn, weight, streams, round_sums=round_sums, constant_weights=True
     )
 
 
@@ -68,7 +64,7 @@ class Site:
 
     def __init__(self, name: str, module: Any, down: str, *, round_sums: bool) -> None:
         """`down` names the module's down projection."""
-        self.module, self._round_sums, self._constant = module, round_sums, False
+        self.module, self._round_sums = module, round_sums
         self._down, self._up = getattr(module, down), module.input_mix_weight_up
         self.linears = {f"{name}.{down}": self._down, f"{name}.input_mix_weight_up": self._up}
         self.calls = {name: _Calls() for name in self.linears}
@@ -85,19 +81,18 @@ class Site:
             f"it has over {MOST_STREAMS} streams" if self.module.hc_count > MOST_STREAMS else None
         )
 
-    def start(self, *, constant_weights: bool) -> None:
-        self._constant = constant_weights
+    def start(self) -> None:
         for name, linear in self.linears.items():
             _by_address[linear.weight.data_ptr()] = self.calls[name]
         setattr(self.module, _ATTRIBUTE, self)
 
     def down(self, xn: Tensor) -> tuple[Tensor, Tensor | None]:
         sizes = self.module.hc_count, self._up.weight.shape[1]
-        lowrank, *inject = _DOWN_OP(xn, self._down.weight, *sizes, self._round_sums, self._constant)
+        lowrank, *inject = _DOWN_OP(xn, self._down.weight, *sizes, self._round_sums)
         return lowrank, inject[0] if inject else None
 
     def mix(self, lowrank: Tensor, xn: Tensor) -> Tensor:
-        options = self.module.hc_count, self._round_sums, self._constant
+        options = self.module.hc_count, self._round_sums
         out: Tensor = _MIX_OP(lowrank, xn, self._up.weight, *options)
         return out
 
@@ -127,8 +122,8 @@ class GatedResidual:
             if reason := site.obstacle():
                 self._declined |= dict.fromkeys(site.linears, reason)
                 continue
-            # An offloaded weight is copied in just ahead of its use.
-            site.start(constant_weights=not loaded.offloads_weights)
+            loaded.require_resident_weights()
+            site.start()
             self.served.append(site)
             loaded.owners |= dict.fromkeys(site.linears.values(), route)
             kinds[tuple(linear.weight.shape for linear in site.linears.values())] = site

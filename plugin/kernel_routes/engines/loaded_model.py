@@ -8,6 +8,8 @@ from typing import Any
 
 from torch import nn
 
+from kernel_routes.errors import RouteError
+
 
 @dataclass
 class LoadedModel:
@@ -21,3 +23,7 @@ class LoadedModel:
     # What the routes that came earlier have taken.
     owners: dict[nn.Module, str] = field(default_factory=dict)
     extra_bytes: int = 0
+
+    def require_resident_weights(self) -> None:
+        if self.offloads_weights:
+            raise RouteError("The engine offloads weights, so they do not stay in one place.")

@@ -7,7 +7,6 @@ from kernel_routes.engines.loaded_model import LoadedModel
 from kernel_routes.engines.packed_layer import PackedLayer
 from kernel_routes.engines.report import RouteReport
 from kernel_routes.engines.weight_copies import UNWATCHABLE, WeightCopies
-from kernel_routes.errors import RouteError
 from kernel_routes.ops import PackedWeight, eligibility, linear_cuda
 
 
@@ -21,8 +20,7 @@ def _obstacle(layer: LinearLayer) -> str | None:
 
 class PackedLinear:
     def __init__(self, loaded: LoadedModel, layers: Iterable[LinearLayer]) -> None:
-        if loaded.offloads_weights:
-            raise RouteError("The engine offloads weights, so they do not stay in one place.")
+        loaded.require_resident_weights()
         self._declined: dict[str, str] = {}
         self._routed = self._route(layers)
         self.copies = WeightCopies("packed-linear", loaded, PackedWeight, self._routed)

@@ -50,7 +50,7 @@ class Session:
         setattr(worker, _ATTRIBUTE, self)
         _sessions.add(self)
         if self._arch.startswith("sm_"):  # A forced tile that cannot fit fails here.
-            tiles.examples(gpu(torch.cuda.current_device()))
+            tiles.examples(gpu(torch.cuda.current_device()), None, self._selection.tiled_kernels)
         for route in self._selection.active:
             with self._trying(route):
                 if self._arch.startswith("sm_"):

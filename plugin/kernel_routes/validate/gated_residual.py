@@ -14,7 +14,7 @@ from kernel_routes.ops import gated_residual_down, gated_residual_mix
 from kernel_routes.validate import stock, timing
 from kernel_routes.validate.checkpoint import Checkpoint
 from kernel_routes.validate.results import Finding, Timing
-from kernel_routes.validate.tensors import gaussian, same_bits
+from kernel_routes.validate.tensors import gaussian, same_bits, served_dtype
 
 HIDDEN, STREAMS, RANK = 2560, 4, 320  # Qwen3.8-Flash-Next's.
 _PADDED_ROWS = 336  # As vLLM holds down and inject.
@@ -77,9 +77,9 @@ def _contenders(xn: Tensor) -> dict[str, dict[str, Callable[[Tensor, Tensor], ob
         name: partial(lambda f, weight, _: f(xn, weight), f) for name, f in products.items()
     }
     both: dict[str, Callable[[Tensor, Tensor], object]] = {
-        name: partial(_unfused, xn, product=f) for name, f in products.items()
+        f"{name}, unfused": partial(_unfused, xn, product=f) for name, f in products.items()
     }
-    if len(xn) <= 16:
+    if len(xn) <= 16 and xn.dtype == torch.bfloat16:
         if tiny_gemm := stock.sglang_kernel("gemm.tiny_gemm", "tiny_gemm_bf16"):
             down["tiny_gemm"] = lambda weight, _: tiny_gemm(xn, weight[:RANK])
         if fused := stock.sglang_kernel("gemm.hc_mix", "fused_hc_mix"):
@@ -92,6 +92,7 @@ def _contenders(xn: Tensor) -> dict[str, dict[str, Callable[[Tensor, Tensor], ob
 def rotated_weights() -> list[tuple[Tensor, Tensor]]:
     device, width = torch.device("cuda"), STREAMS * HIDDEN
     down, up = gaussian(_PADDED_ROWS, width, 0.02, device), gaussian(width, RANK, 0.02, device)
+    down, up = down.to(served_dtype()), up.to(served_dtype())
     return [(down.clone(), up.clone()) for _ in range(timing.copies_past_l2(up.nbytes))]
 
 
@@ -102,9 +103,9 @@ def bench(
         raise ConfigError(f"{route} is timed on Qwen3.8-Flash-Next's shapes, and takes no others.")
     layers = rotated_weights()
     for tokens in token_counts or (1, 8, 16, 1024):
-        xn = gaussian(tokens, STREAMS * HIDDEN, 1, layers[0][0].device)
+        xn = gaussian(tokens, STREAMS * HIDDEN, 1, layers[0][0].device).to(served_dtype())
         for case, contenders in _contenders(xn).items():
             calls = {name: partial(lambda f, i: f(*layers[i]), f) for name, f in contenders.items()}
-            yield Timing(
-                case, tokens, True, "cuBLAS", "gated", *timing.time_all(calls, len(layers))
-            )
+            chained, spaced = timing.time_all(calls, len(layers))
+            fastest = min(calls.keys() - {"gated"}, key=chained.__getitem__)
+            yield Timing(case, tokens, True, fastest, "gated", chained, spaced)

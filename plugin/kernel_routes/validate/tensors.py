@@ -25,6 +25,11 @@ def gaussian(rows: int, columns: int, scale: float, device: torch.device) -> Ten
     return values.mul_(scale).bfloat16()
 
 
+def served_dtype() -> torch.dtype:
+    """What engines run on this GPU: before sm_80 there are no BF16 tensor cores."""
+    return torch.bfloat16 if torch.cuda.get_device_capability()[0] >= 8 else torch.float16
+
+
 def samples_of(checkpoint: Checkpoint, device: torch.device, rows: int) -> list[Tensor]:
     """The first rows of one matrix of each shape."""
     samples: dict[torch.Size, Tensor] = {}

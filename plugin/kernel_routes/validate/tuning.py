@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -12,11 +12,11 @@ from torch import Tensor
 from kernel_routes import envs, tiles
 from kernel_routes.cuda.device import gpu
 from kernel_routes.errors import ConfigError
-from kernel_routes.ops import PackedWeight, gated_cuda, linear_cuda, pack, projection
+from kernel_routes.ops import gated_cuda, linear_cuda, pack, projection
 from kernel_routes.tiles import Gpu, Tile
 from kernel_routes.validate import gated_residual, packed_linear, timing
 from kernel_routes.validate.gated_residual import HIDDEN, RANK, STREAMS
-from kernel_routes.validate.tensors import gaussian, same_bits
+from kernel_routes.validate.tensors import gaussian, same_bits, served_dtype
 
 _LEAST_GAIN = 1.02  # Below this, a difference is noise.
 
@@ -77,9 +77,10 @@ def tune(
 
 def _linear(device: Gpu, tokens: int, rows: int, columns: int) -> Workload:
     cuda = torch.device("cuda")
-    first, x = pack(gaussian(rows, columns, 0.02, cuda)), gaussian(tokens, columns, 1, cuda)
+    first = pack(gaussian(rows, columns, 0.02, cuda).to(served_dtype()))
+    x = gaussian(tokens, columns, 1, cuda).to(first.dtype)
     copies = timing.copies_past_l2(first.nbytes)
-    weights = [PackedWeight(first.data.clone(), first.shape, None) for _ in range(copies)]
+    weights = [replace(first, data=first.data.clone()) for _ in range(copies)]
     tile = tiles.for_linear(device, tokens, rows, columns)
 
     def run(tile: Tile, i: int) -> Tensor:
@@ -92,7 +93,9 @@ def _linear(device: Gpu, tokens: int, rows: int, columns: int) -> Workload:
 
 def _gated(device: Gpu, tokens: int) -> dict[str, Workload]:
     layers, cuda = gated_residual.rotated_weights(), torch.device("cuda")
-    xn, lowrank = gaussian(tokens, STREAMS * HIDDEN, 1, cuda), gaussian(tokens, RANK, 1, cuda)
+    xn, lowrank = (
+        gaussian(tokens, n, 1, cuda).to(served_dtype()) for n in (STREAMS * HIDDEN, RANK)
+    )
 
     def down(tile: Tile, i: int) -> Tensor:
         out, inject = xn.new_empty((tokens, RANK)), xn.new_empty((tokens, STREAMS))
