@@ -3,6 +3,9 @@ PYTHON ?= python3
 DEV := .venvs/dev/bin
 HAS_GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
 PYTEST := OMP_NUM_THREADS=1 $(DEV)/pytest -n 2 --dist loadgroup
+# Most of these packages' files are never imported, so each is compiled on first use.
+INSTALL := pip install -q --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-quick lint clean
 
@@ -26,26 +29,26 @@ clean:
 
 .venvs/dev/ready: harness/requirements/dev.txt pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	$(DEV)/pip install -q -r $< -e .
+	$(DEV)/$(INSTALL) -r $< -e .
 	touch $@
 
 # Only CUDA 12 compiles for Volta.
 .venvs/nvrtc12/ready: harness/requirements/nvrtc12.txt
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install -q -r $<
+	$(@D)/bin/$(INSTALL) -r $<
 	touch $@
 
 # The engines' pins conflict, so each has its own environment.
 .venvs/%/ready: harness/requirements/%-cpu.txt pyproject.toml harness/pyproject.toml
 	$(PYTHON) -m venv $(@D)
 ifeq ($(HAS_GPU),yes)
-	$(@D)/bin/pip install -q $$(grep '^$*==' $<)
+	$(@D)/bin/$(INSTALL) $$(grep '^$*==' $<)
 else
-	$(@D)/bin/pip install -q $$(grep '^torch==' harness/requirements/dev.txt)
-	$(@D)/bin/pip install -q --no-deps -r $<
+	$(@D)/bin/$(INSTALL) $$(grep '^torch==' harness/requirements/dev.txt)
+	$(@D)/bin/$(INSTALL) --no-deps -r $<
 	@# torchvision only has to import, and beside a CPU build of torch its nms ops are missing.
 	find $(@D) -path '*/torchvision/_meta_registrations.py' -exec \
 		sed -i -E '/register_fake\("torchvision::q?nms"\)/d' {} +
 endif
-	$(@D)/bin/pip install -q --no-deps -e . -e harness
+	$(@D)/bin/$(INSTALL) --no-deps -e . -e harness
 	touch $@

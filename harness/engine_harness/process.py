@@ -33,13 +33,13 @@ def find_python(engine: str) -> Path | None:
     return folder / "bin" / "python" if (folder / "ready").exists() else None
 
 
-def stop_group(process: subprocess.Popen[Any]) -> None:
+def stop_group(process: subprocess.Popen[Any], grace_seconds: float = 10) -> None:
     """Ends a process that was started in a new session, and its workers."""
-    for ending in (signal.SIGTERM, signal.SIGKILL):
+    for ending, seconds in ((signal.SIGTERM, grace_seconds), (signal.SIGKILL, 10)):
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, ending)
         with contextlib.suppress(subprocess.TimeoutExpired):
-            process.wait(10)
+            process.wait(seconds)
 
 
 class EngineProcess:
@@ -99,7 +99,7 @@ class EngineProcess:
         return self
 
     def __exit__(self, *_: object) -> None:
-        stop_group(self._process)
+        stop_group(self._process, grace_seconds=2)
         self._connection.close()
         self._scratch.cleanup()
 

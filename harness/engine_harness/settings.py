@@ -67,6 +67,8 @@ def environment(engine: str, scratch: Path, *, gpu: bool) -> dict[str, str]:
         values["VLLM_NO_USAGE_STATS"] = "1"
     if not gpu:
         values["OMP_NUM_THREADS"] = "1"
+        paths = values.get("PYTHONPATH"), str(Path(__file__).with_name("quick_start"))
+        values["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
         if engine == "vllm":
             values |= _VLLM_CPU
         else:

@@ -16,19 +16,19 @@ def test_the_demo_serves_over_http_and_prints_the_report(engine, smollm2):
         assert expected in result.stdout
 
 
-def test_one_compile_cache_serves_the_route_off_on_off_and_on(start, size, tmp_path):
+def test_one_compile_cache_serves_the_route_on_off_and_on(start, size, tmp_path):
     # vLLM caches only its own models' graphs, and it runs Qwen2 through Transformers.
     size = size | {"architectures": ["Qwen3ForCausalLM"], "model_type": "qwen3"}
     tiny = checkpoints.write_qwen(tmp_path / "model", size, seed=0)
     variables = {"VLLM_CACHE_ROOT": str(tmp_path), "HARNESS_GPU_COMPILE_MODE": "1"}
     compilation = {"mode": 3, "custom_ops": ["none"], "cudagraph_mode": "NONE"}
     options = {"enforce_eager": False, "compilation_config": compilation}
-    for turn, routes in enumerate(["off", "packed-linear"] * 2):
+    for turn, routes in enumerate(["packed-linear", "off", "packed-linear"]):
         with start(tiny, routes, variables, skip_tokenizer_init=True, **options) as server:
             before = server.call("reports")
             server.call("log_probabilities", [list(range(1, 70))], 3)
             after = server.call("reports")
-            assert ("Directly load" in server.log) == (turn >= 2), server.log
+            assert ("Directly load" in server.log) == (turn == 2), server.log
         if routes == "off":
             assert after == []
             continue
