@@ -35,10 +35,13 @@ class GatedLayers:
         raise NotImplementedError
 
     @contextlib.contextmanager
-    def _model(self, routes: str, invariant: bool) -> Iterator[tuple[nn.ModuleDict, Session]]:
+    def model(
+        self, routes: str, invariant: bool, sites: int = 1
+    ) -> Iterator[tuple[nn.ModuleList, Session]]:
+        """That many sites, and then the final mixer."""
         os.environ["KERNEL_ROUTES"] = routes
         with self.mode(invariant):
-            model = nn.ModuleDict({"site": self.build(True), "final": self.build(False)})
+            model = nn.ModuleList(self.build(i < sites) for i in range(sites + 1))
             model.requires_grad_(False).to(DEVICE, torch.bfloat16)
             torch.manual_seed(0)
             for parameter in model.parameters():
@@ -54,14 +57,10 @@ class GatedLayers:
         self, routes: str, invariant: bool, batches: list[int]
     ) -> tuple[list[list[np.ndarray]], dict[str, Any]]:
         """The outputs for the first rows of one input, for each batch size; and the report."""
-        with self._model(routes, invariant) as (model, session):
+        with self.model(routes, invariant) as (model, session):
             hidden = torch.randn(max(batches), STREAMS * HIDDEN, device=DEVICE).bfloat16()
             outputs = [
-                [
-                    out.float().cpu().numpy()
-                    for m in model.values()
-                    for out in self.mix(m, hidden[:n])
-                ]
+                [out.float().cpu().numpy() for m in model for out in self.mix(m, hidden[:n])]
                 for n in batches
             ]
             return outputs, session.snapshot()

@@ -1,21 +1,28 @@
 """SGLang's GatedResidual. See gated_layers.py."""
 
 import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from engine_harness.gated_layers import HIDDEN, RANK, STREAMS, GatedLayers
+from engine_harness.gated_layers import DEVICE, HIDDEN, RANK, STREAMS, GatedLayers
 
 
 class SglangGatedLayers(GatedLayers):
     engine = "sglang"
 
-    def mode(self, invariant: bool) -> contextlib.AbstractContextManager[Any]:
+    @contextlib.contextmanager
+    def mode(self, invariant: bool) -> Iterator[None]:
+        from sglang.srt.batch_invariant_ops import set_batch_invariant_mode
         from sglang.srt.runtime_context import get_exec
 
-        return get_exec().deterministic.override(enable_deterministic_inference=invariant)
+        with (
+            get_exec().deterministic.override(enable_deterministic_inference=invariant),
+            set_batch_invariant_mode(invariant and DEVICE.type == "cuda"),
+        ):
+            yield
 
     def build(self, use_combine: bool) -> nn.Module:
         from sglang.srt.layers.hyperconnection import GatedResidual, HyperConnectionConfig

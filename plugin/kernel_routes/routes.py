@@ -23,9 +23,17 @@ class Route:
     # Where `auto` picks the route: each (engine, architecture) on which it was measured ahead of
     # the engine's own path. Lossless routes only. docs/measurements.md holds the evidence.
     measured_ahead: tuple[tuple[str, str], ...] = ()
+    # The same against the engine's invariant mode, whose kernels are slower.
+    measured_ahead_if_invariant: tuple[tuple[str, str], ...] = ()
     may_be_in_auto: bool = True
     family: str | None = None  # Routes of one family share their code.
     tiled_kernels: tuple[str, ...] = ("linear",)
+
+    def ahead_in(self, target: "Target") -> tuple[tuple[str, str], ...]:
+        if target.invariant_mode:
+            return self.measured_ahead_if_invariant
+        # Until a worker knows its device, it may not know its mode either.
+        return self.measured_ahead + (() if target.arch else self.measured_ahead_if_invariant)
 
     @property
     def module(self) -> str:
@@ -58,6 +66,7 @@ ROUTES = (
         contract="same bits for every tile and batch",
         min_arch=70,
         batch_invariant=True,
+        measured_ahead_if_invariant=_ON_HOPPER,
         tiled_kernels=("down", "mix"),
     ),
     Route(
@@ -136,7 +145,7 @@ def _why_not_auto(route: Route, target: Target, chosen: Sequence[Route]) -> str 
             return f"{other.name} holds the {slot} slot"
     if reason := obstacle(route, target):
         return reason
-    for engine, arch in route.measured_ahead:
+    for engine, arch in route.ahead_in(target):
         if target.engine in (None, engine) and target.arch in (None, arch):
             return None
     where = f" on {target.arch}" if target.arch else ""

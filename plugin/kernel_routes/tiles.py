@@ -76,7 +76,7 @@ TABLE = {
         (80, 108, 163, Tile(4, 32, 5)),
         (86, 84, 99, Tile(2, 32, 3)),
         (89, 128, 99, Tile(2, 32, 3)),
-        (90, 132, 227, Tile(4, 32, 5), ("linear",)),
+        (90, 132, 227, Tile(4, 32, 5), envs.TILED_KERNELS),
         (100, 148, 227, Tile(4, 32, 5)),
         (120, 170, 99, Tile(2, 32, 3)),
     )
@@ -156,8 +156,8 @@ def for_linear(
 def _for_short_walks(
     gpu: Gpu, tokens: int, walk: int, warps: int, *, early: bool, cluster: int
 ) -> Tile:
-    """Few bytes a warp, so all of them are asked for at once."""
-    stages = min(math.ceil(walk / TILE_COLUMNS), 5 if tokens <= 16 else 3)
+    """A deeper ring would leave no room for the next launch's blocks."""
+    stages = min(math.ceil(walk / TILE_COLUMNS), 3)
     tile = Tile(1, token_class(tokens), stages, segments=warps)
     return _fitted(gpu, replace(tile, early=early, cluster=cluster) if gpu.arch >= HOPPER else tile)
 

@@ -84,7 +84,7 @@ def deterministic_specs_for(gpu):
 def gated_specs_for(gpu):
     """Every tile in the type that the engines use there, and the first in the other."""
     usual, other = DTYPES if gpu.arch >= 80 else DTYPES[::-1]
-    specs = {gated_cuda.finish_spec(usual, streams) for streams in (None, 4) if gpu.arch >= 80}
+    specs = {gated_cuda.finish_spec(k, usual, 16) for k in ("down", "mix") if gpu.arch >= 80}
     for tokens, dtype in [*((count, usual) for count in tiles.TOKEN_COUNTS), (8, other)]:
         down = tiles.for_down(gpu, tokens, 10240, early=True)
         mix = tiles.for_mix(gpu, tokens, 320, 4, early=True)

@@ -11,7 +11,7 @@ from support.graphs import capture
 from support.tensors import assert_same_bits, gaussian, inside_nans, relative_error
 
 BOTH_DTYPES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-BATCHES = (*range(1, 17), 17, 64, 1024)
+BATCHES = (*range(1, 17), 17, 64, 300, 1024)
 
 
 def sizes_on(device):

@@ -17,7 +17,7 @@ HOPPER = Target("vllm", "sm_90")
 
 def test_beside_auto_it_stays_deterministic():
     selection = select(HOPPER, {"KERNEL_ROUTES": "auto,deterministic-linear"})
-    assert [found.name for found in selection.active] == ["deterministic-linear"]
+    assert [found.name for found in selection.active] == ["gated-residual", "deterministic-linear"]
     assert "depend on the batch size" in selection.left_out["aux-gemv-packed"]
 
 

@@ -74,3 +74,10 @@ def test_what_drops_a_route_from_auto_is_an_error_if_it_is_named(target, cause):
 @pytest.mark.parametrize("arch", ["cpu", "sm_80", "sm_120", None])
 def test_a_named_route_runs_where_auto_would_not_pick_it(arch):
     assert active("packed-linear", Target("sglang", arch)) == ["packed-linear"]
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+def test_auto_picks_gated_residual_only_against_an_invariant_mode(engine):
+    assert "gated-residual" not in active("auto", Target(engine, "sm_90"))
+    assert active("auto", Target(engine, "sm_90", "the mode")) == ["gated-residual"]
+    assert active("auto", Target(engine, "sm_100", "the mode")) == []

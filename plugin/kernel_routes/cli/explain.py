@@ -30,8 +30,9 @@ def _reason(route: routes.Route, selection: routes.Selection) -> str:
     if source := selection.named.get(route.name):
         return f"named in {source}" if source == envs.ROUTES.name else f"set by {source}"
     if route in selection.active:
-        places = ", ".join(f"{engine} on {arch}" for engine, arch in route.measured_ahead)
-        return f"picked by auto for {places}"
+        measured = route.measured_ahead or route.measured_ahead_if_invariant
+        places = ", ".join(f"{engine} on {arch}" for engine, arch in measured)
+        return f"picked by auto for {places}{'' if route.measured_ahead else ', if invariant'}"
     return selection.left_out.get(route.name, f"not in {envs.ROUTES.name}")
 
 

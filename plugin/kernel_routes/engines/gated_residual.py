@@ -14,8 +14,8 @@ from kernel_routes.ops import gated_residual_down, gated_residual_mix, library
 from kernel_routes.ops.gated_residual import MOST_STREAMS
 
 _ATTRIBUTE = "_kernel_routes_gated"
-# Both large-batch schedules, which differ in whether the tiles of tokens pair up.
-_PREFILL_BATCHES = (256, 384)
+# Every large-batch schedule: they differ in splits, and in whether the tiles of tokens pair up.
+_PREFILL_BATCHES = range(128, 769, 128)
 
 
 class _Calls:

@@ -16,7 +16,6 @@ from kernel_routes.ops.linear_cuda import Matrix, core_macros, is_aligned, matri
 from kernel_routes.tiles import DOWN_SEGMENTS, DOWN_SPLITS, SEGMENTS, Tile
 
 _FINISH_THREADS = 128
-_GEMM_SPLITS = DOWN_SEGMENTS // SEGMENTS
 _GEMM_TOKENS = 2048  # A launch takes no more, which bounds the FP32 sums in between.
 _COUNTERS = 1 << 18
 
@@ -82,12 +81,12 @@ def kernel_spec(kernel: str, tile: Tile, dtype: torch.dtype, *, aligned: bool) -
 
 
 @functools.cache
-def finish_spec(dtype: torch.dtype, streams: int | None) -> KernelSpec:
-    """For the mix of that many streams, or else for down."""
+def finish_spec(kernel: str, dtype: torch.dtype, parts: int) -> KernelSpec:
+    """`parts` counts down's splits of K, or the mix's streams."""
     macros = {
         "FP16": dtype == torch.float16,
-        "MIX": streams is not None,
-        "PARTS": streams or _GEMM_SPLITS,
+        "MIX": kernel == "mix",
+        "PARTS": parts,
         "THREADS": _FINISH_THREADS,
     }
     return KernelSpec("gated_finish", tuple(macros.items()), _FINISH_THREADS, 0)
@@ -96,6 +95,11 @@ def finish_spec(dtype: torch.dtype, streams: int | None) -> KernelSpec:
 def _finish(spec: KernelSpec, device: int, arguments: FinishArguments) -> None:
     grid = arguments.tokens, ceil_div(arguments.columns, _FINISH_THREADS)
     load_kernel(spec, device).launch(grid, arguments)
+
+
+def _down_splits(tokens: int) -> int:
+    """Few tokens make few output tiles, so more blocks share each one's K."""
+    return 16 if tokens <= 256 else 8 if tokens <= 512 else DOWN_SEGMENTS // SEGMENTS
 
 
 def down(
@@ -114,9 +118,9 @@ def down(
         x, addresses = xn[start : start + step], (t[start:].data_ptr() for t in (lowrank, inject))
         outputs = DownOutputs(*addresses, lowrank.shape[1], rows, streams, round_sums)
         if tile is None:
-            sums = gemm_cuda.partial_sums(x, weight, DOWN_SEGMENTS, _GEMM_SPLITS)
+            sums = gemm_cuda.partial_sums(x, weight, DOWN_SEGMENTS, _down_splits(len(x)))
             finishing = FinishArguments(sums.data_ptr(), len(x), rows, down=outputs)
-            _finish(finish_spec(x.dtype, None), device, finishing)
+            _finish(finish_spec("down", x.dtype, len(sums)), device, finishing)
             continue
         arguments = DownArguments(matrix(x), matrix(weight), outputs)
         row_blocks = ceil_div(rows, tile.rows)
@@ -149,4 +153,4 @@ def mix(
         sums = gemm_cuda.partial_sums(x, weight, segments=1, splits=1)
         outputs = MixOutputs(matrix(streams), part.data_ptr(), hidden, round_sums)
         finishing = FinishArguments(sums.data_ptr(), len(x), hidden, mix=outputs)
-        _finish(finish_spec(x.dtype, len(weight) // hidden), device, finishing)
+        _finish(finish_spec("mix", x.dtype, len(weight) // hidden), device, finishing)

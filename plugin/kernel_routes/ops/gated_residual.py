@@ -18,7 +18,6 @@ from kernel_routes.ops.summation import cpu_product
 from kernel_routes.tiles import Gpu, Tile
 
 MOST_STREAMS = 16
-_MOST_DECODE_TOKENS = {"down": 32, "mix": 128}
 
 
 def _tile(
@@ -29,7 +28,7 @@ def _tile(
     tile = choose(device, tiles.token_class(tokens))
     if size is not None:
         return tiles.resized(device, tile, envs.parse_tile_size(size))
-    is_large = tokens > _MOST_DECODE_TOKENS[kernel] and device.arch >= product.MIN_ARCH
+    is_large = tokens > product.MAX_DECODE_TOKENS and device.arch >= product.MIN_ARCH
     return None if is_large else tiles.in_force(device, kernel, tokens, tile)
 
 
