@@ -27,9 +27,10 @@ lint: .venvs/dev/ready
 clean:
 	rm -rf .venvs build dist
 
-.venvs/dev/ready: harness/requirements/dev.txt pyproject.toml
+.venvs/dev/ready: harness/requirements/dev.txt harness/requirements/dev-no-deps.txt pyproject.toml
 	$(PYTHON) -m venv $(@D)
 	$(DEV)/$(INSTALL) -r $< -e .
+	$(DEV)/$(INSTALL) --no-deps -r $(word 2,$^)
 	touch $@
 
 # Only CUDA 12 compiles for Volta.

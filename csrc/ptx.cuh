@@ -52,6 +52,23 @@ __device__ inline void let_next_kernel_start() {
 #endif
 }
 
+// A flag in memory that other GPUs map. Whoever acquires it sees the writes before its release.
+__device__ inline void release_to_peer(u64* flag, u64 value) {
+  asm volatile("st.release.sys.global.u64 [%0], %1;" :: "l"(flag), "l"(value) : "memory");
+}
+
+__device__ inline u64 acquire_from_peer(const u64* flag) {
+  u64 value;
+  asm volatile("ld.acquire.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(flag) : "memory");
+  return value;
+}
+
+__device__ inline u64 nanoseconds() {
+  u64 now;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+  return now;
+}
+
 // Clusters, from sm_90 on. With kPublish, blocks that wait see this thread's earlier writes.
 template <bool kPublish>
 __device__ inline void arrive_at_cluster() {

@@ -72,7 +72,7 @@ def build(ratios: tuple[int, ...], heads: int = 8) -> list[Any]:
     return layers
 
 
-def set_up(model: str, arguments: dict[str, Any]) -> None:
+def set_up(model: str, arguments: dict[str, Any], rank: int = 0, store: str = "") -> None:
     """`model` is any that SGLang can configure itself for."""
     load_plugins()
     from sglang.srt.distributed import init_distributed_environment, initialize_model_parallel
@@ -80,8 +80,9 @@ def set_up(model: str, arguments: dict[str, Any]) -> None:
     from sglang.srt.server_args import ServerArgs
 
     server_args = ServerArgs(model_path=model, skip_tokenizer_init=True, **arguments)
-    publish(server_args, role="scheduler", ranks=SpawnRanks(world_rank=0, gpu_id=0))
-    init_distributed_environment(1, 0, Path("store").absolute().as_uri(), 0, "gloo")
+    publish(server_args, role="scheduler", ranks=SpawnRanks(world_rank=rank, gpu_id=0))
+    store = store or Path("store").absolute().as_uri()
+    init_distributed_environment(arguments.get("tp_size", 1), rank, store, rank, "gloo")
     initialize_model_parallel()
 
 

@@ -102,6 +102,19 @@ def _parse_memory(text: str) -> MemoryBound | None:
     return MemoryBound(nbytes=int(number * (1024 if binary else 1000) ** power))
 
 
+def _parse_count(text: str, least: int = 1) -> int:
+    if not text.isdecimal() or int(text) < least:
+        raise ValueError(f"expected a whole number from {least}.")
+    return int(text)
+
+
+def _parse_seconds(text: str) -> float:
+    match = re.fullmatch(r"(\d{1,9}\.?\d*|\.\d+)\s*s?", text.lower())
+    if match is None or float(match[1]) == 0:
+        raise ValueError("expected a positive number of seconds.")
+    return float(match[1])
+
+
 def parse_tile_size(text: str) -> TileSize:
     match = re.fullmatch(r"(\d+)x(8|16|32)x([1-8])", text.strip().lower())
     if match is None or int(match[1]) not in TILE_ROW_COUNTS:
@@ -154,6 +167,18 @@ TILE = Variable(
     default="auto",
     help="Tiles to use in place of the table's. They change speed, and never a bit.",
 )
+GATHER_MAX_TOKENS = Variable(
+    f"{PREFIX}_GATHER_MAX_TOKENS",
+    _parse_count,
+    default="8",
+    help="The most rows that gather takes from the standard collective.",
+)
+GATHER_TIMEOUT = Variable(
+    f"{PREFIX}_GATHER_TIMEOUT",
+    _parse_seconds,
+    default="600",
+    help="Seconds that the IPC gather waits for a rank, which may still be compiling.",
+)
 CACHE_DIR = Variable(
     f"{PREFIX}_CACHE_DIR",
     _parse_cache_dir,
@@ -170,7 +195,17 @@ FORK_GEMV, FORK_FUSED, FORK_FP13 = FORK_SWITCHES = tuple(
         ("FP13_GEMV", "Turns on aux-gemv-fp13."),
     )
 )
-REGISTRY: tuple[Variable[Any], ...] = (ROUTES, MAX_EXTRA_MEMORY, TILE, CACHE_DIR, *FORK_SWITCHES)
+# The spellings of the vLLM fork that gathers through B12X.
+USE_B12X = Variable("VLLM_USE_B12X_DCP_A2A", _parse_switch, default="0", help="Turns on gather.")
+DCP_MAX_TOKENS = Variable(
+    "VLLM_DCP_A2A_MAX_TOKENS",
+    functools.partial(_parse_count, least=0),
+    default="0",
+    help="A second cap on gather's rows; 0 is none.",
+)
+ROUTE_SWITCHES = (*FORK_SWITCHES, USE_B12X)
+_OURS = (ROUTES, MAX_EXTRA_MEMORY, TILE, GATHER_MAX_TOKENS, GATHER_TIMEOUT, CACHE_DIR)
+REGISTRY: tuple[Variable[Any], ...] = (*_OURS, *ROUTE_SWITCHES, DCP_MAX_TOKENS)
 
 # The engines' own variables that decide whether a route can run.
 VLLM_BATCH_INVARIANT = Variable(
@@ -186,6 +221,15 @@ def overlay(values: Mapping[str, str | None]) -> Environment:
 
 def vllm_invariant_mode(environment: Environment | None = None) -> str | None:
     return VLLM_BATCH_INVARIANT.name if VLLM_BATCH_INVARIANT.get(environment) else None
+
+
+def gather_max_tokens(environment: Environment | None = None) -> int:
+    limit = GATHER_MAX_TOKENS.get(environment)
+    return min(limit, DCP_MAX_TOKENS.get(environment) or limit)
+
+
+def torchrun_local_rank() -> int | None:
+    return int(os.environ["LOCAL_RANK"]) if "TORCHELASTIC_RUN_ID" in os.environ else None
 
 
 def allows_plugin(engine: str, environment: Environment | None = None) -> bool:
@@ -204,6 +248,5 @@ def validate(environment: Environment | None = None) -> None:
     for name in _or_process(environment):
         if name.upper().replace("-", "_").startswith(PREFIX[:-1]) and name not in known:
             raise ConfigError(f"Unknown variable {name!r}. {suggestion(name.upper(), known)}")
-    for variable in REGISTRY:
-        if variable not in FORK_SWITCHES:  # Those may be the engine's to read.
-            variable.get(environment)
+    for variable in _OURS:  # The forks' may be the engine's to read.
+        variable.get(environment)

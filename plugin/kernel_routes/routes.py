@@ -8,7 +8,7 @@ from kernel_routes import envs
 from kernel_routes.errors import ConfigError, RouteError
 
 ENGINES = ("vllm", "sglang")
-_AUX_GEMV = "aux-gemv"
+_AUX_GEMV, _GATHER = "aux-gemv", "gather"
 DETERMINISTIC = "deterministic-linear"
 _ON_HOPPER = (("vllm", "sm_90"), ("sglang", "sm_90"))
 
@@ -28,6 +28,7 @@ class Route:
     may_be_in_auto: bool = True
     family: str | None = None  # Routes of one family share their code.
     tiled_kernels: tuple[str, ...] = ("linear",)
+    builds_on: str | None = None  # It has no op of its own, and needs this route.
 
     def ahead_in(self, target: "Target") -> tuple[tuple[str, str], ...]:
         if target.invariant_mode:
@@ -56,6 +57,25 @@ def _aux_gemv(kind: str, contract: str, *measured_ahead: tuple[str, str]) -> Rou
 
 # In the order in which they claim layers: a model-specific route beats the linear routes.
 ROUTES = (
+    Route(
+        _GATHER,
+        slots=("all-gather",),
+        contract="same bytes as the standard collective",
+        min_arch=70,
+        batch_invariant=True,
+        may_be_in_auto=False,
+        tiled_kernels=(),
+    ),
+    Route(
+        "shard-projections",
+        slots=("replicated-projections",),
+        contract="replicated weights held once across TP ranks",
+        min_arch=70,
+        batch_invariant=True,
+        may_be_in_auto=False,
+        tiled_kernels=(),
+        builds_on=_GATHER,
+    ),
     _aux_gemv("split", "exact weights, one launch per projection"),
     _aux_gemv("exact", "one launch, same bits as aux-gemv-split"),
     _aux_gemv("packed", "one launch on packed weights, same bits again", *_ON_HOPPER),
@@ -95,7 +115,7 @@ class Target:
     engine: str | None = None
     arch: str | None = None  # "sm_90", "cpu", ...
     invariant_mode: str | None = None  # The setting that turned the engine's invariant mode on.
-    defines_fork_switches: bool = False  # The engine is the fork, and reads them itself.
+    own_switches: tuple[str, ...] = ()  # The forks' variables that the engine defines itself.
 
 
 @dataclass(frozen=True)
@@ -121,7 +141,7 @@ def find(name: str, table: Sequence[Route] = ROUTES, others: Sequence[str] = ())
 def families() -> dict[str, Route]:
     """One route for each check and benchmark: of a family, the one that `auto` may pick."""
     ordered = sorted(ROUTES, key=lambda route: route.may_be_in_auto)
-    return {route.family or route.name: route for route in ordered}
+    return {route.family or route.name: route for route in ordered if not route.builds_on}
 
 
 def _shared_slot(a: Route, b: Route) -> str | None:
@@ -181,11 +201,27 @@ def _read_fork_switches(environment: envs.Environment | None) -> dict[Route, str
     return {find(f"{_AUX_GEMV}-{kind}"): switch.name for kind, is_on, switch in wanted if is_on}
 
 
+def _read_b12x_switch(environment: envs.Environment | None) -> dict[Route, str]:
+    return {find(_GATHER): envs.USE_B12X.name} if envs.USE_B12X.get(environment) else {}
+
+
+# Each fork's slot, its switches, and the routes that they name.
+_FORKS = (
+    (_AUX_GEMV, envs.FORK_SWITCHES, _read_fork_switches),
+    ("all-gather", (envs.USE_B12X,), _read_b12x_switch),
+)
+
+
 def _refuse_conflicts(named: Mapping[Route, str], excluded: set[Route]) -> None:
     for route in excluded.intersection(named):
         raise ConfigError(
             f"{named[route]} turns {route.name} on, and {envs.ROUTES.name} excludes it. Keep one."
         )
+    for route, source in named.items():
+        if route.builds_on and find(route.builds_on) not in named:
+            raise ConfigError(
+                f"{route.name}, set by {source}, needs {route.builds_on}. Add that to the list."
+            )
     for a, b in itertools.combinations(named, 2):
         if slot := _shared_slot(a, b):
             raise ConfigError(
@@ -202,14 +238,15 @@ def select(
     items = envs.ROUTES.get(environment)
     named, excluded = _read_list(items, table)
     warnings, engines_own = [], {}
-    switches = ", ".join(switch.name for switch in envs.FORK_SWITCHES if switch.is_set(environment))
-    if not target.defines_fork_switches:
-        named |= _read_fork_switches(environment)
-    elif switches:
-        warnings.append(f"This engine defines {switches} itself, so the plugin leaves that to it.")
-        own_path = Route(f"the engine's own {_AUX_GEMV} path", (_AUX_GEMV,), "", 0, False)
-        engines_own[own_path] = switches
+    for slot, switches, read in _FORKS:
+        if not any(switch.name in target.own_switches for switch in switches):
+            named |= read(environment)
+        elif names := ", ".join(switch.name for switch in switches if switch.is_set(environment)):
+            warnings.append(f"This engine defines {names} itself, so the plugin leaves that to it.")
+            engines_own[Route(f"the engine's own {slot} path", (slot,), "", 0, False)] = names
     _refuse_conflicts(named | engines_own, excluded)
+    if any(route.name == _GATHER for route in named):
+        envs.gather_max_tokens(environment)  # Raises for a bad value.
     if any(route.name == DETERMINISTIC for route in named):
         target = replace(target, invariant_mode=DETERMINISTIC)
     for route, source in named.items():

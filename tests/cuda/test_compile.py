@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from kernel_routes import tiles
+from kernel_routes.comm import ipc
 from kernel_routes.cuda import compiler
 from kernel_routes.errors import RouteError
 from kernel_routes.formats.stored import DTYPES
@@ -60,7 +61,7 @@ def specs_for(gpu):
     for segments in (1, 2, 4) if gpu.arch >= 80 else ():
         cases.append((tiles.for_linear(gpu, 8, 4096, 512, segments), torch.bfloat16, 0, 1))
     specs = {linear_cuda.kernel_spec(*case, aligned=True) for case in cases}
-    return [READ_ALL, linear_cuda.kernel_spec(*cases[-1], aligned=False), *specs]
+    return [READ_ALL, ipc.SPEC, linear_cuda.kernel_spec(*cases[-1], aligned=False), *specs]
 
 
 def deterministic_specs_for(gpu):

@@ -42,7 +42,7 @@ def servers(engine, start, files, gpu):
         lora["lora_backend"] = "triton" if gpu else "torch_native"
     with contextlib.ExitStack() as stack:
         stock = stack.enter_context(start(files.real, "off", **options | lora))
-        cold = stack.enter_context(start(files.real, "packed-linear", **options | lora))
+        cold = stack.enter_context(start(files.real, "packed-linear,gather", **options | lora))
         # SGLang cannot load an adapter beside dummy weights.
         dummy = start(files.real, "packed-linear", load_format="dummy", **options)
         updated = stack.enter_context(dummy)
@@ -89,6 +89,20 @@ def test_an_update_equals_a_cold_start(servers, files, update, engine):
     for found in route_of_each_rank(servers.updated):
         assert found["unpacked"] == {}
     servers.updated.call(update, files.other)
+
+
+def test_gather_carries_the_logits_and_changes_no_bit(servers, files):
+    if servers.ranks == 1:
+        pytest.skip("NCCL does not take two ranks on one GPU")
+
+    def gathers():
+        return [r["routes"]["gather"]["calls"]["TP, by Gloo"] for r in servers.cold.call("reports")]
+
+    servers.updated.call("update_from_disk", files.real)
+    before, without = gathers(), run(servers.updated)
+    servers.updated.call("update_from_disk", files.other)
+    assert run(servers.cold) == without
+    assert [new - old for old, new in zip(before, gathers(), strict=True)] == [4 * len(PROMPTS)] * 2
 
 
 def test_more_escapes_than_were_reserved(servers, files):

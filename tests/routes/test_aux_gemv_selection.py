@@ -10,7 +10,7 @@ GEMV, FUSED, FP13 = (
 )
 SWITCHES = {"split": [GEMV], "exact": [GEMV, FUSED], "fp13": [FP13]}
 KINDS = [*SWITCHES, "packed"]
-V100, FORK = Target("vllm", "sm_70"), Target("vllm", "sm_90", defines_fork_switches=True)
+V100, FORK = Target("vllm", "sm_70"), Target("vllm", "sm_90", own_switches=(GEMV,))
 
 
 def choose(routes="", switches=(), target=V100):

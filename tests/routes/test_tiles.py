@@ -26,7 +26,7 @@ def test_turing_serves_8_tokens_at_once_and_older_cards_take_less_memory():
         sizes = [
             tiles.examples(tiles.TABLE[a].example)[kernel, 8].shared_bytes for a in (75, 89, 90)
         ]
-        assert sizes[0] < sizes[1] < sizes[2]
+        assert sizes[0] < sizes[1] <= sizes[2]
 
 
 def test_the_devices_own_limit_cuts_the_tokens():

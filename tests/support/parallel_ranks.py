@@ -1,8 +1,5 @@
 """One rank of a Gloo group. It holds its share of each parallel result against one rank's."""
 
-import sys
-from datetime import timedelta
-
 import pytest
 import torch
 import torch.distributed as dist
@@ -15,6 +12,7 @@ from kernel_routes.ops import (
     deterministic_reduce_scatter,
 )
 from support.ffn import output_and_gradients, tensors_for
+from support.ranks import join_group
 from support.tensors import assert_same_bits, gaussian
 
 
@@ -70,10 +68,7 @@ def check_refusals(device, group):
         DeterministicFFN(64, 192, tp_group=group)
 
 
-def main(store, device, size, rank):
-    timeout = timedelta(seconds=60)
-    dist.init_process_group("gloo", f"file://{store}", timeout, int(size), int(rank))
-    world = dist.group.WORLD
+def main(world, device):
     layouts = [(world, False, None), (world, True, None), (None, False, world)]
     if world.size() == 4:
         tp, _ = dist.new_subgroups_by_enumeration([[0, 1], [2, 3]])
@@ -92,4 +87,4 @@ def main(store, device, size, rank):
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main(*join_group())

@@ -1,6 +1,7 @@
 """Time routes beside the stock kernels and the memory floor. Needs a GPU."""
 
 import argparse
+import atexit
 import dataclasses
 import importlib
 import importlib.util
@@ -54,10 +55,12 @@ def summarize(timings: Sequence[Timing]) -> str:
     names = list(dict.fromkeys(name for t in timings for name in t.chained))
     rows: list[Sequence[object]] = [("case", "tokens", *names, "speed-up", "")]
     for t in timings:
-        times = [f"{t.chained[n]:.1f} / {t.spaced[n]:.1f}" if n in t.chained else "" for n in names]
+        times = [
+            " / ".join(f"{by[n]:.1f}" for by in (t.chained, t.spaced) if n in by) for n in names
+        ]
         ratios = " / ".join(f"{ratio:.2f}" for ratio in t.speedups)
         rows.append((t.case, t.tokens, *times, ratios, "" if t.served else "left to stock"))
-    for tokens in sorted({t.tokens for t in timings if t.served}):
+    for tokens in sorted({t.tokens for t in timings if t.served and t.stock}):
         both = zip(*(t.speedups for t in timings if t.tokens == tokens and t.served), strict=True)
         means = " / ".join(f"{statistics.geometric_mean(ratios):.2f}" for ratios in both)
         rows.append(("geometric mean", tokens, *[""] * len(names), means, ""))
@@ -67,6 +70,9 @@ def summarize(timings: Sequence[Timing]) -> str:
 def plot(results: dict[str, list[Timing]], title: str, path: Path) -> None:
     from matplotlib.figure import Figure
 
+    results = {route: timings for route, timings in results.items() if timings[0].stock}
+    if not results:
+        raise ConfigError("--plot draws speed-ups, and these timings have no baseline.")
     figure = Figure(figsize=(10, 3.6 * len(results)), layout="constrained")
     figure.suptitle(title)
     grid = figure.subplots(len(results), 2, sharey="row", squeeze=False)
@@ -86,6 +92,18 @@ def plot(results: dict[str, list[Timing]], title: str, path: Path) -> None:
         raise ConfigError(f"--plot: {error}") from error
 
 
+def _join_torchrun(local_rank: int) -> bool:
+    """Says whether this rank is the one that reports."""
+    import torch
+
+    if local_rank >= torch.cuda.device_count():
+        raise RouteError(f"Local rank {local_rank} has no GPU, and NCCL needs one for each rank.")
+    torch.cuda.set_device(local_rank)
+    torch.distributed.init_process_group("nccl", device_id=torch.device("cuda", local_rank))
+    atexit.register(torch.distributed.destroy_process_group)
+    return torch.distributed.get_rank() == 0
+
+
 def run(arguments: argparse.Namespace) -> int:
     envs.validate()
     if arguments.tune and (arguments.route or arguments.shapes or arguments.grid or arguments.plot):
@@ -96,6 +114,11 @@ def run(arguments: argparse.Namespace) -> int:
     else:  # Weight shapes mean nothing to the model-specific routes.
         has_shapes = arguments.shapes or arguments.grid
         chosen = [routes.find("packed-linear")] if has_shapes else list(families.values())
+    if builds_on := chosen[0].builds_on:
+        raise ConfigError(f"{chosen[0].name} has no kernel of its own. Time {builds_on} instead.")
+    local_rank = envs.torchrun_local_rank()
+    if local_rank is not None and chosen != [routes.find("gather")]:
+        raise ConfigError("Only `bench gather` runs under torchrun.")
     if arguments.plot and importlib.util.find_spec("matplotlib") is None:
         raise ConfigError("--plot needs matplotlib: pip install matplotlib")
     import torch
@@ -107,6 +130,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise RouteError("bench needs a CUDA GPU, and torch sees none. `check` runs without one.")
     if arguments.tune:
         return tune.run(arguments.tokens, arguments.json)
+    reports = local_rank is None or _join_torchrun(local_rank)
     target = routes.Target(arch=arch_name(torch.device("cuda")))
     grid = itertools.product(_GRID_ROWS, _GRID_COLUMNS) if arguments.grid else ()
     shapes = [*arguments.shapes, *grid]
@@ -120,6 +144,9 @@ def run(arguments: argparse.Namespace) -> int:
             continue
         module = importlib.import_module(f"kernel_routes.validate.{route.module}")
         cases = module.bench(route.name, shapes, arguments.tokens)
+        if not reports:
+            list(cases)
+            return 0
         results[route.name] = timings = list(tqdm(cases, desc=route.name, disable=None))
         print(f"{route.name} on {setting}: microseconds, chained / spaced\n{summarize(timings)}")
 

@@ -36,12 +36,12 @@ def _reason(route: routes.Route, selection: routes.Selection) -> str:
     return selection.left_out.get(route.name, f"not in {envs.ROUTES.name}")
 
 
-def _installed_vllm_is_the_fork() -> bool:
+def _switches_of_installed_vllm() -> tuple[str, ...]:
     """Reads vLLM's variables as text, since importing it takes seconds."""
     spec = importlib.util.find_spec("vllm")
     files = [Path(root, "envs.py") for root in (spec and spec.submodule_search_locations) or ()]
     source = b"".join(file.read_bytes() for file in files if file.is_file())
-    return any(switch.name.encode() in source for switch in envs.FORK_SWITCHES)
+    return tuple(switch.name for switch in envs.ROUTE_SWITCHES if switch.name.encode() in source)
 
 
 def _tiles(
@@ -73,8 +73,8 @@ def run(arguments: argparse.Namespace) -> int:
     environment = envs.overlay(env_file.read(arguments.env_file) if arguments.env_file else {})
     engines = [arguments.engine] if arguments.engine else routes.ENGINES
     invariant_mode = envs.vllm_invariant_mode(environment) if "vllm" in engines else None
-    is_fork = "vllm" in engines and _installed_vllm_is_the_fork()
-    target = routes.Target(arguments.engine, arguments.arch, invariant_mode, is_fork)
+    own_switches = _switches_of_installed_vllm() if "vllm" in engines else ()
+    target = routes.Target(arguments.engine, arguments.arch, invariant_mode, own_switches)
     selection = routes.select(target, environment)
     warnings = [*selection.warnings] + [
         f"{envs.PLUGIN_ALLOW_LISTS[engine]} does not list kernel_routes, so {engine} will not "

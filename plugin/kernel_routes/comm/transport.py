@@ -1,4 +1,4 @@
-"""The two exchanges that a fixed-order sum needs, over a torch.distributed group."""
+"""torch.distributed's own exchanges, on bytes."""
 
 import torch
 import torch.distributed as dist
@@ -28,6 +28,10 @@ class Transport:
         if x.numel():
             dist.all_gather_into_tensor(_bytes(out), _bytes(x.contiguous()), self.group)
         return out
+
+    def concatenate(self, x: Tensor, dim: int) -> Tensor:
+        dim %= x.ndim
+        return self.gather(x).movedim(0, dim).flatten(dim, dim + 1)
 
     def exchange(self, x: Tensor) -> Tensor:
         """Sends x[i] to rank i. Row i of the result comes from rank i."""

@@ -26,8 +26,8 @@ class EngineTransport(Transport):
         return not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
 
     def gather(self, x: Tensor) -> Tensor:
-        gathered: Tensor = self._coordinator.all_gather(x.contiguous().unsqueeze(0), dim=0)
-        return gathered
+        gathered: Tensor = self._coordinator.all_gather(x.contiguous(), dim=0)
+        return gathered.view(self.size, *x.shape)
 
 
 class DeterministicLayer:

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import nn
 
 from kernel_routes.errors import RouteError
@@ -23,6 +24,12 @@ class LoadedModel:
     # What the routes that came earlier have taken.
     owners: dict[nn.Module, str] = field(default_factory=dict)
     extra_bytes: int = 0
+
+    @property
+    def device(self) -> torch.device:
+        """Offloaded weights are on the CPU, but not all are offloaded."""
+        devices = {parameter.device for parameter in self.model.parameters()}
+        return max(devices, key=lambda device: device.type == "cuda")
 
     def require_resident_weights(self) -> None:
         if self.offloads_weights:

@@ -23,8 +23,8 @@ def target(
 ) -> routes.Target:
     # Whatever vLLM's table holds that is not a getter of ours, it has defined itself.
     table = getattr(sys.modules.get(f"{engine}.envs"), "environment_variables", {})
-    defines = any(table.get(v.name, v.text) != v.text for v in envs.FORK_SWITCHES)
-    return routes.Target(engine, arch, invariant_mode, defines_fork_switches=defines)
+    own = tuple(v.name for v in envs.ROUTE_SWITCHES if table.get(v.name, v.text) != v.text)
+    return routes.Target(engine, arch, invariant_mode, own)
 
 
 def register(engine: str, invariant_mode: str | None = None) -> bool:

@@ -40,7 +40,8 @@ def render(title: str, reports: Mapping[str, RouteReport], left_out: Mapping[str
     details = []
     for name, report in reports.items():
         run = f"{report.layers_run} of {len(report.calls)}"
-        rows.append((name, run, len(report.declined), f"+{text.size(report.extra_bytes)}"))
+        memory = ("+" if report.extra_bytes >= 0 else "") + text.size(report.extra_bytes)
+        rows.append((name, run, len(report.declined), memory))
         idle = {layer: "no call has reached the op" for layer, n in report.calls.items() if not n}
         details += [f"{name}: {note}" for note in report.notes]
         details += _grouped("declined", report.declined)

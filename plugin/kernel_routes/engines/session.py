@@ -62,6 +62,10 @@ class Session:
                 if check_settings := getattr(module, "check_settings", None):
                     check_settings(worker)
 
+    def has_chosen(self, route: str) -> bool:
+        active = [found.name for found in self._selection.active]
+        return route in active and route not in self._left_out
+
     def _hooks_of(self, route: routes.Route) -> tuple[hooks.Hook, ...]:
         return tuple(registration.hook_module(self._engine, route.module).HOOKS)
 
@@ -171,6 +175,11 @@ def session_of(worker: Any) -> Session | None:
 
 def all_sessions() -> list[Session]:
     return list(_sessions)
+
+
+def is_chosen(route: str) -> bool:
+    """For hooks that act while a model is built, before any route has adopted it."""
+    return any(not session.adopted and session.has_chosen(route) for session in _sessions)
 
 
 def fresh_step(original: Callable[..., Any], worker: Any, *args: Any, **kwargs: Any) -> Any:

@@ -8,6 +8,7 @@ from kernel_routes.ops.collectives import deterministic_all_reduce, deterministi
 from kernel_routes.ops.deterministic_ffn import DeterministicFFN, deterministic_ffn
 from kernel_routes.ops.deterministic_linear import deterministic_linear
 from kernel_routes.ops.gated_residual import gated_residual_down, gated_residual_mix
+from kernel_routes.ops.gather import all_gather, all_gather_pair
 from kernel_routes.ops.join import join_partials
 from kernel_routes.ops.linear import packed_linear, plain_linear
 
@@ -17,6 +18,8 @@ __all__ = [
     "PackedWeight",
     "PatchOverflowError",
     "UnfitWeightError",
+    "all_gather",
+    "all_gather_pair",
     "aux_gemv",
     "deterministic_all_reduce",
     "deterministic_ffn",

@@ -20,14 +20,13 @@ class Timing:
     case: str
     tokens: int
     served: bool  # Whether the route takes this case, or leaves it to the stock kernel.
-    stock: str
+    stock: str | None  # None if there is no baseline. Then there is no spaced time either.
     ours: str
     chained: dict[str, float]
     spaced: dict[str, float]
 
     @property
-    def speedups(self) -> tuple[float, float]:
-        return (
-            self.chained[self.stock] / self.chained[self.ours],
-            self.spaced[self.stock] / self.spaced[self.ours],
-        )
+    def speedups(self) -> tuple[float, ...]:
+        if self.stock is None:
+            return ()
+        return tuple(times[self.stock] / times[self.ours] for times in (self.chained, self.spaced))

@@ -1,0 +1,52 @@
+"""Kimi-K3 in SGLang. See kimi_layers.py."""
+
+import contextlib
+from collections.abc import Iterable
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor, nn
+
+from engine_harness.kimi_layers import RANKS, KimiLayers
+from engine_harness.sglang_v4_layers import set_up
+
+
+class _ReachedTheExpertsError(Exception):
+    pass
+
+
+class Driver(KimiLayers):
+    engine = "sglang"
+
+    def __init__(self, model: str, arguments: dict[str, Any]) -> None:
+        self.rank, store = arguments.pop("rank"), arguments.pop("store")
+        set_up(model, arguments | {"tp_size": RANKS}, self.rank, store)
+
+    def build(self, config: dict[str, Any]) -> nn.Module:
+        from sglang.srt.configs.kimi_linear import KimiLinearConfig
+        from sglang.srt.model_loader.utils import set_default_torch_dtype
+        from sglang.srt.models.kimi_k3 import KimiK3LinearForCausalLM
+
+        with set_default_torch_dtype(torch.bfloat16), mock.patch.object(torch.cuda, "Stream"):
+            return KimiK3LinearForCausalLM(KimiLinearConfig(**config))
+
+    def load(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        # The multimodal wrapper renames them so.
+        renamed = ((f"model.{n.replace('block_sparse_moe', 'mlp')}", w) for n, w in weights)
+        self.model.load_weights(renamed)
+
+    def project(self, x: Tensor) -> dict[str, Tensor]:
+        layer = self.model.model.layers[0]
+        outputs = {"latent": layer.self_attn.prepare_qkv_latent(x, None)}
+
+        def experts(down: Tensor, router: Tensor, *_: Any, **__: Any) -> None:
+            outputs.update(down=down, router=router)
+            raise _ReachedTheExpertsError
+
+        layer.mlp.topk.forward = lambda x, router, **_: router
+        layer.mlp.experts.forward = experts
+        layer.mlp.shared_experts.forward = lambda x, *_, **__: x
+        with contextlib.suppress(_ReachedTheExpertsError):
+            layer.mlp(x)
+        return outputs

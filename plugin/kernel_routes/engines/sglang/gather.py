@@ -1,0 +1,63 @@
+"""gather in SGLang."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from kernel_routes.engines import gather
+from kernel_routes.engines.gather import Gather
+from kernel_routes.engines.hooks import Hook
+from kernel_routes.engines.loaded_model import LoadedModel
+
+
+def _all_gather(
+    original: Callable[..., Any],
+    coordinator: Any,
+    input_: Tensor,
+    dim: int = -1,
+    output_tensor_list: list[Tensor] | None = None,
+) -> Any:
+    out = gather.try_gather(coordinator, input_, dim) if output_tensor_list is None else None
+    return original(coordinator, input_, dim, output_tensor_list) if out is None else out
+
+
+def _all_gather_into(
+    original: Callable[..., None], coordinator: Any, output: Tensor, input: Tensor
+) -> None:
+    gatherer = gather.find(coordinator, input)
+    if not (
+        gatherer
+        and output.is_contiguous()
+        and (output.dtype, output.numel()) == (input.dtype, input.numel() * gatherer.size)
+        and gatherer.try_gather_into([output], [input], 0)
+    ):
+        original(coordinator, output, input)
+
+
+def _gather_logits(original: Callable[..., Tensor], gatherer: Any, x: Tensor) -> Tensor:
+    from sglang.srt.runtime_context import get_parallel
+
+    out = gather.try_gather(get_parallel().tp_group, x, -1)
+    return original(gatherer, x) if out is None else out
+
+
+_COORDINATOR = "sglang.srt.distributed.parallel_state:GroupCoordinator"
+_MULTIMEM = "sglang.srt.distributed.device_communicators.triton_symm_mem_ag:MultimemAllGatherer"
+HOOKS = (
+    Hook(f"{_COORDINATOR}.all_gather", _all_gather, ("input_", "dim", "output_tensor_list")),
+    Hook(f"{_COORDINATOR}._all_gather_into_tensor", _all_gather_into, ("output", "input")),
+    Hook(f"{_MULTIMEM}.__call__", _gather_logits, ("x",)),
+)
+
+
+def adopt(route: str, loaded: LoadedModel) -> Gather:
+    from sglang.srt.runtime_context import get_parallel
+
+    parallel = get_parallel()
+    groups = {"TP": parallel.tp_group}
+    if parallel.attn_tp_group is not parallel.tp_group:
+        groups["attention TP"] = parallel.attn_tp_group
+    if parallel.dcp_size > 1:
+        groups["DCP"] = parallel.dcp_group
+    return Gather(loaded, groups)

@@ -1,0 +1,45 @@
+"""Gathers between real processes: by CUDA IPC on a GPU, and over Gloo on the CPU."""
+
+import importlib.util
+import re
+
+import pytest
+
+from support.ranks import run_ranks
+
+
+def assert_all_finished(outputs):
+    assert all("every byte arrived" in output for output in outputs), "\n".join(outputs)
+
+
+@pytest.mark.parametrize("size", [2, 4])
+def test_bytes_fallbacks_and_groups(size, device, tmp_path):
+    variables = {
+        "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True",
+        "KERNEL_ROUTES_GATHER_TIMEOUT": "60",
+    }
+    assert_all_finished(run_ranks("gather_ranks", size, tmp_path, device, "bytes", **variables))
+
+
+def test_the_b12x_adapter_passes_the_real_packages_checks(tmp_path):
+    if importlib.util.find_spec("b12x") is None:
+        pytest.skip("needs b12x; `make test` installs it")
+    assert_all_finished(run_ranks("gather_ranks", 2, tmp_path, "cpu", "b12x"))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("size", [2, 4])
+def test_killing_a_rank_fails_the_others_within_the_bound(size, tmp_path):
+    bound = {"KERNEL_ROUTES_GATHER_TIMEOUT": "2"}
+    outputs = run_ranks("gather_ranks", size, tmp_path, "cuda", "killed", **bound)
+    for output in (outputs[0], *outputs[2:]):
+        assert "waited 2.0 s for rank 1" in output
+        assert 2 <= float(re.search(r"failed after (\S+) s", output)[1]) < 10
+
+
+@pytest.mark.gpu
+def test_ranks_that_disagree_on_the_size_fail(tmp_path):
+    bound = {"KERNEL_ROUTES_GATHER_TIMEOUT": "20"}
+    for output in run_ranks("gather_ranks", 2, tmp_path, "cuda", "other size", **bound):
+        assert "tensors of different sizes" in output
+        assert "received" not in output
