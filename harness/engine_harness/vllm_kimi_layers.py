@@ -20,7 +20,7 @@ class Driver(KimiLayers):
     engine = "vllm"
 
     def __init__(self, model: str, arguments: dict[str, Any]) -> None:
-        """`model` is any that vLLM can configure itself for; Kimi's settings then take its place."""
+        """`model` is any that vLLM can configure itself for. Kimi's settings replace it."""
         load_general_plugins()
         self.rank, store = arguments.pop("rank"), arguments.pop("store")
         arguments |= {"tensor_parallel_size": RANKS, "skip_tokenizer_init": True}

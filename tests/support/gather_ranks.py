@@ -24,7 +24,7 @@ from support.ranks import join_group
 
 FP8 = torch.float8_e4m3fn
 DTYPES = (torch.float16, torch.bfloat16, torch.float32, FP8)
-# -0.0, subnormals, signalling and quiet NaNs with payloads, and all ones, in each 16-bit and 32-bit type.
+# -0.0, subnormals, signalling and quiet NaNs with payloads, and all ones, at both widths.
 SPECIAL_WORDS = (
     0x80000000,
     0x80008000,
@@ -209,7 +209,7 @@ def check_b12x(world, device):
         with contextlib.ExitStack() as fault:
             if world.rank() == 1:
                 fault.enter_context(mock.patch.object(pcie, "plan", side_effect=OSError("full")))
-                fault.enter_context(mock.patch.object(pcie, "is_supported", lambda _: False))
+                fault.enter_context(mock.patch.object(pcie, "is_supported", return_value=False))
             assert_gathers(group, device, GLOO, ((1, 800), FP8))
             unsupported = connection_of(dist.new_group(), device).gatherer.unavailable()
         assert unsupported == {B12X: "on rank 1, b12x does not support these GPUs"}
