@@ -11,17 +11,16 @@ import torch
 
 from kernel_routes.validate.trace.documents import Node, files_under, read_json
 
-DTYPES = {
-    name.replace("e2m1fn_x2", "e2m1"): value
-    for name, value in vars(torch).items()
-    if isinstance(value, torch.dtype)
-} | {name: value for name, value in vars(torch).items() if isinstance(value, torch.dtype)}
+DTYPES = {name: value for name, value in vars(torch).items() if isinstance(value, torch.dtype)}
+if "float4_e2m1fn_x2" in DTYPES:
+    DTYPES["float4_e2m1"] = DTYPES["float4_e2m1fn_x2"]
+_NO_DTYPE = ("unknown", "string", "str", "dtype", "device")  # fi_trace's.
 
 
 @dataclass(frozen=True)
 class Argument:
     shape: tuple[str, ...] | None  # The names of its axes. None for a Python scalar.
-    dtype: torch.dtype | None  # None where fi_trace did not see one.
+    dtype: torch.dtype | None  # None for text, and where fi_trace did not see one.
     optional: bool = False
 
     def sizes(self, axes: Mapping[str, int]) -> tuple[int, ...]:
@@ -50,10 +49,11 @@ def digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()
 
 
-def _axis(node: Node) -> int | None:
+def _axis(node: Node, may_be_dump: bool) -> int | None:
     is_const = node["type"].choice(("const", "var")) == "const"
     # fi_trace leaves out the value of a constant that the traced call did not show.
-    return node["value"].count() if is_const and node["value"].value is not None else None
+    is_unseen = may_be_dump and node["value"].value is None
+    return node["value"].count() if is_const and not is_unseen else None
 
 
 def _argument(node: Node, axes: Mapping[str, object]) -> Argument:
@@ -62,7 +62,7 @@ def _argument(node: Node, axes: Mapping[str, object]) -> Argument:
         node["shape"].expect(False, "a list of axes, or null for a scalar")
     return Argument(
         None if node["shape"].value is None else shape,
-        DTYPES.get(node["dtype"].choice([*DTYPES, "unknown"])),
+        DTYPES.get(node["dtype"].choice([*DTYPES, *_NO_DTYPE])),
         node["optional"].flag(False),
     )
 
@@ -81,11 +81,21 @@ def _reference_name(node: Node) -> str:
     return names[-1]
 
 
+def _undeclared_axes(node: Node) -> dict[str, int | None]:
+    """fi_trace's shapes may hold a size such as "1", or an axis that stands nowhere else."""
+    arguments = [*node["inputs"].fields().values(), *node["outputs"].fields().values()]
+    names = [axis.text() for argument in arguments for axis in argument["shape"].elements()]
+    return {name: int(name) if name.isdecimal() else None for name in names}
+
+
 def parse_definition(node: Node) -> Definition:
-    axes = {name: _axis(axis) for name, axis in node["axes"].fields().items()}
+    may_be_dump = any(tag.text().startswith("fi_api:") for tag in node["tags"].elements())
+    axes = {name: _axis(axis, may_be_dump) for name, axis in node["axes"].fields().items()}
+    if may_be_dump:
+        axes = _undeclared_axes(node) | axes
     inputs = {name: _argument(item, axes) for name, item in node["inputs"].fields().items()}
     outputs = node["outputs"].fields()
-    node["outputs"].expect(bool(outputs), "at least one output")
+    node["outputs"].expect(bool(outputs) or may_be_dump, "at least one output")
     targets = {*outputs, *(str(item["param"].value) for item in outputs.values())}
     reference = node["reference"]
     return Definition(
@@ -96,7 +106,7 @@ def parse_definition(node: Node) -> Definition:
         outputs={name: _argument(item, axes) for name, item in outputs.items()},
         in_place=tuple(name for name in inputs if name in targets),
         constraints=tuple(item.text() for item in node["constraints"].elements()),
-        reference=reference.value,
+        reference=reference.value if outputs else None,
         reference_name="run" if reference.value is None else _reference_name(reference),
         sha256=digest(node.value),
     )
