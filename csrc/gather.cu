@@ -37,6 +37,7 @@ struct Payload {
 struct Arguments {
   Mailbox* mailboxes[MOST_RANKS];  // Each rank's [lanes, ranks].
   Payload payloads[2];
+  u64* alarm;
   u64 timeout_nanoseconds;
   u32 signature;  // Of the sizes, which all ranks must agree on.
   u32 chunks;
@@ -82,20 +83,25 @@ __device__ void copy_chunk(const Arguments& arguments, char* slot, u32 chunk) {
   }
 }
 
-// A failed assertion ends the CUDA context, so nothing can go on to read an unwritten output.
+enum Fault : u64 { kNeverArrived = 1, kOtherSizes = 2 };
+
+// comm/watchdog.py hears this and ends the process. The kernel never returns, so nothing reads its output.
+__device__ void give_up(Fault fault, const Arguments& arguments) {
+  constexpr u64 kGraceNanoseconds = 2'000'000'000;
+  ptx::release_to_peer(arguments.alarm, fault << 32 | arguments.rank << 16 | blockIdx.x);
+  for (const u64 start = ptx::nanoseconds(); ptx::nanoseconds() - start < kGraceNanoseconds;) {}
+  __trap();  // A thread that waits for the GPU may be holding Python's lock.
+}
+
 __device__ void wait_for_peer(const u64* flag, Flag expected, const Arguments& arguments) {
   const u64 start = ptx::nanoseconds();
   u64 found;
-  while (u32(found = ptx::acquire_from_peer(flag)) != expected.round) {
-    if (ptx::nanoseconds() - start < arguments.timeout_nanoseconds) continue;
-    printf("kernel-routes: rank %d waited %.1f s for rank %d in a gather (KERNEL_ROUTES_GATHER_TIMEOUT).\n",
-           arguments.rank, arguments.timeout_nanoseconds * 1e-9, blockIdx.x);
-    assert(!"kernel-routes: a rank never arrived at a gather");
-  }
-  assert(found >> 32 == expected.signature && "kernel-routes: the ranks gather tensors of different sizes");
+  while (u32(found = ptx::acquire_from_peer(flag)) != expected.round)
+    if (ptx::nanoseconds() - start > arguments.timeout_nanoseconds) give_up(kNeverArrived, arguments);
+  if (found >> 32 != expected.signature) give_up(kOtherSizes, arguments);
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) gather(const __grid_constant__ Arguments arguments) {
+extern "C" __global__ void __launch_bounds__(THREADS, 2) gather(const __grid_constant__ Arguments arguments) {
   const int ranks = gridDim.x, peer = blockIdx.x, lane = blockIdx.y;
   Mailbox& theirs = arguments.mailboxes[peer][lane * ranks + arguments.rank];
   Mailbox& mine = arguments.mailboxes[arguments.rank][lane * ranks + peer];

@@ -1,6 +1,7 @@
 """Kimi-K3 in SGLang. See kimi_layers.py."""
 
 import contextlib
+import itertools
 from collections.abc import Iterable
 from typing import Any
 from unittest import mock
@@ -21,7 +22,13 @@ class Driver(KimiLayers):
 
     def __init__(self, model: str, arguments: dict[str, Any]) -> None:
         self.rank, store = arguments.pop("rank"), arguments.pop("store")
-        set_up(model, arguments | {"tp_size": RANKS}, self.rank, store)
+        from sglang.srt.distributed import parallel_state
+
+        arguments |= {"tp_size": RANKS, "dcp_size": RANKS}
+        # Its check for DCP, which the CPU would fail, is the first to ask.
+        answers = itertools.chain([True], itertools.repeat(False))
+        with mock.patch.object(parallel_state, "is_cuda", side_effect=answers):
+            set_up(model, arguments, self.rank, store)
 
     def build(self, config: dict[str, Any]) -> nn.Module:
         from sglang.srt.configs.kimi_linear import KimiLinearConfig
@@ -30,6 +37,17 @@ class Driver(KimiLayers):
 
         with set_default_torch_dtype(torch.bfloat16), mock.patch.object(torch.cuda, "Stream"):
             return KimiK3LinearForCausalLM(KimiLinearConfig(**config))
+
+    def gather_queries(self, heads: int, tokens: int) -> tuple[list[float], int]:
+        """By SGLang's own function for DCP. Each head's value, and how many gathers were ours."""
+        from sglang.srt.layers.dcp import all_gather_q_for_mla_decode
+
+        def calls() -> int:
+            return sum(self.report()["gather"]["calls"].values())
+
+        before, queries = calls(), torch.full((tokens, heads, 16), self.rank).bfloat16()
+        gathered, _ = all_gather_q_for_mla_decode(queries, queries)
+        return gathered[-1, :, -1].tolist(), calls() - before
 
     def load(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         # The multimodal wrapper renames them so.

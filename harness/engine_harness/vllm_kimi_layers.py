@@ -1,6 +1,7 @@
 """Kimi-K3 in vLLM. See kimi_layers.py."""
 
 import contextlib
+import re
 from collections.abc import Iterable
 from typing import Any
 from unittest import mock
@@ -14,6 +15,8 @@ from vllm.plugins import load_general_plugins
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from engine_harness.kimi_layers import RANKS, KimiLayers
+
+_PROJECTION = re.compile(r"(qkv_a_(g_)?proj|expert_down_proj|\.gate)$")
 
 
 class Driver(KimiLayers):
@@ -56,7 +59,21 @@ class Driver(KimiLayers):
         return built
 
     def load(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        """After the first time, as vLLM's weight transfers do it: layer by layer, on meta."""
+        from vllm.model_executor.layers.linear import UnquantizedLinearMethod
+        from vllm.model_executor.model_loader.reload import layerwise
+
+        modules = self.model.named_modules()
+        projections = nn.ModuleList(m for name, m in modules if _PROJECTION.search(name))
+        if not vars(self.model).setdefault("is_loaded", False):
+            layerwise.record_metadata_for_reloading(projections)
+            self.model.load_weights(weights)
+            self.model.is_loaded = True
+            return
+        layerwise.initialize_layerwise_reload(projections)
         self.model.load_weights(weights)
+        with mock.patch.object(UnquantizedLinearMethod, "process_weights_after_loading"):
+            layerwise.finalize_layerwise_reload(projections, self._engine_config.model_config)
 
     def project(self, x: Tensor) -> dict[str, Tensor]:
         layer = self.model.layers[0]

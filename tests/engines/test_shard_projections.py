@@ -80,3 +80,11 @@ def test_a_width_that_the_ranks_cannot_share_stays_whole(call):
     assert sorted(found["declined"].values()) == [
         f"2 ranks cannot share its {rows} rows equally" for rows in (137, 15)
     ]
+
+
+def test_sglangs_dcp_queries_are_chosen_by_their_tokens(call, engine):
+    if engine != "sglang":
+        pytest.skip("vLLM's queries have their tokens first")
+    call("start", ROUTES)
+    for heads, tokens, ours in ((12, 1, 1), (6, 64, 0)):
+        assert call("gather_queries", heads, tokens) == [([0] * heads + [1] * heads, ours)] * 2

@@ -1,7 +1,6 @@
 """Gathers between real processes: by CUDA IPC on a GPU, and over Gloo on the CPU."""
 
 import importlib.util
-import re
 
 import pytest
 
@@ -33,13 +32,14 @@ def test_killing_a_rank_fails_the_others_within_the_bound(size, tmp_path):
     bound = {"KERNEL_ROUTES_GATHER_TIMEOUT": "2"}
     outputs = run_ranks("gather_ranks", size, tmp_path, "cuda", "killed", **bound)
     for output in (outputs[0], *outputs[2:]):
-        assert "waited 2.0 s for rank 1" in output
-        assert 2 <= float(re.search(r"failed after (\S+) s", output)[1]) < 10
+        # A rank that is still there 4 s after the bound prints its stack instead.
+        assert output.endswith("rank 1 in a gather (KERNEL_ROUTES_GATHER_TIMEOUT), and exits.\n")
+        assert "received" not in output
 
 
 @pytest.mark.gpu
 def test_ranks_that_disagree_on_the_size_fail(tmp_path):
     bound = {"KERNEL_ROUTES_GATHER_TIMEOUT": "20"}
     for output in run_ranks("gather_ranks", 2, tmp_path, "cuda", "other size", **bound):
-        assert "tensors of different sizes" in output
+        assert "tensors of other sizes" in output
         assert "received" not in output

@@ -203,6 +203,12 @@ def check_b12x(world, device):
         ):
             assert_gathers(group, device, GLOO, *kinds)
         assert_gathers(group, device, None, ((9, 8), bf16))
+        gatherer = connection_of(group, device).gatherer
+        for tokens in (1, 5):  # SGLang's queries: heads first.
+            x = bytes_of(group.rank(), (12, tokens, 32), FP8)
+            (out,) = gatherer.try_gather([x], 0, token_dim=1)
+            assert torch.equal(out, torch.cat([bytes_of(r, x.shape, FP8) for r in range(2)]))
+            assert launches[-1] == [12 * 32]
 
         import b12x.comm.pcie as pcie
 
@@ -215,20 +221,19 @@ def check_b12x(world, device):
         assert unsupported == {B12X: "on rank 1, b12x does not support these GPUs"}
         found = connection_of(group, device).gatherer.unavailable()
         assert found == {"B12X, rows of 800 bytes": "on rank 1, full"}
+        assert_gathers(group, device, GLOO, ((1, 1 << 20), FP8))  # Its channel would take 64 MiB.
         assert b12x.WORLD_SIZES == pcie.pcie_dcp_a2a.SUPPORTED_WORLD_SIZES
 
 
 def fail(group, device, fault):
     x = torch.ones(1, 64, device=device)
     all_gather(x, group).cpu()
-    faulthandler.dump_traceback_later(25, exit=True)
     if group.rank() == 1 and fault == "killed":
         os.kill(os.getpid(), signal.SIGKILL)
-    started = time.monotonic()
-    try:
-        print("received", all_gather(x[:, : 8 if group.rank() == 1 else 64], group).cpu())
-    except RuntimeError:
-        print(f"failed after {time.monotonic() - started:.1f} s")
+    faulthandler.dump_traceback_later(
+        float(os.environ["KERNEL_ROUTES_GATHER_TIMEOUT"]) + 4, exit=True
+    )
+    print("received", all_gather(x[:, : 8 if group.rank() == 1 else 64], group).cpu())
 
 
 def main(world, device, task):

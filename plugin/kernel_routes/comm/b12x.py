@@ -18,6 +18,8 @@ from kernel_routes.comm.payload import Payload
 WORLD_SIZES = (2, 4, 8, 9, 10, 12, 16)
 _LANE = torch.float8_e4m3fn
 _ROW_BYTES = 16
+# Each width has a channel, which may be set up after the engine has sized its KV cache.
+_MOST_CHANNELS, _MOST_BYTES = 16, 64 << 20
 _KEY = "kernel-routes"
 _THREADS = 512  # b12x compiles for the count, and the defaults of its plans and calls differ.
 
@@ -93,7 +95,7 @@ class _Channel:
 
 class B12xTransport:
     def __init__(self, group: dist.ProcessGroup, max_rows: int) -> None:
-        self._group, self._max_rows = group, max_rows
+        self._group, self._max_rows, self.nbytes = group, max_rows, 0
         self._channels: dict[tuple[int, ...], _Channel] = {}
         self.declined_widths: dict[tuple[int, ...], str] = {}
 
@@ -107,8 +109,13 @@ class B12xTransport:
             try:
                 if lanes[0].is_cuda and torch.cuda.is_current_stream_capturing():
                     raise UnavailableError("they first came during a graph capture")
+                nbytes = 4 * self._max_rows * self._group.size() * sum(widths)  # Its staging slots.
+                if len(self._channels) >= _MOST_CHANNELS or self.nbytes + nbytes > _MOST_BYTES:
+                    raise UnavailableError("other widths hold all the room for channels")
                 on_every_rank(self._group, prepare)
+                self.nbytes += nbytes
             except UnavailableError as error:
+                self._channels.pop(widths, None)  # Every rank must count the same channels.
                 self.declined_widths[widths] = str(error)
         return None if widths in self.declined_widths else self._channels[widths]
 

@@ -18,12 +18,16 @@ B12X, IPC, GLOO = "B12X", "CUDA IPC", "Gloo"
 
 
 class GatherTransport(Protocol):
+    nbytes: int  # The device memory that it holds.
+
     def try_gather(self, payloads: Sequence[Payload]) -> bool:
         """Fills the targets of one payload or two, or returns False."""
 
 
 class OneMessage:
     """The CPU path: the payloads' bytes, in one collective."""
+
+    nbytes = 0
 
     def __init__(self, gather: Callable[[Tensor], Tensor]) -> None:
         self._gather = gather
@@ -65,27 +69,29 @@ class Gatherer:
             for sizes, reason in widths.items()
         }
 
-    def _takes(self, tensors: Sequence[Tensor]) -> bool:
-        return all(x.ndim and x.numel() and len(x) <= self.max_tokens for x in tensors)
+    def _takes(self, tensors: Sequence[Tensor], token_dim: int) -> bool:
+        return all(x.ndim and x.numel() and x.shape[token_dim] <= self.max_tokens for x in tensors)
 
     def try_gather_into(
-        self, outputs: Sequence[Tensor], tensors: Sequence[Tensor], dim: int
+        self, outputs: Sequence[Tensor], tensors: Sequence[Tensor], dim: int, token_dim: int = 0
     ) -> bool:
         """The outputs are dense. False leaves the gather to the standard collective."""
-        if not self._takes(tensors):
+        if not self._takes(tensors, token_dim):
             return False
         if tensors[0].is_cuda:
             self._order.join(tensors[0].device)
         pairs = zip(tensors, outputs, strict=True)
-        payloads = [Payload.of(x.detach(), out, dim % x.ndim) for x, out in pairs]
+        payloads = [Payload.of(x.detach(), out, dim % x.ndim, token_dim) for x, out in pairs]
         for name, transport in self.transports.items():
             if transport.try_gather(payloads):
                 self.calls[name] += 1
                 return True
         return False
 
-    def try_gather(self, tensors: Sequence[Tensor], dim: int) -> list[Tensor] | None:
-        if not (self.transports and self._takes(tensors)):
+    def try_gather(
+        self, tensors: Sequence[Tensor], dim: int, token_dim: int = 0
+    ) -> list[Tensor] | None:
+        if not (self.transports and self._takes(tensors, token_dim)):
             return None
         outputs = [x.new_empty(gathered_shape(x, dim % x.ndim, self.size)) for x in tensors]
-        return outputs if self.try_gather_into(outputs, tensors, dim) else None
+        return outputs if self.try_gather_into(outputs, tensors, dim, token_dim) else None

@@ -10,6 +10,7 @@ from pathlib import Path
 import torch.distributed as dist
 
 from kernel_routes import envs
+from kernel_routes.comm import watchdog
 from kernel_routes.comm.agreement import UnavailableError, on_every_rank
 from kernel_routes.comm.payload import Payload
 from kernel_routes.cuda.compiler import KernelSpec
@@ -47,6 +48,7 @@ class Arguments(ctypes.Structure):
     _fields_ = (
         ("mailboxes", c_void_p * MOST_RANKS),
         ("payloads", PayloadArguments * 2),
+        ("alarm", c_void_p),
         ("timeout_nanoseconds", c_uint64),
         ("signature", c_uint32),
         ("chunks", c_uint32),
@@ -55,11 +57,16 @@ class Arguments(ctypes.Structure):
 
 
 class IpcTransport:
+    nbytes = NBYTES
+
     def __init__(self, device: int, rank: int, addresses: Sequence[int], timeout: float) -> None:
         """`addresses` are those of every rank's mailboxes, as this process sees them."""
         self._kernel, self._ranks = load_kernel(SPEC, device), len(addresses)
         self._common = Arguments(
-            tuple(addresses), timeout_nanoseconds=int(timeout * 1e9), rank=rank
+            tuple(addresses),
+            alarm=watchdog.alarm_address(device),
+            timeout_nanoseconds=int(timeout * 1e9),
+            rank=rank,
         )
 
     def try_gather(self, payloads: Sequence[Payload]) -> bool:
@@ -97,6 +104,7 @@ def connect(group: dist.ProcessGroup, device: int) -> IpcTransport:
 
     def export() -> bytes:
         load_kernel(SPEC, device)
+        watchdog.alarm_address(device)
         buffers[rank] = SharedBuffer.allocate(device, NBYTES)
         empty_mailboxes(buffers[rank])
         return buffers[rank].handle()

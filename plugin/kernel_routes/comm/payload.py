@@ -17,14 +17,14 @@ class Payload:
 
     source: Tensor  # [rows, width], with contiguous rows. A row starts at the gathered dimension.
     target: Tensor  # [rows, ranks, width], dense.
-    tokens: int  # The length of the first dimension.
+    tokens: int
     itemsize: int
 
     @classmethod
-    def of(cls, x: Tensor, out: Tensor, dim: int) -> "Payload":
+    def of(cls, x: Tensor, out: Tensor, dim: int, token_dim: int = 0) -> "Payload":
         """`x` is not empty, `out` is dense, and `dim` counts from the front."""
         rows = x.reshape(math.prod(x.shape[:dim]), -1)
         if rows.stride(1) != 1:
             rows = rows.clone(memory_format=torch.contiguous_format)
         target = out.view(len(rows), -1, rows.shape[1])
-        return cls(rows.view(torch.uint8), target.view(torch.uint8), len(x), x.itemsize)
+        return cls(rows.view(torch.uint8), target.view(torch.uint8), x.shape[token_dim], x.itemsize)

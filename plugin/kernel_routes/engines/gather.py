@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from kernel_routes import envs
-from kernel_routes.comm import ipc
-from kernel_routes.comm.gatherer import B12X, IPC, Gatherer
+from kernel_routes.comm.gatherer import B12X, Gatherer
 from kernel_routes.engines.loaded_model import LoadedModel
 from kernel_routes.engines.report import RouteReport
 from kernel_routes.ops import all_gather
@@ -22,14 +21,14 @@ def find(coordinator: Any, x: Tensor) -> Gatherer | None:
     return gatherer
 
 
-def try_gather(coordinator: Any, x: Tensor, dim: int) -> Tensor | None:
+def try_gather(coordinator: Any, x: Tensor, dim: int, token_dim: int = 0) -> Tensor | None:
     """The result, or None if this call is the engine's."""
     gatherer = find(coordinator, x)
     if gatherer is None or not -x.ndim <= dim < x.ndim:
         return None
     if torch.compiler.is_compiling():  # The op chooses by size at run time.
         return all_gather(x, coordinator.device_group, dim)
-    outputs = gatherer.try_gather([x], dim)
+    outputs = gatherer.try_gather([x], dim, token_dim)
     return outputs[0] if outputs else None
 
 
@@ -62,7 +61,7 @@ class Gather:
             label = " and ".join(names)
             calls |= {f"{label}, by {name}": count for name, count in gatherer.calls.items()}
             declined |= {f"{label}, by {name}": why for name, why in gatherer.unavailable().items()}
-            nbytes += ipc.NBYTES * (IPC in gatherer.transports)
+            nbytes += sum(transport.nbytes for transport in gatherer.transports.values())
             fast = " or ".join(gatherer.transports) or "the engine's collective"
             notes.append(f"{label}: up to {gatherer.max_tokens} rows go by {fast}")
         return RouteReport(calls, declined, nbytes, tuple(notes))

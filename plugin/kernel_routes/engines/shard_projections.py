@@ -49,23 +49,26 @@ class Shard:
         module.forward = self.forward
         setattr(module, _SHARD, self)
 
-    def load(self, parameter: Tensor, loaded: Tensor, part: int | None = None) -> None:
-        """`loaded` is that part, or with None all of the replicated rows."""
+    def load(self, param: Tensor, loaded_weight: Tensor, part: int | None = None) -> None:
+        """`loaded_weight` is that part, or with None all of the replicated rows.
+
+        vLLM's reload replays this call with another tensor under the name `param`.
+        """
         ranks, rank = self._tp.world_size, self._tp.rank_in_group
-        sizes = [*self._parts, (len(parameter) - self.rows) * ranks]
-        expected = [sum(self._parts) if part is None else sizes[part], parameter.shape[1]]
-        if list(loaded.shape) != expected:
+        sizes = [*self._parts, (len(param) - self.rows) * ranks]
+        expected = [sum(self._parts) if part is None else sizes[part], param.shape[1]]
+        if list(loaded_weight.shape) != expected:
             raise ValueError(
                 f"shard-projections expected a weight of shape {expected}, "
-                f"not {list(loaded.shape)}. It loads whole tensors and keeps this rank's rows."
+                f"not {list(loaded_weight.shape)}. It loads whole tensors only."
             )
         if part == len(self._parts):
-            parameter.data[self.rows :].copy_(loaded.chunk(ranks)[rank])
+            param.data[self.rows :].copy_(loaded_weight.chunk(ranks)[rank])
             return
         offset = sum(sizes[: part or 0]) - rank * self.rows
-        begin, end = max(offset, 0), min(offset + len(loaded), self.rows)
+        begin, end = max(offset, 0), min(offset + len(loaded_weight), self.rows)
         if begin < end:
-            parameter.data[begin:end].copy_(loaded[begin - offset : end - offset])
+            param.data[begin:end].copy_(loaded_weight[begin - offset : end - offset])
 
     def precede(self, partner: "Shard") -> None:
         """The engine calls `partner` next, on the same input and stream: one gather serves both."""

@@ -1,5 +1,6 @@
 """gather in SGLang."""
 
+import contextvars
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,10 @@ from kernel_routes.engines.gather import Gather
 from kernel_routes.engines.hooks import Hook
 from kernel_routes.engines.loaded_model import LoadedModel
 
+_IS_DCP = "_kernel_routes_is_dcp"
+# SGLang's all_gather calls its other one, which must not decide again.
+_is_declined = contextvars.ContextVar("is_declined", default=False)
+
 
 def _all_gather(
     original: Callable[..., Any],
@@ -18,8 +23,18 @@ def _all_gather(
     dim: int = -1,
     output_tensor_list: list[Tensor] | None = None,
 ) -> Any:
-    out = gather.try_gather(coordinator, input_, dim) if output_tensor_list is None else None
-    return original(coordinator, input_, dim, output_tensor_list) if out is None else out
+    if output_tensor_list is not None or gather.find(coordinator, input_) is None:
+        return original(coordinator, input_, dim, output_tensor_list)
+    # MLA's queries come as [heads, tokens, size].
+    heads_first = getattr(coordinator, _IS_DCP, False) and input_.ndim == 3 and dim == 0
+    out = gather.try_gather(coordinator, input_, dim, token_dim=int(heads_first))
+    if out is not None:
+        return out
+    token = _is_declined.set(True)
+    try:
+        return original(coordinator, input_, dim)
+    finally:
+        _is_declined.reset(token)
 
 
 def _all_gather_into(
@@ -28,6 +43,7 @@ def _all_gather_into(
     gatherer = gather.find(coordinator, input)
     if not (
         gatherer
+        and not _is_declined.get()
         and output.is_contiguous()
         and (output.dtype, output.numel()) == (input.dtype, input.numel() * gatherer.size)
         and gatherer.try_gather_into([output], [input], 0)
@@ -60,4 +76,5 @@ def adopt(route: str, loaded: LoadedModel) -> Gather:
         groups["attention TP"] = parallel.attn_tp_group
     if parallel.dcp_size > 1:
         groups["DCP"] = parallel.dcp_group
+        setattr(parallel.dcp_group, _IS_DCP, True)
     return Gather(loaded, groups)
