@@ -80,10 +80,35 @@ __device__ inline void arrive_at_cluster() {
 
 __device__ inline void wait_for_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
+// A cluster barrier that orders shared memory only, and so waits for no global access.
+__device__ inline void share_with_cluster() {
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
+  asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
+  arrive_at_cluster<false>();
+#else
+  arrive_at_cluster<true>();
+#endif
+  wait_for_cluster();
+}
+
 // The same place in the shared memory of a block of the cluster.
 __device__ inline void* in_block(void* shared, int block) {
   void* out;
   asm("mapa.u64 %0, %1, %2;" : "=l"(out) : "l"(shared), "r"(block));
+  return out;
+}
+
+template <class Word>
+__device__ inline Word read_in_block(const Word* shared, int block) {
+  Word out;
+#define KERNEL_ROUTES_READ(type, constraint)                                                                 \
+  asm volatile("{ .reg .b32 twin; mapa.shared::cluster.u32 twin, %1, %2; ld.shared::cluster." type " %0, [twin]; }" \
+               : constraint(out) : "r"(shared_address(shared)), "r"(block) : "memory")
+  if constexpr (sizeof(Word) == sizeof(u32))
+    KERNEL_ROUTES_READ("u32", "=r");
+  else
+    KERNEL_ROUTES_READ("u64", "=l");
+#undef KERNEL_ROUTES_READ
   return out;
 }
 

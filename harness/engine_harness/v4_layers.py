@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from engine_harness import qsa_layers
 from engine_harness.gated_layers import DEVICE, GatedLayers
 from kernel_routes.engines.loaded_model import LoadedModel
 from kernel_routes.engines.session import Session
@@ -84,6 +85,9 @@ class Layers:
 
     def run_gated(self, *args: Any) -> Any:
         return self.gated.run(*args)
+
+    def run_topk(self, *args: Any) -> Any:
+        return qsa_layers.run(self.engine, *args)
 
     def report(self) -> dict[str, Any]:
         return self._session.snapshot()

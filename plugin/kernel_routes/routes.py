@@ -90,6 +90,15 @@ ROUTES = (
         tiled_kernels=("down", "mix"),
     ),
     Route(
+        "exact-topk",
+        slots=("qsa-topk",),
+        contract="true top k, lower index wins ties, ascending order",
+        min_arch=70,
+        batch_invariant=True,
+        measured_ahead=(("sglang", "sm_90"),),
+        tiled_kernels=(),
+    ),
+    Route(
         "packed-linear",
         slots=("linear",),
         contract="weights bit for bit; FP32 accumulation",

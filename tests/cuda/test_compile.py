@@ -17,6 +17,7 @@ from kernel_routes.errors import RouteError
 from kernel_routes.formats.stored import DTYPES
 from kernel_routes.ops import (
     PackedWeight,
+    exact_topk,
     gated_cuda,
     gated_silu,
     gemm_cuda,
@@ -116,6 +117,7 @@ def compile_all(specs, arch):
 @pytest.mark.parametrize("gpu", GPUS, ids=lambda gpu: f"sm_{gpu.arch}")
 def test_every_kernel_compiles_fits_and_does_not_spill(gpu):
     specs = specs_for(gpu) + deterministic_specs_for(gpu) + gated_specs_for(gpu)
+    specs += map(exact_topk.kernel_spec, exact_topk.schedules_of(gpu))
     if gpu.arch == 90:
         kernels = {name for name in compiler.sources() if name.endswith(".cu")}
         assert {f"{spec.name}.cu" for spec in specs} == kernels

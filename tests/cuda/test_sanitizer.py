@@ -26,7 +26,9 @@ def test_compute_sanitizer_finds_nothing(tool, workload):
     command = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1"]
     # cuda-bindings probes for entry points that a driver may lack. The plugin checks its own calls.
     command += ["--report-api-errors=no"]
-    command += [f"--kernel-name=kns={name}" for name in ("linear", "gemm", "join", "gated_")]
+    command += [
+        f"--kernel-name=kns={name}" for name in ("linear", "gemm", "join", "gated_", "topk")
+    ]
     command += [sys.executable, "-m", f"support.{workload}"]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-4000:] + result.stderr[-4000:]

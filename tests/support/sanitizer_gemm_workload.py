@@ -1,4 +1,4 @@
-"""The deterministic and gated-residual ops' kernels on ragged shapes."""
+"""The deterministic, gated-residual and top-k ops' kernels on ragged shapes."""
 
 import torch
 
@@ -7,6 +7,7 @@ from kernel_routes.ops import (
     deterministic_linear,
     gated_residual_down,
     gated_residual_mix,
+    topk,
 )
 from support.ffn import output_and_gradients
 from support.gated import weights_for
@@ -22,4 +23,7 @@ for tokens, sizes in ((11, (216, 3, 24)), (131, (216, 3, 24)), (3, (27, 3, 5))):
     xn, down, up = weights_for(tokens, *sizes, "cuda")
     lowrank, _ = gated_residual_down(xn, down, *sizes[1:])
     assert torch.isfinite(gated_residual_mix(lowrank, xn, up, sizes[1]).cpu()).all()
+for length in (3, 1001, 9001, 70_001):
+    scores = gaussian(2, length, dtype=torch.float32).cuda()
+    assert topk(scores, torch.tensor([length, length - 2], device="cuda"), 512).cpu().max() < length
 print("workload finished")

@@ -19,6 +19,7 @@ class Hook:
     wrapper: Callable[..., Any]  # Called as wrapper(original, self, *args, **kwargs).
     parameters: tuple[str, ...] = ()  # The names that must follow self.
     optional: bool = False  # The target belongs to a feature that some releases lack.
+    is_imported_late: bool = False  # So its absence says nothing of the model.
 
     @property
     def module(self) -> str:

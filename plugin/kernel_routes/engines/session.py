@@ -93,7 +93,8 @@ class Session:
             vars(loaded.model)["load_weights"] = functools.update_wrapper(watched, load_weights)
 
     def _start(self, route: routes.Route, loaded: LoadedModel) -> None:
-        if any(hook.module not in sys.modules for hook in self._hooks_of(route)):
+        needed = [hook.module for hook in self._hooks_of(route) if not hook.is_imported_late]
+        if any(module not in sys.modules for module in needed):
             raise RouteError("the model has no layer of its kind")
         for hook in self._hooks_of(route):
             hooks.install(hook)

@@ -7,6 +7,7 @@ from kernel_routes.ops.aux_gemv import aux_gemv
 from kernel_routes.ops.collectives import deterministic_all_reduce, deterministic_reduce_scatter
 from kernel_routes.ops.deterministic_ffn import DeterministicFFN, deterministic_ffn
 from kernel_routes.ops.deterministic_linear import deterministic_linear
+from kernel_routes.ops.exact_topk import topk
 from kernel_routes.ops.gated_residual import gated_residual_down, gated_residual_mix
 from kernel_routes.ops.gather import all_gather, all_gather_pair
 from kernel_routes.ops.join import join_partials
@@ -33,5 +34,6 @@ __all__ = [
     "packed_linear",
     "plain_linear",
     "repack",
+    "topk",
     "unpack",
 ]

@@ -96,6 +96,10 @@ inline void __syncthreads() { emulator::arrive(emulator::block_barrier, emulator
 inline void __syncwarp() { emulator::arrive(emulator::warp_barriers[threadIdx.x / 32], 32); }
 inline unsigned __shfl_sync(unsigned, unsigned value, int lane) { return emulator::across_warp(value)[lane]; }
 
+inline unsigned __shfl_up_sync(unsigned mask, unsigned value, int distance) {
+  return __shfl_sync(mask, value, max(int(threadIdx.x % 32) - distance, 0));
+}
+
 inline unsigned __ballot_sync(unsigned, bool vote) {
   const auto votes = emulator::across_warp(unsigned(vote) << threadIdx.x % 32);
   return std::accumulate(votes.begin(), votes.end(), 0u);
@@ -112,6 +116,8 @@ inline bool __syncthreads_or(bool vote) {
 
 inline void __threadfence() {}
 inline unsigned atomicInc(unsigned* counter, unsigned top) { return std::exchange(*counter, *counter >= top ? 0 : *counter + 1); }
+inline unsigned atomicAdd(unsigned* counter, unsigned value) { return std::exchange(*counter, *counter + value); }
+inline int __ffs(unsigned value) { return __builtin_ffs(value); }
 inline int __popc(unsigned value) { return __builtin_popcount(value); }
 
 inline unsigned __funnelshift_l(unsigned low, unsigned high, int shift) {

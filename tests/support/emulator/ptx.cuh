@@ -44,6 +44,9 @@ inline void let_next_kernel_start() {}
 template <bool kPublish>
 void arrive_at_cluster() {}
 inline void wait_for_cluster() { __syncthreads(); }
+inline void share_with_cluster() { __syncthreads(); }
+template <class Word>
+Word read_in_block(const Word*, int);  // Top-k is emulated without clusters.
 inline void* in_block(void* shared, int) {
   static std::vector<char> memory(1 << 18, char(0xff));
   return memory.data() + (static_cast<char*>(shared) - shared_memory());

@@ -1,0 +1,78 @@
+"""The contract and the benchmark of exact-topk."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from kernel_routes.errors import ConfigError
+from kernel_routes.ops import topk
+from kernel_routes.validate import stock, timing
+from kernel_routes.validate.checkpoint import Checkpoint
+from kernel_routes.validate.results import Finding, Timing
+
+_K = 512
+_SIZES = ((1, 2048), (8, 16384), (8, 65536), (1024, 8192))
+_KINDS: dict[str, Callable[[Tensor], Tensor]] = {
+    "Gaussian": lambda noise: noise,
+    "close": lambda noise: 10 + 0.3 * noise,
+    "tied": lambda noise: noise.mul(4).round(),
+}
+
+
+def _scores(kind: str, rows: int, length: int, device: torch.device, seed: int = 0) -> Tensor:
+    generator = torch.Generator(device).manual_seed(seed)
+    return _KINDS[kind](torch.randn(rows, length, generator=generator, device=device))
+
+
+def _by_sorting(row: list[float]) -> list[int]:
+    best = sorted(
+        range(len(row)), key=lambda i: (math.isnan(row[i]), 0 if math.isnan(row[i]) else -row[i])
+    )
+    return sorted(best[:_K]) + [-1] * (_K - len(row))
+
+
+def check(device: torch.device) -> Iterator[Finding]:
+    lengths = [0, 100, 513, 5000, 40_001]
+    for kind in _KINDS:
+        scores = _scores(kind, len(lengths), max(lengths), device)
+        scores[:, ::97] = math.nan
+        found = topk(scores, torch.tensor(lengths, device=device), _K).tolist()
+        expected = [_by_sorting(row[:n]) for row, n in zip(scores.tolist(), lengths, strict=True)]
+        yield Finding("the top k equals a stable sort's", found == expected, f"{kind} scores")
+
+
+def check_checkpoint(checkpoint: Checkpoint, device: torch.device) -> Iterator[Finding]:
+    return iter(())
+
+
+def _contenders(lengths: Tensor) -> dict[str, Callable[[Tensor], object]]:
+    found: dict[str, Callable[[Tensor], object]] = {"torch": lambda x: x.topk(_K, sorted=False)}
+    if fast_topk := stock.sglang_kernel("attention.fast_topk", "fast_topk"):
+        found["SGLang"] = lambda x: fast_topk(x, lengths, _K)
+    if vllm_topk := stock.vllm_topk(len(lengths), _K, lengths.device):
+        found["vLLM"] = lambda x: vllm_topk(x, lengths)
+    return found | {"exact": lambda x: topk(x, lengths, _K)}
+
+
+def bench(
+    route: str, shapes: Sequence[tuple[int, int]], token_counts: Sequence[int]
+) -> Iterator[Timing]:
+    """A shape is rows by length. The scores were just computed, so they may be in L2."""
+    if any(length < _K for _, length in shapes):
+        raise ConfigError(f"{route} is timed at k = {_K}, so a row needs that many scores.")
+    device = torch.device("cuda")
+    sizes = shapes or [(rows, n) for rows, n in _SIZES if rows in token_counts] or _SIZES
+    for rows, length in sizes:
+        lengths = torch.full((rows,), length, dtype=torch.int32, device=device)
+        for kind in _KINDS:
+            inputs = [_scores(kind, rows, length, device, seed) for seed in range(8)]
+            calls = {
+                name: functools.partial(lambda f, xs, i: f(xs[i]), f, inputs)
+                for name, f in _contenders(lengths).items()
+            }
+            chained, spaced = timing.time_all(calls, len(inputs))
+            fastest = min(calls.keys() - {"exact"}, key=chained.__getitem__)
+            yield Timing(f"{length} {kind} scores", rows, True, fastest, "exact", chained, spaced)
