@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from engine_harness import qsa_layers
+from engine_harness import inspection, qsa_layers
 from engine_harness.gated_layers import DEVICE, GatedLayers
 from kernel_routes.engines.loaded_model import LoadedModel
 from kernel_routes.engines.session import Session
@@ -88,6 +88,15 @@ class Layers:
 
     def run_topk(self, *args: Any) -> Any:
         return qsa_layers.run(self.engine, *args)
+
+    def audit(self, *args: Any) -> Any:
+        return inspection.audit(*args)
+
+    @torch.no_grad()
+    def record(self, folder: str) -> None:
+        self.start("aux-gemv-exact")
+        x = gaussian("x", 0, 6, scale=1).to(DEVICE)[1::2]  # Strided and offset.
+        inspection.record(self.engine, folder, self.projections(self.layers[0])[0], x)
 
     def report(self) -> dict[str, Any]:
         return self._session.snapshot()

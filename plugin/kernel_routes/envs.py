@@ -149,6 +149,12 @@ def _parse_cache_dir(text: str) -> Path | None:
     return Path(os.path.expanduser(text))
 
 
+def _parse_folder(text: str) -> Path | None:
+    if text.lower() in _ON:
+        raise ValueError("expected the path of a folder, or off.")
+    return None if text.lower() in _OFF else Path(os.path.expanduser(text))
+
+
 ROUTES = Variable(
     PREFIX,
     _parse_routes,
@@ -186,6 +192,13 @@ CACHE_DIR = Variable(
     help="Where compiled kernels are kept, or `off`.",
     in_compile_key=False,
 )
+RECORD = Variable(
+    f"{PREFIX}_RECORD",
+    _parse_folder,
+    default="off",
+    help="A Trace folder into which the engine's first calls are recorded, or `off`.",
+    in_compile_key=False,
+)
 # The spellings of 1Cat-vLLM, the V100 fork, for the aux-gemv routes.
 FORK_GEMV, FORK_FUSED, FORK_FP13 = FORK_SWITCHES = tuple(
     Variable(f"VLLM_SM70_DSV4_{name}", _parse_switch, default="0", help=text)
@@ -204,7 +217,7 @@ DCP_MAX_TOKENS = Variable(
     help="A second cap on gather's rows; 0 is none.",
 )
 ROUTE_SWITCHES = (*FORK_SWITCHES, USE_B12X)
-_OURS = (ROUTES, MAX_EXTRA_MEMORY, TILE, GATHER_MAX_TOKENS, GATHER_TIMEOUT, CACHE_DIR)
+_OURS = (ROUTES, MAX_EXTRA_MEMORY, TILE, GATHER_MAX_TOKENS, GATHER_TIMEOUT, CACHE_DIR, RECORD)
 REGISTRY: tuple[Variable[Any], ...] = (*_OURS, *ROUTE_SWITCHES, DCP_MAX_TOKENS)
 
 # The engines' own variables that decide whether a route can run.

@@ -7,6 +7,7 @@ from types import ModuleType
 
 from kernel_routes import envs, routes
 from kernel_routes.engines import hooks
+from kernel_routes.errors import ConfigError
 
 
 def logger(engine: str) -> logging.Logger:
@@ -27,11 +28,26 @@ def target(
     return routes.Target(engine, arch, invariant_mode, own)
 
 
-def register(engine: str, invariant_mode: str | None = None) -> bool:
-    """Hooks every route that may yet be chosen, and says whether there is one.
+def _hook_recording(engine: str) -> None:
+    if (folder := envs.RECORD.get()) is None:
+        return
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise ConfigError(f"{envs.RECORD.name} cannot be used: {error}") from error
+    for hook in hook_module(engine, "recording").HOOKS:
+        hooks.install_on_import(hook, required=True)
 
-    The device is not known until a worker starts, so the choice is narrowed there.
-    """
+
+def register(engine: str, invariant_mode: str | None = None) -> bool:
+    """Hooks every route that may yet be chosen, and says whether there is one."""
+    has_routes = _hook_routes(engine, invariant_mode)
+    _hook_recording(engine)  # Last, so that it wraps the routes and sees what the engine gets.
+    return has_routes
+
+
+def _hook_routes(engine: str, invariant_mode: str | None) -> bool:
+    """The device is not known until a worker starts, so the choice is narrowed there."""
     selection = routes.select(target(engine, invariant_mode=invariant_mode))
     for warning in selection.warnings:
         logger(engine).warning("%s", warning)

@@ -30,5 +30,7 @@ def _join_compile_key() -> None:
 def register() -> None:
     envs.validate()
     is_asked_for = envs.ROUTES.get() or any(switch.is_set() for switch in envs.ROUTE_SWITCHES)
-    if is_asked_for and registration.register("vllm", envs.vllm_invariant_mode()):
+    if (is_asked_for or envs.RECORD.is_set()) and registration.register(
+        "vllm", envs.vllm_invariant_mode()
+    ):
         _join_compile_key()

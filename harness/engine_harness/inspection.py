@@ -1,0 +1,34 @@
+"""Audits and records in a process that has imported an engine already, which takes long."""
+
+import contextlib
+import importlib
+import io
+import json
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+from unittest import mock
+
+from torch import Tensor
+
+from engine_harness import qsa_layers
+from kernel_routes import cli
+
+
+def audit(new_parameters: Mapping[str, str]) -> tuple[int, dict[str, Any]]:
+    """The status and the JSON, while these targets take other parameters, as after an upgrade."""
+    with contextlib.ExitStack() as stack:
+        for target, parameters in new_parameters.items():
+            stack.enter_context(mock.patch(target, eval(f"lambda {parameters}: None")))
+        printed = stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
+        status = cli.main(["audit", "--json"])
+    return status, json.loads(printed.getvalue())
+
+
+def record(engine: str, folder: str, linear: Callable[[Tensor], Any], x: Tensor) -> None:
+    """Loads the plugin as the engine does, then runs a linear layer twice and a QSA indexer."""
+    with mock.patch.dict(os.environ, KERNEL_ROUTES="exact-topk", KERNEL_ROUTES_RECORD=folder):
+        importlib.import_module(f"kernel_routes.engines.{engine}").register()
+        for _ in range(2):
+            linear(x)
+        qsa_layers.run(engine, "exact-topk", 512)

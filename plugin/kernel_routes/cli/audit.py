@@ -1,0 +1,52 @@
+"""Hold every hook and definition against the installed engine. Exits 1 if a hook no longer fits."""
+
+import argparse
+import contextlib
+import dataclasses
+import importlib.metadata
+import importlib.util
+import json
+import sys
+
+from kernel_routes import routes, text
+from kernel_routes.errors import ConfigError
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def _version(engine: str) -> str:
+    try:
+        return importlib.metadata.version(engine)
+    except importlib.metadata.PackageNotFoundError:
+        return "of unknown version"
+
+
+def run(arguments: argparse.Namespace) -> int:
+    engines = [engine for engine in routes.ENGINES if importlib.util.find_spec(engine)]
+    if not engines:
+        raise ConfigError("Neither vLLM nor SGLang is installed. Run audit where the server runs.")
+    from kernel_routes.engines.audit import audit
+
+    with contextlib.redirect_stdout(sys.stderr):  # The engines log as they are imported.
+        fits = {engine: list(audit(engine)) for engine in engines}
+    broken = sum(fit.is_broken for found in fits.values() for fit in found)
+    if arguments.json:
+        results = [{"engine": e, **dataclasses.asdict(fit)} for e in engines for fit in fits[e]]
+        versions = {engine: _version(engine) for engine in engines}
+        print(json.dumps({"passed": not broken, "engines": versions, "results": results}, indent=2))
+    else:
+        for engine, found in fits.items():
+            rows = [
+                (
+                    f"{fit.kind} {fit.name}",
+                    (fit.target or "").partition(":")[2],
+                    f"BROKEN: {fit.verdict}" if fit.is_broken else fit.verdict,
+                    fit.detail,
+                )
+                for fit in found
+            ]
+            print(text.table([("", f"in {engine} {_version(engine)}", "verdict", ""), *rows]))
+        print(f"Hooks that no longer fit: {broken}." if broken else "Every hook fits.")
+    return 1 if broken else 0

@@ -1,0 +1,26 @@
+"""Each definition's arguments, policy, workloads, solutions and call sites."""
+
+from kernel_routes.validate.suite.definitions import (
+    attention,
+    aux_projections,
+    gated_residual,
+    gdn,
+    linear,
+    moe_routing,
+    movement,
+    sparse_attention,
+    topk,
+)
+from kernel_routes.validate.suite.family import Family
+
+FAMILIES: tuple[Family, ...] = (
+    *linear.FAMILIES,
+    *aux_projections.FAMILIES,
+    *gated_residual.FAMILIES,
+    *topk.FAMILIES,
+    *movement.FAMILIES,
+    *gdn.FAMILIES,
+    *sparse_attention.FAMILIES,
+    *attention.FAMILIES,
+    *moe_routing.FAMILIES,
+)

@@ -1,0 +1,1 @@
+"""What each definition means. A module here needs only torch: its text goes into the folder."""
