@@ -5,10 +5,16 @@ import sys
 from collections.abc import Sequence
 
 from kernel_routes import __version__
-from kernel_routes.cli import bench, check, explain
+from kernel_routes.cli import audit, bench, check, explain, validate
 from kernel_routes.errors import KernelRoutesError
 
-_COMMANDS = {"explain": explain, "check": check, "bench": bench}
+_COMMANDS = {
+    "explain": explain,
+    "check": check,
+    "bench": bench,
+    "validate": validate,
+    "audit": audit,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
