@@ -1,4 +1,4 @@
-"""Time per decoded token in a whole engine on the GPU, with routes and without.
+"""Decode, prefill and throughput of a whole engine on the GPU, with routes and without.
 
     python benchmarks/engines.py vllm --json vllm.json
 
@@ -25,25 +25,29 @@ import torch
 from engine_harness import agreement, checkpoints, settings
 from engine_harness.process import EngineProcess
 
-BATCHES = (1, 8, 16, 32, 64)
+BATCHES = (1, 8, 32, 128)
+LONG_PROMPT_TOKENS = 2048
+# Under saturation: so many requests wait, so many run, and each has so many tokens in and out.
+REQUESTS, MOST_RUNNING, REQUEST_TOKENS = 768, 256, 96
+GRAPH_SIZES = [1, 8, 32, 64, 128, 192, MOST_RUNNING]
 PROMPT_TOKENS = 64
-TIMED_TOKENS = 128
+TIMED_TOKENS = 64
 REPEATS = 3
 # Each engine's default mode, with few graph sizes and a KV cache that leaves room for two servers.
 ARGUMENTS: dict[str, dict[str, Any]] = {
     "vllm": {
-        "max_model_len": 1024,
-        "max_num_seqs": max(BATCHES),
+        "max_model_len": 4096,
+        "max_num_seqs": MOST_RUNNING,
         "gpu_memory_utilization": 0.3,
-        "kv_cache_memory_bytes": 4 << 30,
-        "compilation_config": {"cudagraph_capture_sizes": list(BATCHES)},
+        "kv_cache_memory_bytes": 7 << 30,
+        "compilation_config": {"cudagraph_capture_sizes": GRAPH_SIZES},
     },
     "sglang": {
         **settings.small_server("sglang", gpu=True),
-        "context_length": 1024,
-        "max_running_requests": max(BATCHES),
-        "max_total_tokens": 1 << 14,
-        "cuda_graph_bs_decode": list(BATCHES),
+        "context_length": 4096,
+        "max_running_requests": MOST_RUNNING,
+        "max_total_tokens": 50_000,
+        "cuda_graph_bs_decode": GRAPH_SIZES,
     },
 }
 
@@ -63,26 +67,31 @@ def servers(engine: str, model: Path, routes: str) -> Iterator[tuple[EngineProce
         yield stock, routed
 
 
-def milliseconds_per_token(server: EngineProcess, prompts: list[list[int]]) -> float:
-    return 1000 * server.call("seconds_per_token", prompts, TIMED_TOKENS)
+def random_prompts(count: int, length: int) -> list[list[int]]:
+    generator = random.Random(0)
+    return [generator.choices(range(1000), k=length) for _ in range(count)]
+
+
+def in_turns(label: str, pair: tuple[EngineProcess, ...], *call: Any) -> dict[str, Any]:
+    """Milliseconds, by a driver's method that returns seconds. The first turn only warms up."""
+    turns = [[1000 * server.call(*call) for server in pair] for _ in range(1 + REPEATS)][1:]
+    before, after = map(statistics.median, zip(*turns, strict=True))
+    print(f"{label}: stock {before:.3f} ms, routed {after:.3f} ms, {before / after:.3f}x")
+    return {"stock": before, "routed": after, "turns": turns}
 
 
 def measure(stock: EngineProcess, routed: EngineProcess) -> dict[str, Any]:
-    generator = random.Random(0)
-    prompts = [generator.choices(range(1000), k=PROMPT_TOKENS) for _ in range(max(BATCHES))]
-    results: dict[str, Any] = {"ms_per_token": {}}
-    for batch in BATCHES:
-        for server in (stock, routed):
-            server.call("seconds_per_token", prompts[:batch], 1)
-        turns = [
-            [milliseconds_per_token(server, prompts[:batch]) for server in (stock, routed)]
-            for _ in range(REPEATS)
-        ]
-        before, after = map(statistics.median, zip(*turns, strict=True))
-        results["ms_per_token"][batch] = {"stock": before, "routed": after, "turns": turns}
-        print(
-            f"batch {batch:2}: stock {before:.3f} ms, routed {after:.3f} ms, {before / after:.3f}x"
-        )
+    prompts = random_prompts(max(BATCHES), PROMPT_TOKENS)
+    cases = {
+        **{
+            f"token at batch {n}": ("seconds_per_token", prompts[:n], TIMED_TOKENS) for n in BATCHES
+        },
+        "first token": ("seconds_for", random_prompts(1, LONG_PROMPT_TOKENS), 1),
+        "saturated run": ("seconds_for", random_prompts(REQUESTS, REQUEST_TOKENS), REQUEST_TOKENS),
+    }
+    results: dict[str, Any] = {
+        label: in_turns(label, (stock, routed), *call) for label, call in cases.items()
+    }
 
     # The stock engine's own noise: other batch sizes take other kernels, with other roundings.
     def alone(server: EngineProcess) -> agreement.Run:
@@ -90,7 +99,7 @@ def measure(stock: EngineProcess, routed: EngineProcess) -> dict[str, Any]:
 
     reference = alone(stock)
     runs = {
-        "stock, in a batch of 64": stock.call("log_probabilities", prompts, 16)[:8],
+        "stock, in a batch of 64": stock.call("log_probabilities", prompts[:64], 16)[:8],
         "routed, alone": alone(routed),
         "routed, in a batch of 8": routed.call("log_probabilities", prompts[:8], 16),
     }

@@ -7,7 +7,7 @@
 #include "boxes.cuh"
 #include "elements.cuh"
 #include "ptx_hopper.cuh"
-#include "segments.cuh"
+#include "ring.cuh"
 
 using namespace kernel_routes;
 
@@ -18,7 +18,8 @@ constexpr int kCluster = CLUSTER_ROWS * CLUSTER_COLUMNS;
 constexpr int kGroupThreads = 4 * kLanes;
 constexpr int kConsumerWarps = 8;
 constexpr int kSums = 64;
-constexpr int kBandTiles = 16;  // Tiles that run together come from so many rows of tiles, to share L2.
+using Tiles = TileOrder<kTileSide, kTileSide, CLUSTER_ROWS, CLUSTER_COLUMNS>;
+using Ring = RingPosition<STAGES>;
 
 struct Arguments {
   ptx::TensorMap a, b, out;
@@ -38,32 +39,6 @@ struct Shared {
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
 __device__ inline Shared& shared() { return *reinterpret_cast<Shared*>(ptx::shared_memory()); }
-__device__ inline int row_in_cluster() { return blockIdx.x % CLUSTER_ROWS; }
-__device__ inline int column_in_cluster() { return blockIdx.x / CLUSTER_ROWS % CLUSTER_COLUMNS; }
-
-struct RingPosition {
-  int stage = 0;
-  int parity = 0;
-
-  __device__ void advance() {
-    if (++stage == STAGES) stage = 0, parity ^= 1;
-  }
-};
-
-// Calls visit(first_row, first_column, split) for each of this block's tiles.
-template <class Visit>
-__device__ void for_each_tile(const Product& product, Visit visit) {
-  const u32 rows = ceil_div(product.rows, kTileSide * CLUSTER_ROWS);
-  const u32 columns = ceil_div(product.columns, kTileSide * CLUSTER_COLUMNS);
-  constexpr u32 kBand = kBandTiles / CLUSTER_ROWS;
-#pragma unroll 1
-  for (u32 i = blockIdx.x / kCluster; i < rows * columns * product.splits; i += gridDim.x / kCluster) {
-    const u32 tile = i / product.splits, band_row = tile / (kBand * columns) * kBand;
-    const u32 in_band = tile - band_row * columns, height = min(kBand, rows - band_row);
-    visit(((band_row + in_band % height) * CLUSTER_ROWS + row_in_cluster()) * kTileSide,
-          (in_band / height * CLUSTER_COLUMNS + column_in_cluster()) * kTileSide, i % product.splits);
-  }
-}
 
 // Two blocks that need the same operand each load half of it for both.
 template <bool kTransposed, int kSharers>
@@ -82,9 +57,10 @@ __device__ void load_operand(Box (&boxes)[2], const ptx::TensorMap& map, int fir
 
 __device__ void produce(const Arguments& arguments) {
   const Product& product = arguments.product;
-  const u16 same_row = (1 | 1 << CLUSTER_ROWS) << row_in_cluster(), same_column = 3 << 2 * column_in_cluster();
-  RingPosition ring;
-  for_each_tile(product, [&](int row, int column, int split) {
+  const int row_in_cluster = Tiles::row_in_cluster(), column_in_cluster = Tiles::column_in_cluster();
+  const u16 same_row = (1 | 1 << CLUSTER_ROWS) << row_in_cluster, same_column = 3 << 2 * column_in_cluster;
+  Ring ring;
+  Tiles::for_each(product, [&](int row, int column, int split) {
 #pragma unroll 1
     for (int index = 0; index < SEGMENTS; ++index) {
       const Range segment = product.segment(split * SEGMENTS + index);
@@ -94,8 +70,8 @@ __device__ void produce(const Arguments& arguments) {
         ptx::Barrier& full = shared().full[ring.stage];
         shared().empty[ring.stage].wait(ring.parity ^ 1);
         full.arrive_and_expect(sizeof(Stage));
-        load_operand<B_TRANSPOSED, CLUSTER_ROWS>(stage.b, arguments.b, column, k, full, row_in_cluster(), same_column);
-        load_operand<A_TRANSPOSED, CLUSTER_COLUMNS>(stage.a, arguments.a, row, k, full, column_in_cluster(), same_row);
+        load_operand<B_TRANSPOSED, CLUSTER_ROWS>(stage.b, arguments.b, column, k, full, row_in_cluster, same_column);
+        load_operand<A_TRANSPOSED, CLUSTER_COLUMNS>(stage.a, arguments.a, row, k, full, column_in_cluster, same_row);
       }
     }
   });
@@ -127,7 +103,7 @@ struct SavedInScratch {
   }
 };
 
-__device__ __forceinline__ void sum_segment(float (&sums)[kSums], Range segment, int group, RingPosition& ring) {
+__device__ __forceinline__ void sum_segment(float (&sums)[kSums], Range segment, int group, Ring& ring) {
   constexpr int kStepA = A_TRANSPOSED ? kStepColumns * kLineChunks : 2;
   constexpr int kStepB = B_TRANSPOSED ? kStepColumns * kLineChunks : 2;
   int held = -1;  // The stage that the products in flight read.
@@ -198,8 +174,8 @@ __device__ void store(float (&sums)[kSums], const Arguments& arguments, int firs
 __device__ void consume(const Arguments& arguments) {
   const Product& product = arguments.product;
   const int warp = consumer_warp();
-  RingPosition ring;
-  for_each_tile(product, [&](int row, int column, int split) {
+  Ring ring;
+  Tiles::for_each(product, [&](int row, int column, int split) {
     float sums[kSums];
     walk_tree<SEGMENTS, SavedInScratch>(sums, split * SEGMENTS, [&](float (&leaf)[kSums], int index) {
       sum_segment(leaf, product.segment(index), warp / 4, ring);

@@ -5,21 +5,40 @@
 
 namespace kernel_routes {
 
-// A weight reader, as core.cuh describes. Each lane fetches and decodes its own 32 weights of a tile.
-// FP16 weights are stored as the BF16 values that they were cast from.
+constexpr int kPackedPlanes = 3;
+
+// One lane's 32 weights of a tile. FP16 weights are stored as the BF16 values that they were cast from.
+struct PackedTile {
+  Words low_bytes[2];
+  Words codes;
+  Words patch;
+
+  template <class Element>
+  __device__ Words decode(int step, u32 base) const {
+    constexpr u32 kCodeMask = 0x87878787;
+    Words out;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const u32 code = rotate_left(codes[step], 4 * half), flips = rotate_left(patch[step], 4 * half);
+      const u32 high = ((code & kCodeMask) + base * 0x01010101) ^ (flips & ~kCodeMask);
+      const u32 low = low_bytes[step / 2][step % 2 * 2 + half];
+      out[2 * half] = Element::from_bf16_pair(__byte_perm(low, high, 0x5140));
+      out[2 * half + 1] = Element::from_bf16_pair(__byte_perm(low, high, 0x7362));
+    }
+    return out;
+  }
+};
+
+// A weight reader, as core.cuh describes. Each lane fetches and decodes its own weights.
 template <class Element>
 class PackedReader {
-  static constexpr int kPlanes = 3;
+  static constexpr int kPlanes = kPackedPlanes;
   static constexpr int kTileWords = kPlanes * kLanes;
 
  public:
   static constexpr bool kConstant = true;
   static constexpr int kSlotBytes = (kPlanes + 1) * kLanes * sizeof(Words);
-  struct Tile {
-    Words low_bytes[2];
-    Words codes;
-    Words patch;
-  };
+  using Tile = PackedTile;
 
   PackedReader() = default;
   __device__ PackedReader(const StoredMatrix& weight, int row_tile, Range tiles)
@@ -62,23 +81,9 @@ class PackedReader {
     return out;
   }
 
-  __device__ Words decode(const Tile& tile, int step) const {
-    Words out;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const u32 code = rotate_left(tile.codes[step], 4 * half);
-      const u32 patch = rotate_left(tile.patch[step], 4 * half);
-      const u32 high = ((code & kCodeMask) + header_.base * 0x01010101) ^ (patch & ~kCodeMask);
-      const u32 low = tile.low_bytes[step / 2][step % 2 * 2 + half];
-      out[2 * half] = Element::from_bf16_pair(__byte_perm(low, high, 0x5140));
-      out[2 * half + 1] = Element::from_bf16_pair(__byte_perm(low, high, 0x7362));
-    }
-    return out;
-  }
+  __device__ Words decode(const Tile& tile, int step) const { return tile.template decode<Element>(step, header_.base); }
 
  private:
-  static constexpr u32 kCodeMask = 0x87878787;
-
   __device__ static u32 bit_of(int i) { return 1u << (i & 31); }
   __device__ static Words* mine(char* slot) { return reinterpret_cast<Words*>(slot) + lane_id(); }
 

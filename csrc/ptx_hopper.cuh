@@ -17,6 +17,8 @@ class Barrier {
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
   }
 
+  __device__ void arrive() { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" :: "r"(address()) : "memory"); }
+
   __device__ void arrive_and_expect(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" :: "r"(address()), "r"(bytes) : "memory");
   }
@@ -60,6 +62,11 @@ __device__ inline void load_box(void* shared, const TensorMap& map, int x, int y
                :: "r"(shared_address(shared)), "l"(&map), "r"(x), "r"(y), "r"(landed.address()), "h"(blocks) : "memory");
 }
 
+__device__ inline void load_bytes(void* shared, const void* global, int bytes, Barrier& landed) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+               :: "r"(shared_address(shared)), "l"(global), "r"(bytes), "r"(landed.address()) : "memory");
+}
+
 // Each thread that wrote a box calls this, before the barrier that precedes store_box.
 __device__ inline void publish_to_copy_engine() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
@@ -85,9 +92,20 @@ __device__ inline u64 describe_operand(const void* shared, int box_bytes) {
 }
 
 // Keeps the compiler from moving any use of the sums across this point.
-__device__ inline void pin(float (&sums)[64]) {
+template <int kCount>
+__device__ inline void pin(float (&sums)[kCount]) {
 #pragma unroll
-  for (int i = 0; i < 64; ++i) asm volatile("" : "+f"(sums[i]) :: "memory");
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(sums[i]) :: "memory");
+}
+
+__device__ inline void pin(Words& operand) {
+  asm volatile("" : "+r"(operand[0]), "+r"(operand[1]), "+r"(operand[2]), "+r"(operand[3]) :: "memory");
+}
+
+// An 8 x 8 matrix of 16-bit values, two in each lane.
+__device__ inline u32 transpose(u32 pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
 }
 
 __device__ inline void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -95,11 +113,14 @@ __device__ inline void commit_products() { asm volatile("wgmma.commit_group.sync
 template <int kPendingGroups>
 __device__ inline void wait_for_products() { asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(kPendingGroups) : "memory"); }
 
+#define KERNEL_ROUTES_4(i) "+f"(sum[i]), "+f"(sum[i + 1]), "+f"(sum[i + 2]), "+f"(sum[i + 3])
+#define KERNEL_ROUTES_16(i) KERNEL_ROUTES_4(i), KERNEL_ROUTES_4(i + 4), KERNEL_ROUTES_4(i + 8), KERNEL_ROUTES_4(i + 12)
+#define KERNEL_ROUTES_32(i) KERNEL_ROUTES_16(i), KERNEL_ROUTES_16(i + 16)
+#define KERNEL_ROUTES_64(i) KERNEL_ROUTES_32(i), KERNEL_ROUTES_32(i + 32)
+
 // sum (64 x 128) += a (64 x 16) * b (128 x 16).T, by four warps.
 template <bool kFp16, bool kTransposedA, bool kTransposedB>
 __device__ inline void wgmma_64x128x16(float (&sum)[64], u64 a, u64 b) {
-#define KERNEL_ROUTES_4(i) "+f"(sum[i]), "+f"(sum[i + 1]), "+f"(sum[i + 2]), "+f"(sum[i + 3])
-#define KERNEL_ROUTES_16(i) KERNEL_ROUTES_4(i), KERNEL_ROUTES_4(i + 4), KERNEL_ROUTES_4(i + 8), KERNEL_ROUTES_4(i + 12)
 #define KERNEL_ROUTES_WGMMA(type)                                                              \
   asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32." type "." type " {"               \
       "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "                 \
@@ -107,15 +128,42 @@ __device__ inline void wgmma_64x128x16(float (&sum)[64], u64 a, u64 b) {
       "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, "       \
       "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"         \
       "}, %64, %65, 1, 1, 1, %66, %67;"                                                        \
-      : KERNEL_ROUTES_16(0), KERNEL_ROUTES_16(16), KERNEL_ROUTES_16(32), KERNEL_ROUTES_16(48)  \
+      : KERNEL_ROUTES_64(0)                                                                    \
       : "l"(a), "l"(b), "n"(int(kTransposedA)), "n"(int(kTransposedB)))
   if constexpr (kFp16)
     KERNEL_ROUTES_WGMMA("f16");
   else
     KERNEL_ROUTES_WGMMA("bf16");
 #undef KERNEL_ROUTES_WGMMA
-#undef KERNEL_ROUTES_16
-#undef KERNEL_ROUTES_4
+}
+
+// sum (64 x 2 kSums) += a (64 x 16) * b (2 kSums x 16).T, where each warp holds 16 rows of `a` as for mma.m16n8k16.
+// Calling `a` and `b` outputs gives them the first operand numbers, whatever the number of sums.
+template <bool kFp16, int kSums>
+__device__ inline void wgmma_from_registers(float (&sum)[kSums], Words& a, u64 b) {
+#define KERNEL_ROUTES_SUMS_32 \
+  "%5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20" \
+  ", %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34, %35, %36"
+#define KERNEL_ROUTES_SUMS_64 KERNEL_ROUTES_SUMS_32 \
+  ", %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, %52" \
+  ", %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, %64, %65, %66, %67, %68"
+#define KERNEL_ROUTES_SUMS_128 KERNEL_ROUTES_SUMS_64 \
+  ", %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, %82, %83, %84" \
+  ", %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, %98, %99, %100" \
+  ", %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, %113, %114, %115, %116" \
+  ", %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127, %128, %129, %130, %131, %132"
+#define KERNEL_ROUTES_TYPED(type, width, names, ...)                                                             \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #width "k16.f32." type "." type " {" names "}, {%0, %1, %2, %3}, %4, 1, 1, 1, 0;" \
+               : "+r"(a[0]), "+r"(a[1]), "+r"(a[2]), "+r"(a[3]), "+l"(b), __VA_ARGS__)
+#define KERNEL_ROUTES_WGMMA(width, ...)                                           \
+  if constexpr (2 * kSums == width) {                                             \
+    if constexpr (kFp16) KERNEL_ROUTES_TYPED("f16", width, __VA_ARGS__);          \
+    else KERNEL_ROUTES_TYPED("bf16", width, __VA_ARGS__);                         \
+  }
+  KERNEL_ROUTES_WGMMA(64, KERNEL_ROUTES_SUMS_32, KERNEL_ROUTES_32(0))
+  KERNEL_ROUTES_WGMMA(128, KERNEL_ROUTES_SUMS_64, KERNEL_ROUTES_64(0))
+  KERNEL_ROUTES_WGMMA(256, KERNEL_ROUTES_SUMS_128, KERNEL_ROUTES_64(0), KERNEL_ROUTES_64(64))
+#undef KERNEL_ROUTES_WGMMA
 }
 
 }  // namespace kernel_routes::ptx

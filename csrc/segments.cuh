@@ -51,6 +51,24 @@ __device__ __forceinline__ void walk_tree(float (&sums)[kCount], int first, Leaf
   }
 }
 
+// The same as a loop, with one copy of the leaf's code.
+template <int kLeaves, int kCount, class Leaf>
+__device__ __forceinline__ void loop_tree(float (&sums)[kCount], int first, Leaf leaf) {
+  constexpr int kLevels = kLeaves / 2 - kLeaves / 8;
+  SavedInRegisters<kCount> left[kLevels + !kLevels] = {};
+#pragma unroll 1
+  for (int i = 0; i < kLeaves; ++i) {
+    leaf(sums, first + i);
+    // Each trailing one of i closes a subtree, and the zero above them opens one.
+#pragma unroll
+    for (int level = 0; level < kLevels; ++level) {
+      const int low_bits = i & ((2 << level) - 1);
+      if (low_bits == (2 << level) - 1) left[level].add_to(sums);
+      if (low_bits == (1 << level) - 1) left[level].save(sums);
+    }
+  }
+}
+
 // The same tree over leaves that lie in memory.
 template <int kLeaves, class Stride>
 __device__ inline float sum_tree(const float* first, Stride stride) {

@@ -85,13 +85,17 @@ class EngineProcess:
     def log(self) -> str:
         return self._log_path.read_text(errors="replace")
 
+    @property
+    def is_running(self) -> bool:
+        return self._process.poll() is None
+
     def call(self, method: str, *args: Any, **kwargs: Any) -> Any:
         with contextlib.suppress(EOFError, OSError):
             self._connection.send((method, args, kwargs))
             for _ in range(_TIMEOUT_SECONDS):
                 if self._connection.poll(1):
                     return self._connection.recv()
-                if self._process.poll() is not None:
+                if not self.is_running:
                     break
         raise EngineStoppedError(f"No answer to {method}. The log ends:\n{self.log[-6000:]}")
 

@@ -63,16 +63,15 @@ class Driver:
             for output in outputs
         ]
 
+    def seconds_for(self, prompts: list[list[int]], tokens: int) -> float:
+        started = time.perf_counter()
+        self._run(tokens, input_ids=prompts)
+        return time.perf_counter() - started
+
     def seconds_per_token(self, prompts: list[list[int]], tokens: int) -> float:
         """The difference of two run lengths leaves out the prefill and the request's overhead."""
-
-        def seconds(length: int) -> float:
-            started = time.perf_counter()
-            self._run(length, input_ids=prompts)
-            return time.perf_counter() - started
-
-        short = seconds(16)
-        return (seconds(16 + tokens) - short) / tokens
+        short = self.seconds_for(prompts, 16)
+        return (self.seconds_for(prompts, 16 + tokens) - short) / tokens
 
     def reports(self) -> list[dict[str, Any]]:
         for _ in range(2):  # Each worker then writes its report; the second call waits for all.

@@ -41,6 +41,11 @@ class Driver:
             for output in outputs
         ]
 
+    def seconds_for(self, prompts: list[list[int]], tokens: int) -> float:
+        started = time.perf_counter()
+        self._run(prompts, tokens)
+        return time.perf_counter() - started
+
     def seconds_per_token(self, prompts: list[list[int]], tokens: int) -> float:
         """The mean of that many steps, in which every prompt is being decoded."""
         engine, names = self._llm.llm_engine, [uuid.uuid4().hex for _ in prompts]
@@ -60,6 +65,13 @@ class Driver:
     def update_from_disk(self, folder: str) -> None:
         self._llm.collective_rpc("update_config", args=({"load_config": {"load_format": "auto"}},))
         self._llm.collective_rpc("reload_weights", kwargs={"weights_path": folder})
+
+    def error_of_update(self, folder: str) -> str:
+        try:
+            self.update_from_disk(folder)
+        except Exception as error:
+            return str(error)
+        return ""
 
     def update_in_session(self, folder: str) -> None:
         """The path that RL frameworks take."""

@@ -167,6 +167,12 @@ MAX_EXTRA_MEMORY = Variable(
     default="auto",
     help="The most memory, on each rank, that packed copies of weights may take.",
 )
+KEEP_ORIGINAL = Variable(
+    f"{PREFIX}_KEEP_ORIGINAL",
+    lambda text: None if text.lower() == "auto" else _parse_switch(text),
+    default="auto",
+    help="Whether packed-linear keeps the original weights beside the packed ones.",
+)
 TILE = Variable(
     f"{PREFIX}_TILE",
     _parse_tiles,
@@ -217,7 +223,16 @@ DCP_MAX_TOKENS = Variable(
     help="A second cap on gather's rows; 0 is none.",
 )
 ROUTE_SWITCHES = (*FORK_SWITCHES, USE_B12X)
-_OURS = (ROUTES, MAX_EXTRA_MEMORY, TILE, GATHER_MAX_TOKENS, GATHER_TIMEOUT, CACHE_DIR, RECORD)
+_OURS = (
+    ROUTES,
+    MAX_EXTRA_MEMORY,
+    KEEP_ORIGINAL,
+    TILE,
+    GATHER_MAX_TOKENS,
+    GATHER_TIMEOUT,
+    CACHE_DIR,
+    RECORD,
+)
 REGISTRY: tuple[Variable[Any], ...] = (*_OURS, *ROUTE_SWITCHES, DCP_MAX_TOKENS)
 
 # The engines' own variables that decide whether a route can run.

@@ -95,15 +95,16 @@ ROUTES = (
         contract="true top k, lower index wins ties, ascending order",
         min_arch=70,
         batch_invariant=True,
-        measured_ahead=(("sglang", "sm_90"),),
+        measured_ahead=_ON_HOPPER,
+        measured_ahead_if_invariant=(("vllm", "sm_90"),),
         tiled_kernels=(),
     ),
     Route(
         "packed-linear",
-        slots=("linear",),
+        slots=("linear-weights",),
         contract="weights bit for bit; FP32 accumulation",
         min_arch=80,
-        batch_invariant=False,  # Large batches take the engine's own kernel.
+        batch_invariant=True,  # Where that is asked for.
         measured_ahead=_ON_HOPPER,
     ),
     Route(

@@ -20,6 +20,7 @@ DOWN_SEGMENTS, DOWN_SPLITS = 32, 8
 
 HOPPER = 90  # The first with dependent launches and clusters.
 TOKEN_COUNTS = (8, 16, 32)
+MAX_DECODE_TOKENS = TOKEN_COUNTS[-1]  # Larger batches have kernels of their own.
 _MOST_SHARED_BYTES = 227 * 1024
 
 

@@ -39,7 +39,7 @@ def test_env_files_as_people_write_them(content, tmp_path, capsys):
     ("content", "message"),
     [
         ("KERNEL_ROUTES=packed-liner", "Did you mean packed-linear?"),
-        ("KERNEL_ROUTES=packed-linear\nVLLM_BATCH_INVARIANT=1", "VLLM_BATCH_INVARIANT is set"),
+        ("KERNEL_ROUTES=aux-gemv-exact\nVLLM_BATCH_INVARIANT=1", "VLLM_BATCH_INVARIANT is set"),
         ("\nKERNEL_ROUTES: auto", "line 2"),
         ("KERNEL_ROUTES='auto", "line 1"),
         (None, "Cannot read"),

@@ -23,6 +23,7 @@ from kernel_routes.ops import (
     gemm_cuda,
     join,
     linear_cuda,
+    packed_cuda,
     product,
 )
 from kernel_routes.validate.timing import READ_ALL
@@ -118,7 +119,10 @@ def compile_all(specs, arch):
 def test_every_kernel_compiles_fits_and_does_not_spill(gpu):
     specs = specs_for(gpu) + deterministic_specs_for(gpu) + gated_specs_for(gpu)
     specs += map(exact_topk.kernel_spec, exact_topk.schedules_of(gpu))
+    specs.append(packed_cuda.unpack_spec(torch.bfloat16))
     if gpu.arch == 90:
+        schedules = [s for n in (None, 8) for s in packed_cuda.schedules(n) if s.splits < 4]
+        specs += [packed_cuda.gemm_spec(s, torch.bfloat16, fp32=False) for s in schedules]
         kernels = {name for name in compiler.sources() if name.endswith(".cu")}
         assert {f"{spec.name}.cu" for spec in specs} == kernels
     for spec, compiled in zip(specs, compile_all(specs, gpu.arch), strict=True):

@@ -27,7 +27,8 @@ def test_compute_sanitizer_finds_nothing(tool, workload):
     # cuda-bindings probes for entry points that a driver may lack. The plugin checks its own calls.
     command += ["--report-api-errors=no"]
     command += [
-        f"--kernel-name=kns={name}" for name in ("linear", "gemm", "join", "gated_", "topk")
+        f"--kernel-name=kns={name}"
+        for name in ("linear", "gemm", "join", "gated_", "topk", "unpack")
     ]
     command += [sys.executable, "-m", f"support.{workload}"]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)

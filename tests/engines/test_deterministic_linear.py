@@ -47,11 +47,13 @@ def as_integers(run):
     return [{t: struct.unpack("q", struct.pack("d", p)) for t, p in s.items()} for s in steps]
 
 
-def assert_every_layer_ran(server, ranks):
+def assert_every_layer_ran(server, ranks, routes=(ROUTE,)):
     reports = server.call("reports")
     assert len(reports) == ranks
     for report in reports:
-        assert list(report["routes"]) == [ROUTE]
+        assert tuple(report["routes"]) == routes
+        if packed := report["routes"].get("packed-linear"):
+            assert (packed["calls"], packed["kept"]) == (report["routes"][ROUTE]["calls"], {})
         found = report["routes"][ROUTE]
         assert (len(found["calls"]), found["declined"], list(found["notes"])) == (LAYERS, {}, [])
         assert min(found["calls"].values()) > 0
@@ -61,12 +63,13 @@ def test_tp_1_and_2_agree_to_the_bit_where_stock_differs(serve, gpu):
     if gpu:
         pytest.skip("NCCL does not take two ranks on one GPU")
     prompts, runs = prompts_of(5, 70), {}
-    for routes in ("off", f"auto,{ROUTE}"):
-        with serve(routes, 1) as one, serve(routes, 2) as two:
+    # The second rank count also reads packed weights, which must change nothing either.
+    for routes, sharded in (("off", "off"), (f"auto,{ROUTE}", f"packed-linear,{ROUTE}")):
+        with serve(routes, 1) as one, serve(sharded, 2) as two:
             runs[routes] = [one_at_a_time(server, prompts) for server in (one, two)]
             if routes != "off":
                 assert_every_layer_ran(one, 1)
-                assert_every_layer_ran(two, 2)
+                assert_every_layer_ran(two, 2, ("packed-linear", ROUTE))
     stock, routed = runs.values()
     assert as_integers(stock[0]) != as_integers(stock[1])
     assert as_integers(routed[0]) == as_integers(routed[1])

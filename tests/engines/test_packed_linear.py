@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from engine_harness import agreement, checkpoints
+from engine_harness.process import EngineStoppedError
 
 PROMPTS = [[5, 17, 230, 9, 41], [700, 3, 88]]
 LONG_PROMPT = [list(range(1, 70))]
@@ -66,16 +67,16 @@ def test_every_layer_runs_on_every_rank_and_agrees_with_stock(servers):
         assert found["calls"] == ranks[0]["calls"]
         assert len(found["calls"]) == LAYERS
         assert min(found["calls"].values()) > 0
-        assert found["declined"] == {}
+        assert (found["declined"], found["kept"]) == ({}, {})
     assert servers.stock.call("reports") == []
 
 
-def test_a_large_batch_takes_the_stock_path(servers):
+def test_a_large_batch_is_served_from_the_packed_weights(servers):
     before = route_of_each_rank(servers.cold)[0]["calls"]
     runs = [run(server, LONG_PROMPT, tokens=1) for server in (servers.stock, servers.cold)]
     assert agreement.compare(*runs).largest <= NOISE
     after = route_of_each_rank(servers.cold)[0]["calls"]
-    assert [name for name in after if after[name] != before[name]] == ["lm_head"]
+    assert all(after[name] > before[name] for name in after)
 
 
 @pytest.mark.parametrize("update", ["update_from_disk", "update_in_session", "update_directly"])
@@ -87,7 +88,7 @@ def test_an_update_equals_a_cold_start(servers, files, update, engine):
     servers.updated.call(update, files.real)
     assert run(servers.updated) == expected
     for found in route_of_each_rank(servers.updated):
-        assert found["unpacked"] == {}
+        assert (found["kept"], found["extra_bytes"] < 0) == ({}, True)
     servers.updated.call(update, files.other)
 
 
@@ -105,20 +106,21 @@ def test_gather_carries_the_logits_and_changes_no_bit(servers, files):
     assert [new - old for old, new in zip(before, gathers(), strict=True)] == [4 * len(PROMPTS)] * 2
 
 
-def test_more_escapes_than_were_reserved(servers, files):
-    try:
-        for server in (servers.stock, servers.updated):
-            server.call("update_from_disk", files.sparse)
-        assert agreement.compare(run(servers.stock), run(servers.updated)).largest <= NOISE
-        assert agreement.compare(run(servers.cold), run(servers.updated)).largest > 10 * NOISE
-        assert "more escapes than were reserved" in servers.updated.log
-        for found in route_of_each_rank(servers.updated):
-            assert len(found["unpacked"]) == LAYERS
-    finally:
-        servers.stock.call("update_from_disk", files.real)
-
-
 def test_an_adapter_changes_the_output_as_it_does_in_stock(servers, files):
     stock, routed = (run(server, lora=files.lora) for server in (servers.stock, servers.cold))
     assert agreement.compare(stock, routed).largest <= NOISE
     assert agreement.compare(run(servers.cold), routed).largest > 10 * NOISE
+
+
+def test_an_update_that_cannot_fit_fails_aloud_and_nothing_is_served(servers, files, engine):
+    """Last, since it ends a server."""
+    if engine == "vllm":  # It outlives a failed call. SGLang stops.
+        assert "does not fit its packed form" in servers.updated.call(
+            "error_of_update", files.sparse
+        )
+    else:
+        with pytest.raises(EngineStoppedError):
+            servers.updated.call("update_from_disk", files.sparse)
+    with pytest.raises(EngineStoppedError):
+        run(servers.updated)
+    assert "more escapes than were reserved" in servers.updated.log

@@ -32,9 +32,9 @@ def test_one_compile_cache_serves_the_route_on_off_and_on(start, size, tmp_path)
         if routes == "off":
             assert after == []
             continue
-        # Compiled at 128 tokens; the prompt takes the stock path and two decode steps do not.
+        # Compiled at 128 tokens. The prompt and two decode steps each reach the op.
         old, new = (reports[0]["routes"]["packed-linear"]["calls"] for reports in (before, after))
-        assert sorted(new[name] - old[name] for name in new) == [2, 2, 2, 2, 3]
+        assert sorted(new[name] - old[name] for name in new) == [3] * 5
 
 
 def test_the_forks_variables_are_left_to_an_engine_that_defines_them(engine, gpu, tmp_path):

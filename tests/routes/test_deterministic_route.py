@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from kernel_routes.errors import ConfigError, RouteError
+from kernel_routes.errors import RouteError
 from kernel_routes.routes import Target, select
 
 torch = pytest.importorskip("torch")
@@ -17,16 +17,18 @@ HOPPER = Target("vllm", "sm_90")
 
 def test_beside_auto_it_stays_deterministic():
     selection = select(HOPPER, {"KERNEL_ROUTES": "auto,deterministic-linear"})
-    assert [found.name for found in selection.active] == ["gated-residual", "deterministic-linear"]
+    assert [found.name for found in selection.active] == [
+        "gated-residual",
+        "exact-topk",
+        "deterministic-linear",
+    ]
     assert "depend on the batch size" in selection.left_out["aux-gemv-packed"]
 
 
-@pytest.mark.parametrize(
-    ("other", "error"), [("packed-linear", ConfigError), ("aux-gemv-exact", RouteError)]
-)
-def test_a_route_whose_bits_follow_the_batch_cannot_join_it(other, error):
-    with pytest.raises(error, match=f"{other}.*deterministic-linear"):
-        select(HOPPER, {"KERNEL_ROUTES": f"{other},deterministic-linear"})
+def test_packed_weights_can_join_it_and_a_route_whose_bits_follow_the_batch_cannot():
+    assert len(select(HOPPER, {"KERNEL_ROUTES": "packed-linear,deterministic-linear"}).active) == 2
+    with pytest.raises(RouteError, match=r"aux-gemv-exact.*deterministic-linear"):
+        select(HOPPER, {"KERNEL_ROUTES": "aux-gemv-exact,deterministic-linear"})
 
 
 @pytest.mark.parametrize(

@@ -28,8 +28,9 @@ def module(kind=nn.Linear, **attributes):
     return made
 
 
-def layers(ties=False, fp32_logits=False, **children):
-    loaded = SimpleNamespace(model=module(nn.Module, **children), ties_embeddings=ties, owners={})
+def layers(ties=False, fp32_logits=False, draft=False, **children):
+    model = module(nn.Module, **children)
+    loaded = SimpleNamespace(model=model, ties_embeddings=ties, owners={}, has_draft_model=draft)
     return list(find_layers(loaded, CLASSES, fp32_logits=fp32_logits))
 
 
@@ -63,3 +64,20 @@ def test_an_embedding_is_served_only_where_it_is_the_head():
     assert obstacles(**table) == {}
     assert obstacles(ties=True, **table) == {"embed_tokens": None}
     assert obstacles(ties=True, lm_head=module(Head), **table) == {"lm_head": None}
+
+
+def test_a_weight_that_other_code_reads_is_marked():
+    class Router(nn.Linear):
+        def forward(self, x): ...
+
+    def readers(**options):
+        return [layer.other_reader or "" for layer in layers(**options)]
+
+    table, head, proj = module(nn.Embedding), module(Head), module()
+    wrapper = module(nn.Module, base_layer=proj, weight=proj.weight)
+    assert readers(embed_tokens=table, lm_head=head, lora=wrapper) == ["", ""]
+    assert "draft" in readers(lm_head=head, draft=True)[0]
+    assert "Router has a forward" in readers(gate=module(Router))[0]
+    assert "embedding" in readers(ties=True, embed_tokens=table)[0]
+    head.weight = table.weight
+    assert "tied" in readers(embed_tokens=table, lm_head=head)[0]

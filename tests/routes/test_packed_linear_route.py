@@ -1,9 +1,7 @@
-"""The route's own decisions, on plain torch layers. tests/engines covers the hooks."""
+"""The route's own decisions, with the originals kept. tests/engines covers the hooks."""
 
-import contextlib
 import copy
 import io
-import logging
 
 import pytest
 
@@ -11,34 +9,16 @@ torch = pytest.importorskip("torch")
 
 from kernel_routes.cuda.device import Gpu  # noqa: E402
 from kernel_routes.engines import packed_layer, report, session, weights_changed  # noqa: E402
-from kernel_routes.engines.linear_layers import LinearLayer  # noqa: E402
-from kernel_routes.engines.loaded_model import LoadedModel  # noqa: E402
-from kernel_routes.engines.packed_linear import PackedLinear  # noqa: E402
 from kernel_routes.engines.weight_copies import memory_bound  # noqa: E402
 from kernel_routes.errors import RouteError  # noqa: E402
 from kernel_routes.ops import eligibility, plain_linear  # noqa: E402
+from support.packed_route import GIB, WRITES, X, adopt, layer_of, new_weight  # noqa: E402
 from support.tensors import assert_same_bits, gaussian  # noqa: E402
 
-GIB = 2**30
-X = gaussian(2, 256)
 
-
-def layer_of(weight):
-    module = torch.nn.Module()
-    module.weight = torch.nn.Parameter(weight, requires_grad=False)
-    return module
-
-
-def adopt(*modules, kv_room=GIB, offloads=False):
-    loaded = LoadedModel(
-        None, False, offloads, kv_room, 0, contextlib.nullcontext, logging.getLogger("test")
-    )
-    layers = [LinearLayer(f"layers.{i}.proj", m, None) for i, m in enumerate(modules)]
-    return PackedLinear(loaded, layers)
-
-
-def new_weight(seed=0):
-    return gaussian(64, 256, scale=0.02, seed=seed)
+@pytest.fixture(autouse=True)
+def keep_originals(monkeypatch):
+    monkeypatch.setenv("KERNEL_ROUTES_KEEP_ORIGINAL", "1")
 
 
 def test_declined_layers_are_reported_with_their_reasons():
@@ -79,19 +59,6 @@ def test_no_room_and_offloading_are_refused():
 )
 def test_the_default_bound_leaves_the_kv_cache_two_thirds_and_one_request(room, floor, bound):
     assert memory_bound(room * GIB, floor * GIB) == bound * GIB
-
-
-WRITES = {
-    "copy_": lambda layer, new: layer.weight.copy_(new),
-    "data.copy_": lambda layer, new: layer.weight.data.copy_(new),
-    "[:n].data.copy_": lambda layer, new: layer.weight[:9].data.copy_(new[:9]),
-    "narrow.data": lambda layer, new: layer.weight.narrow(0, 0, 9).data.copy_(new[:9]),
-    "state_dict.data": lambda layer, new: layer.state_dict()["weight"].data.copy_(new),
-    "one value": lambda layer, new: layer.weight.data.view(-1)[5:6].fill_(1),
-    "load_state_dict": lambda layer, new: layer.load_state_dict({"weight": new}),
-    "data =": lambda layer, new: setattr(layer.weight, "data", new),
-    "weight =": lambda layer, new: setattr(layer, "weight", torch.nn.Parameter(new, False)),
-}
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])

@@ -60,15 +60,15 @@ def test_auto_says_what_it_left_out_and_warns_when_nothing_is_left():
 @pytest.mark.parametrize(
     ("target", "cause"),
     [
-        (Target("vllm", "sm_75"), "sm_80 or later"),
+        (Target("vllm", "sm_61"), "sm_70 or later"),
         (Target("vllm", "rocm"), "NVIDIA GPU"),
         (Target("vllm", "sm_90", "VLLM_BATCH_INVARIANT"), "VLLM_BATCH_INVARIANT is set"),
     ],
 )
 def test_what_drops_a_route_from_auto_is_an_error_if_it_is_named(target, cause):
-    assert cause in select(target, {"KERNEL_ROUTES": "auto"}).left_out["packed-linear"]
+    assert cause in select(target, {"KERNEL_ROUTES": "auto"}).left_out["aux-gemv-packed"]
     with pytest.raises(RouteError, match=cause):
-        active("packed-linear", target)
+        active("aux-gemv-packed", target)
 
 
 @pytest.mark.parametrize("arch", ["cpu", "sm_80", "sm_120", None])
@@ -79,5 +79,5 @@ def test_a_named_route_runs_where_auto_would_not_pick_it(arch):
 @pytest.mark.parametrize("engine", ["vllm", "sglang"])
 def test_auto_picks_gated_residual_only_against_an_invariant_mode(engine):
     assert "gated-residual" not in active("auto", Target(engine, "sm_90"))
-    assert active("auto", Target(engine, "sm_90", "the mode")) == ["gated-residual"]
+    assert "gated-residual" in active("auto", Target(engine, "sm_90", "the mode"))
     assert active("auto", Target(engine, "sm_100", "the mode")) == []

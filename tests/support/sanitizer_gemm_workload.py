@@ -1,4 +1,6 @@
-"""The deterministic, gated-residual and top-k ops' kernels on ragged shapes."""
+"""The large-batch, gated-residual and top-k kernels on ragged shapes."""
+
+import dataclasses
 
 import torch
 
@@ -7,11 +9,13 @@ from kernel_routes.ops import (
     deterministic_linear,
     gated_residual_down,
     gated_residual_mix,
+    pack,
+    packed_linear,
     topk,
 )
 from support.ffn import output_and_gradients
 from support.gated import weights_for
-from support.tensors import gaussian
+from support.tensors import gaussian, weight_with_escapes
 
 for tokens, hidden, inner in ((37, 136, 1096), (200, 264, 72), (35, 77, 1031)):
     shapes = [(tokens, hidden)] * 2 + [(inner, hidden)] * 2 + [(hidden, inner)]
@@ -23,6 +27,10 @@ for tokens, sizes in ((11, (216, 3, 24)), (131, (216, 3, 24)), (3, (27, 3, 5))):
     xn, down, up = weights_for(tokens, *sizes, "cuda")
     lowrank, _ = gated_residual_down(xn, down, *sizes[1:])
     assert torch.isfinite(gated_residual_mix(lowrank, xn, up, sizes[1]).cpu()).all()
+for tokens, rows, columns in ((70, 132, 1096), (300, 36, 512), (40, 33, 77)):
+    x, packed = gaussian(tokens, columns, device="cuda"), pack(weight_with_escapes(rows, columns))
+    packed = dataclasses.replace(packed, data=packed.data.cuda())
+    assert all(f(x, packed).cpu().isfinite().all() for f in (packed_linear, deterministic_linear))
 for length in (3, 1001, 9001, 70_001):
     scores = gaussian(2, length, dtype=torch.float32).cuda()
     assert topk(scores, torch.tensor([length, length - 2], device="cuda"), 512).cpu().max() < length

@@ -83,7 +83,10 @@ def plot(results: dict[str, list[Timing]], title: str, path: Path) -> None:
                 axes.plot(*zip(*points, strict=True), marker="o", label=case)
             axes.axhline(1, color="gray", linewidth=1)
             axes.set(title=f"{route}, {spacing}", xlabel="tokens")
-            axes.set_xticks(sorted({t.tokens for t in timings}))
+            ticks = sorted({t.tokens for t in timings})
+            axes.set_xscale("log")
+            axes.set_xticks(ticks, labels=map(str, ticks), fontsize="small")
+            axes.minorticks_off()
         pair[0].set_ylabel(f"speed-up over {timings[0].stock}")
         pair[1].legend(fontsize="small")
     try:

@@ -19,10 +19,15 @@ def can_map(tensor: Tensor) -> bool:
     return tensor.data_ptr() % 16 == 0 and all(s > 0 and s % 16 == 0 for s in strides)
 
 
-def tensor_map(tensor: Tensor, lines: int) -> ctypes.Array[ctypes.c_uint64]:
-    """For boxes of that many lines from the tensor's last two dimensions."""
+def tensor_map(
+    tensor: Tensor, lines: int, line_bytes: int = _LINE_BYTES
+) -> ctypes.Array[ctypes.c_uint64]:
+    """For boxes of that many lines from the tensor's last two dimensions.
+
+    Lines of another length are not swizzled.
+    """
     layout = tensor.itemsize, tensor.shape, tensor.stride()
-    return _encode(tensor.get_device(), tensor.data_ptr(), *layout, lines)
+    return _encode(tensor.get_device(), tensor.data_ptr(), *layout, lines, line_bytes)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -33,9 +38,11 @@ def _encode(
     shape: tuple[int, ...],
     strides: tuple[int, ...],
     lines: int,
+    line_bytes: int,
 ) -> ctypes.Array[ctypes.c_uint64]:
     driver = bindings.load("driver")
-    box = [_LINE_BYTES // itemsize, lines, 1][: len(shape)]
+    swizzle = "128B" if line_bytes == _LINE_BYTES else "NONE"
+    box = [line_bytes // itemsize, lines, 1][: len(shape)]
     with in_context(device):
         encoded = checked(
             driver.cuTensorMapEncodeTiled(
@@ -47,7 +54,7 @@ def _encode(
                 [driver.cuuint32_t(size) for size in box],
                 [driver.cuuint32_t(1)] * len(shape),
                 driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-                driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+                getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
                 driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
                 driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
             )

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from kernel_routes.engines.loaded_model import LoadedModel
 from kernel_routes.engines.report import RouteReport
-from kernel_routes.engines.weight_copies import UNWATCHABLE, WeightCopies, WeightCopy
+from kernel_routes.engines.weight_copies import WeightCopies
+from kernel_routes.engines.weight_copy import UNWATCHABLE, WeightCopy
 from kernel_routes.formats.stored import DTYPES, StoredWeight
 from kernel_routes.ops import Fp13Weight, PackedWeight, aux_gemv, linear_cuda
 from kernel_routes.ops.aux_gemv import MAX_TOKENS
@@ -38,11 +39,7 @@ class AuxProjection:
         self.calls = 0
 
     def weight(self) -> Tensor | StoredWeight:
-        copy = self.copy
-        if copy is None or copy.stored is None or copy.is_stale():
-            plain: Tensor = self.module.weight
-            return plain
-        return copy.stored
+        return (self.copy and self.copy.current()) or self.module.weight
 
 
 def find(module: Any, x: Any) -> AuxProjection | None:

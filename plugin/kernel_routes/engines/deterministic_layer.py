@@ -1,18 +1,17 @@
 """One layer under deterministic-linear, and the op through which an engine's graph reaches it."""
 
-import weakref
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from kernel_routes.comm.transport import Transport
-from kernel_routes.ops import collectives, join_partials, library, product
+from kernel_routes.engines import packed_layer
+from kernel_routes.engines.layer_keys import LayerKeys
+from kernel_routes.ops import PackedWeight, collectives, join_partials, library, product
 
 _ATTRIBUTE = "_kernel_routes_deterministic"
-# For counting calls: a graph names a layer only by its weight.
-_by_address: "weakref.WeakValueDictionary[int, DeterministicLayer]" = weakref.WeakValueDictionary()
-_tp_transport: Transport | None = None
+_keys: LayerKeys["DeterministicLayer"] = LayerKeys()
 
 
 class EngineTransport(Transport):
@@ -33,12 +32,26 @@ class EngineTransport(Transport):
 class DeterministicLayer:
     def __init__(self, name: str, module: Any, transport: Transport | None) -> None:
         """`transport` joins the ranks that share this layer's K, if any do."""
-        global _tp_transport
         self.name, self.calls = name, 0
+        self._module, self._transport = module, transport
         self.shards, self.shard = (transport.size, transport.rank) if transport else (1, 0)
-        _tp_transport = transport or _tp_transport
-        _by_address[module.weight.data_ptr()] = self
+        self._packed = packed_layer.hand_over(module)
+        self.key, self.rows = _keys.issue(self, module.weight.device), len(module.weight)
         setattr(module, _ATTRIBUTE, self)
+
+    def weight(self) -> Tensor | PackedWeight:
+        return (self._packed and self._packed.packed()) or self._module.weight
+
+    def run(self, x: Tensor, bias: Tensor | None, fp32: bool) -> Tensor:
+        self.calls += 1
+        if self._packed:
+            self._packed.calls += 1
+        weight = self.weight()
+        if self._transport is None or x.numel() == 0:
+            return product.products(x, [weight], bias, fp32=fp32)[0]
+        (partial,) = product.products(x, [weight], shards=self.shards, fp32=True)
+        dtype = torch.float32 if fp32 else x.dtype
+        return collectives.all_reduce(partial, self._transport, dtype, bias)
 
 
 def find(module: Any) -> DeterministicLayer | None:
@@ -46,22 +59,12 @@ def find(module: Any) -> DeterministicLayer | None:
     return layer
 
 
-def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, shards: int, fp32: bool) -> Tensor:
-    if shards == 1 or x.numel() == 0:
-        return product.products(x, [weight], bias, fp32=fp32)[0]
-    assert _tp_transport is not None
-    (partial,) = product.products(x, [weight], shards=shards, fp32=True)
-    return collectives.all_reduce(partial, _tp_transport, torch.float32 if fp32 else x.dtype, bias)
+def _routed(x: Tensor, key: Tensor, bias: Tensor | None, rows: int, fp32: bool) -> Tensor:
+    return _keys[key].run(x, bias, fp32)
 
 
-def _routed(x: Tensor, weight: Tensor, bias: Tensor | None, shards: int, fp32: bool) -> Tensor:
-    if layer := _by_address.get(weight.data_ptr()):
-        layer.calls += 1
-    return _linear(x, weight, bias, shards, fp32)
-
-
-def _output(x: Tensor, weight: Tensor, bias: Tensor | None, shards: int, fp32: bool) -> Tensor:
-    return x.new_empty((*x.shape[:-1], len(weight)), dtype=torch.float32 if fp32 else x.dtype)
+def _output(x: Tensor, key: Tensor, bias: Tensor | None, rows: int, fp32: bool) -> Tensor:
+    return x.new_empty((*x.shape[:-1], rows), dtype=torch.float32 if fp32 else x.dtype)
 
 
 # Product, sum across ranks, bias and rounding are one op, which no fusion pass can take apart.
@@ -72,10 +75,9 @@ def whole_output(module: Any, x: Tensor, bias: Tensor | None, *, fp32: bool = Fa
     """The layer's result, the same on every rank that shares its K. They all pass the bias."""
     layer: DeterministicLayer = getattr(module, _ATTRIBUTE)
     if torch.compiler.is_compiling():
-        out: Tensor = _ROUTED_OP(x, module.weight, bias, layer.shards, fp32)
+        out: Tensor = _ROUTED_OP(x, layer.key, bias, layer.rows, fp32)
         return out
-    layer.calls += 1
-    return _linear(x, module.weight, bias, layer.shards, fp32)
+    return layer.run(x, bias, fp32)
 
 
 def try_linear(module: Any, x: Tensor, bias: Tensor | None) -> Tensor | None:

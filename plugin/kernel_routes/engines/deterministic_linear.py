@@ -81,9 +81,12 @@ class DeterministicLinear:
                 cure = "Run the encoder data-parallel." if layer.is_in_encoder else "Use TP 1."
                 raise RouteError(f"{layer.name}: {error} {cure}") from None
             group = transport if shards > 1 else None
-            self._served.append(DeterministicLayer(layer.name, layer.module, group))
+            self._served.append(served := DeterministicLayer(layer.name, layer.module, group))
+            weight = served.weight()
             fp32 = shards > 1 or layer.gives_fp32
-            if (kind := (weight.shape, weight.dtype, shards, fp32)) not in loaded_kinds:
+            if (
+                kind := (type(weight), weight.shape, weight.dtype, shards, fp32)
+            ) not in loaded_kinds:
                 loaded_kinds.add(kind)
                 product.preload(weight, shards, fp32=fp32)
 

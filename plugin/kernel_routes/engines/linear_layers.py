@@ -1,5 +1,6 @@
 """Finds the layers that a linear route may own, the same way in both engines."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -45,6 +46,7 @@ class LinearLayer:
     module: Any
     obstacle: str | None  # Why the route's hooks would not be reached, or must not be.
     gives_fp32: bool = False  # A head, where the engine is asked for FP32 logits.
+    other_reader: str | None = None  # Why its weight must stay an ordinary tensor.
 
     @property
     def is_in_encoder(self) -> bool:
@@ -101,13 +103,32 @@ def _obstacle(name: str, module: Any, model: nn.Module, classes: LayerClasses) -
     return None
 
 
+def _other_reader(
+    module: Any, loaded: LoadedModel, classes: LayerClasses, holders: Counter[int]
+) -> str | None:
+    is_head = isinstance(module, classes.embedding)
+    if holders[id(getattr(module, "weight", None))] > 1 or (
+        is_head and not isinstance(module, classes.head)
+    ):
+        return "it is tied to another layer's, or is the embedding too"
+    if is_head and loaded.has_draft_model:
+        return "a draft model may share it"
+    if not is_head and type(module).forward.__module__ != classes.linear.__module__:
+        return f"{type(module).__name__} has a forward of its own"
+    return None
+
+
 def find_layers(
     loaded: LoadedModel, classes: LayerClasses, *, fp32_logits: bool
 ) -> Iterator[LinearLayer]:
     heads = _heads(loaded, classes)
+    # A LoRA wrapper may hold its base layer's weight, and leaves the product to that layer.
+    modules = [m for m in loaded.model.modules() if not hasattr(m, "base_layer")]
+    holders = Counter(id(p) for module in modules for p in module.parameters(recurse=False))
     for name, module in loaded.model.named_modules():
         if owner := loaded.owners.get(module):
             yield LinearLayer(name, module, f"{owner} serves it")
         elif module in heads or isinstance(module, classes.linear):
             obstacle = _obstacle(name, module, loaded.model, classes)
-            yield LinearLayer(name, module, obstacle, gives_fp32=module in heads and fp32_logits)
+            reader = _other_reader(module, loaded, classes, holders)
+            yield LinearLayer(name, module, obstacle, module in heads and fp32_logits, reader)

@@ -21,6 +21,9 @@ class LoadedModel:
     kv_floor: int  # The bytes below which the engine would not start.
     weights_pool: Callable[[], AbstractContextManager[Any]]  # Memory that sleep mode releases.
     log: logging.Logger
+    can_sleep: bool = False
+    has_draft_model: bool = False
+    is_invariant: bool = False  # Every route must then keep its bits in any batch.
     # What the routes that came earlier have taken.
     owners: dict[nn.Module, str] = field(default_factory=dict)
     extra_bytes: int = 0

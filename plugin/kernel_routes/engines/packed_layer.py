@@ -1,66 +1,67 @@
 """One layer under packed-linear, and the op through which an engine's graph reaches it."""
 
-import weakref
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from kernel_routes.engines.weight_copies import WeightCopy
-from kernel_routes.ops import PackedWeight, library, packed_linear
+from kernel_routes.engines.layer_keys import LayerKeys
+from kernel_routes.engines.weight_copy import WeightCopy
+from kernel_routes.ops import PackedWeight, library, packed_linear, product, unpack
+from kernel_routes.tiles import MAX_DECODE_TOKENS
 
-# The graph names a layer only by its weight. So what an engine compiles and caches does not
-# depend on which layers the memory of the day had room for.
-_by_address: "weakref.WeakValueDictionary[int, PackedLayer]" = weakref.WeakValueDictionary()
+_ATTRIBUTE = "_kernel_routes_packed"
+_keys: LayerKeys["PackedLayer"] = LayerKeys()
 
 
 class PackedLayer(WeightCopy):
-    def __init__(self, name: str, module: Any, max_tokens: int) -> None:
-        super().__init__(name, module)
-        self.max_tokens = max_tokens
-        self.calls = 0
-        _by_address[self.weight.data_ptr()] = self
-        module._kernel_routes_packed = True
+    def __init__(
+        self, name: str, module: Any, max_tokens: int, why_keep: str | None, *, invariant: bool
+    ) -> None:
+        """Past `max_tokens`, the engine's kernel is faster on an original that is kept."""
+        super().__init__(name, module, why_keep)
+        self.max_tokens, self.invariant, self.calls = max_tokens, invariant, 0
+        self.key, self.rows = _keys.issue(self, module.weight.device), len(module.weight)
+        setattr(module, _ATTRIBUTE, self)
+
+    def packed(self) -> PackedWeight | None:
+        """The packed weight, unless the original is newer."""
+        packed = self.current()
+        assert isinstance(packed, PackedWeight | None)
+        return packed
 
     def try_packed(self, x: Tensor, bias: Tensor | None) -> Tensor | None:
-        packed = self.stored
-        if (
-            not isinstance(packed, PackedWeight)
-            or x.numel() > self.max_tokens * packed.shape[1]
-            or x.dtype != packed.dtype
-            or (bias is not None and bias.dtype != packed.dtype)
-            or self.is_stale()
-        ):
+        stored = self.stored
+        if stored is None or {x.dtype, x.dtype if bias is None else bias.dtype} != {stored.dtype}:
+            return None
+        if self.invariant:
+            self.calls += 1
+            return product.products(x, [self.packed() or self.module.weight], bias)[0]
+        tokens = x.numel() // stored.shape[1]
+        if stored.original is not None and tokens > self.max_tokens:
+            return None
+        packed = self.packed()
+        if packed is None:
             return None
         self.calls += 1
+        if not x.is_cuda and tokens > MAX_DECODE_TOKENS:  # The CPU's ordered product is slow.
+            return torch.nn.functional.linear(x, unpack(packed), bias)
         return packed_linear(x, packed, bias)
 
-    def run(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        """The packed kernel where it serves, and otherwise the engine's own."""
-        out = self.try_packed(x, bias)
-        if out is None:
-            out = self.module.quant_method.apply(self.module, x, bias)
-        return out
 
-    def refresh(self) -> None:
-        old_address = self.weight.data_ptr()
-        super().refresh()
-        _by_address.pop(old_address, None)
-        _by_address[self.weight.data_ptr()] = self
+def find(module: Any) -> PackedLayer | None:
+    layer: PackedLayer | None = getattr(module, _ATTRIBUTE, None)
+    return layer
 
 
-def _find(weight: Tensor) -> PackedLayer | None:
-    layer = _by_address.get(weight.data_ptr())
-    return layer if layer is not None and layer.weight.shape == weight.shape else None
+def _routed_linear(x: Tensor, key: Tensor, bias: Tensor | None, rows: int) -> Tensor:
+    layer = _keys[key]
+    out = layer.try_packed(x, bias)
+    return layer.module.quant_method.apply(layer.module, x, bias) if out is None else out
 
 
-def _routed_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    layer = _find(weight)
-    return torch.nn.functional.linear(x, weight, bias) if layer is None else layer.run(x, bias)
-
-
-def _routed_output(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return x.new_empty((*x.shape[:-1], weight.shape[0]))
+def _routed_output(x: Tensor, key: Tensor, bias: Tensor | None, rows: int) -> Tensor:
+    return x.new_empty((*x.shape[:-1], rows))
 
 
 # The choice by batch size is inside this op, where torch.compile cannot freeze it.
@@ -69,10 +70,16 @@ _ROUTED_OP = library.register("routed_linear", _routed_linear, _routed_output)
 
 def try_linear(module: Any, x: Tensor, bias: Tensor | None) -> Tensor | None:
     """The layer's output, or None if this call is the engine's."""
-    if not getattr(module, "_kernel_routes_packed", False):
+    layer = find(module)
+    if layer is None:
         return None
     if torch.compiler.is_compiling():
-        out: Tensor = _ROUTED_OP(x, module.weight, bias)
+        out: Tensor = _ROUTED_OP(x, layer.key, bias, layer.rows)
         return out
-    layer = _find(module.weight)
-    return None if layer is None else layer.try_packed(x, bias)
+    return layer.try_packed(x, bias)
+
+
+def hand_over(module: Any) -> PackedLayer | None:
+    """To a route that multiplies the packed weight itself."""
+    layer: PackedLayer | None = vars(module).pop(_ATTRIBUTE, None)
+    return layer if layer and layer.stored else None

@@ -18,6 +18,8 @@ class RouteReport:
     notes: tuple[str, ...] = ()
     # Served layers whose original weight is read in place of a copy -> reason.
     unpacked: Mapping[str, str] = field(default_factory=dict)
+    # Packed layers that hold their original too -> reason.
+    kept: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def layers_run(self) -> int:
@@ -46,6 +48,7 @@ def render(title: str, reports: Mapping[str, RouteReport], left_out: Mapping[str
         details += [f"{name}: {note}" for note in report.notes]
         details += _grouped("declined", report.declined)
         details += _grouped("read unpacked", report.unpacked)
+        details += _grouped("kept the original of", report.kept)
         details += _grouped("not run yet", idle)
     details += [f"auto left out {name}: {reason}" for name, reason in left_out.items()]
     return "\n".join([title, *([text.table(rows)] if reports else []), *details])

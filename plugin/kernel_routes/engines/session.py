@@ -13,7 +13,7 @@ import torch
 from kernel_routes import __version__, envs, routes, tiles
 from kernel_routes.cuda import compiler
 from kernel_routes.cuda.device import arch_name, gpu
-from kernel_routes.engines import hooks, registration, report
+from kernel_routes.engines import hooks, registration, released_weight, report
 from kernel_routes.engines.loaded_model import LoadedModel
 from kernel_routes.engines.report import RouteReport
 from kernel_routes.engines.weight_copies import WeightCopies
@@ -43,6 +43,7 @@ class Session:
         self.adopted = False
         self._engine, self._arch, self._rank = engine, arch_name(device), rank
         self._selection = routes.select(registration.target(engine, self._arch, invariant_mode))
+        self._is_invariant = bool(invariant_mode) or routes.DETERMINISTIC in self._selection.named
         self._left_out = dict(self._selection.left_out)
         self._running: dict[str, RunningRoute] = {}
         self._logged_layers_run: int | None = None
@@ -81,6 +82,7 @@ class Session:
 
     def adopt(self, loaded: LoadedModel) -> None:
         self.adopted = True
+        loaded.is_invariant = self._is_invariant
         for route in self._selection.active:
             if route.name not in self._left_out:
                 with self._trying(route):
@@ -112,13 +114,19 @@ class Session:
     def copies(self) -> list[torch.Tensor]:
         return [copy for copies in self._all_copies() for copy in copies.buffers()]
 
+    def extra_bytes(self) -> int:
+        return sum(found.extra_bytes for found in self._reports().values())
+
     def invalidate(self) -> None:
         for copies in self._all_copies():
             copies.invalidate()
 
-    def before_step(self) -> None:
+    def refresh(self) -> None:
         for copies in self._all_copies():
             copies.refresh()
+
+    def before_step(self) -> None:
+        self.refresh()
         if self._steps_to_watch:
             self._steps_to_watch -= 1
             self._log_report()
@@ -187,13 +195,23 @@ def fresh_step(original: Callable[..., Any], worker: Any, *args: Any, **kwargs: 
     """A wrapper for methods that run the model."""
     if session := session_of(worker):
         session.before_step()
-    return original(worker, *args, **kwargs)
+    with released_weight.serving():
+        return original(worker, *args, **kwargs)
 
 
 def weight_update(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """A wrapper for methods that write weights, perhaps only in part and behind torch's back."""
     try:
-        return original(*args, **kwargs)
+        with released_weight.serving(False):
+            return original(*args, **kwargs)
     finally:
         for session in all_sessions():
             session.invalidate()
+
+
+def whole_update(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """The same for methods that end an update: if it does not fit, their caller hears of it."""
+    result = weight_update(original, *args, **kwargs)
+    for session in all_sessions():
+        session.refresh()
+    return result

@@ -11,7 +11,8 @@ from kernel_routes.ops.exact_topk import topk
 from kernel_routes.ops.gated_residual import gated_residual_down, gated_residual_mix
 from kernel_routes.ops.gather import all_gather, all_gather_pair
 from kernel_routes.ops.join import join_partials
-from kernel_routes.ops.linear import packed_linear, plain_linear
+from kernel_routes.ops.linear import plain_linear
+from kernel_routes.ops.packed_product import packed_linear
 
 __all__ = [
     "DeterministicFFN",

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from kernel_routes.formats.packed import PackedWeight
 from kernel_routes.ops import product
 
 
@@ -33,7 +34,7 @@ class _Linear(torch.autograd.Function):
 
 def deterministic_linear(
     x: Tensor,
-    weight: Tensor,
+    weight: Tensor | PackedWeight,
     bias: Tensor | None = None,
     *,
     shards: int | None = None,
@@ -43,11 +44,12 @@ def deterministic_linear(
 
     `weight` is [out, in], or the transposed view of an [in, out] one. With `shards`, even 1, the
     operands hold one of that many equal parts of `in`, and the result is an FP32 partial sum for
-    `deterministic_all_reduce`, which also takes the bias.
+    `deterministic_all_reduce`, which also takes the bias. A packed weight gives the same bits, and
+    no gradient.
     """
-    if not isinstance(weight, Tensor):
-        raise TypeError(f"weight must be a tensor, not a {type(weight).__name__}.")
-    x, weight = product.autocast(x), product.autocast(weight)
+    if not isinstance(weight, Tensor | PackedWeight):
+        raise TypeError(f"weight must be a tensor or a packed one, not a {type(weight).__name__}.")
+    x = product.autocast(x)
     bias = None if bias is None else product.autocast(bias)
     if out_dtype not in (None, torch.float32, x.dtype):
         raise TypeError(f"out_dtype must be float32 or {x.dtype}, as x is; not {out_dtype}.")
@@ -57,5 +59,8 @@ def deterministic_linear(
             "shards: give them to deterministic_all_reduce."
         )
     fp32 = shards is not None or out_dtype == torch.float32
-    out: Tensor = _Linear.apply(x, weight, bias, 1 if shards is None else shards, fp32)
+    shards = 1 if shards is None else shards
+    if isinstance(weight, PackedWeight):
+        return product.products(x, [weight], bias, shards=shards, fp32=fp32)[0]
+    out: Tensor = _Linear.apply(x, product.autocast(weight), bias, shards, fp32)
     return out

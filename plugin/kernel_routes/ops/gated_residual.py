@@ -28,7 +28,7 @@ def _tile(
     tile = choose(device, tiles.token_class(tokens))
     if size is not None:
         return tiles.resized(device, tile, envs.parse_tile_size(size))
-    is_large = tokens > product.MAX_DECODE_TOKENS and device.arch >= product.MIN_ARCH
+    is_large = tokens > tiles.MAX_DECODE_TOKENS and device.arch >= product.MIN_ARCH
     return None if is_large else tiles.in_force(device, kernel, tokens, tile)
 
 

@@ -43,9 +43,9 @@ def launch(parts: Tensor, bias: Tensor | None, out: Tensor) -> None:
     load_kernel(spec, out.get_device()).launch(grid, arguments)
 
 
-def preload(parts: int, weight: Tensor) -> None:
-    for fp16 in {False, weight.dtype == torch.float16}:
-        load_kernel(kernel_spec(parts, fp16=fp16), weight.get_device())
+def preload(parts: int, dtype: torch.dtype, device: int) -> None:
+    for fp16 in {False, dtype == torch.float16}:
+        load_kernel(kernel_spec(parts, fp16=fp16), device)
 
 
 def check(partial: Tensor, shards: int, bias: Tensor | None, dtype: torch.dtype) -> None:

@@ -1,10 +1,9 @@
-"""x @ weight.T + bias for small batches, from a packed or a plain weight, with the same bits."""
+"""x @ weight.T + bias on the decode kernel, whatever the batch."""
 
 from collections.abc import Sequence
 
 from torch import Tensor
 
-from kernel_routes.formats.packed import PackedWeight
 from kernel_routes.ops import library, linear_cuda, projection
 from kernel_routes.ops.projection import Projection
 
@@ -25,36 +24,14 @@ def fill(x: Tensor, projections: Sequence[Projection], *, constant: bool = False
     return [planned.out for planned in projections]
 
 
-def _plan_packed(
-    x: Tensor, data: Tensor, rows: int, columns: int, original: Tensor | None, bias: Tensor | None
-) -> Projection:
-    return projection.plan(x, PackedWeight(data, (rows, columns), original, x.dtype), bias)
-
-
-def _packed_linear(
-    x: Tensor, data: Tensor, rows: int, columns: int, original: Tensor | None, bias: Tensor | None
-) -> Tensor:
-    return fill(x, [_plan_packed(x, data, rows, columns, original, bias)])[0]
-
-
 def _plain_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return fill(x, [projection.plan(x, weight, bias)])[0]
 
 
-_PACKED_OP = library.register("packed_linear", _packed_linear, lambda *a: _plan_packed(*a).out)
 _PLAIN_OP = library.register("plain_linear", _plain_linear, lambda *a: projection.plan(*a).out)
 
 
-def packed_linear(x: Tensor, packed: PackedWeight, bias: Tensor | None = None) -> Tensor:
-    """Sums in FP32, adds the bias and rounds once. Any batch works; small ones are fast."""
-    if not isinstance(packed, PackedWeight):
-        raise TypeError(f"packed must come from pack(), and is a {type(packed).__name__}.")
-    projection.require_dtype_of(packed, x)
-    out: Tensor = _PACKED_OP(x, packed.data, *packed.shape, packed.original, bias)
-    return out
-
-
 def plain_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """The bits of `packed_linear(x, pack(weight), bias)`, from the weight as it is."""
+    """In decode, the bits of `packed_linear(x, pack(weight), bias)`, from the weight as it is."""
     out: Tensor = _PLAIN_OP(x, weight, bias)
     return out

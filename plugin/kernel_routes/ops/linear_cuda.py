@@ -86,7 +86,7 @@ def is_aligned(matrix: Matrix) -> bool:
     return (matrix.data or 0) % 16 == 0 and matrix.stride % 8 == 0 and matrix.columns % 8 == 0
 
 
-def _stored_matrix(weight: StoredWeight) -> StoredMatrix:
+def stored_matrix(weight: StoredWeight) -> StoredMatrix:
     start = weight.data.data_ptr()
     found = StoredMatrix(start, start + HEADER_BYTES, None, None, 0, *tile_counts(*weight.shape))
     if isinstance(weight, PackedWeight):
@@ -135,7 +135,7 @@ def launch(x: Tensor, projections: Sequence[Projection], tile: Tile) -> None:
         plain = plain_form(weight)
         arguments.projections[i] = described = ProjectionArguments(
             Matrix(None, 0, *weight.shape) if plain is None else matrix(plain),
-            StoredMatrix() if isinstance(weight, Tensor) else _stored_matrix(weight),
+            StoredMatrix() if isinstance(weight, Tensor) else stored_matrix(weight),
             None if bias is None else bias.data_ptr(),
             out.data_ptr(),
             out.dtype == torch.float32,

@@ -7,12 +7,21 @@ from torch import Tensor
 
 from kernel_routes.cuda.device import gpu
 from kernel_routes.errors import RouteError
+from kernel_routes.formats.packed import PackedWeight
 from kernel_routes.formats.stored import DTYPES
-from kernel_routes.ops import gemm_cuda, join, library, linear_cuda, projection, summation
+from kernel_routes.ops import (
+    gemm_cuda,
+    join,
+    library,
+    linear_cuda,
+    packed_product,
+    projection,
+    summation,
+)
 from kernel_routes.ops.projection import Projection
+from kernel_routes.tiles import MAX_DECODE_TOKENS
 
 MIN_ARCH = 80
-MAX_DECODE_TOKENS = 32
 
 
 def autocast(operand: Tensor) -> Tensor:
@@ -70,7 +79,7 @@ _OP = library.register("products", _products, lambda *a: [planned.out for planne
 
 def products(
     x: Tensor,
-    weights: Sequence[Tensor],
+    weights: Sequence[Tensor | PackedWeight],
     bias: Tensor | None = None,
     *,
     shards: int = 1,
@@ -80,6 +89,8 @@ def products(
     if x.ndim == 0:
         raise ValueError("x must have at least one dimension.")
     segments = summation.segments_of_shard(x.shape[-1], shards)
+    if isinstance(weights[0], PackedWeight):
+        return [packed_product.product(x, packed, bias, segments, fp32) for packed in weights]  # type: ignore[arg-type]
     outputs: list[Tensor] = _OP(x, list(weights), bias, segments, fp32)
     return outputs
 
@@ -104,11 +115,15 @@ def bias_gradient(gradient: Tensor) -> Tensor:
     return sum_over_tokens(gradient.new_ones((*gradient.shape[:-1], 1)), gradient)[0]
 
 
-def preload(weight: Tensor, shards: int = 1, *, fp32: bool = False) -> None:
+def preload(weight: Tensor | PackedWeight, shards: int = 1, *, fp32: bool = False) -> None:
     """Compiles what any batch on this weight will need, so that no request waits for it."""
-    if weight.is_cuda:
-        segments = summation.segments_of_shard(weight.shape[1], shards)
+    if weight.device.type != "cuda":
+        return
+    segments = summation.segments_of_shard(weight.shape[1], shards)
+    if isinstance(weight, PackedWeight):
+        packed_product.preload(weight, segments, fp32=fp32)
+    else:
         linear_cuda.preload([weight], MAX_DECODE_TOKENS, segments)
         gemm_cuda.preload(weight, segments, fp32=fp32)
-        for parts in summation.SHARD_COUNTS:
-            join.preload(parts, weight)
+    for parts in summation.SHARD_COUNTS:
+        join.preload(parts, weight.dtype, weight.device.index)

@@ -9,6 +9,7 @@ from torch.nn.functional import linear
 from kernel_routes.errors import CheckpointError
 from kernel_routes.ops import (
     PackedWeight,
+    deterministic_linear,
     eligibility,
     pack,
     packed_linear,
@@ -23,6 +24,7 @@ from kernel_routes.validate.tensors import check_accuracy, gaussian, same_bits, 
 
 # Qwen3-8B: qkv, output, gate and up, down, head.
 SHAPES = ((6144, 4096), (4096, 4096), (24576, 4096), (4096, 12288), (151936, 4096))
+TOKEN_COUNTS = (1, 8, 16, 32, 64, 128, 256, 512, 2048, 8192)
 
 
 def _check_products(weights: Sequence[Tensor]) -> Iterator[Finding]:
@@ -43,6 +45,15 @@ def check(device: torch.device) -> Iterator[Finding]:
         weight[1] = 0
         weight[::7, ::97] *= 2**-20
     yield from _check_products(weights)
+
+    agree = True
+    for weight in weights:
+        x, packed = gaussian(300, weight.shape[1], 1, device), pack(weight)
+        for rows in (x[:40], x) if x.is_cuda else (x[:40],):
+            agree &= same_bits(
+                deterministic_linear(rows, packed), deterministic_linear(rows, weight)
+            )
+    yield Finding("in large batches too, under deterministic-linear", agree)
 
     weight = weights[0]
     packed, x = pack(weight, keep_original=True), gaussian(4, weight.shape[1], 1, device)
@@ -86,8 +97,8 @@ def _bench_shape(rows: int, columns: int, token_counts: Sequence[int]) -> Iterat
     first = pack(weight)
     copies = timing.copies_past_l2(first.nbytes)
     plain = [weight.clone() for _ in range(copies)]
-    packed = [PackedWeight(first.data.clone(), first.shape, original) for original in plain]
-    max_tokens = 0 if eligibility.obstacle(weight) else eligibility.max_tokens(weight)
+    packed = [PackedWeight(first.data.clone(), first.shape) for _ in plain]
+    served = eligibility.obstacle(weight) is None
     for tokens in token_counts:
         x = gaussian(tokens, columns, 1, device)
 
@@ -98,12 +109,12 @@ def _bench_shape(rows: int, columns: int, token_counts: Sequence[int]) -> Iterat
                 "read only": lambda i: timing.read_all(packed[i].data),
             }
 
-        times = timing.time_all(contenders(), copies)
-        yield Timing(f"{rows}x{columns}", tokens, tokens <= max_tokens, "cuBLAS", "packed", *times)
+        times = timing.time_all(contenders(), copies, least_calls=32 if tokens <= 256 else 1)
+        yield Timing(f"{rows}x{columns}", tokens, served, "cuBLAS", "packed", *times)
 
 
 def bench(
     route: str, shapes: Sequence[tuple[int, int]], token_counts: Sequence[int]
 ) -> Iterator[Timing]:
     for rows, columns in shapes or SHAPES:
-        yield from _bench_shape(rows, columns, token_counts or (1, 8, 16, 32))
+        yield from _bench_shape(rows, columns, token_counts or TOKEN_COUNTS)

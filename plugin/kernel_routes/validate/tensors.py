@@ -1,5 +1,6 @@
 """Inputs and comparisons that the routes' checks share."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterable
 
@@ -45,8 +46,8 @@ def check_accuracy(
     product: Callable[[Tensor, Tensor], Tensor], weights: Iterable[Tensor]
 ) -> Finding:
     worst = 0.0
-    for weight in weights:
-        x = gaussian(16, weight.shape[1], 1, weight.device).to(weight.dtype)
+    for weight, tokens in itertools.product(weights, (16, 40)):
+        x = gaussian(tokens, weight.shape[1], 1, weight.device).to(weight.dtype)
         exact = x.double() @ weight.double().T
         error, stock_error = (float((f(x, weight) - exact).norm()) for f in (product, linear))
         ratio = 1 if error == stock_error else error / stock_error if stock_error else math.inf

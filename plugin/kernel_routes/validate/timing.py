@@ -1,10 +1,10 @@
 """Times GPU work under CUDA graphs, with weights rotated so that none is still in L2."""
 
 import ctypes
-import itertools
 import math
 import statistics
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,8 +14,8 @@ from kernel_routes.cuda.launch import load_kernel
 
 Call = Callable[[int], object]  # Takes the number of the copy of the weights to use.
 
-_REPLAYS = 7
-_MIN_CALLS = 16
+_TURNS = 5
+_SPACER_CALLS = 256
 _MAX_COPIES = 512
 READ_ALL = KernelSpec("read_all", (("THREADS", 256), ("LOADS", 8)), 256, 256 * 8 * 16)
 
@@ -37,26 +37,33 @@ def copies_past_l2(nbytes: int) -> int:
     return min(_MAX_COPIES, max(2, math.ceil(4 * l2_bytes / nbytes)))
 
 
-def _microseconds(call: Call, copies: int) -> float:
-    calls = copies * math.ceil(_MIN_CALLS / copies)
-    graph = torch.cuda.CUDAGraph()
-    call(0)  # Compiles, and lets cuBLAS take its workspace.
-    graph.capture_begin()
-    for i in range(calls):
-        call(i % copies)
-    graph.capture_end()
-    graph.replay()
-    marks = [torch.cuda.Event(enable_timing=True) for _ in range(_REPLAYS + 1)]
-    for mark in marks:
-        graph.replay()
-        mark.record()
-    marks[-1].synchronize()
-    milliseconds = statistics.median(a.elapsed_time(b) for a, b in itertools.pairwise(marks))
-    return float(1000 * milliseconds / calls)
+class _Graph:
+    def __init__(self, call: Call, copies: int, least_calls: int) -> None:
+        self._calls = copies * math.ceil(least_calls / copies)
+        self._graph, self._marks = torch.cuda.CUDAGraph(), list[tuple[Any, Any]]()
+        call(0)  # Compiles, and lets cuBLAS take its workspace.
+        self._graph.capture_begin()
+        for i in range(self._calls):
+            call(i % copies)
+        self._graph.capture_end()
+
+    def take_turn(self) -> None:
+        """The first replay hides the second's launch, and leaves L2 as this work would."""
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        for mark in (start, end):
+            self._graph.replay()
+            mark.record()
+        self._marks.append((start, end))
+
+    def microseconds(self) -> float:
+        milliseconds = statistics.median(start.elapsed_time(end) for start, end in self._marks)
+        return float(1000 * milliseconds / self._calls)
 
 
-def time_all(calls: Mapping[str, Call], copies: int) -> tuple[dict[str, float], dict[str, float]]:
-    """Microseconds a call, chained and spaced.
+def time_all(
+    calls: Mapping[str, Call], copies: int, least_calls: int = 32
+) -> tuple[dict[str, float], dict[str, float]]:
+    """Microseconds a call, chained and spaced. Contenders take turns, as clocks drift under load.
 
     Chained calls follow each other directly, so a dependent launch overlaps its predecessor.
     Spaced calls have a small ordinary kernel between them, as a norm is in a model, which
@@ -66,11 +73,17 @@ def time_all(calls: Mapping[str, Call], copies: int) -> tuple[dict[str, float], 
     with torch.cuda.stream(torch.cuda.Stream()):
         counter = torch.zeros(4096, device="cuda")
 
-        def spaced(call: Call) -> float:
-            return _microseconds(lambda i: (call(i), counter.add_(1)), copies)
+        def with_spacer(call: Call) -> Call:
+            return lambda i: (call(i), counter.add_(1))
 
-        spacer = spaced(lambda _: None)
-        return (
-            {name: _microseconds(call, copies) for name, call in calls.items()},
-            {name: spaced(call) - spacer for name, call in calls.items()},
-        )
+        spacer = _Graph(with_spacer(lambda _: None), 1, _SPACER_CALLS)
+        chained = {name: _Graph(call, copies, least_calls) for name, call in calls.items()}
+        spaced = {n: _Graph(with_spacer(call), copies, least_calls) for n, call in calls.items()}
+        for _ in range(_TURNS):
+            for graph in (spacer, *chained.values(), *spaced.values()):
+                graph.take_turn()
+    torch.cuda.synchronize()
+    return (
+        {name: graph.microseconds() for name, graph in chained.items()},
+        {name: graph.microseconds() - spacer.microseconds() for name, graph in spaced.items()},
+    )

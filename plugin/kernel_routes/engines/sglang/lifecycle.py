@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from kernel_routes.engines import released_weight
 from kernel_routes.engines.hooks import Hook
 from kernel_routes.engines.loaded_model import LoadedModel
 from kernel_routes.engines.session import (
@@ -14,6 +15,7 @@ from kernel_routes.engines.session import (
     fresh_step,
     session_of,
     weight_update,
+    whole_update,
 )
 
 
@@ -61,13 +63,16 @@ def _size_kv_cache(original: Callable[..., Any], runner: Any, *args: Any, **kwar
         # No CPU backup: waking repacks from the originals.
         weights_pool=partial(runner.memory_saver_adapter.region, GPU_MEMORY_TYPE_WEIGHTS),
         log=session.log,
+        can_sleep=runner.memory_saver_adapter.enabled,
+        has_draft_model=not runner.spec_algorithm.is_none(),
     )
     session.adopt(loaded)
     return original(runner, *args, **kwargs)
 
 
 def _start_up(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    result = original(*args, **kwargs)
+    with released_weight.serving():
+        result = original(*args, **kwargs)
     for session in all_sessions():
         session.after_warm_up()
     return result
@@ -76,11 +81,9 @@ def _start_up(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 _RUNNER = "sglang.srt.model_executor.model_runner:ModelRunner"
 _UPDATER = "sglang.srt.managers.scheduler_components.weight_updater:SchedulerWeightUpdaterManager"
 _UPDATES = (
-    "update_weights_from_disk",
     "update_weights_from_distributed",
     "update_weights_from_ipc",
     "update_weights_from_tensor",
-    "end_weight_update",
     "resume_memory_occupation",
 )
 
@@ -91,4 +94,8 @@ HOOKS = (
     Hook(f"{_RUNNER}.forward", fresh_step),
     Hook(f"{_RUNNER}.finalize_startup_weight_load", weight_update),
     *(Hook(f"{_UPDATER}.{method}", weight_update) for method in _UPDATES),
+    *(
+        Hook(f"{_UPDATER}.{m}", whole_update)
+        for m in ("update_weights_from_disk", "end_weight_update")
+    ),
 )

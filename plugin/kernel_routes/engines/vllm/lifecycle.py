@@ -8,6 +8,7 @@ import psutil
 import torch
 
 from kernel_routes import envs
+from kernel_routes.engines import released_weight
 from kernel_routes.engines.hooks import Hook
 from kernel_routes.engines.loaded_model import LoadedModel
 from kernel_routes.engines.session import (
@@ -16,6 +17,7 @@ from kernel_routes.engines.session import (
     fresh_step,
     session_of,
     weight_update,
+    whole_update,
 )
 
 # vLLM profiles activations and graphs only after the weights are settled, so this stands in.
@@ -62,6 +64,9 @@ def _adopt(worker: Any) -> None:
             kv_floor=_kv_floor(worker),
             weights_pool=partial(worker._maybe_get_memory_pool_context, tag="weights"),
             log=session.log,
+            can_sleep=worker.model_config.enable_sleep_mode
+            or getattr(worker.model_config, "enable_cumem_allocator", False),
+            has_draft_model=worker.vllm_config.speculative_config is not None,
         )
         session.adopt(loaded)
 
@@ -73,20 +78,22 @@ def _load_model(original: Callable[..., Any], worker: Any, *args: Any, **kwargs:
 
 def _size_kv_cache(original: Callable[..., Any], worker: Any, *args: Any, **kwargs: Any) -> Any:
     _adopt(worker)
-    return original(worker, *args, **kwargs)
+    with released_weight.serving():
+        return original(worker, *args, **kwargs)
 
 
 def _warm_up(original: Callable[..., Any], worker: Any, *args: Any, **kwargs: Any) -> Any:
     _adopt(worker)  # A model with no KV cache comes straight here.
-    result = original(worker, *args, **kwargs)
+    with released_weight.serving():
+        result = original(worker, *args, **kwargs)
     if session := session_of(worker):
         session.after_warm_up()
     return result
 
 
 def _plan_fingerprint(original: Callable[..., str], *args: Any, **kwargs: Any) -> str:
-    """A saved start-up plan fixes the KV cache's size, and knows nothing of the routes' copies."""
-    nbytes = sum(copy.nbytes for session in all_sessions() for copy in session.copies())
+    """A saved start-up plan fixes the KV cache's size, and knows nothing of the routes' memory."""
+    nbytes = sum(session.extra_bytes() for session in all_sessions())
     return original(*args, **kwargs) + (f"-{nbytes}" if nbytes else "")
 
 
@@ -104,10 +111,8 @@ HOOKS = (
     *(Hook(f"{w}.determine_available_memory", _size_kv_cache) for w in (_WORKER, _CPU_WORKER)),
     *(Hook(f"{w}.compile_or_warm_up_model", _warm_up) for w in (_WORKER, _CPU_WORKER)),
     Hook(f"{_WORKER}.execute_model", fresh_step),
-    *(
-        Hook(f"{_WORKER}.{method}", weight_update)
-        for method in ("reload_weights", "update_weights", "finish_weight_update", "wake_up")
-    ),
+    *(Hook(f"{_WORKER}.{method}", weight_update) for method in ("update_weights", "wake_up")),
+    *(Hook(f"{_WORKER}.{m}", whole_update) for m in ("reload_weights", "finish_weight_update")),
     Hook("vllm.v1.worker.startup_plan:compute_plan_fingerprint", _plan_fingerprint, optional=True),
     Hook(
         "vllm.device_allocator.sleep_mode_backend:CuMemBackend.suspend",

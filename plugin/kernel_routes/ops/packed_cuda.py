@@ -1,0 +1,143 @@
+"""Arguments and launch of csrc/gemm_packed.cu and csrc/unpack.cu, for large batches."""
+
+import ctypes
+import functools
+from ctypes import c_char, c_int, c_void_p
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from kernel_routes.cuda.compiler import KernelSpec
+from kernel_routes.cuda.device import gpu
+from kernel_routes.cuda.launch import load_kernel
+from kernel_routes.cuda.tensor_map import TensorMap, tensor_map
+from kernel_routes.formats.packed import TILE_BYTES, PackedWeight, layout_of
+from kernel_routes.formats.stored import HEADER_BYTES
+from kernel_routes.formats.tiling import LANES, ceil_div, tile_counts
+from kernel_routes.ops import join
+from kernel_routes.ops.gemm_cuda import Product
+from kernel_routes.ops.linear_cuda import StoredMatrix, stored_matrix
+from kernel_routes.ops.projection import Projection
+from kernel_routes.tiles import TILE_COLUMNS, TILE_ROWS, Gpu
+
+_SLOT_BYTES = 2048  # A tile with every patch, or unpacked.
+_UNPACK_WARPS, _UNPACK_TILES = 4, 2
+
+# Microseconds on an H100: for a stage, by a block's tokens and row tiles, and to join splits.
+_STAGE_TIMES = {(64, 8): 0.36, (64, 12): 0.42, (128, 8): 0.41, (128, 12): 0.54, (256, 8): 0.62}
+_JOIN_TIME = 2.0
+_WEIGHT_BYTES_A_MICROSECOND, _SUM_BYTES_A_MICROSECOND = 2.9e6, 1.7e6
+_TREE_BLOCK = (64, 8)  # The largest whose registers hold the tree's four sums.
+
+
+class GemmArguments(ctypes.Structure):
+    _fields_ = (
+        ("x", TensorMap),
+        ("tiles", TensorMap),
+        ("weight", StoredMatrix),
+        ("product", Product),
+        ("bias", c_void_p),
+        ("out", c_void_p),
+        ("padding", c_char * 40),
+    )
+
+
+class UnpackArguments(ctypes.Structure):
+    _fields_ = (("weight", StoredMatrix), ("out", c_void_p), ("first_row_tile", c_int))
+
+
+class Schedule(NamedTuple):
+    tokens: int  # Of a block.
+    row_tiles: int
+    splits: int
+    segments: int  # Over all splits. This alone changes bits.
+
+    def work(self, tokens: int, rows: int) -> int:
+        row_blocks = ceil_div(rows, self.row_tiles * TILE_ROWS)
+        return ceil_div(tokens, self.tokens) * row_blocks * self.splits
+
+
+def schedules(segments: int | None) -> list[Schedule]:
+    """For that order of summation, or with None for any."""
+    if segments is not None:
+        return [Schedule(*_TREE_BLOCK, n, segments) for n in (1, 2, 4) if n <= segments]
+    return [Schedule(*block, n, n) for block in _STAGE_TIMES for n in (1, 2, 4)]
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def choose_schedule(
+    device: Gpu, tokens: int, rows: int, columns: int, segments: int | None
+) -> Schedule:
+    def microseconds(schedule: Schedule) -> float:
+        work = schedule.work(tokens, rows)
+        # Blocks that run together and differ only in their tokens share the weight through L2.
+        readers = min(work, device.multiprocessors) / ceil_div(tokens, schedule.tokens)
+        reading = readers * schedule.row_tiles * TILE_BYTES / _WEIGHT_BYTES_A_MICROSECOND
+        stage = max(_STAGE_TIMES[schedule.tokens, schedule.row_tiles], reading)
+        stages = ceil_div(columns, schedule.splits * TILE_COLUMNS)
+        joining = _JOIN_TIME + 4 * schedule.splits * tokens * rows / _SUM_BYTES_A_MICROSECOND
+        waves = ceil_div(work, device.multiprocessors)
+        return waves * stages * stage + (joining if schedule.splits > 1 else 0)
+
+    return min(schedules(segments), key=microseconds)
+
+
+@functools.cache
+def gemm_spec(schedule: Schedule, dtype: torch.dtype, *, fp32: bool) -> KernelSpec:
+    segments = schedule.segments // schedule.splits
+    stage_bytes = 2 * schedule.tokens * TILE_COLUMNS + schedule.row_tiles * _SLOT_BYTES
+    stages = min(8, (225 << 10) // stage_bytes)
+    macros = {
+        "FP16": dtype == torch.float16,
+        "OUT_FP32": fp32 or schedule.splits > 1,
+        "TOKENS": schedule.tokens,
+        "ROW_TILES": schedule.row_tiles,
+        "SEGMENTS": segments,
+        "STAGES": stages,
+    }
+    threads, shared_bytes = (4 + schedule.row_tiles) * LANES, stages * stage_bytes + 1024
+    return KernelSpec(
+        "gemm_packed", tuple(macros.items()), threads, shared_bytes, arch_specific=True
+    )
+
+
+def launch_gemm(x: Tensor, planned: Projection, schedule: Schedule) -> None:
+    """x's rows start on 16-byte boundaries, and the weight has a multiple of 4 rows."""
+    out, weight, bias = planned
+    assert isinstance(weight, PackedWeight)
+    (rows, columns), device, splits = weight.shape, x.get_device(), schedule.splits
+    sums = out if splits == 1 else out.new_empty((splits, len(x), rows), dtype=torch.float32)
+    tiles = weight.data[HEADER_BYTES : layout_of(rows, columns).index_start].view(torch.int64)
+    segment_depth = ceil_div(columns, schedule.segments * TILE_COLUMNS) * TILE_COLUMNS
+    arguments = GemmArguments(
+        tensor_map(x, schedule.tokens),
+        tensor_map(tiles.view(ceil_div(rows, TILE_ROWS), -1), schedule.row_tiles, TILE_BYTES),
+        stored_matrix(weight),
+        Product(len(x), rows, columns, segment_depth, splits),
+        bias.data_ptr() if bias is not None and splits == 1 else None,
+        sums.data_ptr(),
+    )
+    blocks = min(schedule.work(len(x), rows), gpu(device).multiprocessors)
+    spec = gemm_spec(schedule, x.dtype, fp32=out.dtype == torch.float32)
+    load_kernel(spec, device).launch((blocks, 1), arguments)
+    if splits > 1:
+        join.launch(sums, bias, out)
+
+
+@functools.cache
+def unpack_spec(dtype: torch.dtype) -> KernelSpec:
+    macros = {"FP16": dtype == torch.float16, "WARPS": _UNPACK_WARPS, "TILES": _UNPACK_TILES}
+    shared_bytes = _UNPACK_WARPS * _UNPACK_TILES * _SLOT_BYTES
+    return KernelSpec("unpack", tuple(macros.items()), _UNPACK_WARPS * LANES, shared_bytes)
+
+
+def unpack_rows(weight: PackedWeight, begin: int, end: int) -> Tensor:
+    """`begin` is a multiple of 16. It needs no host sync, so a graph can capture it."""
+    row_tiles, column_tiles = tile_counts(end - begin, weight.shape[1])
+    shape = row_tiles * TILE_ROWS, column_tiles * TILE_COLUMNS
+    out = weight.data.new_empty(shape, dtype=weight.dtype)
+    arguments = UnpackArguments(stored_matrix(weight), out.data_ptr(), begin // TILE_ROWS)
+    grid = row_tiles, ceil_div(column_tiles, _UNPACK_WARPS * _UNPACK_TILES)
+    load_kernel(unpack_spec(weight.dtype), out.get_device()).launch(grid, arguments)
+    return out[: end - begin, : weight.shape[1]]

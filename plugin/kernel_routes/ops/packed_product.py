@@ -1,0 +1,144 @@
+"""x @ weight.T + bias from a packed weight, at any batch size: which kernel takes which."""
+
+import torch
+from torch import Tensor
+
+from kernel_routes.cuda.device import gpu
+from kernel_routes.cuda.launch import load_kernel
+from kernel_routes.cuda.tensor_map import can_map
+from kernel_routes.formats.packed import PackedWeight
+from kernel_routes.formats.tiling import ceil_div
+from kernel_routes.ops import gemm_cuda, join, library, linear_cuda, packed_cuda, projection
+from kernel_routes.ops.projection import Projection
+from kernel_routes.tiles import HOPPER, MAX_DECODE_TOKENS, SEGMENTS, TILE_COLUMNS, segment_columns
+
+_SCRATCH_BYTES = 256 << 20
+_MOST_TREE_TOKENS = 256  # Beyond this, unpacking costs less than the tree's small tiles.
+
+
+def _decodes_in_registers(weight: PackedWeight, tokens: int, segments: int | None) -> bool:
+    rows, columns = weight.shape
+    if gpu(weight.data.get_device()).arch != HOPPER or rows % 4 or weight.original is not None:
+        return False
+    return segments is None or (
+        tokens <= _MOST_TREE_TOKENS and segment_columns(columns, segments) % TILE_COLUMNS == 0
+    )
+
+
+def _band_rows(weight: PackedWeight) -> int:
+    """Equal bands, each small enough for the scratch."""
+    rows, columns = weight.shape
+    return 128 * ceil_div(rows, 128 * ceil_div(2 * rows * columns, _SCRATCH_BYTES))
+
+
+def _fill_from_plain(x: Tensor, planned: Projection, segments: int | None) -> None:
+    out, weight, bias = planned
+    assert isinstance(weight, Tensor)
+    if segments is not None:
+        dense = out if out.is_contiguous() else out.new_empty(out.shape)
+        gemm_cuda.launch(x, Projection(dense, weight, bias), segments)
+        if dense is not out:
+            out.copy_(dense)
+    elif bias is None:
+        torch.mm(x, weight.T, out=out)
+    else:
+        torch.addmm(bias, x, weight.T, out=out)
+
+
+def _fill_on_gpu(x: Tensor, planned: Projection, segments: int | None) -> None:
+    out, weight, bias = planned
+    assert isinstance(weight, PackedWeight)
+    (rows, columns), device, tokens = weight.shape, x.get_device(), len(x)
+    x, out = x if x.stride(1) == 1 else x.contiguous(), out.view(tokens, rows)
+    if tokens <= MAX_DECODE_TOKENS:
+        tile = linear_cuda.tile_for(device, tokens, [weight], segments or SEGMENTS)
+        linear_cuda.launch(x, [planned], tile)
+    elif _decodes_in_registers(weight, tokens, segments) and can_map(x):
+        schedule = packed_cuda.choose_schedule(gpu(device), tokens, rows, columns, segments)
+        packed_cuda.launch_gemm(x, planned, schedule)
+    elif weight.original is not None:  # It is right even where the packed form is out of date.
+        _fill_from_plain(x, Projection(out, weight.original, bias), segments)
+    else:
+        # The allocator hands every band, of every layer, the same block.
+        for begin in range(0, rows, _band_rows(weight)):
+            band = slice(begin, min(begin + _band_rows(weight), rows))
+            plain = packed_cuda.unpack_rows(weight, band.start, band.stop)
+            biases = None if bias is None else bias[band]
+            _fill_from_plain(x, Projection(out[:, band], plain, biases), segments)
+            del plain
+
+
+def _plan(
+    x: Tensor,
+    data: Tensor,
+    rows: int,
+    columns: int,
+    original: Tensor | None,
+    bias: Tensor | None,
+    segments: int | None = None,
+    fp32: bool = False,
+) -> Projection:
+    if fp32 and segments is None:
+        raise ValueError("An FP32 result needs the number of segments.")
+    weight = PackedWeight(data, (rows, columns), original, x.dtype)
+    return projection.plan(x, weight, bias, fp32=fp32)
+
+
+def _packed_linear(
+    x: Tensor,
+    data: Tensor,
+    rows: int,
+    columns: int,
+    original: Tensor | None,
+    bias: Tensor | None,
+    segments: int | None = None,
+    fp32: bool = False,
+) -> Tensor:
+    planned = _plan(x, data, rows, columns, original, bias, segments, fp32)
+    assert isinstance(planned.weight, PackedWeight)
+    projection.check_buffer(planned.weight)
+    if x.numel() and x.is_cuda:
+        _fill_on_gpu(x.reshape(-1, columns), planned, segments)
+    elif x.numel():
+        projection.fill_on_cpu(x.reshape(-1, columns), planned, segments or SEGMENTS)
+    return planned.out
+
+
+_OP = library.register("packed_linear", _packed_linear, lambda *a: _plan(*a).out)
+
+
+def product(
+    x: Tensor, packed: PackedWeight, bias: Tensor | None, segments: int | None, fp32: bool = False
+) -> Tensor:
+    """With `segments`, in the one order of summation. With None, large batches take the fastest."""
+    if not isinstance(packed, PackedWeight):
+        raise TypeError(f"packed must come from pack(), and is a {type(packed).__name__}.")
+    projection.require_dtype_of(packed, x)
+    out: Tensor = _OP(x, packed.data, *packed.shape, packed.original, bias, segments, fp32)
+    return out
+
+
+def packed_linear(x: Tensor, packed: PackedWeight, bias: Tensor | None = None) -> Tensor:
+    """Sums in FP32, adds the bias and rounds once.
+
+    Up to 32 tokens, the bits are those of `deterministic_linear`, which takes packed weights too.
+    """
+    return product(x, packed, bias, None)
+
+
+def preload(weight: PackedWeight, segments: int | None, *, fp32: bool = False) -> None:
+    """Compiles what any batch on this weight will need, so that no request waits for it."""
+    if not weight.data.is_cuda:
+        return
+    device = weight.data.get_device()
+    linear_cuda.preload([weight], MAX_DECODE_TOKENS, segments or SEGMENTS)
+    for parts in (2, 4, 8):
+        join.preload(parts, weight.dtype, device)
+    load_kernel(packed_cuda.unpack_spec(weight.dtype), device)
+    if _decodes_in_registers(weight, MAX_DECODE_TOKENS + 1, segments):
+        for schedule in packed_cuda.schedules(segments):
+            load_kernel(packed_cuda.gemm_spec(schedule, weight.dtype, fp32=fp32), device)
+    if segments is not None:
+        rows = min(_band_rows(weight), weight.shape[0])
+        band = weight.data.new_empty((rows, weight.shape[1]), dtype=weight.dtype)
+        gemm_cuda.preload(band if weight.original is None else weight.original, segments, fp32=fp32)
