@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from kernel_routes import __version__
-from kernel_routes.cli import audit, bench, check, explain, validate
+from kernel_routes.cli import audit, bench, check, compare, explain, validate
 from kernel_routes.errors import KernelRoutesError
 
 _COMMANDS = {
@@ -14,6 +14,7 @@ _COMMANDS = {
     "bench": bench,
     "validate": validate,
     "audit": audit,
+    "compare": compare,
 }
 
 

@@ -1,0 +1,91 @@
+"""An engine's own OpenAI-compatible server, on loopback."""
+
+import json
+import socket
+import subprocess
+import tempfile
+import time
+import urllib.request
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from engine_harness import settings
+from engine_harness.process import EngineStoppedError, find_python, stop_group
+
+_START_SECONDS = 900
+_LOOPBACK = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+_LAUNCHERS = {
+    "vllm": ["vllm.entrypoints.cli.main", "serve"],
+    "sglang": ["sglang.launch_server", "--skip-server-warmup", "--model-path"],
+}
+
+
+def _flags(arguments: Mapping[str, Any]) -> list[str]:
+    flags = []
+    for name, value in arguments.items():
+        flags.append(f"--{name.replace('_', '-')}")
+        if value is not True:
+            values = value if isinstance(value, list) else [value]
+            flags += [json.dumps(item) if isinstance(item, dict) else str(item) for item in values]
+    return flags
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+class HttpServer:
+    """Starts at once, so that several can load together. Call `wait` before the first request."""
+
+    def __init__(
+        self, engine: str, model: str | Path, routes: str, *, gpu: bool, **arguments: Any
+    ) -> None:
+        port = _free_port()
+        self.url = f"http://127.0.0.1:{port}"
+        self._scratch = tempfile.TemporaryDirectory()
+        scratch = Path(self._scratch.name)
+        self._log_path = scratch / "log"
+        arguments = settings.small_server(engine, gpu=gpu) | arguments
+        command = [str(find_python(engine)), "-m", *_LAUNCHERS[engine], str(model)]
+        with self._log_path.open("w") as log:
+            self._process = subprocess.Popen(
+                command + _flags({"host": "127.0.0.1", "port": port, **arguments}),
+                env=settings.environment(engine, scratch, gpu=gpu) | {"KERNEL_ROUTES": routes},
+                stdout=log,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+
+    @property
+    def log(self) -> str:
+        return self._log_path.read_text(errors="replace")
+
+    def wait(self) -> None:
+        deadline = time.monotonic() + _START_SECONDS
+        while self._process.poll() is None and time.monotonic() < deadline:
+            try:
+                _LOOPBACK.open(f"{self.url}/v1/models", timeout=5).close()
+                return
+            except OSError:
+                time.sleep(0.25)
+        raise EngineStoppedError(f"The server did not start. Its log ends:\n{self.log[-6000:]}")
+
+    def post(self, path: str, body: Mapping[str, Any]) -> Any:
+        headers = {"Content-Type": "application/json"}
+        request = urllib.request.Request(self.url + path, json.dumps(body).encode(), headers)
+        try:
+            with _LOOPBACK.open(request, timeout=300) as reply:
+                return json.load(reply)
+        except OSError as error:
+            message = f"The request failed: {error}. The log ends:\n{self.log[-6000:]}"
+            raise EngineStoppedError(message) from error
+
+    def __enter__(self) -> "HttpServer":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        stop_group(self._process, grace_seconds=2)
+        self._scratch.cleanup()

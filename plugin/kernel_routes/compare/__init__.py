@@ -1,0 +1,1 @@
+"""The quality gate between two running servers. Nothing here imports torch."""

@@ -1,0 +1,74 @@
+"""A comparison's summary as tables."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from kernel_routes import text
+
+_AGREEMENT_ROWS = {
+    "matching prompts": "{matching_prompts}/{prompts}",
+    "matching tokens": "{matching_tokens}/{tokens}",
+    "mean gap": "{mean_gap:.4f}",
+    "largest gap": "{largest_gap:.4f}",
+    "strays": "{strays}",
+}
+
+
+def printable(words: str) -> str:
+    """Spells out the characters on which a terminal would act."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in words)
+
+
+def _table(rows: Sequence[Sequence[str]]) -> str:
+    return text.table([[printable(cell) for cell in row] for row in rows])
+
+
+def _runs(summary: dict[str, Any]) -> str:
+    times = {name: ms for name, ms in summary["ms_per_token"].items() if ms is not None}
+    if not times:
+        return ""
+    columns = [summary["agreement"].get(name) for name in times]
+    rows = [["", *times], ["ms per token", *(f"{ms:.2f}" for ms in times.values())]]
+    if any(columns):
+        for label, form in _AGREEMENT_ROWS.items():
+            rows.append([label, *(form.format(**each) if each else "" for each in columns)])
+        bits = (("yes" if each["equal_bits"] else "no") if each else "" for each in columns)
+        rows.append(["equal bits", *bits])
+    return _table(rows)
+
+
+def _token(token: str | None) -> str:
+    return "the end" if token is None else repr(token)
+
+
+def _divergences(summary: dict[str, Any]) -> str:
+    return "\n".join(
+        f"First divergence of {name}: prompt {first['prompt']}, token {first['token']}, "
+        f"{_token(first['found'])} in place of {_token(first['expected'])}."
+        for name, agreement in summary["agreement"].items()
+        if (first := agreement["first_divergence"])
+    )
+
+
+def _scores(summary: dict[str, Any]) -> str:
+    estimates = ("baseline", "candidate", "difference")
+    rows = [
+        [
+            score["name"],
+            str(score["documents"]),
+            *("{mean:.4f} +/- {half_width:.4f}".format(**score[name]) for name in estimates),
+            f"{score['baseline_spread']:.4f}",
+        ]
+        for score in summary["scores"]
+    ]
+    return _table([["score", "documents", *estimates, "baseline's spread"], *rows]) if rows else ""
+
+
+def render(summary: dict[str, Any]) -> str:
+    servers = [[role, at["url"], at["model"] or ""] for role, at in summary["servers"].items()]
+    ending = (
+        f"{summary['verdict'].capitalize()}. {summary['reason']}",
+        f"The results are in {summary['output']}",
+    )
+    parts = _table(servers), _runs(summary), _divergences(summary), _scores(summary)
+    return "\n\n".join(filter(None, (*parts, "\n".join(map(printable, ending)))))

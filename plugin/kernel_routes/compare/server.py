@@ -1,0 +1,150 @@
+"""A client for one OpenAI-compatible server.
+
+http.client follows no redirect and reads no proxy setting, so a key reaches the named host only.
+"""
+
+import contextlib
+import http.client
+import json
+import math
+import time
+import urllib.parse
+from dataclasses import dataclass
+from typing import Any
+
+from kernel_routes.compare.prompts import Prompt
+from kernel_routes.errors import ConfigError, KernelRoutesError
+
+TOP_TOKENS = 5
+_MOST_STOPS = 4  # vLLM refuses more, and HumanEval has five.
+_CONNECTIONS = {"http": http.client.HTTPConnection, "https": http.client.HTTPSConnection}
+
+
+class ServerError(KernelRoutesError):
+    """A server is out of reach, or gave a reply that cannot be used."""
+
+
+@dataclass(frozen=True)
+class Completion:
+    tokens: list[str]
+    # For each step, the likeliest tokens' log-probabilities, the chosen one's among them.
+    likeliest: list[dict[str, float]]
+    seconds: float
+
+
+def _split_url(role: str, url: str) -> urllib.parse.SplitResult:
+    """The errors leave the URL out, as it may hold a secret."""
+    try:
+        parts = urllib.parse.urlsplit(url.strip() if "://" in url else f"http://{url.strip()}")
+        is_valid = parts.scheme in _CONNECTIONS and parts.hostname and parts.port != 0
+    except ValueError:
+        is_valid = False
+    if not is_valid:
+        raise ConfigError(f"The {role}'s URL is not of the form http://HOST:PORT.")
+    if "@" in parts.netloc or parts.query:
+        raise ConfigError(f"The {role}'s URL has a login or a query. Put a key in OPENAI_API_KEY.")
+    root = parts.path.rstrip("/").removesuffix("/completions").removesuffix("/chat")
+    return parts._replace(path=root.removesuffix("/v1"), fragment="")
+
+
+def _error_text(body: bytes) -> str:
+    with contextlib.suppress(ValueError, LookupError, AttributeError, TypeError):
+        reply = json.loads(body)
+        error = reply.get("error", reply)
+        return str(error if isinstance(error, str) else error["message"])
+    return body.decode(errors="replace")
+
+
+class Server:
+    def __init__(self, role: str, url: str, key: str | None, timeout: float) -> None:
+        if key and not (key.isascii() and key.isprintable()):
+            raise ConfigError(f"The {role}'s API key has a character that HTTP cannot carry.")
+        self._address, self._key, self._timeout = _split_url(role, url), key, timeout
+        self.role, self.url = role, self._address.geturl()
+        self.model: str | None = None
+        self.engine: str | None = None
+
+    def _error(self, problem: str, quoted: object = "") -> ServerError:
+        detail = str(quoted).replace(self._key, "[key]") if self._key else str(quoted)
+        detail = " ".join(detail.split())[:300]
+        return ServerError(f"The {self.role} at {self.url} {problem} {detail}".rstrip())
+
+    def _request(self, path: str, body: dict[str, Any] | None = None) -> Any:
+        headers = {"Content-Type": "application/json"}
+        if self._key:
+            headers["Authorization"] = f"Bearer {self._key}"
+        method, content = ("POST", json.dumps(body).encode()) if body else ("GET", None)
+        connect = _CONNECTIONS[self._address.scheme]
+        try:
+            with contextlib.closing(connect(self._address.netloc, timeout=self._timeout)) as link:
+                link.request(method, self._address.path + path, content, headers)
+                reply = link.getresponse()
+                answer = reply.read()
+        except TimeoutError:
+            raise self._error(f"gave no answer in {self._timeout:g} s; see --timeout.") from None
+        except (OSError, ValueError, http.client.HTTPException) as error:
+            raise self._error("could not be reached:", error) from None
+        if reply.status in (401, 403):
+            raise self._error(
+                f"refused access (HTTP {reply.status}). Set OPENAI_API_KEY, and "
+                "CANDIDATE_API_KEY if the candidate's key differs."
+            )
+        if 300 <= reply.status < 400:
+            raise self._error("redirects, which is not followed, to", reply.getheader("Location"))
+        if reply.status != 200:
+            raise self._error(f"answered {path} with HTTP {reply.status}:", _error_text(answer))
+        try:
+            return json.loads(answer)
+        except ValueError:
+            raise self._error(f"answered {path} with no JSON:", _error_text(answer)) from None
+
+    def choose_model(self, name: str | None) -> None:
+        """The named model, or else the first that the server lists: adapters come after it."""
+        reply = self._request("/v1/models")
+        try:
+            owners = {str(card["id"]): card.get("owned_by") for card in reply["data"]}
+            model = name or next(iter(owners))
+        except (LookupError, TypeError, StopIteration):
+            raise self._error("lists no model:", reply) from None
+        if model not in owners:
+            raise self._error(f"does not serve {model!r}. It has:", ", ".join(owners))
+        self.model, self.engine = model, owners[model]
+        if self.engine == "sglang" and self._sglang_lacks_tokenizer():
+            raise self._error("has no tokenizer, which SGLang needs to list log-probabilities.")
+
+    def _sglang_lacks_tokenizer(self) -> bool:
+        try:
+            return self._request("/server_info")["skip_tokenizer_init"] is True
+        except (ServerError, LookupError, TypeError):  # A gateway may pass on /v1 alone.
+            return False
+
+    def _greedy(self, prompt: Prompt, max_tokens: int, **options: Any) -> Any:
+        body = {"model": self.model, "prompt": prompt, "max_tokens": max_tokens, "temperature": 0}
+        return self._request("/v1/completions", body | options)
+
+    def complete(self, prompt: Prompt, max_tokens: int, *, as_ids: bool) -> Completion:
+        """`as_ids` has vLLM name tokens by id, which unlike their texts are all distinct."""
+        options = {"return_tokens_as_token_ids": True} if as_ids else {}
+        started = time.perf_counter()
+        reply = self._greedy(prompt, max_tokens, logprobs=TOP_TOKENS, **options)
+        seconds = time.perf_counter() - started
+        try:
+            found = reply["choices"][0]["logprobs"]
+            tokens = [str(token) for token in found["tokens"]]
+            steps = zip(tokens, found["token_logprobs"], found["top_logprobs"], strict=True)
+            likeliest = [
+                {name: float(value) for name, value in (top | {token: chosen}).items()}
+                for token, chosen, top in steps
+            ]
+        except (LookupError, TypeError, ValueError):
+            raise self._error("gave no usable log-probabilities:", reply) from None
+        if not all(math.isfinite(value) for step in likeliest for value in step.values()):
+            raise self._error("gave a log-probability that is NaN or infinite.")
+        return Completion(tokens, likeliest, seconds)
+
+    def text(self, prompt: str, max_tokens: int, stops: list[str]) -> str:
+        reply = self._greedy(prompt, max_tokens, stop=stops[:_MOST_STOPS] or None)
+        with contextlib.suppress(LookupError, TypeError):
+            if isinstance(text := reply["choices"][0]["text"], str):
+                return min((text.partition(stop)[0] for stop in stops), key=len, default=text)
+        raise self._error("gave no text:", reply)

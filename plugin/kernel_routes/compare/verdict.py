@@ -1,0 +1,110 @@
+"""The rules that admit or reject a candidate. docs/compare.md states them."""
+
+import enum
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from kernel_routes.compare.agreement import Agreement
+from kernel_routes.compare.scores import Score
+
+# The spacing of BF16 logits between 16 and 32, where a trained model's largest lie.
+DEFAULT_TOLERANCE = 0.125
+_NOISE_FACTOR = 2
+_OUTLIER_FACTOR = 8
+_STRAY_SHARE = 0.1
+_LEAST_STEPS = 16
+_LEAST_DOCUMENTS = 10
+
+
+class Outcome(enum.IntEnum):
+    """The values are the exit statuses."""
+
+    ADMITTED = 0
+    REJECTED = 1
+    UNDECIDED = 2
+
+
+class Verdict(NamedTuple):
+    outcome: Outcome
+    reason: str
+
+
+def _admit_on_evidence(candidate: Agreement, reason: str) -> Verdict:
+    if candidate.steps < _LEAST_STEPS:
+        return Verdict(
+            Outcome.UNDECIDED,
+            f"Only {candidate.steps} steps could be compared, and {_LEAST_STEPS} are needed. "
+            "Give more prompts, or raise --max-tokens.",
+        )
+    return Verdict(Outcome.ADMITTED, reason)
+
+
+def on_bits(candidate: Agreement, noise: Sequence[Agreement]) -> Verdict:
+    if not all(each.equal_bits for each in noise):
+        return Verdict(
+            Outcome.UNDECIDED,
+            "The baseline does not repeat its own bits. Try --concurrency 1 with prefix caching "
+            "off, or serve it in a batch-invariant mode.",
+        )
+    if not candidate.equal_bits:
+        return Verdict(Outcome.REJECTED, "The baseline repeats its bits; the candidate's differ.")
+    return _admit_on_evidence(candidate, "Every token and log-probability is equal.")
+
+
+def on_gaps(candidate: Agreement, noise: Sequence[Agreement], tolerance: float) -> Verdict:
+    mean_noise = max(each.mean_gap for each in noise)
+    mean_limit = max(tolerance, _NOISE_FACTOR * mean_noise)
+    largest_limit = max(
+        _OUTLIER_FACTOR * mean_limit, _NOISE_FACTOR * max(each.largest_gap for each in noise)
+    )
+    stray_limit = _NOISE_FACTOR * max(each.strays for each in noise)
+    stray_limit += int(_STRAY_SHARE * candidate.prompts)
+    excesses = [
+        f"The {name} is {value:.3g}, over the limit of {limit:.3g}."
+        for name, value, limit in (
+            ("mean gap", candidate.mean_gap, mean_limit),
+            ("largest gap", candidate.largest_gap, largest_limit),
+            ("number of strays", candidate.strays, stray_limit),
+        )
+        if value > limit
+    ]
+    if excesses:
+        return Verdict(Outcome.REJECTED, " ".join(excesses))
+    baseline_strays = max(each.strays for each in noise)
+    if mean_noise > _NOISE_FACTOR * DEFAULT_TOLERANCE and mean_noise > tolerance:
+        return Verdict(
+            Outcome.UNDECIDED,
+            f"The baseline's mean gap from itself is {mean_noise:.3g}, which would hide a fault.",
+        )
+    if baseline_strays and stray_limit >= candidate.prompts:
+        return Verdict(
+            Outcome.UNDECIDED,
+            f"The baseline strays from itself on {baseline_strays} prompts. Is it sampling?",
+        )
+    reason = f"The mean gap is {candidate.mean_gap:.3g}, within the limit of {mean_limit:.3g}."
+    return _admit_on_evidence(candidate, reason)
+
+
+def on_score(score: Score, margin: float) -> Verdict:
+    if score.documents < _LEAST_DOCUMENTS:
+        reason = f"{score.name} has {score.documents} documents, and needs {_LEAST_DOCUMENTS}."
+        return Verdict(Outcome.UNDECIDED, reason)
+    loss = -score.difference.mean if score.higher_is_better else score.difference.mean
+    width = score.difference.half_width
+    if loss - width > 0:
+        return Verdict(Outcome.REJECTED, f"{score.name} is worse by {loss:.3g} +/- {width:.3g}.")
+    if loss + width > margin:
+        return Verdict(
+            Outcome.UNDECIDED,
+            f"{score.name} may be worse by {loss + width:.3g}, which is over --margin. "
+            "More documents or repeats would narrow that.",
+        )
+    return Verdict(Outcome.ADMITTED, f"No score's interval reaches a loss of {margin:g}.")
+
+
+def combined(verdicts: Iterable[Verdict]) -> Verdict:
+    """One rejection decides, and an admission needs them all."""
+    distinct = list(dict.fromkeys(verdicts))
+    order = (Outcome.REJECTED, Outcome.UNDECIDED, Outcome.ADMITTED)
+    outcome = min((each.outcome for each in distinct), key=order.index)
+    return Verdict(outcome, " ".join(each.reason for each in distinct if each.outcome is outcome))
