@@ -256,6 +256,12 @@ def gather_max_tokens(environment: Environment | None = None) -> int:
     return min(limit, DCP_MAX_TOKENS.get(environment) or limit)
 
 
+def api_keys() -> tuple[str | None, str | None]:
+    """For `compare`: the baseline's and the candidate's. They stay out of the registry's reach."""
+    baseline = os.environ.get("OPENAI_API_KEY", "").strip() or None
+    return baseline, os.environ.get("CANDIDATE_API_KEY", baseline or "").strip() or None
+
+
 def torchrun_local_rank() -> int | None:
     return int(os.environ["LOCAL_RANK"]) if "TORCHELASTIC_RUN_ID" in os.environ else None
 
