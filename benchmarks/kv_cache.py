@@ -20,7 +20,7 @@ from engine_harness.process import EngineProcess
 START_SECONDS = 600
 LOG_LINES = {
     "vllm": r"KV cache size: ([\d,]+) tokens",
-    "sglang": r"KV Cache is allocated.*?#tokens: (\d+)",
+    "sglang": r"(?:is allocated|VA upper bound)\. .*?#tokens: (\d+)",
 }
 ARGUMENTS = {
     "vllm": {"enforce_eager": True, "max_model_len": 4096},

@@ -20,14 +20,21 @@ def test_one_compile_cache_serves_the_route_on_off_and_on(start, size, tmp_path)
     # vLLM caches only its own models' graphs, and it runs Qwen2 through Transformers.
     size = size | {"architectures": ["Qwen3ForCausalLM"], "model_type": "qwen3"}
     tiny = checkpoints.write_qwen(tmp_path / "model", size, seed=0)
+    other = checkpoints.write_qwen(tmp_path / "other", size, seed=1)
     variables = {"VLLM_CACHE_ROOT": str(tmp_path), "HARNESS_GPU_COMPILE_MODE": "1"}
+    variables["VLLM_RELOAD_MODE"] = "direct"  # The other tests reload layer by layer.
+    ask = "log_probabilities", [list(range(1, 70))], 3
     compilation = {"mode": 3, "custom_ops": ["none"], "cudagraph_mode": "NONE"}
     options = {"enforce_eager": False, "compilation_config": compilation}
     for turn, routes in enumerate(["packed-linear", "off", "packed-linear"]):
         with start(tiny, routes, variables, skip_tokenizer_init=True, **options) as server:
             before = server.call("reports")
-            server.call("log_probabilities", [list(range(1, 70))], 3)
+            cold = server.call(*ask)
             after = server.call("reports")
+            if turn == 2:
+                for weights in (other, tiny):
+                    server.call("update_from_disk", str(weights))
+                    assert (server.call(*ask) == cold) == (weights == tiny)
             assert ("Directly load" in server.log) == (turn == 2), server.log
         if routes == "off":
             assert after == []

@@ -76,6 +76,8 @@ def test_saving_works_or_is_refused_aloud():
             raw(layer.weight.detach())
     with pytest.raises(RouteError, match="has no address"):
         layer.weight.data_ptr()
+    with pytest.raises(RuntimeError, match="incompatible tensor type"):
+        torch.nn.Parameter(new_weight(), False).data = layer.weight.data
 
 
 def test_a_model_that_reads_the_weight_gets_it_back_for_good(device, caplog):
@@ -177,6 +179,25 @@ def test_an_original_stays_where_something_else_needs_it():
     assert found.extra_bytes > 0
 
 
+@pytest.mark.parametrize(("keep", "kept"), [("auto", ["RDMA needs its storage"]), ("0", [])])
+def test_an_engine_feature_that_needs_storage_keeps_it_unless_told(keep, kept, monkeypatch):
+    monkeypatch.setenv("KERNEL_ROUTES_KEEP_ORIGINAL", keep)
+    route = adopt(layer_of(new_weight()), storage_user="RDMA")
+    assert list(route.report().kept.values()) == kept
+
+
+def test_dummy_weights_leave_room_for_real_ones_with_many_escapes():
+    real = new_weight()
+    real[::2, 0] = 0  # One lane in 16.
+    dummy, other = (layer_of(torch.full_like(real, 1e-3)) for _ in range(2))
+    routes = adopt(dummy, has_dummy_weights=True), adopt(other)
+    dummy.weight.data.copy_(real), other.weight.data.copy_(real)
+    routes[0].copies.refresh()
+    assert_serves(dummy, real)
+    with pytest.raises(RouteError, match="more escapes"):
+        routes[1].copies.refresh()
+
+
 @pytest.mark.parametrize("keep", ["0", "1"])
 def test_in_an_invariant_mode_every_batch_has_the_deterministic_bits(keep, device, monkeypatch):
     monkeypatch.setenv("KERNEL_ROUTES_KEEP_ORIGINAL", keep)
@@ -190,10 +211,10 @@ def test_in_an_invariant_mode_every_batch_has_the_deterministic_bits(keep, devic
 
 @pytest.mark.gpu
 def test_freeing_raises_the_peak_by_less_than_a_layer():
-    layers = [
-        layer_of(torch.randn(12288, 4096, device="cuda").mul(0.02).bfloat16()) for _ in range(8)
-    ]
-    torch.cuda.empty_cache()
+    gc.collect()
+    torch.cuda.empty_cache()  # As in an engine, each weight then has a block of its own.
+    weights = (torch.empty(12288, 4096, dtype=torch.bfloat16, device="cuda") for _ in range(8))
+    layers = [layer_of(weight.normal_(std=0.02)) for weight in weights]
     before, largest_layer = torch.cuda.memory_reserved(), 2 * 24576 * 4096
     torch.cuda.reset_peak_memory_stats()
     adopt(*layers)

@@ -122,8 +122,12 @@ def find_layers(
     loaded: LoadedModel, classes: LayerClasses, *, fp32_logits: bool
 ) -> Iterator[LinearLayer]:
     heads = _heads(loaded, classes)
-    # A LoRA wrapper may hold its base layer's weight, and leaves the product to that layer.
-    modules = [m for m in loaded.model.modules() if not hasattr(m, "base_layer")]
+    # A LoRA wrapper may hold its base layer's weight. Only a head's multiplies that itself.
+    modules = [
+        module
+        for module in loaded.model.modules()
+        if not isinstance(getattr(module, "base_layer", None), classes.linear)
+    ]
     holders = Counter(id(p) for module in modules for p in module.parameters(recurse=False))
     for name, module in loaded.model.named_modules():
         if owner := loaded.owners.get(module):

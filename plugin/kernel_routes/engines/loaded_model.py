@@ -22,6 +22,8 @@ class LoadedModel:
     weights_pool: Callable[[], AbstractContextManager[Any]]  # Memory that sleep mode releases.
     log: logging.Logger
     can_sleep: bool = False
+    storage_user: str | None = None  # A feature of the engine that needs the weights' storage.
+    has_dummy_weights: bool = False
     has_draft_model: bool = False
     is_invariant: bool = False  # Every route must then keep its bits in any batch.
     # What the routes that came earlier have taken.

@@ -32,6 +32,8 @@ def _why_keep_all(loaded: LoadedModel, weight: Tensor) -> str | None:
         return f"{envs.KEEP_ORIGINAL.name} is set"
     if loaded.can_sleep:
         return "sleep mode's pool would not give the memory back"
+    if keep is None and loaded.storage_user:
+        return f"{loaded.storage_user} needs its storage"
     if keep is None and weight.is_cuda and gpu(weight.get_device()).arch != HOPPER:
         return f"large batches were timed on sm_90 only; {envs.KEEP_ORIGINAL.name}=0 frees it"
     return None

@@ -119,7 +119,9 @@ def _stand_in(kind: type, values: Values, layout: Tensor) -> Any:
         strides=layout.stride(),
         storage_offset=layout.storage_offset(),
         dtype=layout.dtype,
-        device=values.packed.device,
+        # On its real device, `other.data = weight` would hand `other` a null pointer.
+        device=torch.device("meta"),
+        dispatch_device=True,
     )
     made._values_of_weight = values
     return made
@@ -134,6 +136,9 @@ class HeldOnlyInPackedForm(Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
+        if func is torch.ops.prim.device.default:
+            values = getattr(args[0], "_values_of_weight", None)  # None while it is being made.
+            return values.packed.device if values else torch.device("meta")
         decomposed = func.decompose(*args, **kwargs)  # Inference mode leaves these whole.
         if decomposed is not NotImplemented:
             return decomposed

@@ -13,6 +13,7 @@ from kernel_routes.engines import released_weight
 from kernel_routes.engines.loaded_model import LoadedModel
 from kernel_routes.engines.weight_copy import WeightCopy
 from kernel_routes.errors import RouteError
+from kernel_routes.formats import packed
 from kernel_routes.formats.stored import StoredWeight, Survey
 
 _DEFAULT_SHARE_OF_KV_ROOM = 1 / 3
@@ -31,7 +32,7 @@ class WeightCopies(Generic[Copy]):
         self, route: str, loaded: LoadedModel, kind: type[StoredWeight], wanted: Iterable[Copy]
     ) -> None:
         started = time.perf_counter()
-        self._route, self._log = route, loaded.log
+        self._route, self._log, self._is_dummy = route, loaded.log, loaded.has_dummy_weights
         self._bound = memory_bound(loaded.kv_room, loaded.kv_floor)
         self.not_made: dict[str, str] = {}  # Layer -> reason.
         wanted, room = list(wanted), self._bound - loaded.extra_bytes
@@ -64,6 +65,8 @@ class WeightCopies(Generic[Copy]):
     def _survey(self, kind: type[StoredWeight], copy: Copy) -> Survey | None:
         weight = copy.module.weight.detach()
         found = kind.survey(weight)
+        if self._is_dummy and kind is packed.PackedWeight:
+            found = packed.with_room_for_unknown_values(found, weight.shape)
         # A lossy copy is made even if refused, so that an update gives a cold start's bits.
         if kind.is_lossless and (found.refusal or found.nbytes >= weight.nbytes):
             reason = found.refusal or "it would not shrink: too many values are escapes"

@@ -1,5 +1,6 @@
 """BF16 values in about 12.2 bits each, with nothing lost. docs/formats.md describes the bits."""
 
+import dataclasses
 import functools
 
 import torch
@@ -17,6 +18,7 @@ _CODE_MASK = 0x87
 _PATCH_MASK = 0x78
 # Room for updates: one lane in 48 may gain an escape. Trained weights have about one in 200.
 _LANES_PER_SPARE_PATCH = 48
+_LANES_PER_UNKNOWN_PATCH = 16
 _SAMPLE_WEIGHTS = 1 << 20
 
 
@@ -130,6 +132,13 @@ class PackedWeight(StoredWeight):
         high[mended] ^= tiling.split_nibbles(patches[places[escaping]], _PATCH_MASK)
         band = tiling.from_lanes(tiling.join_bytes(high, low), self.shape[1])
         return band.view(torch.bfloat16).to(self.dtype)
+
+
+def with_room_for_unknown_values(found: Survey, shape: torch.Size) -> Survey:
+    """For dummy weights, whose escapes say nothing of those that will replace them."""
+    layout = layout_of(*shape)
+    patches = found.patch_count + layout.tiles * LANES // _LANES_PER_UNKNOWN_PATCH
+    return dataclasses.replace(found, nbytes=layout.nbytes(patches))
 
 
 def pack(weight: Tensor, *, keep_original: bool = False) -> PackedWeight:

@@ -13,16 +13,17 @@ from kernel_routes.ops.projection import Projection
 from kernel_routes.tiles import HOPPER, MAX_DECODE_TOKENS, SEGMENTS, TILE_COLUMNS, segment_columns
 
 _SCRATCH_BYTES = 256 << 20
-_MOST_TREE_TOKENS = 256  # Beyond this, unpacking costs less than the tree's small tiles.
+# Beyond these, unpacking first costs less: in any order of summation, and in the tree's.
+_MOST_TOKENS, _MOST_TREE_TOKENS = 5120, 256
 
 
 def _decodes_in_registers(weight: PackedWeight, tokens: int, segments: int | None) -> bool:
     rows, columns = weight.shape
     if gpu(weight.data.get_device()).arch != HOPPER or rows % 4 or weight.original is not None:
         return False
-    return segments is None or (
-        tokens <= _MOST_TREE_TOKENS and segment_columns(columns, segments) % TILE_COLUMNS == 0
-    )
+    if segments is None:
+        return tokens <= _MOST_TOKENS
+    return tokens <= _MOST_TREE_TOKENS and segment_columns(columns, segments) % TILE_COLUMNS == 0
 
 
 def _band_rows(weight: PackedWeight) -> int:

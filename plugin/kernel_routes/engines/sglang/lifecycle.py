@@ -28,6 +28,19 @@ def _kv_room(runner: Any) -> int:
     return int((get_available_gpu_memory(runner.device, runner.gpu_id) - slack_gib) * 2**30)
 
 
+def _storage_user(runner: Any) -> str | None:
+    from sglang.srt.runtime_context import get_model, get_parallel
+
+    model = get_model()
+    if model.remote_instance_weight_loader_start_seed_via_transfer_engine or (
+        model.load_format == "remote_instance"
+    ):
+        return "serving weights to other instances"
+    if runner.startup_weight_load is not None:
+        return "loading weights during start-up"
+    return "--dcp-replicate-q-proj" if get_parallel().dcp_replicate_q_proj else None
+
+
 def _initialize(original: Callable[..., Any], runner: Any, *args: Any, **kwargs: Any) -> Any:
     from sglang.srt.runtime_context import get_exec, get_parallel
 
@@ -48,7 +61,7 @@ def _initialize(original: Callable[..., Any], runner: Any, *args: Any, **kwargs:
 def _size_kv_cache(original: Callable[..., Any], runner: Any, *args: Any, **kwargs: Any) -> Any:
     """By now a draft model has taken its memory too."""
     from sglang.srt.constants import GPU_MEMORY_TYPE_WEIGHTS
-    from sglang.srt.runtime_context import get_exec
+    from sglang.srt.runtime_context import get_exec, get_model
 
     session = session_of(runner)
     if session is None or session.adopted:
@@ -64,6 +77,8 @@ def _size_kv_cache(original: Callable[..., Any], runner: Any, *args: Any, **kwar
         weights_pool=partial(runner.memory_saver_adapter.region, GPU_MEMORY_TYPE_WEIGHTS),
         log=session.log,
         can_sleep=runner.memory_saver_adapter.enabled,
+        storage_user=_storage_user(runner),
+        has_dummy_weights=get_model().load_format == "dummy",
         has_draft_model=not runner.spec_algorithm.is_none(),
     )
     session.adopt(loaded)

@@ -51,6 +51,7 @@ def _adopt(worker: Any) -> None:
     if session is None or session.adopted:
         return
     offload = worker.vllm_config.offload_config
+    transfer = worker.vllm_config.weight_transfer_config
     with set_current_vllm_config(worker.vllm_config):
         loaded = LoadedModel(
             model=worker.get_model(),
@@ -66,6 +67,8 @@ def _adopt(worker: Any) -> None:
             log=session.log,
             can_sleep=worker.model_config.enable_sleep_mode
             or getattr(worker.model_config, "enable_cumem_allocator", False),
+            storage_user=None if transfer is None else "weight transfer",
+            has_dummy_weights=worker.load_config.load_format == "dummy",
             has_draft_model=worker.vllm_config.speculative_config is not None,
         )
         session.adopt(loaded)
