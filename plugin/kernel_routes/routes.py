@@ -25,6 +25,8 @@ class Route:
     measured_ahead: tuple[tuple[str, str], ...] = ()
     # The same against the engine's invariant mode, whose kernels are slower.
     measured_ahead_if_invariant: tuple[tuple[str, str], ...] = ()
+    # For `auto`: its solution in the shipped definitions, which docs/preferred.json shows ahead.
+    preferred_as: str | None = None
     may_be_in_auto: bool = True
     family: str | None = None  # Routes of one family share their code.
     tiled_kernels: tuple[str, ...] = ("linear",)
@@ -42,15 +44,16 @@ class Route:
         return (self.family or self.name).replace("-", "_")
 
 
-def _aux_gemv(kind: str, contract: str, *measured_ahead: tuple[str, str]) -> Route:
+def _aux_gemv(kind: str, contract: str, preferred_as: str | None = None) -> Route:
     return Route(
         f"{_AUX_GEMV}-{kind}",
         slots=(_AUX_GEMV,),
         contract=contract,
         min_arch=70,
         batch_invariant=False,
-        measured_ahead=measured_ahead,
-        may_be_in_auto=kind == "packed",
+        measured_ahead=_ON_HOPPER if preferred_as else (),
+        preferred_as=preferred_as,
+        may_be_in_auto=preferred_as is not None,
         family=_AUX_GEMV,
     )
 
@@ -78,7 +81,7 @@ ROUTES = (
     ),
     _aux_gemv("split", "exact weights, one launch per projection"),
     _aux_gemv("exact", "one launch, same bits as aux-gemv-split"),
-    _aux_gemv("packed", "one launch on packed weights, same bits again", *_ON_HOPPER),
+    _aux_gemv("packed", "one launch on packed weights, same bits again", "aux_projections-packed"),
     _aux_gemv("fp13", "approximate: weights below 2^-14 move by at most 4.5e-7"),
     Route(
         "gated-residual",
@@ -87,6 +90,7 @@ ROUTES = (
         min_arch=70,
         batch_invariant=True,
         measured_ahead_if_invariant=_ON_HOPPER,
+        preferred_as="gated_residual-gated",
         tiled_kernels=("down", "mix"),
     ),
     Route(
@@ -97,6 +101,7 @@ ROUTES = (
         batch_invariant=True,
         measured_ahead=_ON_HOPPER,
         measured_ahead_if_invariant=(("vllm", "sm_90"),),
+        preferred_as="qsa_topk-exact",
         tiled_kernels=(),
     ),
     Route(
@@ -106,6 +111,7 @@ ROUTES = (
         min_arch=80,
         batch_invariant=True,  # Where that is asked for.
         measured_ahead=_ON_HOPPER,
+        preferred_as="linear_small_batch-packed",
     ),
     Route(
         DETERMINISTIC,

@@ -8,7 +8,7 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
-from kernel_routes import ops  # noqa: E402
+from kernel_routes import ops, routes  # noqa: E402
 from kernel_routes.validate import suite  # noqa: E402
 from kernel_routes.validate.suite import FAMILIES  # noqa: E402
 from kernel_routes.validate.suite.references import gdn, selection  # noqa: E402
@@ -46,6 +46,18 @@ def test_the_manual_lists_every_solution(request):
     rows = re.findall(r"^\| `(\w+)` \|[^|]*\|([^|]*)\|$", page, re.MULTILINE)
     listed = {f"{name}-{found}" for name, cell in rows for found in re.findall(r"`(\w+)`", cell)}
     assert listed == set(SOLUTIONS)
+
+
+@pytest.mark.parametrize("route", routes.ROUTES, ids=lambda route: route.name)
+def test_auto_holds_only_routes_that_were_preferred_to_another_kernel(route, request):
+    places = route.measured_ahead + route.measured_ahead_if_invariant
+    assert bool(places) == (route.preferred_as in SOLUTIONS)
+    runs = json.loads((request.config.rootpath / "docs" / "preferred.json").read_text()).values()
+    for _, arch in places:
+        definition = route.preferred_as.partition("-")[0]
+        found = [r["preferred"][definition][arch] for r in runs if definition in r["preferred"]]
+        assert {choice["solution"] for choice in found} == {route.preferred_as}
+        assert max(len(choice["candidates"]) for choice in found) > 1
 
 
 def test_the_topk_reference_ranks_special_values():

@@ -89,6 +89,7 @@ def run(arguments: argparse.Namespace) -> int:
             "reason": _reason(route, selection),
             "slots": route.slots,
             "contract": route.contract,
+            "preferred_as": route.preferred_as,
         }
         for route in routes.ROUTES
     ]
