@@ -31,6 +31,8 @@ clean:
 	$(PYTHON) -m venv $(@D)
 	$(DEV)/$(INSTALL) -r $< -e .
 	$(DEV)/$(INSTALL) --no-deps -r $(word 2,$^)
+	@# FlashInfer ships a b12x/__init__.py of its own, so the real package must land last.
+	$(DEV)/$(INSTALL) --no-deps --force-reinstall $$(grep '^b12x==' $(word 2,$^))
 	touch $@
 
 # Only CUDA 12 compiles for Volta.
