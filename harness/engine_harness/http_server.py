@@ -45,6 +45,9 @@ class HttpServer:
     ) -> None:
         port = _free_port()
         self.url = f"http://127.0.0.1:{port}"
+        self._headers = {"Content-Type": "application/json"}
+        if key := arguments.get("api_key"):
+            self._headers["Authorization"] = f"Bearer {key}"
         self._scratch = tempfile.TemporaryDirectory()
         scratch = Path(self._scratch.name)
         self._log_path = scratch / "log"
@@ -64,18 +67,18 @@ class HttpServer:
         return self._log_path.read_text(errors="replace")
 
     def wait(self) -> None:
+        request = urllib.request.Request(f"{self.url}/v1/models", headers=self._headers)
         deadline = time.monotonic() + _START_SECONDS
         while self._process.poll() is None and time.monotonic() < deadline:
             try:
-                _LOOPBACK.open(f"{self.url}/v1/models", timeout=5).close()
+                _LOOPBACK.open(request, timeout=5).close()
                 return
             except OSError:
                 time.sleep(0.25)
         raise EngineStoppedError(f"The server did not start. Its log ends:\n{self.log[-6000:]}")
 
     def post(self, path: str, body: Mapping[str, Any]) -> Any:
-        headers = {"Content-Type": "application/json"}
-        request = urllib.request.Request(self.url + path, json.dumps(body).encode(), headers)
+        request = urllib.request.Request(self.url + path, json.dumps(body).encode(), self._headers)
         try:
             with _LOOPBACK.open(request, timeout=300) as reply:
                 return json.load(reply)

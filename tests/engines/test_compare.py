@@ -1,6 +1,6 @@
-"""The quality gate between real servers. One engine will do, as each start is slow."""
+"""The quality gate between real servers. Starts are slow, and SGLang can swap weights over HTTP."""
 
-import json
+import re
 
 import pytest
 import torch
@@ -10,6 +10,7 @@ from engine_harness.http_server import HttpServer
 from kernel_routes.cli import main
 
 pytestmark = pytest.mark.parametrize("engine", ["sglang"], indirect=True)
+KEY = "made-up-for-this-test"
 
 
 def write_model(folder, size, noise=0.0):
@@ -40,23 +41,28 @@ def test_a_lossless_route_is_admitted_and_perturbed_weights_are_rejected(
     model = write_model(tmp_path / "model", size)
     perturbed = write_model(tmp_path / "perturbed", size, noise=0.2)
     options = {"served_model_name": "tiny"} | ({"mem_fraction_static": 0.3} if gpu else {})
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    monkeypatch.delenv("CANDIDATE_API_KEY", raising=False)
+    options |= {"api_key": KEY, "admin_api_key": KEY}  # SGLang updates weights for admins only.
     with (
         HttpServer(engine, model, "off", gpu=gpu, **options) as baseline,
-        HttpServer(engine, model, "packed-linear", gpu=gpu, **options) as lossless,
-        HttpServer(engine, perturbed, "off", gpu=gpu, **options) as faulty,
+        HttpServer(engine, model, "packed-linear", gpu=gpu, **options) as candidate,
     ):
         baseline.wait()
+        candidate.wait()
 
-        def compare(candidate):
-            candidate.wait()
-            arguments = ["compare", baseline.url, f"{candidate.url}/v1", "--max-tokens=4", "--json"]
-            return main(arguments), json.loads(capsys.readouterr().out)
+        def compare(*flags):
+            status = main(["compare", baseline.url, candidate.url, "--max-tokens=4", *flags])
+            return status, capsys.readouterr().out
 
-        status, summary = compare(lossless)
-        assert status == 0, summary
-        assert "bits a weight" in lossless.log
-        assert "bits a weight" not in baseline.log
+        status, shown = compare()
+        assert status == 0, shown
+        # The report counts the layers whose op has been called.
+        assert re.search(r"^packed-linear +5 of 5 +0 ", candidate.log, re.M), candidate.log
+        assert "packed-linear" not in baseline.log
 
-        status, summary = compare(faulty)
-        assert status == 1, summary
-        assert "mean gap" in summary["reason"]
+        update = {"model_path": str(perturbed), "load_format": "safetensors"}
+        candidate.post("/update_weights_from_disk", update)
+        status, shown = compare(f"--candidate-model={perturbed}")  # An update renames the model.
+        assert status == 1, shown
+        assert "Rejected. The mean gap" in shown
