@@ -22,12 +22,13 @@ def _needs_flag(name: str) -> ConfigError:
 
 
 def _load(names: list[str], allow_code: bool) -> Any:
-    from lm_eval.tasks import TaskManager
-
     files = [name for name in names if name.endswith((".yaml", ".yml"))]
     for name in files:
         if not Path(name).is_file():
             raise ConfigError(f"There is no task file {name}.")
+
+    from lm_eval.tasks import TaskManager
+
     registered = [name for name in names if name not in files]
     # Indexing lm-eval's own tasks takes seconds. A file of a group may name them.
     has_group = any(re.search(rb"^group:", Path(name).read_bytes(), re.M) for name in files)
@@ -90,9 +91,10 @@ def _scores(loaded: Any, samples: dict[str, list[dict[str, Any]]]) -> TaskRun:
 
 
 def _serve(send: Send, names: list[str], limit: int | None, allow_code: bool) -> None:
+    loaded = _load(names, allow_code)
+
     from lm_eval.evaluator import evaluate
 
-    loaded = _load(names, allow_code)
     send({"loaded": True})
     while sys.stdin.readline():
         for task in loaded["tasks"].values():
