@@ -1,11 +1,13 @@
 import importlib.util
+import sys
 
 import pytest
 
 from kernel_routes import routes
 from kernel_routes.cli import main
-from kernel_routes.engines import audit
+from kernel_routes.engines import audit, hooks
 from kernel_routes.engines.hooks import Hook
+from kernel_routes.errors import RouteError
 from kernel_routes.validate.suite import FAMILIES
 from kernel_routes.validate.suite.sites import Site
 
@@ -28,10 +30,11 @@ _DEFINITIONS = {
 
 def test_the_pinned_engine_fits(layers, engine):
     status, report = layers.call("audit", {})
-    hooks = [fit for fit in report["results"] if fit["kind"] == "hook"]
-    assert [fit for fit in hooks if fit["verdict"] != audit.NATIVE] == []
+    fits = [fit for fit in report["results"] if fit["kind"] == "hook"]
+    assert [fit for fit in fits if fit["verdict"] != audit.NATIVE] == []
     assert (status, report["passed"]) == (0, True)
-    assert {fit["name"] for fit in hooks} == {"lifecycle", "recording", *routes.families()}
+    names = {"lifecycle", "recording", "shard-projections", *routes.families()}
+    assert {fit["name"] for fit in fits} == names
     found = {fit["name"]: fit for fit in report["results"] if fit["kind"] == "definition"}
     assert list(found) == [family.name for family in FAMILIES]
     assert [f for f in found.values() if f["target"] and f["verdict"] == audit.MISSING] == []
@@ -59,7 +62,9 @@ def kernel_module(tmp_path, monkeypatch):
     (tmp_path / "audited").mkdir()
     (tmp_path / "audited" / "__init__.py").touch()
     monkeypatch.syspath_prepend(tmp_path)
-    return tmp_path / "audited" / "kernel.py"
+    yield tmp_path / "audited" / "kernel.py"
+    for name in ("audited", "audited.kernel"):
+        sys.modules.pop(name, None)
 
 
 @pytest.mark.parametrize(
@@ -77,6 +82,33 @@ def kernel_module(tmp_path, monkeypatch):
 def test_a_definition_is_judged_by_the_source(kernel_module, source, site, verdict, detail):
     kernel_module.write_text(f"import a_gpu_library\nif True:\n  {source}: pass\n")
     assert audit.judge_site(["q", "k"], Site("audited.kernel:f", **site)) == (verdict, detail)
+
+
+@pytest.mark.parametrize(
+    ("source", "optional", "outcome"),
+    [
+        ("def f(x): return x\ndef old(x): return x", False, {"f": 2, "old": 1}),
+        ("def old(x): return x", False, {"old": 2}),
+        ("def f(y): return y\ndef old(x): return x", False, r"f takes \(y\)"),
+        ("def g(x): return x", False, "no hook target audited.kernel:f"),
+        ("def g(x): return x", True, {"g": 1}),
+        ("def f(y): return y", True, r"f takes \(y\)"),
+    ],
+)
+def test_only_a_missing_target_is_replaced_or_excused(kernel_module, source, optional, outcome):
+    def double(original, x):
+        return 2 * original(x)
+
+    kernel_module.write_text(source)
+    older = Hook("audited.kernel:old", double, ("x",))
+    hook = Hook("audited.kernel:f", double, ("x",), optional=optional, older=older)
+    if isinstance(outcome, str):
+        with pytest.raises(RouteError, match=outcome):
+            hooks.install(hook)
+    else:
+        hooks.install(hook)
+        module = importlib.import_module("audited.kernel")
+        assert {name: getattr(module, name)(1) for name in outcome} == outcome
 
 
 def test_a_hook_whose_module_fails_to_import_is_missing(kernel_module):

@@ -1,5 +1,6 @@
 """Holds the hooks and the definitions against an installed engine's signatures."""
 
+import contextlib
 import inspect
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -56,6 +57,12 @@ def judge_hook(hook: hooks.Hook) -> tuple[str, str]:
     return NATIVE, ""
 
 
+def _judge_for_this_release(hook: hooks.Hook) -> tuple[hooks.Hook, str, str]:
+    with contextlib.suppress(Exception):  # judge_hook meets it again, and reports it.
+        hook = hooks.for_this_release(hook)
+    return hook, *judge_hook(hook)
+
+
 def judge_site(inputs: Sequence[str], site: Site) -> tuple[str, str]:
     try:
         found = signatures.parameters(site.target)
@@ -80,11 +87,13 @@ def judge_site(inputs: Sequence[str], site: Site) -> tuple[str, str]:
 
 
 def audit(engine: str) -> Iterator[Fit]:
-    modules = {name: route.module for name, route in routes.families().items()}
+    modules = {route.family or route.name: route.module for route in routes.ROUTES}
     for name, module in {"lifecycle": "lifecycle", **modules, "recording": "recording"}.items():
-        for hook in registration.hook_module(engine, module).HOOKS:
-            verdict, detail = judge_hook(hook)
-            is_broken = verdict == ADAPTER or (verdict == MISSING and not hook.optional)
+        for listed in registration.hook_module(engine, module).HOOKS:
+            hook, verdict, detail = _judge_for_this_release(listed)
+            # A server passes over an optional lifecycle hook that does not fit, too.
+            is_excused = hook.optional and (verdict == MISSING or name == "lifecycle")
+            is_broken = verdict != NATIVE and not is_excused
             yield Fit("hook", name, hook.target, verdict, detail, is_broken)
     for family in FAMILIES:
         if site := family.site_in(engine):

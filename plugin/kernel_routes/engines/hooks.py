@@ -4,13 +4,17 @@ import functools
 import importlib
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from kernel_routes.engines import after_import
 from kernel_routes.errors import RouteError
 
 _WRAPPERS = "_kernel_routes_wrappers"
+
+
+class _MissingTargetError(RouteError):
+    pass
 
 
 @dataclass(frozen=True)
@@ -20,10 +24,15 @@ class Hook:
     parameters: tuple[str, ...] = ()  # The names that must follow self.
     optional: bool = False  # The target belongs to a feature that some releases lack.
     is_imported_late: bool = False  # So its absence says nothing of the model.
+    older: "Hook | None" = None  # Takes its place if the target is missing. In the same module.
 
     @property
     def module(self) -> str:
         return self.target.partition(":")[0]
+
+
+def if_present(*hooks: Hook) -> tuple[Hook, ...]:
+    return tuple(replace(hook, optional=True) for hook in hooks)
 
 
 def resolve(hook: Hook) -> tuple[Any, str]:
@@ -33,7 +42,8 @@ def resolve(hook: Hook) -> tuple[Any, str]:
         owner = functools.reduce(getattr, classes, importlib.import_module(hook.module))
         found = tuple(inspect.signature(getattr(owner, method)).parameters)[len(classes) :]
     except (ImportError, AttributeError) as error:
-        raise RouteError(f"This engine has no hook target {hook.target}: {error}") from error
+        message = f"This engine has no hook target {hook.target}: {error}"
+        raise _MissingTargetError(message) from error
     if found[: len(hook.parameters)] != hook.parameters:
         raise RouteError(
             f"The hook target {hook.target} takes ({', '.join(found)}), "
@@ -42,8 +52,24 @@ def resolve(hook: Hook) -> tuple[Any, str]:
     return owner, method
 
 
+def _is_there(hook: Hook) -> bool:
+    try:
+        resolve(hook)
+    except RouteError as error:
+        return not isinstance(error, _MissingTargetError)
+    return True
+
+
+def for_this_release(hook: Hook) -> Hook:
+    """The hook itself, unless the engine has only its older target."""
+    return hook.older if hook.older and not _is_there(hook) and _is_there(hook.older) else hook
+
+
 def install(hook: Hook) -> None:
     """Imports the target and wraps it, unless this hook already has."""
+    hook = for_this_release(hook)
+    if hook.optional and not _is_there(hook):  # One that is there must fit.
+        return
     owner, method = resolve(hook)
     original = getattr(owner, method)
     if hook.wrapper not in getattr(original, _WRAPPERS, ()):
@@ -60,7 +86,7 @@ def install_on_import(hook: Hook, *, required: bool) -> None:
             if required:
                 raise
 
-    if required and not after_import.exists(hook.module):
+    if required and not hook.optional and not after_import.exists(hook.module):
         raise RouteError(f"This engine has no hook target {hook.target}: the module is missing.")
     after_import.call(hook.module, attempt)
 
