@@ -64,6 +64,16 @@ def _compute_wkv_gate(original: Callable[..., Tensor], compressor: Any, x: Tenso
     return original(compressor, x) if out is None else out
 
 
+def _compute_kv_score(
+    original: Callable[..., Tensor], compressor: Any, x: Tensor, forward_batch: Any
+) -> Tensor:
+    """In older releases this holds the product itself, and then context parallelism's gather."""
+    from sglang.srt.layers.attention.dsv4.compressor import dsa_use_prefill_cp
+
+    out = None if dsa_use_prefill_cp(forward_batch) else _project(compressor.wkv_gate, x)
+    return original(compressor, x, forward_batch) if out is None else out
+
+
 def _compute_weights(
     original: Callable[..., Tensor], indexer: Any, x: Tensor, skip_scale: bool = False
 ) -> Tensor:
@@ -74,8 +84,14 @@ def _compute_weights(
 
 
 _DSV4 = "sglang.srt.layers.attention.dsv4"
+_COMPRESSOR = f"{_DSV4}.compressor:Compressor"
 HOOKS = (
-    Hook(f"{_DSV4}.compressor:Compressor._compute_wkv_gate", _compute_wkv_gate, ("x",)),
+    Hook(
+        f"{_COMPRESSOR}._compute_wkv_gate",
+        _compute_wkv_gate,
+        ("x",),
+        older=Hook(f"{_COMPRESSOR}.compute_kv_score", _compute_kv_score, ("x", "forward_batch")),
+    ),
     Hook(f"{_DSV4}.indexer:C4Indexer.compute_weights", _compute_weights, ("x", "skip_scale")),
     *(
         Hook(f"sglang.srt.models.deepseek_v4:MQALayer.{method}", _prepare, ("x",))

@@ -30,8 +30,8 @@ def check_settings(runner: Any) -> None:
     missing_mode = None if has_mode else "--enable-deterministic-inference"
     refused = {
         "DP attention": parallel.attn_dp_size > 1,
-        "context parallelism": parallel.attn_cp_size > 1 or parallel.dcp_size > 1,
-        "--enable-layernorm-sp": parallel.enable_layernorm_sp,
+        "context parallelism": parallel.attn_cp_size > 1 or parallel.dcp_enabled,
+        "--enable-layernorm-sp": getattr(parallel, "enable_layernorm_sp", False),
         "--enable-attn-tp-input-scattered": parallel.enable_attn_tp_input_scattered,
         "--enable-quant-communications": settings.comm.enable_quant_communications,
         "--enable-symm-mem": settings.comm.enable_symm_mem,  # It adds the bias after rounding.

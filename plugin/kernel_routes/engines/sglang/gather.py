@@ -74,7 +74,7 @@ def adopt(route: str, loaded: LoadedModel) -> Gather:
     groups = {"TP": parallel.tp_group}
     if parallel.attn_tp_group is not parallel.tp_group:
         groups["attention TP"] = parallel.attn_tp_group
-    if parallel.dcp_size > 1:
+    if parallel.dcp_enabled:
         groups["DCP"] = parallel.dcp_group
         setattr(parallel.dcp_group, _IS_DCP, True)
     return Gather(loaded, groups)

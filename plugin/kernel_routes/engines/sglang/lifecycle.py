@@ -36,7 +36,7 @@ def _storage_user(runner: Any) -> str | None:
         model.load_format == "remote_instance"
     ):
         return "serving weights to other instances"
-    if runner.startup_weight_load is not None:
+    if getattr(runner, "startup_weight_load", None) is not None:
         return "loading weights during start-up"
     return "--dcp-replicate-q-proj" if get_parallel().dcp_replicate_q_proj else None
 
@@ -107,10 +107,9 @@ HOOKS = (
     Hook(f"{_RUNNER}.alloc_memory_pool", _size_kv_cache),
     Hook("sglang.srt.managers.scheduler:Scheduler.init_model_worker", _start_up),
     Hook(f"{_RUNNER}.forward", fresh_step),
-    Hook(f"{_RUNNER}.finalize_startup_weight_load", weight_update),
+    Hook(f"{_RUNNER}.finalize_startup_weight_load", weight_update, optional=True),
     *(Hook(f"{_UPDATER}.{method}", weight_update) for method in _UPDATES),
-    *(
-        Hook(f"{_UPDATER}.{m}", whole_update)
-        for m in ("update_weights_from_disk", "end_weight_update")
-    ),
+    Hook(f"{_UPDATER}.update_weights_from_disk", whole_update),
+    # Without it an update has no known end, so one that does not fit stops the next step.
+    Hook(f"{_UPDATER}.end_weight_update", whole_update, optional=True),
 )

@@ -16,7 +16,7 @@ _HEAD = "sglang.srt.layers.logits_processor:LogitsProcessor._compute_lm_head"
 
 
 def _wants_fp32(processor: Any) -> bool:
-    return bool(processor.use_fp32_lm_head or processor.use_fp32_lm_head_output)
+    return bool(processor.use_fp32_lm_head or getattr(processor, "use_fp32_lm_head_output", False))
 
 
 def method_hooks(
@@ -60,7 +60,12 @@ def method_hooks(
 
     return (
         Hook(f"{_LINEAR}.apply", linear_layers.apply_through(try_linear), ("layer", "x", "bias")),
-        Hook(f"{_LINEAR}.apply_with_addend", apply_with_addend, ("layer", "x", "addend", "bias")),
+        Hook(
+            f"{_LINEAR}.apply_with_addend",
+            apply_with_addend,
+            ("layer", "x", "addend", "bias"),
+            optional=True,
+        ),
         Hook(f"{_LINEAR}.apply_into", apply_into, ("layer", "x", "output", "bias")),
         Hook(_HEAD, compute_lm_head, ("hidden_states", "lm_head")),
     )

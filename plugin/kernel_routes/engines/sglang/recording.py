@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from kernel_routes.engines import recording
-from kernel_routes.engines.hooks import Hook
+from kernel_routes.engines.hooks import Hook, if_present
 from kernel_routes.validate.suite.definitions import moe_routing, sparse_attention
 
 _QSA = "sglang.srt.layers.attention.qsa"
@@ -21,13 +21,7 @@ def _is_plain_softmax(call: Mapping[str, Any]) -> bool:
     return call["scoring_func"] == "softmax" and call["packed_out"] is None
 
 
-HOOKS = (
-    Hook("sglang.srt.managers.scheduler:Scheduler.init_model_worker", recording.paused),
-    recording.hook(
-        "sglang.srt.layers.quantization.unquant:UnquantizedLinearMethod.apply",
-        ("layer", "x", "bias"),
-        recording.linear_call,
-    ),
+_QSA_HOOKS = (
     recording.hook(
         "sglang.kernels.ops.attention.fast_topk:fast_topk",
         ("score", "lengths", "topk", "row_starts"),
@@ -43,5 +37,14 @@ HOOKS = (
     ),
     recording.native_hook("sglang", sparse_attention.FRESH),
     recording.native_hook("sglang", sparse_attention.CACHED),
+)
+HOOKS = (
+    Hook("sglang.srt.managers.scheduler:Scheduler.init_model_worker", recording.paused),
+    recording.hook(
+        "sglang.srt.layers.quantization.unquant:UnquantizedLinearMethod.apply",
+        ("layer", "x", "bias"),
+        recording.linear_call,
+    ),
+    *if_present(*_QSA_HOOKS),
     recording.native_hook("sglang", moe_routing.ROUTING, _is_plain_softmax),
 )

@@ -70,8 +70,18 @@ def _load_weights(original: Callable[..., Any], model: Any, weights: Iterable[An
 
 
 _MODULE = "sglang.srt.models.kimi_k3"
+# All are named, since releases that lack the last two also build the layer otherwise.
+_LAYER_PARAMETERS = (
+    "config",
+    "layer_idx",
+    "quant_config",
+    "prefix",
+    "alt_streams",
+    "attn_bank",
+    "dense_dwdp",
+)
 HOOKS = (
-    Hook(f"{_MODULE}:KimiK3DecoderLayer.__init__", _build_layer, ("config",)),
+    Hook(f"{_MODULE}:KimiK3DecoderLayer.__init__", _build_layer, _LAYER_PARAMETERS),
     Hook(f"{_MODULE}:KimiK3LinearForCausalLM.load_weights", _load_weights, ("weights",)),
 )
 

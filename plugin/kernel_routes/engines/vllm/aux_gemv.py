@@ -12,6 +12,11 @@ from kernel_routes.engines.hooks import Hook
 from kernel_routes.engines.loaded_model import LoadedModel
 
 
+def _project_main(layer: Any, hidden_states: Tensor) -> Any:
+    gemm = getattr(layer, "_fused_wqa_wkv_gemm", None)  # Older releases call the layer itself.
+    return gemm(hidden_states) if gemm else layer.fused_wqa_wkv(hidden_states)[0]
+
+
 def _project(original: Callable[..., Any], layer: Any, hidden_states: Tensor) -> Any:
     """As in the engine, the main projection keeps the current stream and the others overlap it."""
     modules = [] if layer.compressor is None else [layer.compressor.fused_wkv_wgate]
@@ -27,7 +32,7 @@ def _project(original: Callable[..., Any], layer: Any, hidden_states: Tensor) ->
     groups = [p.launched_with for p in projections if p.launched_with[0] is p]
     streams, (start, *done) = layer.aux_stream_list, layer.ln_events
     main, launched = execute_in_parallel(
-        partial(layer._fused_wqa_wkv_gemm, hidden_states),
+        partial(_project_main, layer, hidden_states),
         [partial(aux_gemv.launch, group, hidden_states) for group in groups],
         start,
         done[: len(groups)],
@@ -39,18 +44,26 @@ def _project(original: Callable[..., Any], layer: Any, hidden_states: Tensor) ->
 
 
 _ATTENTION = "vllm.models.deepseek_v4.attention:DeepseekV4Attention"
-HOOKS = (Hook(f"{_ATTENTION}._run_parallel_input_projections", _project, ("hidden_states",)),)
+HOOKS = (
+    Hook(
+        f"{_ATTENTION}._run_parallel_input_projections",
+        _project,
+        ("hidden_states",),
+        older=Hook(f"{_ATTENTION}.attn_gemm_parallel_execute", _project, ("hidden_states",)),
+    ),
+)
 
 
 def adopt(route: str, loaded: LoadedModel) -> AuxGemv:
     from vllm.models.deepseek_v4 import compressor
     from vllm.models.deepseek_v4.attention import DeepseekV4Attention
 
+    # Older releases have one class for every platform.
+    gpu_linear = getattr(compressor, "DeepseekV4CompressorKVScoreLinear", object)
     sites = []
     for layer, modules in aux_gemv.sites_of(
         loaded.model, DeepseekV4Attention, compressor.DeepseekCompressor, "fused_wkv_wgate"
     ):
-        linear = layer.compressor.fused_wkv_wgate
-        as_on_a_gpu = isinstance(linear, compressor.DeepseekV4CompressorKVScoreLinear)
+        as_on_a_gpu = isinstance(layer.compressor.fused_wkv_wgate, gpu_linear)
         sites.append(Site(modules, None if as_on_a_gpu else "this platform has a path of its own"))
     return AuxGemv(route, loaded, sites)

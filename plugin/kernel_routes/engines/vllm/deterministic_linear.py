@@ -60,7 +60,7 @@ def check_settings(worker: Any) -> None:
         or (is_moe and parallel.use_sequence_parallel_moe),
         "context parallelism": parallel.decode_context_parallel_size > 1
         or parallel.prefill_context_parallel_size > 1,
-        # The invariant mode turns this off, unless it is asked for by name.
+        # In newer releases the invariant mode turns this off, unless it is asked for by name.
         "the fuse_allreduce_rms pass": is_sharded and passes.fuse_allreduce_rms,
     }
     missing_mode = f"{envs.VLLM_BATCH_INVARIANT.name}=1" if lacks_mode else None

@@ -40,7 +40,8 @@ def _kv_floor(worker: Any) -> int:
         return int(fixed)
     if worker.model_config.original_max_model_len == -1:  # The length is fitted to the cache.
         return 0
-    layers = worker.get_kv_cache_layer_configs().values()
+    by_name = getattr(worker, "get_kv_cache_layer_configs", None) or worker.get_kv_cache_spec
+    layers = by_name().values()
     return sum(layer.max_memory_usage_bytes(worker.vllm_config) for layer in layers)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from kernel_routes.engines import recording
-from kernel_routes.engines.hooks import Hook
+from kernel_routes.engines.hooks import Hook, if_present
 from kernel_routes.validate.suite.definitions import moe_routing
 
 _WORKERS = ("vllm.v1.worker.gpu_worker:Worker", "vllm.v1.worker.cpu_worker:CPUWorker")
@@ -26,11 +26,13 @@ HOOKS = (
         ("layer", "x", "bias"),
         recording.linear_call,
     ),
-    recording.hook(
-        "vllm.models.qwen4_exp.nvidia.ops.qsa_indexer:_topk",
-        ("logits", "visible_blocks", "token_topk", "compress_ratio", "block_indices"),
-        _topk,
-        fills="block_indices",
+    *if_present(
+        recording.hook(
+            "vllm.models.qwen4_exp.nvidia.ops.qsa_indexer:_topk",
+            ("logits", "visible_blocks", "token_topk", "compress_ratio", "block_indices"),
+            _topk,
+            fills="block_indices",
+        )
     ),
     recording.native_hook("vllm", moe_routing.ROUTING, lambda c: c["scoring_func"] == "softmax"),
 )
