@@ -7,7 +7,7 @@ PYTEST := OMP_NUM_THREADS=1 $(DEV)/pytest -n 2 --dist loadgroup
 INSTALL := pip install -q --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-quick lint clean
+.PHONY: demo test test-quick test-older lint clean
 
 demo: .venvs/vllm/ready
 	.venvs/vllm/bin/python -m engine_harness.demo
@@ -18,6 +18,11 @@ test: .venvs/dev/ready .venvs/nvrtc12/ready .venvs/vllm/ready .venvs/sglang/read
 # Everything but the engines.
 test-quick: .venvs/dev/ready .venvs/nvrtc12/ready
 	$(PYTEST) --ignore tests/engines
+
+# The older engines of docs/support.md. Too slow for CI.
+test-older: .venvs/dev/ready .venvs/vllm-0.26.0/ready .venvs/sglang-0.5.17/ready
+	TEST_VLLM=0.26.0 TEST_SGLANG=0.5.17 $(PYTEST) \
+		$(patsubst %,tests/engines/test_%.py,packed_linear deterministic_linear aux_gemv older_engines)
 
 lint: .venvs/dev/ready
 	$(DEV)/ruff check .
@@ -45,7 +50,7 @@ clean:
 .venvs/%/ready: harness/requirements/%-cpu.txt pyproject.toml harness/pyproject.toml
 	$(PYTHON) -m venv $(@D)
 ifeq ($(HAS_GPU),yes)
-	$(@D)/bin/$(INSTALL) $$(grep '^$*==' $<)
+	$(@D)/bin/$(INSTALL) $$(grep '^$(firstword $(subst -, ,$*))==' $<)
 else
 	$(@D)/bin/$(INSTALL) $$(grep '^torch==' harness/requirements/dev.txt)
 	$(@D)/bin/$(INSTALL) --no-deps -r $<

@@ -25,11 +25,17 @@ class EngineStoppedError(RuntimeError):
     pass
 
 
+def other_release(engine: str) -> str | None:
+    """TEST_VLLM=0.26.0, say, puts .venvs/vllm-0.26.0 in place of the pinned engine."""
+    return os.environ.get(f"TEST_{engine.upper()}") or None
+
+
 def find_python(engine: str) -> Path | None:
     """This interpreter if it has the engine, or else the environment that `make` builds."""
-    if importlib.util.find_spec(engine):
+    release = other_release(engine)
+    if release is None and importlib.util.find_spec(engine):
         return Path(sys.executable)
-    folder = _ROOT / ".venvs" / engine
+    folder = _ROOT / ".venvs" / (f"{engine}-{release}" if release else engine)
     return folder / "bin" / "python" if (folder / "ready").exists() else None
 
 

@@ -88,9 +88,12 @@ class Driver:
         """The path that RL frameworks take."""
         tensors = load_file(Path(folder, "model.safetensors"))
         self._wait_until_idle()
-        _check(self._engine.begin_weight_update())
+        has_sessions = hasattr(self._engine, "begin_weight_update")
+        if has_sessions:
+            _check(self._engine.begin_weight_update())
         _check(self._engine.update_weights_from_tensor(list(tensors.items())))
-        _check(self._engine.end_weight_update())
+        if has_sessions:
+            _check(self._engine.end_weight_update())
 
     def sleep_and_wake(self, level: int) -> None:
         self._wait_until_idle()

@@ -1,5 +1,6 @@
 """DeepSeek V4's attention layers in SGLang. See v4_layers.py."""
 
+import os
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -75,12 +76,15 @@ def build(ratios: tuple[int, ...], heads: int = 8) -> list[Any]:
 def set_up(model: str, arguments: dict[str, Any], rank: int = 0, store: str = "") -> None:
     """`model` is any that SGLang can configure itself for."""
     load_plugins()
+    from sglang.srt import runtime_context
     from sglang.srt.distributed import init_distributed_environment, initialize_model_parallel
-    from sglang.srt.runtime_context import SpawnRanks, publish
     from sglang.srt.server_args import ServerArgs
 
     server_args = ServerArgs(model_path=model, skip_tokenizer_init=True, **arguments)
-    publish(server_args, role="scheduler", ranks=SpawnRanks(world_rank=rank, gpu_id=0))
+    placement = {}
+    if hasattr(runtime_context, "SpawnRanks"):  # Older releases ask the process groups.
+        placement["ranks"] = runtime_context.SpawnRanks(world_rank=rank, gpu_id=0)
+    runtime_context.publish(server_args, role="scheduler", **placement)
     store = store or Path("store").absolute().as_uri()
     init_distributed_environment(arguments.get("tp_size", 1), rank, store, rank, "gloo")
     initialize_model_parallel()
@@ -101,6 +105,7 @@ class Driver(Layers):
     engine, gated = "sglang", SglangGatedLayers()
 
     def __init__(self, model: str, arguments: dict[str, Any]) -> None:
+        os.environ["SGLANG_OPT_FP8_WO_A_GEMM"] = "0"  # Older releases would want an FP8 model.
         set_up(model, arguments)
 
     def build(self) -> list[Any]:

@@ -9,6 +9,7 @@ import os
 import zlib
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -18,6 +19,7 @@ from engine_harness import inspection, qsa_layers
 from engine_harness.gated_layers import DEVICE, GatedLayers
 from kernel_routes.engines.loaded_model import LoadedModel
 from kernel_routes.engines.session import Session
+from kernel_routes.routes import Route
 
 HIDDEN = 4096 if DEVICE.type == "cuda" else 256
 COMPRESS_RATIOS = (4, 128)
@@ -43,6 +45,11 @@ class Layers:
         self._session = Session(self, self.engine, DEVICE, rank=0, invariant_mode=None)
         pool, log = contextlib.nullcontext, self._session.log
         self._session.adopt(LoadedModel(self.model, False, False, 16 << 30, 0, pool, log))
+
+    def start_auto(self) -> None:
+        """As on a device where every route that `auto` may pick was measured ahead."""
+        with mock.patch.object(Route, "ahead_in", lambda _, target: ((self.engine, target.arch),)):
+            self.start("auto")
 
     def build(self) -> list[Any]:
         raise NotImplementedError

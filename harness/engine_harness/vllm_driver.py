@@ -5,7 +5,14 @@ import uuid
 from typing import Any
 
 from vllm import LLM, SamplingParams
+from vllm.config import KernelConfig
 from vllm.lora.request import LoRARequest
+
+
+def known_arguments(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Less the kernel settings that an older release lacks."""
+    kernels = arguments.get("kernel_config", {}).items()
+    return arguments | {"kernel_config": {k: v for k, v in kernels if hasattr(KernelConfig, k)}}
 
 
 class Driver:
@@ -14,7 +21,7 @@ class Driver:
             model,
             enable_prefix_caching=False,
             worker_extension_cls="engine_harness.vllm_worker.Extension",
-            **arguments,
+            **known_arguments(arguments),
         )
 
     def _run(self, prompts: list[Any], tokens: int, lora: str | None = None, **extra: Any) -> Any:

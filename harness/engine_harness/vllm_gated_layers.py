@@ -9,7 +9,6 @@ from unittest import mock
 import torch
 from torch import Tensor, nn
 from vllm.config import set_current_vllm_config
-from vllm.model_executor.determinism.batch_invariant import resolve_tuned_matmul_configs
 
 from engine_harness.gated_layers import DEVICE, HIDDEN, RANK, STREAMS, GatedLayers
 
@@ -22,6 +21,8 @@ class VllmGatedLayers(GatedLayers):
 
     @contextlib.contextmanager
     def mode(self, invariant: bool) -> Iterator[None]:
+        from vllm.model_executor.determinism.batch_invariant import resolve_tuned_matmul_configs
+
         variables = mock.patch.dict(os.environ, VLLM_BATCH_INVARIANT=str(int(invariant)))
         with variables, set_current_vllm_config(self._config):
             if DEVICE.type == "cuda":

@@ -1,4 +1,4 @@
-"""Lets vLLM's published (CUDA) wheel run on the CPU, by standing in for its four C++ CPU ops."""
+"""Lets vLLM's published (CUDA) wheel run on the CPU, by standing in for its C++ CPU ops."""
 
 import inspect
 import os
@@ -43,6 +43,15 @@ def _attention(**call: Any) -> None:
         ).transpose(0, 1)
 
 
+def _map_slots(
+    starts: Tensor, positions: Tensor, block_table: Tensor, slots: Tensor, block_size: int
+) -> None:
+    requests = torch.repeat_interleave(starts.diff())
+    positions = positions[: len(requests)]
+    blocks = block_table[requests, positions // block_size]
+    slots[: len(requests)] = blocks * block_size + positions % block_size
+
+
 def _zero_in_warm_up(forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """With no metadata vLLM leaves the output unwritten, and NaNs crash Triton's interpreter."""
 
@@ -70,16 +79,24 @@ def _compile_as_on_a_gpu() -> None:
     FixFunctionalizationPass.__call__ = lambda *_: None  # It names ops that only CUDA has.
 
 
+def platform() -> str | None:
+    """Older releases choose by how the wheel was built, whatever the variable says."""
+    is_cpu = os.environ.get("VLLM_TARGET_DEVICE") == "cpu"
+    return "vllm.platforms.cpu.CpuPlatform" if is_cpu else None
+
+
 def register() -> None:
-    if os.environ.get("VLLM_TARGET_DEVICE") != "cpu":
+    if platform() is None:
         return
-    from vllm import _cpu_ops
-    from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackendImpl
+    from vllm.v1.attention.backends import cpu_attn
 
     torch.ops._C.init_cpu_memory_env = lambda _: None
-    _cpu_ops.cpu_attn_get_scheduler_metadata = lambda **_: None
-    _cpu_ops.cpu_attn_reshape_and_cache = _write_cache
-    _cpu_ops.cpu_attention_with_kv_cache = _attention
-    CPUAttentionBackendImpl.forward = _zero_in_warm_up(CPUAttentionBackendImpl.forward)
+    # Older releases need two more. They only look the activation up, and run torch's.
+    torch.ops._C.compute_slot_mapping_kernel_impl, torch.ops._C.silu_and_mul = _map_slots, None
+    cpu_attn.ops.cpu_attn_get_scheduler_metadata = lambda **_: None
+    cpu_attn.ops.cpu_attn_reshape_and_cache = _write_cache
+    cpu_attn.ops.cpu_attention_with_kv_cache = _attention
+    backend = cpu_attn.CPUAttentionBackendImpl
+    backend.forward = _zero_in_warm_up(backend.forward)
     if os.environ.get("HARNESS_GPU_COMPILE_MODE"):
         _compile_as_on_a_gpu()

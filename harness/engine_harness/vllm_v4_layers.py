@@ -14,7 +14,9 @@ from vllm.engine.arg_utils import EngineArgs
 from vllm.plugins import load_general_plugins
 from vllm.utils.torch_utils import set_default_torch_dtype
 
+from engine_harness.process import other_release
 from engine_harness.v4_layers import COMPRESS_RATIOS, DEVICE, HIDDEN, Layers
+from engine_harness.vllm_driver import known_arguments
 from engine_harness.vllm_gated_layers import VllmGatedLayers
 
 _LAYER_TYPES = {4: "compressed_sparse_attention", 128: "heavily_compressed_attention"}
@@ -54,6 +56,7 @@ class Driver(Layers):
         """`model` is any that vLLM can configure itself for; V4's settings then take its place."""
         load_general_plugins()
         arguments["kernel_config"] = {"enable_jit_warmup": False}
+        arguments = known_arguments(arguments)
         config = EngineArgs(model, skip_tokenizer_init=True, **arguments).create_engine_config()
         config.model_config.hf_config = DeepseekV4Config(
             hidden_size=HIDDEN,
@@ -64,6 +67,11 @@ class Driver(Layers):
             layer_types=[_LAYER_TYPES[ratio] for ratio in COMPRESS_RATIOS],
         )
         config.cache_config.block_size = 256
+        if other_release("vllm"):  # It reads the checkpoint's own fields, and has one cache type.
+            vars(config.model_config.hf_config).update(
+                compress_ratios=COMPRESS_RATIOS, rope_parameters={"rope_type": "default"}
+            )
+            config.cache_config.cache_dtype = "fp8"
         with set_current_vllm_config(config):
             init_distributed_environment(1, 0, Path("store").absolute().as_uri(), 0, "gloo")
             ensure_model_parallel_initialized(1, 1)
@@ -89,4 +97,5 @@ class Driver(Layers):
         return modules
 
     def project(self, layer: Any, x: Tensor) -> list[Tensor]:
-        return [out for out in layer._run_parallel_input_projections(x) if out is not None]
+        run = getattr(layer, "_run_parallel_input_projections", None)
+        return [out for out in (run or layer.attn_gemm_parallel_execute)(x) if out is not None]

@@ -6,7 +6,7 @@ import struct
 import pytest
 
 from engine_harness import agreement, checkpoints
-from engine_harness.process import EngineStoppedError
+from engine_harness.process import EngineStoppedError, other_release
 
 ROUTE = "deterministic-linear"
 LAYERS = 9
@@ -92,10 +92,14 @@ def test_a_setting_with_another_order_of_summation_stops_the_engine(serve, engin
     if gpu:
         options, message = {"invariant": False}, "invariant mode: add"
     elif engine == "vllm":
-        compilation = {"custom_ops": ["none"], "pass_config": {"fuse_allreduce_rms": True}}
+        # Older releases need CUDA ops to look up the default size.
+        passes = {"fuse_allreduce_rms": True, "fi_allreduce_fusion_max_size_mb": 1}
+        compilation = {"custom_ops": ["none"], "pass_config": passes}
         options, message = {"ranks": 2, "compilation_config": compilation}, "with the fuse_all"
     else:
-        options, message = {"ranks": 2, "attn_dp_size": 2}, "cannot be kept with DP attention"
+        older = {"dp_size": 2, "enable_dp_attention": True}
+        options = {"ranks": 2, **(older if other_release(engine) else {"attn_dp_size": 2})}
+        message = "cannot be kept with DP attention"
     with serve(ROUTE, **options) as server:
         with pytest.raises(EngineStoppedError):
             server.call("reports")

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from engine_harness import agreement, checkpoints
-from engine_harness.process import EngineStoppedError
+from engine_harness.process import EngineStoppedError, other_release
 
 PROMPTS = [[5, 17, 230, 9, 41], [700, 3, 88]]
 LONG_PROMPT = [list(range(1, 70))]
@@ -36,7 +36,9 @@ def servers(engine, start, files, gpu):
     ranks = 1 if gpu else 2
     options, lora = {"skip_tokenizer_init": True}, {"enable_lora": True}
     if engine == "vllm":
-        options |= {"tensor_parallel_size": ranks, **lora}
+        options["tensor_parallel_size"] = ranks
+        if other_release(engine) is None:  # Older loaders cannot see through LoRA's wrappers.
+            options |= lora
     else:
         options["tp_size"] = ranks
         lora["lora_paths"] = [f"adapter={files.lora}"]

@@ -1,0 +1,62 @@
+"""What the older releases lack. `make test-older` runs these, beside the tests that still apply."""
+
+import pytest
+
+from engine_harness import checkpoints
+from engine_harness.process import EngineStoppedError, other_release
+
+UNSUPPORTED = ("gated-residual", "exact-topk", "shard-projections")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def only_older(engine):
+    if other_release(engine) is None:
+        pytest.skip("`make test-older` runs this")
+
+
+def test_the_audit_names_the_unsupported_routes_and_no_other(layers):
+    status, report = layers.call("audit", {})
+    broken = {fit["name"] for fit in report["results"] if fit["is_broken"]}
+    assert (status, broken) == (1, set(UNSUPPORTED))
+
+
+def test_auto_leaves_them_out_and_runs_the_rest(layers):
+    layers.call("start_auto")
+    report = layers.call("report")
+    assert set(report["routes"]) == {"aux-gemv-packed", "packed-linear"}
+    assert set(report["left_out"]) == {"gated-residual", "exact-topk"}
+
+
+@pytest.mark.parametrize("route", UNSUPPORTED)
+def test_a_named_route_stops_the_server(start, tiny, route):
+    with start(tiny, f"gather,{route}", skip_tokenizer_init=True) as server:
+        with pytest.raises(EngineStoppedError):
+            server.call("reports")
+        (line, *_) = (
+            line for line in server.log.splitlines() if ", cannot run. " in line and route in line
+        )
+        assert "hook target" in line
+
+
+def test_calls_are_recorded_without_the_newer_models(start, tiny, tmp_path):
+    variables = {"KERNEL_ROUTES_RECORD": str(tmp_path)}
+    with start(tiny, "off", variables, skip_tokenizer_init=True) as server:
+        server.call("log_probabilities", [[5, 17, 230]], 2)
+    assert list(tmp_path.glob("workloads/*/linear_small_batch.jsonl"))
+
+
+def test_an_update_with_no_known_end_that_cannot_fit_stops_the_next_step(
+    start, engine, tiny, size, tmp_path
+):
+    def zero_half_the_rows(name, tensor):
+        if "down_proj" in name:
+            tensor[::2] = 0
+
+    if engine != "sglang":
+        pytest.skip("vLLM's updates have an end")
+    sparse = checkpoints.write_qwen(tmp_path, size, 2, edit=zero_half_the_rows)
+    with start(tiny, "packed-linear", skip_tokenizer_init=True) as server:
+        server.call("update_in_session", str(sparse))
+        with pytest.raises(EngineStoppedError):
+            server.call("log_probabilities", [[5, 17, 230]], 2)
+        assert "does not fit its packed form" in server.log
