@@ -1,15 +1,15 @@
 """Every variable that the plugin reads. No other module touches os.environ."""
 
-import difflib
 import functools
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from kernel_routes.errors import ConfigError
+from kernel_routes.text import suggestion
 
 T = TypeVar("T")
 Environment = Mapping[str, str]
@@ -56,13 +56,6 @@ class TileSize(NamedTuple):
     rows: int
     tokens: int
     stages: int
-
-
-def suggestion(word: str, choices: Iterable[str]) -> str:
-    """The end of an error message: the choice nearest to a misspelt word, or all of them."""
-    choices = list(choices)
-    nearest = difflib.get_close_matches(word, choices, n=1)
-    return f"Did you mean {nearest[0]}?" if nearest else f"Choose from: {', '.join(choices)}."
 
 
 def _or_process(environment: Environment | None) -> Environment:

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from kernel_routes import envs
+from kernel_routes import envs, text
 from kernel_routes.errors import ConfigError, RouteError
 
 ENGINES = ("vllm", "sglang")
@@ -146,11 +146,15 @@ class Selection:
         return {kernel for route in self.active for kernel in route.tiled_kernels}
 
 
+def normal(name: str) -> str:
+    return name.strip().lower().replace("_", "-")
+
+
 def find(name: str, table: Sequence[Route] = ROUTES, others: Sequence[str] = ()) -> Route:
     for route in table:
-        if route.name == name.strip().lower().replace("_", "-"):
+        if route.name == normal(name):
             return route
-    hint = envs.suggestion(name, [*(route.name for route in table), *others])
+    hint = text.suggestion(name, [*(route.name for route in table), *others])
     raise ConfigError(f"Unknown route {name!r}. {hint}")
 
 
@@ -185,7 +189,8 @@ def _why_not_auto(route: Route, target: Target, chosen: Sequence[Route]) -> str 
         if target.engine in (None, engine) and target.arch in (None, arch):
             return None
     where = f" on {target.arch}" if target.arch else ""
-    return f"it has not been measured ahead of the engine's own path{where}; name it to use it"
+    path = "invariant mode" if target.invariant_mode else "own path"
+    return f"it has not been measured ahead of the engine's {path}{where}; name it to use it"
 
 
 def _read_list(items: Sequence[str], table: Sequence[Route]) -> tuple[dict[Route, str], set[Route]]:

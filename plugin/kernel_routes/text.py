@@ -1,6 +1,7 @@
-"""Plain-text helpers for the start-up report and the commands."""
+"""Plain-text helpers for reports, commands and errors."""
 
-from collections.abc import Sequence
+import difflib
+from collections.abc import Iterable, Sequence
 
 
 def table(rows: Sequence[Sequence[object]]) -> str:
@@ -11,6 +12,13 @@ def table(rows: Sequence[Sequence[object]]) -> str:
         "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
         for row in cells
     )
+
+
+def suggestion(word: str, choices: Iterable[str]) -> str:
+    """The end of an error message: the choice nearest to a misspelt word, or all of them."""
+    choices = list(choices)
+    nearest = difflib.get_close_matches(word, choices, n=1)
+    return f"Did you mean {nearest[0]}?" if nearest else f"Choose from: {', '.join(choices)}."
 
 
 def size(nbytes: int) -> str:

@@ -4,7 +4,6 @@ A tile changes speed, and never a bit.
 """
 
 import functools
-import math
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
@@ -93,18 +92,22 @@ def token_class(tokens: int) -> int:
     return next((count for count in TOKEN_COUNTS if tokens <= count), TOKEN_COUNTS[-1])
 
 
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
 def segment_columns(columns: int, segments: int = SEGMENTS) -> int:
     """K is cut into runs of this length, the last ones padded with zeros."""
-    return -(-columns // (segments * STEP_COLUMNS)) * STEP_COLUMNS
+    return ceil_div(columns, segments * STEP_COLUMNS) * STEP_COLUMNS
 
 
 def _row_tiles_per_multiprocessor(gpu: Gpu, rows: int) -> int:
-    return math.ceil(rows / (TILE_ROWS * gpu.multiprocessors))
+    return ceil_div(rows, TILE_ROWS * gpu.multiprocessors)
 
 
 def waves(gpu: Gpu, rows: int, row_tiles: int) -> int:
     """How many rounds the grid takes if each multiprocessor runs one block at a time."""
-    return math.ceil(_row_tiles_per_multiprocessor(gpu, rows) / row_tiles)
+    return ceil_div(_row_tiles_per_multiprocessor(gpu, rows), row_tiles)
 
 
 def _preferred_for_linear(gpu: Gpu, tokens: int, rows: int) -> Tile:
@@ -158,7 +161,7 @@ def _for_short_walks(
     gpu: Gpu, tokens: int, walk: int, warps: int, *, early: bool, cluster: int
 ) -> Tile:
     """A deeper ring would leave no room for the next launch's blocks."""
-    stages = min(math.ceil(walk / TILE_COLUMNS), 3)
+    stages = min(ceil_div(walk, TILE_COLUMNS), 3)
     tile = Tile(1, token_class(tokens), stages, segments=warps)
     return _fitted(gpu, replace(tile, early=early, cluster=cluster) if gpu.arch >= HOPPER else tile)
 

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from kernel_routes.cli import bench, main
+from kernel_routes.cli import bench_report, main
 from kernel_routes.validate.results import Timing
 
 
@@ -12,7 +12,9 @@ def timing(case, ours, served=True):
 
 
 def test_the_mean_covers_only_what_the_route_serves():
-    summary = bench.summarize([timing("a", 4), timing("b", 1), timing("c", 80, served=False)])
+    summary = bench_report.summarize(
+        [timing("a", 4), timing("b", 1), timing("c", 80, served=False)]
+    )
     *_, declined, mean = summary.splitlines()
     assert declined.endswith("left to stock")
     assert mean.split() == ["geometric", "mean", "1", "4.00", "/", "2.00"]
@@ -20,7 +22,7 @@ def test_the_mean_covers_only_what_the_route_serves():
 
 def test_plot(tmp_path):
     pytest.importorskip("matplotlib")
-    bench.plot({"route": [timing("a", 4)]}, "title", tmp_path / "plot.png")
+    bench_report.plot({"route": [timing("a", 4)]}, "title", tmp_path / "plot.png")
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -29,11 +31,12 @@ def test_a_misspelt_route_exits_2(capsys):
     assert "Did you mean packed-linear?" in capsys.readouterr().err
 
 
-def test_with_no_gpu_it_says_so(gpu, capsys):
+@pytest.mark.parametrize("route", [[], ["Aux_Gemv"]])
+def test_with_no_gpu_it_says_so(route, gpu, capsys):
     pytest.importorskip("torch")
     if gpu:
         pytest.skip("this machine has a GPU")
-    assert main(["bench"]) == 2
+    assert main(["bench", *route]) == 2
     assert "needs a CUDA GPU" in capsys.readouterr().err
 
 

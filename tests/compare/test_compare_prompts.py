@@ -43,7 +43,7 @@ def test_text_that_only_starts_like_json_is_text(read):
     [
         ("p.txt", b"\xef\xbb\xbf \r\n", "has no prompts"),
         ("p.txt", "one\nVögel".encode("cp1252"), "line 2: not UTF-8"),
-        ("p.txt", "one".encode("utf-16-le"), "is not text"),
+        ("p.txt", b"PK\3\4\0\0", "is not text"),
         ("p.jsonl", b'"one"\n\n{"prompt": "cut', "line 3: not JSON"),
         ("p.jsonl", b'{"title": "one"}', "line 1: expected a string"),
         ("p.jsonl", b"[1, -2]", "line 1: expected a string"),

@@ -24,7 +24,6 @@ from kernel_routes.ops import (
     join,
     linear_cuda,
     packed_cuda,
-    product,
 )
 from kernel_routes.validate.timing import READ_ALL
 
@@ -68,7 +67,7 @@ def specs_for(gpu):
 
 def deterministic_specs_for(gpu):
     """The deepest tree needs the most registers. The other cases cover each remaining path."""
-    if gpu.arch < product.MIN_ARCH:
+    if gpu.arch < gemm_cuda.MIN_ARCH:
         return []
     cases = [
         (torch.bfloat16, (False, False), 8, False),

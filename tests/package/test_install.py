@@ -53,7 +53,7 @@ def test_an_install_works_outside_the_checkout(source, copy, tmp_path):
         "from kernel_routes.cuda import compiler\n"
         "from kernel_routes.ops import join\n"
         "compiler.compile_kernel(join.kernel_spec(2, fp16=False), 90)\n"
-        "print(compiler.SOURCE_DIR)"
+        "print(compiler.KERNEL_DIR)"
     )
     assert Path(run(sys.executable, "-c", code, **options).strip()).is_relative_to(site)
 

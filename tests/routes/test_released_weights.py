@@ -11,7 +11,7 @@ torch = pytest.importorskip("torch")
 from safetensors.torch import save  # noqa: E402
 from torch.multiprocessing.reductions import StorageWeakRef  # noqa: E402
 
-from kernel_routes.engines import packed_layer, released_weight  # noqa: E402
+from kernel_routes.engines import packed_layer, weight_values  # noqa: E402
 from kernel_routes.errors import RouteError  # noqa: E402
 from kernel_routes.ops import deterministic_linear, plain_linear  # noqa: E402
 from support.packed_route import WRITES, X, adopt, layer_of, new_weight  # noqa: E402
@@ -51,6 +51,8 @@ READS = {
     "chunk": lambda w: torch.cat(w.chunk(2)[::-1]),
     "reshape": lambda w: w.T.reshape(-1).clone(),
     "product": lambda w: torch.nn.functional.linear(X.to(w.device), w),
+    "tolist": lambda w: torch.tensor(w[2].tolist()),
+    "numpy": lambda w: torch.from_numpy(w.view(torch.int16).numpy(force=True)).float(),
     "deepcopy": lambda w: copy.deepcopy(w).detach(),
 }
 
@@ -83,7 +85,7 @@ def test_saving_works_or_is_refused_aloud():
 def test_a_model_that_reads_the_weight_gets_it_back_for_good(device, caplog):
     layer = layer_of(new_weight().to(device))
     route = adopt(layer)
-    with released_weight.serving():
+    with weight_values.serving():
         address = layer.weight.data_ptr()
         assert layer.weight[1].data_ptr() == address + 512
     layer.weight.data.copy_(new_weight(1))

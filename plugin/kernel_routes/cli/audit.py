@@ -8,19 +8,12 @@ import importlib.util
 import json
 import sys
 
-from kernel_routes import routes, text
+from kernel_routes import packages, routes, text
 from kernel_routes.errors import ConfigError
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON")
-
-
-def _version(engine: str) -> str:
-    try:
-        return importlib.metadata.version(engine)
-    except importlib.metadata.PackageNotFoundError:
-        return "of unknown version"
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -32,9 +25,9 @@ def run(arguments: argparse.Namespace) -> int:
     with contextlib.redirect_stdout(sys.stderr):  # The engines log as they are imported.
         fits = {engine: list(audit(engine)) for engine in engines}
     broken = sum(fit.is_broken for found in fits.values() for fit in found)
+    versions = {engine: packages.version(engine) or "of unknown version" for engine in engines}
     if arguments.json:
         results = [{"engine": e, **dataclasses.asdict(fit)} for e in engines for fit in fits[e]]
-        versions = {engine: _version(engine) for engine in engines}
         print(json.dumps({"passed": not broken, "engines": versions, "results": results}, indent=2))
     else:
         for engine, found in fits.items():
@@ -47,6 +40,6 @@ def run(arguments: argparse.Namespace) -> int:
                 )
                 for fit in found
             ]
-            print(text.table([("", f"in {engine} {_version(engine)}", "verdict", ""), *rows]))
+            print(text.table([("", f"in {engine} {versions[engine]}", "verdict", ""), *rows]))
         print(f"Hooks that no longer fit: {broken}." if broken else "Every hook fits.")
     return 1 if broken else 0

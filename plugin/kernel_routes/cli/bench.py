@@ -8,14 +8,12 @@ import importlib.util
 import itertools
 import json
 import re
-import statistics
-from collections.abc import Sequence
 from pathlib import Path
 
-from kernel_routes import __version__, envs, routes, text
+from kernel_routes import __version__, envs, routes
 from kernel_routes.cli import tune
+from kernel_routes.cli.bench_report import plot, summarize
 from kernel_routes.errors import ConfigError, RouteError
-from kernel_routes.validate.results import Timing
 
 _GRID_ROWS = (256, 1024, 2048, 2560, 4096, 5120, 7168, 10240, 12800, 49152)
 _GRID_COLUMNS = (128, 576, 1024, 2048, 4096, 14336)
@@ -51,50 +49,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--plot", type=_new_file, metavar="FILE", help="draw them (matplotlib)")
 
 
-def summarize(timings: Sequence[Timing]) -> str:
-    names = list(dict.fromkeys(name for t in timings for name in t.chained))
-    rows: list[Sequence[object]] = [("case", "tokens", *names, "speed-up", "")]
-    for t in timings:
-        times = [
-            " / ".join(f"{by[n]:.1f}" for by in (t.chained, t.spaced) if n in by) for n in names
-        ]
-        ratios = " / ".join(f"{ratio:.2f}" for ratio in t.speedups)
-        rows.append((t.case, t.tokens, *times, ratios, "" if t.served else "left to stock"))
-    for tokens in sorted({t.tokens for t in timings if t.served and t.stock}):
-        both = zip(*(t.speedups for t in timings if t.tokens == tokens and t.served), strict=True)
-        means = " / ".join(f"{statistics.geometric_mean(ratios):.2f}" for ratios in both)
-        rows.append(("geometric mean", tokens, *[""] * len(names), means, ""))
-    return text.table(rows)
-
-
-def plot(results: dict[str, list[Timing]], title: str, path: Path) -> None:
-    from matplotlib.figure import Figure
-
-    results = {route: timings for route, timings in results.items() if timings[0].stock}
-    if not results:
-        raise ConfigError("--plot draws speed-ups, and these timings have no baseline.")
-    figure = Figure(figsize=(10, 3.6 * len(results)), layout="constrained")
-    figure.suptitle(title)
-    grid = figure.subplots(len(results), 2, sharey="row", squeeze=False)
-    for pair, (route, timings) in zip(grid, results.items(), strict=True):
-        for which, (axes, spacing) in enumerate(zip(pair, ("chained", "spaced"), strict=True)):
-            for case in dict.fromkeys(t.case for t in timings):
-                points = [(t.tokens, t.speedups[which]) for t in timings if t.case == case]
-                axes.plot(*zip(*points, strict=True), marker="o", label=case)
-            axes.axhline(1, color="gray", linewidth=1)
-            axes.set(title=f"{route}, {spacing}", xlabel="tokens")
-            ticks = sorted({t.tokens for t in timings})
-            axes.set_xscale("log")
-            axes.set_xticks(ticks, labels=map(str, ticks), fontsize="small")
-            axes.minorticks_off()
-        pair[0].set_ylabel(f"speed-up over {timings[0].stock}")
-        pair[1].legend(fontsize="small")
-    try:
-        figure.savefig(path)
-    except ValueError as error:
-        raise ConfigError(f"--plot: {error}") from error
-
-
 def _join_torchrun(local_rank: int) -> bool:
     """Says whether this rank is the one that reports."""
     import torch
@@ -113,7 +67,8 @@ def run(arguments: argparse.Namespace) -> int:
         raise ConfigError("--tune covers every kernel, and takes only --tokens and --json.")
     families = routes.families()
     if arguments.route:
-        chosen = [families.get(arguments.route) or routes.find(arguments.route)]
+        name = routes.normal(arguments.route)
+        chosen = [families.get(name) or routes.find(name, others=list(families))]
     else:  # Weight shapes mean nothing to the model-specific routes.
         has_shapes = arguments.shapes or arguments.grid
         chosen = [routes.find("packed-linear")] if has_shapes else list(families.values())

@@ -32,7 +32,7 @@ def run(arguments: argparse.Namespace) -> int:
             continue
         module = importlib.import_module(f"kernel_routes.validate.{route.module}")
         findings += [(family, finding) for finding in module.check(device)]
-        if checkpoint is not None:
+        if checkpoint is not None and hasattr(module, "check_checkpoint"):
             findings += [(family, found) for found in module.check_checkpoint(checkpoint, device)]
 
     passed = all(finding.passed for _, finding in findings)

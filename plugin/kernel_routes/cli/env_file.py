@@ -1,19 +1,13 @@
 """Reads a launch profile, as written for a shell or for `docker run --env-file`."""
 
-import codecs
 import re
 import shlex
 from pathlib import Path
 
+from kernel_routes import files
 from kernel_routes.errors import ConfigError
 
 _ASSIGNMENT = re.compile(r"(?:export\s+)?([A-Za-z_][\w-]*)\s*(?:=\s*(.*))?")
-
-
-def _decode(raw: bytes) -> str:
-    is_utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    # Other encodings can differ only in comments and in values that are not ours.
-    return raw.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace")
 
 
 def _unquote(value: str) -> str:
@@ -24,10 +18,8 @@ def _unquote(value: str) -> str:
 
 def read(path: Path) -> dict[str, str | None]:
     """The file's variables. A bare name, which passes the caller's value on, maps to None."""
-    try:
-        lines = _decode(path.read_bytes()).splitlines()
-    except OSError as error:
-        raise ConfigError(f"Cannot read {path}: {error.strerror}.") from error
+    # Other encodings can differ only in comments and in values that are not ours.
+    lines = files.read_text(path, errors="replace").splitlines()
     values: dict[str, str | None] = {}
     for number, line in enumerate(map(str.strip, lines), start=1):
         if not line or line.startswith("#"):

@@ -1,14 +1,13 @@
 """Show which routes this environment selects, and why. Exits 2 on bad or conflicting flags."""
 
 import argparse
-import importlib.util
 import json
 import re
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from kernel_routes import envs, routes, text, tiles
+from kernel_routes import envs, packages, routes, text, tiles
 from kernel_routes.cli import env_file
 
 
@@ -20,6 +19,11 @@ def _arch(value: str) -> str:
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    listed = (
+        f"  {each.name} (default: {each.default})\n      {each.help}" for each in envs.REGISTRY
+    )
+    parser.epilog = "\n".join(["variables:", *listed])
+    parser.formatter_class = argparse.RawDescriptionHelpFormatter
     parser.add_argument("--env-file", type=Path, help="variables to lay over the environment")
     parser.add_argument("--arch", type=_arch, help="narrow to one device, such as sm_90 or cpu")
     parser.add_argument("--engine", choices=routes.ENGINES, help="narrow to one engine")
@@ -38,9 +42,8 @@ def _reason(route: routes.Route, selection: routes.Selection) -> str:
 
 def _switches_of_installed_vllm() -> tuple[str, ...]:
     """Reads vLLM's variables as text, since importing it takes seconds."""
-    spec = importlib.util.find_spec("vllm")
-    files = [Path(root, "envs.py") for root in (spec and spec.submodule_search_locations) or ()]
-    source = b"".join(file.read_bytes() for file in files if file.is_file())
+    path = packages.source_of("vllm.envs")
+    source = path.read_bytes() if path else b""
     return tuple(switch.name for switch in envs.ROUTE_SWITCHES if switch.name.encode() in source)
 
 

@@ -16,6 +16,7 @@ from kernel_routes.comm.payload import Payload
 from kernel_routes.cuda.compiler import KernelSpec
 from kernel_routes.cuda.launch import load_kernel
 from kernel_routes.cuda.shared_buffer import SharedBuffer
+from kernel_routes.tiles import ceil_div
 
 MOST_RANKS = 16
 _THREADS, _CHUNK_BYTES = 256, 16 << 10
@@ -72,14 +73,14 @@ class IpcTransport:
     def try_gather(self, payloads: Sequence[Payload]) -> bool:
         arguments, end = Arguments.from_buffer_copy(self._common), 0
         for i, payload in enumerate(payloads):
-            source, begin = payload.source, math.ceil(end / 16) * 16
+            source, begin = payload.source, ceil_div(end, 16) * 16
             end = begin + source.numel()
             if end > _MOST_BYTES:
                 return False
             rows = source.data_ptr(), payload.target.data_ptr(), source.stride(0), source.shape[1]
             arguments.payloads[i] = PayloadArguments(*rows, begin, end, math.gcd(16, *rows))
         arguments.signature = zlib.crc32(repr([p.source.shape for p in payloads]).encode())
-        arguments.chunks = math.ceil(end / _CHUNK_BYTES)
+        arguments.chunks = ceil_div(end, _CHUNK_BYTES)
         lanes = min(arguments.chunks, _MAILBOXES // self._ranks)
         self._kernel.launch((self._ranks, lanes), arguments)
         return True

@@ -1,11 +1,10 @@
 """The built-in prompts, and the reader of a user's text or JSON Lines file."""
 
-import codecs
 import contextlib
 import json
-import re
 from pathlib import Path
 
+from kernel_routes import files
 from kernel_routes.errors import ConfigError
 
 Prompt = str | list[int]
@@ -30,21 +29,6 @@ BUILT_IN: tuple[Prompt, ...] = (
 )
 _FIELDS = ("prompt", "prompt_token_ids", "input_ids", "text", "question", "input")
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-
-
-def _decode(path: Path) -> str:
-    try:
-        raw = path.read_bytes()
-        is_utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = raw.decode("utf-16" if is_utf16 else "utf-8-sig")
-    except OSError as error:
-        raise ConfigError(f"Cannot read {path}: {error.strerror}.") from error
-    except UnicodeDecodeError as error:
-        line = raw[: error.start].count(b"\n") + 1
-        raise ConfigError(f"{path}, line {line}: not UTF-8. Save the file as UTF-8.") from error
-    if "\0" in text:
-        raise ConfigError(f"{path} is not text. Save the file as UTF-8.")
-    return text
 
 
 def _prompt(record: object, place: str) -> Prompt:
@@ -75,14 +59,16 @@ def _is_record(line: str) -> bool:
 
 
 def read(path: Path) -> list[Prompt]:
-    text = _decode(path)
+    text = files.read_text(path)
+    if "\0" in text:
+        raise ConfigError(f"{path} is not text. Save the file as UTF-8.")
     with contextlib.suppress(ValueError):
         whole = json.loads(text)
         if isinstance(whole, list) and whole and not isinstance(whole[0], int):
             return [_prompt(item, f"{path}, item {i}") for i, item in enumerate(whole, start=1)]
     # str.splitlines would also cut at separators that JSON allows inside a string.
     # Files that were joined have a BOM at each seam.
-    every_line = (line.lstrip("\ufeff") for line in re.split(r"\r*\n|\r", text))
+    every_line = (line.lstrip("\ufeff") for line in text.split("\n"))
     lines = {number: line for number, line in enumerate(every_line, start=1) if line.strip()}
     if not lines:
         raise ConfigError(f"{path} has no prompts.")

@@ -2,13 +2,13 @@
 
 import json
 import os
-import tempfile
 import time
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from statistics import median
 from typing import Any
 
+from kernel_routes import files
 from kernel_routes.compare import agreement, scores
 from kernel_routes.compare.server import Completion, Server
 from kernel_routes.compare.verdict import Outcome, Verdict
@@ -69,13 +69,9 @@ class Results:
         }
 
     def save(self) -> None:
-        """By rename, so that a failed write leaves the last one whole."""
         completions = {
             name: [{"prompt": index + 1, **vars(run[index])} for index in sorted(run)]
             for name, run in self.runs.items()
         }
         everything = self.summary() | {"completions": completions, "task_runs": self.task_runs}
-        with tempfile.TemporaryDirectory(dir=self.path.parent, prefix=".compare-") as folder:
-            draft = Path(folder, "draft")
-            draft.write_text(json.dumps(everything) + "\n")
-            draft.replace(self.path)
+        files.publish(self.path, json.dumps(everything).encode() + b"\n")

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from kernel_routes import envs
+from kernel_routes import text
 from kernel_routes.compare.scores import TaskRun
 from kernel_routes.errors import ConfigError
 
@@ -35,7 +35,7 @@ def _load(names: list[str], allow_code: bool) -> Any:
     manager = TaskManager(include_defaults=bool(registered) or has_group)
     for name in registered:
         if name not in manager.task_index:
-            hint = envs.suggestion(name, manager.all_tasks)
+            hint = text.suggestion(name, manager.all_tasks)
             hint = hint if len(hint) < 200 else "`lm-eval ls tasks` lists them."
             raise ConfigError(f"lm-eval has no task {name!r}. {hint}")
         # Before loading, at which HumanEval already tries its executor.

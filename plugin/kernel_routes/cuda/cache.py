@@ -2,9 +2,8 @@
 
 import contextlib
 import hashlib
-import uuid
 
-from kernel_routes import envs
+from kernel_routes import envs, files
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
@@ -25,11 +24,6 @@ def write(key: str, payload: bytes) -> None:
     folder = envs.CACHE_DIR.get()
     if folder is None:
         return
-    draft = folder / f"{key}.{uuid.uuid4().hex}.draft"
-    try:
+    with contextlib.suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
-        draft.write_bytes(hashlib.sha256(payload).digest() + payload)
-        draft.replace(folder / key)
-    except OSError:
-        with contextlib.suppress(OSError):
-            draft.unlink()
+        files.publish(folder / key, hashlib.sha256(payload).digest() + payload)

@@ -3,15 +3,11 @@
 import functools
 import hashlib
 from dataclasses import dataclass
-from pathlib import Path
 
 from kernel_routes.cuda import bindings, cache
 from kernel_routes.cuda.bindings import checked
 from kernel_routes.errors import RouteError
-
-_PACKAGE = Path(__file__).resolve().parents[1]
-# A wheel holds csrc/ inside the package; a checkout has it at the root.
-SOURCE_DIR = _PACKAGE / "csrc" if (_PACKAGE / "csrc").is_dir() else _PACKAGE.parents[1] / "csrc"
+from kernel_routes.packages import KERNEL_DIR
 
 
 @dataclass(frozen=True)
@@ -33,7 +29,7 @@ class Compiled:
 
 @functools.cache
 def sources() -> dict[str, bytes]:
-    return {path.name: path.read_bytes() for path in sorted(SOURCE_DIR.glob("*.cu*"))}
+    return {path.name: path.read_bytes() for path in sorted(KERNEL_DIR.glob("*.cu*"))}
 
 
 @functools.cache

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+from kernel_routes import packages
 from kernel_routes.engines import after_import
 from kernel_routes.errors import RouteError
 
@@ -86,7 +87,7 @@ def install_on_import(hook: Hook, *, required: bool) -> None:
             if required:
                 raise
 
-    if required and not hook.optional and not after_import.exists(hook.module):
+    if required and not hook.optional and not packages.source_of(hook.module):
         raise RouteError(f"This engine has no hook target {hook.target}: the module is missing.")
     after_import.call(hook.module, attempt)
 

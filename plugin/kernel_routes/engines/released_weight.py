@@ -1,109 +1,17 @@
 """What `layer.weight` becomes once only its packed form is kept.
 
-It has the original's shape, type, class and attributes, and no storage. A read unpacks it. A write
-goes to an unpacked copy, which is packed again when the next weight is opened, or the update ends.
+It has the original's shape, type, class and attributes, and no storage.
 """
 
-import contextlib
-import contextvars
 import functools
-import logging
 import weakref
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from kernel_routes import envs
-from kernel_routes.errors import RouteError
-from kernel_routes.formats import stored
-from kernel_routes.formats.packed import PackedWeight
-from kernel_routes.formats.stored import UnfitWeightError
-from kernel_routes.ops import packed_cuda
-
-_is_serving = contextvars.ContextVar("is_serving", default=False)
-_being_written: "weakref.WeakSet[Values]" = weakref.WeakSet()
-
-
-@contextlib.contextmanager
-def serving(is_serving: bool = True) -> Iterator[None]:
-    """While the model runs, a weight that is read is taken to be read in every step."""
-    token = _is_serving.set(is_serving)
-    try:
-        yield
-    finally:
-        _is_serving.reset(token)
-
-
-class Values:
-    """One weight's values, behind its parameter and all views of that."""
-
-    def __init__(self, name: str, packed: PackedWeight, log: logging.Logger) -> None:
-        self.name, self.packed, self._log = name, packed, log
-        self.is_restored = False  # Then the unpacked copy stays, since graphs may hold its address.
-        self._plain: Tensor | None = None
-        self._packed_version: int | None = None  # Of the unpacked copy, if the two agree.
-
-    def refusal(self, what: str) -> RouteError:
-        return RouteError(
-            f"{self.name}.weight is held only in packed form, so it has no {what}. "
-            f"Take a copy with .clone() or .cpu(), or start with {envs.KEEP_ORIGINAL.name}=1."
-        )
-
-    def _unpack(self) -> Tensor:
-        with torch.inference_mode(False):
-            if self.packed.data.is_cuda:
-                return packed_cuda.unpack_rows(self.packed, 0, self.packed.shape[0]).contiguous()
-            return stored.unpack(self.packed)
-
-    def read(self) -> Tensor:
-        if self._plain is not None:
-            return self._plain.to(self.packed.device)
-        if not _is_serving.get():
-            return self._unpack()
-        if self.packed.data.is_cuda and torch.cuda.is_current_stream_capturing():
-            raise self.refusal("storage for a CUDA graph to read")
-        self._log.warning("The model reads %s.weight itself, so it gets it back.", self.name)
-        self._plain, self.is_restored = self._unpack(), True
-        self._packed_version = self._plain._version
-        return self._plain
-
-    def open(self) -> Tensor:
-        """For writing. Only one weight stays open, which bounds an update's memory."""
-        for other in _being_written - weakref.WeakSet([self]):
-            other.settle()
-        with torch.inference_mode(False), serving(False):
-            self._plain, self._packed_version = self.read(), None
-        _being_written.add(self)
-        return self._plain
-
-    def replace(self, values: Tensor) -> None:
-        """As `.data = values` does: whoever holds `values` can go on writing the weight."""
-        self._plain, self._packed_version = values.detach(), None
-        self.is_restored = True
-
-    def invalidate(self) -> None:
-        self._packed_version = None
-
-    def is_stale(self) -> bool:
-        return self._plain is not None and self._plain._version != self._packed_version
-
-    def settle(self) -> UnfitWeightError | None:
-        """Packs what was written. Values that do not fit wait on the host for more writes."""
-        _being_written.discard(self)
-        if self._plain is None or not self.is_stale():
-            return None
-        with torch.inference_mode(False), torch.no_grad():
-            try:
-                stored.repack(self.packed, self._plain.to(self.packed.device))
-            except UnfitWeightError as refusal:
-                self._plain = self._plain if self.is_restored else self._plain.cpu()
-                return refusal
-        self._packed_version = self._plain._version
-        self._plain = self._plain if self.is_restored else None
-        return None
+from kernel_routes.engines.weight_values import Values, is_serving, serving
 
 
 def _like(view: Tensor, whole: Tensor) -> Tensor:
@@ -154,7 +62,7 @@ class HeldOnlyInPackedForm(Tensor):
             raise targets[0]._values_of_weight.refusal("way to be written together with another")
         for target in targets:
             target._values_of_weight.open()
-        with serving(_is_serving.get() and not targets):
+        with serving(is_serving() and not targets):
             args, kwargs = tree_map_only(HeldOnlyInPackedForm, _plain, (args, kwargs))
         out = func(*args, **kwargs)
         return targets[0] if targets and isinstance(out, Tensor) else out
@@ -187,7 +95,7 @@ class HeldOnlyInPackedForm(Tensor):
             raise values.refusal("way to become a view of another tensor")
 
     def data_ptr(self) -> int:
-        if not (_is_serving.get() or self._values_of_weight.is_restored):
+        if not (is_serving() or self._values_of_weight.is_restored):
             raise self._values_of_weight.refusal("address")
         return _plain(self).data_ptr()
 
@@ -203,6 +111,12 @@ class HeldOnlyInPackedForm(Tensor):
 
     def __deepcopy__(self, memo: Any) -> Tensor:
         return self.clone()
+
+    def tolist(self) -> Any:
+        return self.clone().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.clone().numpy(force=force)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"{self._values_of_weight.name}.weight{list(self.shape)}, held in packed form"

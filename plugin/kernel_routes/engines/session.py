@@ -13,7 +13,7 @@ import torch
 from kernel_routes import __version__, envs, routes, tiles
 from kernel_routes.cuda import compiler
 from kernel_routes.cuda.device import arch_name, gpu
-from kernel_routes.engines import hooks, registration, released_weight, report
+from kernel_routes.engines import hooks, registration, report, weight_values
 from kernel_routes.engines.loaded_model import LoadedModel
 from kernel_routes.engines.report import RouteReport
 from kernel_routes.engines.weight_copies import WeightCopies
@@ -195,14 +195,14 @@ def fresh_step(original: Callable[..., Any], worker: Any, *args: Any, **kwargs: 
     """A wrapper for methods that run the model."""
     if session := session_of(worker):
         session.before_step()
-    with released_weight.serving():
+    with weight_values.serving():
         return original(worker, *args, **kwargs)
 
 
 def weight_update(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """A wrapper for methods that write weights, perhaps only in part and behind torch's back."""
     try:
-        with released_weight.serving(False):
+        with weight_values.serving(False):
             return original(*args, **kwargs)
     finally:
         for session in all_sessions():

@@ -1,23 +1,12 @@
 """Reads a signature from source, since a kernel's module may import only on a GPU."""
 
 import ast
-import importlib.util
 from inspect import Parameter
-from pathlib import Path
 
+from kernel_routes import packages
 from kernel_routes.errors import RouteError
 
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
-
-
-def _source_of(module: str) -> Path:
-    top, *rest = module.split(".")
-    spec = importlib.util.find_spec(top)
-    for root in (spec and spec.submodule_search_locations) or ():
-        for path in (Path(root, *rest, "__init__.py"), Path(root, *rest).with_suffix(".py")):
-            if path.is_file():
-                return path
-    raise RouteError(f"there is no module {module}")
 
 
 def _find(scope: ast.AST, name: str) -> ast.AST | None:
@@ -34,7 +23,10 @@ def _find(scope: ast.AST, name: str) -> ast.AST | None:
 def parameters(target: str) -> list[Parameter]:
     """Those of "module:function" or "module:Class.method", less `self`. A default is `...`."""
     module, _, path = target.partition(":")
-    node: ast.AST | None = ast.parse(_source_of(module).read_bytes())
+    source = packages.source_of(module)
+    if source is None:
+        raise RouteError(f"there is no module {module}")
+    node: ast.AST | None = ast.parse(source.read_bytes())
     for name in path.split("."):
         node = node and _find(node, name)
     if not isinstance(node, _Function):

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from kernel_routes import envs
 from kernel_routes.engines import released_weight
+from kernel_routes.engines.weight_values import Values
 from kernel_routes.engines.write_watch import WriteWatch
 from kernel_routes.errors import RouteError
 from kernel_routes.formats import stored
@@ -23,7 +24,7 @@ class WeightCopy:
         self.name, self.module, self.why_keep = name, module, why_keep
         self.stored: StoredWeight | None = None  # Stays None if the values or the memory say no.
         self.refusal: str | None = None  # Why the kernel reads the original at present.
-        self.values: released_weight.Values | None = None  # If the original was freed.
+        self.values: Values | None = None  # If the original was freed.
         self._parameter, self._invalid = module.weight, False
         self._watch: WriteWatch | None = None
 
@@ -40,7 +41,7 @@ class WeightCopy:
     def replace_original(self, found: Survey, log: logging.Logger) -> None:
         self.stored = stored.allocate(PackedWeight, self._parameter, found, keep_original=False)
         stored.write(self.stored, self._parameter, found)
-        self.values = released_weight.Values(self.name, self.stored, log)
+        self.values = Values(self.name, self.stored, log)
         released_weight.release(self._parameter, self.values)
 
     def invalidate(self) -> None:

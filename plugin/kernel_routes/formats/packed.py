@@ -8,7 +8,8 @@ from torch import Tensor
 
 from kernel_routes.formats import stored, tiling
 from kernel_routes.formats.stored import HEADER_BYTES, StoredWeight, Survey, UnfitWeightError
-from kernel_routes.formats.tiling import LANES, PLANES, ceil_div
+from kernel_routes.formats.tiling import LANES, PLANES
+from kernel_routes.tiles import ceil_div
 
 TILE_BYTES = PLANES * LANES * 16
 INDEX_BYTES = 8

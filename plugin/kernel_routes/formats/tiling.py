@@ -5,17 +5,13 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from kernel_routes.tiles import TILE_COLUMNS, TILE_ROWS
+from kernel_routes.tiles import TILE_COLUMNS, TILE_ROWS, ceil_div
 
 LANES = 32
 PLANES = 3  # Of 16 bytes a lane: two hold a byte of each weight, and the third a nibble.
 # Bands bound the temporary memory. The CPU's fit its cache; the GPU's hide the launches.
 _CPU_BAND_WEIGHTS = 1 << 20
 _GPU_BAND_WEIGHTS = 1 << 23
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
 
 
 def tile_counts(rows: int, columns: int) -> tuple[int, int]:

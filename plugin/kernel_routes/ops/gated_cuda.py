@@ -10,10 +10,10 @@ from torch import Tensor
 
 from kernel_routes.cuda.compiler import KernelSpec
 from kernel_routes.cuda.launch import load_kernel
-from kernel_routes.formats.tiling import LANES, ceil_div
+from kernel_routes.formats.tiling import LANES
 from kernel_routes.ops import gemm_cuda
 from kernel_routes.ops.linear_cuda import Matrix, core_macros, is_aligned, matrix
-from kernel_routes.tiles import DOWN_SEGMENTS, DOWN_SPLITS, SEGMENTS, Tile
+from kernel_routes.tiles import DOWN_SEGMENTS, DOWN_SPLITS, SEGMENTS, Tile, ceil_div
 
 _FINISH_THREADS = 128
 _GEMM_TOKENS = 2048  # A launch takes no more, which bounds the FP32 sums in between.

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from kernel_routes import envs, tiles
 from kernel_routes.cuda.device import gpu
-from kernel_routes.ops import gated_cuda, library, product, projection
+from kernel_routes.ops import gated_cuda, gemm_cuda, library, product, projection
 from kernel_routes.ops.gated_silu import cpu_sigmoid
 from kernel_routes.ops.summation import cpu_product
 from kernel_routes.tiles import Gpu, Tile
@@ -28,7 +28,7 @@ def _tile(
     tile = choose(device, tiles.token_class(tokens))
     if size is not None:
         return tiles.resized(device, tile, envs.parse_tile_size(size))
-    is_large = tokens > tiles.MAX_DECODE_TOKENS and device.arch >= product.MIN_ARCH
+    is_large = tokens > tiles.MAX_DECODE_TOKENS and device.arch >= gemm_cuda.MIN_ARCH
     return None if is_large else tiles.in_force(device, kernel, tokens, tile)
 
 

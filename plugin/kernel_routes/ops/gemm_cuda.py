@@ -12,12 +12,13 @@ from kernel_routes.cuda.compiler import KernelSpec
 from kernel_routes.cuda.device import gpu
 from kernel_routes.cuda.launch import load_kernel
 from kernel_routes.cuda.tensor_map import TensorMap, can_map, tensor_map
-from kernel_routes.formats.tiling import ceil_div
+from kernel_routes.errors import RouteError
 from kernel_routes.ops import join
 from kernel_routes.ops.linear_cuda import Matrix, is_aligned, matrix
 from kernel_routes.ops.projection import Projection
-from kernel_routes.tiles import HOPPER, TILE_ROWS, Gpu, segment_columns
+from kernel_routes.tiles import HOPPER, TILE_ROWS, Gpu, ceil_div, segment_columns
 
+MIN_ARCH = 80
 _BOX_SIDE = 64
 _BOX_BYTES = 2 * _BOX_SIDE**2
 _TILE_ROWS = 128
@@ -144,6 +145,11 @@ def _fill(
     transposed, fp32 = (a_transposed, b_transposed), target.dtype == torch.float32
     spec = kernel_spec(cluster, x.dtype, transposed, segments // splits, fp32=fp32, aligned=aligned)
     load_kernel(spec, device).launch(grid, arguments)
+
+
+def require_support(device: int) -> None:
+    if gpu(device).arch < MIN_ARCH:
+        raise RouteError(f"The deterministic ops need an NVIDIA GPU of sm_{MIN_ARCH} or later.")
 
 
 def launch(x: Tensor, planned: Projection, segments: int, schedule: Schedule | None = None) -> None:

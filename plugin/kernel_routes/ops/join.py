@@ -10,8 +10,8 @@ from torch import Tensor
 from kernel_routes.cuda.compiler import KernelSpec
 from kernel_routes.cuda.launch import load_kernel
 from kernel_routes.formats.stored import DTYPES
-from kernel_routes.formats.tiling import ceil_div
 from kernel_routes.ops import library, summation
+from kernel_routes.tiles import ceil_div
 
 _THREADS, _VALUES = 256, 4
 

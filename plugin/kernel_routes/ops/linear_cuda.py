@@ -14,9 +14,9 @@ from kernel_routes.cuda.device import gpu
 from kernel_routes.cuda.launch import load_kernel
 from kernel_routes.formats.packed import PackedWeight, layout_of
 from kernel_routes.formats.stored import HEADER_BYTES, StoredWeight
-from kernel_routes.formats.tiling import LANES, ceil_div, tile_counts
+from kernel_routes.formats.tiling import LANES, tile_counts
 from kernel_routes.ops.projection import Projection, plain_form
-from kernel_routes.tiles import SEGMENTS, TOKEN_COUNTS, Tile
+from kernel_routes.tiles import SEGMENTS, TOKEN_COUNTS, Tile, ceil_div
 
 Weight = Tensor | StoredWeight
 MOST_PROJECTIONS = 3

@@ -14,12 +14,12 @@ from kernel_routes.cuda.launch import load_kernel
 from kernel_routes.cuda.tensor_map import TensorMap, tensor_map
 from kernel_routes.formats.packed import TILE_BYTES, PackedWeight, layout_of
 from kernel_routes.formats.stored import HEADER_BYTES
-from kernel_routes.formats.tiling import LANES, ceil_div, tile_counts
+from kernel_routes.formats.tiling import LANES, tile_counts
 from kernel_routes.ops import join
 from kernel_routes.ops.gemm_cuda import Product
 from kernel_routes.ops.linear_cuda import StoredMatrix, stored_matrix
 from kernel_routes.ops.projection import Projection
-from kernel_routes.tiles import TILE_COLUMNS, TILE_ROWS, Gpu
+from kernel_routes.tiles import TILE_COLUMNS, TILE_ROWS, Gpu, ceil_div
 
 _SLOT_BYTES = 2048  # A tile with every patch, or unpacked.
 _UNPACK_WARPS, _UNPACK_TILES = 4, 2
@@ -62,7 +62,8 @@ def schedules(segments: int | None) -> list[Schedule]:
     """For that order of summation, or with None for any."""
     if segments is not None:
         return [Schedule(*_TREE_BLOCK, n, segments) for n in (1, 2, 4) if n <= segments]
-    return [Schedule(*block, n, n) for block in _STAGE_TIMES for n in (1, 2, 4)]
+    every = [Schedule(*block, n, n) for block in _STAGE_TIMES for n in (1, 2, 4)]
+    return [each for each in every if (each.tokens, each.splits) != (256, 4)]  # Measured slower.
 
 
 @functools.lru_cache(maxsize=1 << 14)

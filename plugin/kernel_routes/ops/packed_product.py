@@ -7,10 +7,16 @@ from kernel_routes.cuda.device import gpu
 from kernel_routes.cuda.launch import load_kernel
 from kernel_routes.cuda.tensor_map import can_map
 from kernel_routes.formats.packed import PackedWeight
-from kernel_routes.formats.tiling import ceil_div
 from kernel_routes.ops import gemm_cuda, join, library, linear_cuda, packed_cuda, projection
 from kernel_routes.ops.projection import Projection
-from kernel_routes.tiles import HOPPER, MAX_DECODE_TOKENS, SEGMENTS, TILE_COLUMNS, segment_columns
+from kernel_routes.tiles import (
+    HOPPER,
+    MAX_DECODE_TOKENS,
+    SEGMENTS,
+    TILE_COLUMNS,
+    ceil_div,
+    segment_columns,
+)
 
 _SCRATCH_BYTES = 256 << 20
 # Beyond these, unpacking first costs less: in any order of summation, and in the tree's.
@@ -51,6 +57,8 @@ def _fill_on_gpu(x: Tensor, planned: Projection, segments: int | None) -> None:
     assert isinstance(weight, PackedWeight)
     (rows, columns), device, tokens = weight.shape, x.get_device(), len(x)
     x, out = x if x.stride(1) == 1 else x.contiguous(), out.view(tokens, rows)
+    if segments is not None:
+        gemm_cuda.require_support(device)
     if tokens <= MAX_DECODE_TOKENS:
         tile = linear_cuda.tile_for(device, tokens, [weight], segments or SEGMENTS)
         linear_cuda.launch(x, [planned], tile)

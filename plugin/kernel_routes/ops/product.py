@@ -5,8 +5,6 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from kernel_routes.cuda.device import gpu
-from kernel_routes.errors import RouteError
 from kernel_routes.formats.packed import PackedWeight
 from kernel_routes.formats.stored import DTYPES
 from kernel_routes.ops import (
@@ -20,8 +18,6 @@ from kernel_routes.ops import (
 )
 from kernel_routes.ops.projection import Projection
 from kernel_routes.tiles import MAX_DECODE_TOKENS
-
-MIN_ARCH = 80
 
 
 def autocast(operand: Tensor) -> Tensor:
@@ -51,8 +47,7 @@ def _fill_on_gpu(
     x: Tensor, weights: Sequence[Tensor], plans: list[Projection], segments: int
 ) -> None:
     device = x.get_device()
-    if gpu(device).arch < MIN_ARCH:
-        raise RouteError(f"The deterministic ops need an NVIDIA GPU of sm_{MIN_ARCH} or later.")
+    gemm_cuda.require_support(device)
     is_decode = len(x) <= MAX_DECODE_TOKENS and len(weights) <= linear_cuda.MOST_PROJECTIONS
     if is_decode and all(operand.stride(1) == 1 for operand in (x, *weights)):
         linear_cuda.launch(x, plans, linear_cuda.tile_for(device, len(x), weights, segments))

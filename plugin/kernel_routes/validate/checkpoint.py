@@ -14,6 +14,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from kernel_routes.errors import CheckpointError
+from kernel_routes.files import is_lfs_pointer
 
 _INDEX = "model.safetensors.index.json"
 _OTHER_FORMATS = {
@@ -126,9 +127,8 @@ def _dtypes(path: Path) -> dict[str, str]:
     if path.suffix in _OTHER_FORMATS:
         raise CheckpointError(f"{path} {_OTHER_FORMATS[path.suffix]}.")
     try:
-        with path.open("rb") as raw:
-            if raw.read(64).startswith(b"version https://git-lfs"):
-                raise CheckpointError(f"{path} is a Git LFS pointer. Run: git lfs pull")
+        if is_lfs_pointer(path):
+            raise CheckpointError(f"{path} is a Git LFS pointer. Run: git lfs pull")
         with safetensors.safe_open(path, "pt") as file:
             return {name: file.get_slice(name).get_dtype() for name in file.keys()}  # noqa: SIM118
     except OSError as error:

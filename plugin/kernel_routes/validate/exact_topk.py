@@ -10,7 +10,6 @@ from torch import Tensor
 from kernel_routes.errors import ConfigError
 from kernel_routes.ops import topk
 from kernel_routes.validate import stock, timing
-from kernel_routes.validate.checkpoint import Checkpoint
 from kernel_routes.validate.results import Finding, Timing
 
 _K = 512
@@ -42,10 +41,6 @@ def check(device: torch.device) -> Iterator[Finding]:
         found = topk(scores, torch.tensor(lengths, device=device), _K).tolist()
         expected = [_by_sorting(row[:n]) for row, n in zip(scores.tolist(), lengths, strict=True)]
         yield Finding("the top k equals a stable sort's", found == expected, f"{kind} scores")
-
-
-def check_checkpoint(checkpoint: Checkpoint, device: torch.device) -> Iterator[Finding]:
-    return iter(())
 
 
 def _contenders(lengths: Tensor) -> dict[str, Callable[[Tensor], object]]:

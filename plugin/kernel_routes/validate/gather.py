@@ -1,7 +1,6 @@
 """The contract and the benchmark of gather."""
 
 import itertools
-import statistics
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
@@ -16,8 +15,8 @@ from kernel_routes.cuda.shared_buffer import SharedBuffer
 from kernel_routes.errors import ConfigError
 from kernel_routes.ops import all_gather_pair
 from kernel_routes.ops.gather import connection_of
+from kernel_routes.tiles import ceil_div
 from kernel_routes.validate import timing
-from kernel_routes.validate.checkpoint import Checkpoint
 from kernel_routes.validate.results import Finding, Timing
 
 # Kimi-K3's routed down projection and router.
@@ -93,28 +92,22 @@ def check(device: torch.device) -> Iterator[Finding]:
     yield Finding("random bytes arrive unchanged", exact, f"{len(cases)} pairs, 4 simulated ranks")
 
 
-def check_checkpoint(checkpoint: Checkpoint, device: torch.device) -> Iterator[Finding]:
-    return iter(())
-
-
 def _pair(tokens: int, ranks: int) -> list[Tensor]:
     device = torch.device("cuda", torch.cuda.current_device())
-    return [_random_bits(tokens, -(-width // ranks), dtype, device) for width, dtype in _PAIR]
+    return [_random_bits(tokens, ceil_div(width, ranks), dtype, device) for width, dtype in _PAIR]
 
 
 def _protocol_microseconds(tokens: int) -> float:
     """A graph for each rank: the branches of one graph need not run at once."""
     size = _SIMULATED_RANKS
     payloads = [_payloads(_pair(tokens, size), 1, size) for _ in range(size)]
-    graphs = [torch.cuda.CUDAGraph() for _ in range(size)]
+    graphs: list[torch.cuda.CUDAGraph] = []
     marks = [torch.cuda.Event(enable_timing=True) for _ in range(_REPLAYS + 1)]
     with _RanksAsStreams(size) as ranks:
 
         def capture(rank: int) -> None:
-            graphs[rank].capture_begin()
-            for _ in range(_CALLS):
-                ranks.transports[rank].try_gather(payloads[rank])
-            graphs[rank].capture_end()
+            gather = ranks.transports[rank].try_gather
+            graphs.append(timing.capture_calls(lambda _: gather(payloads[rank]), _CALLS))
 
         ranks.on_each(capture)
         for mark in marks:
@@ -123,8 +116,7 @@ def _protocol_microseconds(tokens: int) -> float:
                     graph.replay()
             mark.record(ranks.streams[0])
         torch.cuda.synchronize()
-    milliseconds = statistics.median(a.elapsed_time(b) for a, b in itertools.pairwise(marks))
-    return float(1000 * milliseconds / _CALLS)
+    return timing.median_microseconds(itertools.pairwise(marks), _CALLS)
 
 
 def _beside_nccl(tokens: int) -> Timing:

@@ -1,9 +1,8 @@
 """Times GPU work under CUDA graphs, with weights rotated so that none is still in L2."""
 
 import ctypes
-import math
 import statistics
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -11,6 +10,7 @@ from torch import Tensor
 
 from kernel_routes.cuda.compiler import KernelSpec
 from kernel_routes.cuda.launch import load_kernel
+from kernel_routes.tiles import ceil_div
 
 Call = Callable[[int], object]  # Takes the number of the copy of the weights to use.
 
@@ -27,25 +27,45 @@ class _ReadArguments(ctypes.Structure):
 def read_all(buffer: Tensor) -> None:
     """Reads the buffer and does nothing else."""
     words, macros = buffer.nbytes // 16, dict(READ_ALL.macros)
-    blocks = math.ceil(words / (macros["THREADS"] * macros["LOADS"]))
+    blocks = ceil_div(words, macros["THREADS"] * macros["LOADS"])
     kernel = load_kernel(READ_ALL, buffer.get_device())
     kernel.launch((blocks, 1), _ReadArguments(buffer.data_ptr(), words))
 
 
 def copies_past_l2(nbytes: int) -> int:
     l2_bytes = torch.cuda.get_device_properties().L2_cache_size
-    return min(_MAX_COPIES, max(2, math.ceil(4 * l2_bytes / nbytes)))
+    return min(_MAX_COPIES, max(2, ceil_div(4 * l2_bytes, nbytes)))
+
+
+def capture(work: Callable[[], Any]) -> tuple[torch.cuda.CUDAGraph, Any]:
+    """On the current stream, with none of torch.cuda.graph's syncs. Also gives the result."""
+    graph = torch.cuda.CUDAGraph()
+    graph.capture_begin()
+    try:
+        return graph, work()
+    finally:
+        graph.capture_end()
+
+
+def capture_calls(call: Call, count: int) -> torch.cuda.CUDAGraph:
+    def work() -> None:
+        for i in range(count):
+            call(i)
+
+    return capture(work)[0]
+
+
+def median_microseconds(spans: Iterable[tuple[Any, Any]], calls: int) -> float:
+    """Of one call, from pairs of events that each enclose that many."""
+    return float(1000 * statistics.median(start.elapsed_time(end) for start, end in spans) / calls)
 
 
 class _Graph:
     def __init__(self, call: Call, copies: int, least_calls: int) -> None:
-        self._calls = copies * math.ceil(least_calls / copies)
-        self._graph, self._marks = torch.cuda.CUDAGraph(), list[tuple[Any, Any]]()
+        self._calls = copies * ceil_div(least_calls, copies)
+        self._marks: list[tuple[Any, Any]] = []
         call(0)  # Compiles, and lets cuBLAS take its workspace.
-        self._graph.capture_begin()
-        for i in range(self._calls):
-            call(i % copies)
-        self._graph.capture_end()
+        self._graph = capture_calls(lambda i: call(i % copies), self._calls)
 
     def take_turn(self) -> None:
         """The first replay hides the second's launch, and leaves L2 as this work would."""
@@ -56,8 +76,7 @@ class _Graph:
         self._marks.append((start, end))
 
     def microseconds(self) -> float:
-        milliseconds = statistics.median(start.elapsed_time(end) for start, end in self._marks)
-        return float(1000 * milliseconds / self._calls)
+        return median_microseconds(self._marks, self._calls)
 
 
 def time_all(

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from kernel_routes.engines import released_weight
+from kernel_routes.engines import weight_values
 from kernel_routes.engines.hooks import Hook
 from kernel_routes.engines.loaded_model import LoadedModel
 from kernel_routes.engines.session import (
@@ -86,7 +86,7 @@ def _size_kv_cache(original: Callable[..., Any], runner: Any, *args: Any, **kwar
 
 
 def _start_up(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    with released_weight.serving():
+    with weight_values.serving():
         result = original(*args, **kwargs)
     for session in all_sessions():
         session.after_warm_up()

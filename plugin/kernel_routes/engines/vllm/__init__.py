@@ -1,20 +1,7 @@
 """The vLLM entry point."""
 
-import hashlib
-from functools import cache
-from pathlib import Path
-
-import kernel_routes
-from kernel_routes import envs
+from kernel_routes import envs, packages
 from kernel_routes.engines import registration
-
-
-@cache
-def _source_digest() -> str:
-    digest = hashlib.sha256(kernel_routes.__version__.encode())
-    for path in sorted(Path(kernel_routes.__file__).parent.rglob("*.py")):
-        digest.update(path.read_bytes())
-    return digest.hexdigest()
 
 
 def _join_compile_key() -> None:
@@ -24,7 +11,7 @@ def _join_compile_key() -> None:
     for variable in envs.REGISTRY:
         if variable.in_compile_key:
             environment_variables.setdefault(variable.name, variable.text)
-    environment_variables[f"_{envs.PREFIX}_SOURCE"] = _source_digest
+    environment_variables[f"_{envs.PREFIX}_SOURCE"] = packages.own_digest
 
 
 def register() -> None:

@@ -8,7 +8,7 @@ import psutil
 import torch
 
 from kernel_routes import envs
-from kernel_routes.engines import released_weight
+from kernel_routes.engines import weight_values
 from kernel_routes.engines.hooks import Hook
 from kernel_routes.engines.loaded_model import LoadedModel
 from kernel_routes.engines.session import (
@@ -82,13 +82,13 @@ def _load_model(original: Callable[..., Any], worker: Any, *args: Any, **kwargs:
 
 def _size_kv_cache(original: Callable[..., Any], worker: Any, *args: Any, **kwargs: Any) -> Any:
     _adopt(worker)
-    with released_weight.serving():
+    with weight_values.serving():
         return original(worker, *args, **kwargs)
 
 
 def _warm_up(original: Callable[..., Any], worker: Any, *args: Any, **kwargs: Any) -> Any:
     _adopt(worker)  # A model with no KV cache comes straight here.
-    with released_weight.serving():
+    with weight_values.serving():
         result = original(worker, *args, **kwargs)
     if session := session_of(worker):
         session.after_warm_up()

@@ -10,8 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
-from kernel_routes.envs import suggestion
 from kernel_routes.errors import KernelRoutesError
+from kernel_routes.files import read_text
+from kernel_routes.text import suggestion
 
 _SEPARATORS = re.compile(r"[\s,:]*")
 
@@ -141,21 +142,12 @@ def parse(source: str, file: str, first_line: int = 1) -> Node:
         raise FolderError(f"{file}:{first_line}: not readable as JSON: {error}") from None
 
 
-def _decode(path: Path) -> str:
-    data = path.read_bytes()
-    try:
-        return re.sub(r"\r\n?", "\n", data.decode(json.detect_encoding(data)))
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise FolderError(f"{path}:{line}: not UTF-8. Save the file as UTF-8.") from None
-
-
 def read_json(path: Path) -> Node:
-    return parse(_decode(path), str(path))
+    return parse(read_text(path), str(path))
 
 
 def read_json_lines(path: Path) -> Iterator[Node]:
-    for number, line in enumerate(_decode(path).split("\n"), 1):
+    for number, line in enumerate(read_text(path).split("\n"), 1):
         if line.strip():
             yield parse(line, str(path), number)
 

@@ -1,18 +1,14 @@
-"""The hardware, versions and sources that a result depends on."""
+"""The hardware and the versions that a result depends on."""
 
 import os
 import platform
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 
 import torch
 
 import kernel_routes
-from kernel_routes.cuda.compiler import SOURCE_DIR
 from kernel_routes.cuda.device import arch_name
-from kernel_routes.validate.trace.definitions import digest
-from kernel_routes.validate.trace.solutions import package_version
-from kernel_routes.validate.trace.workloads import file_digest
+from kernel_routes.packages import version as package_version
 
 _PACKAGES = ("triton", "vllm", "sglang", "flashinfer-python", "cuda-bindings", "nvidia-cuda-nvrtc")
 
@@ -36,9 +32,3 @@ def versions(packages: Iterable[str]) -> dict[str, str]:
     }
     found |= {name: package_version(name) for name in sorted({*_PACKAGES, *packages} - set(found))}
     return {name: version for name, version in found.items() if version is not None}
-
-
-def plugin_digest() -> str:
-    """Of this package and its kernels, which a thin solution's own hash does not cover."""
-    python = sorted(Path(kernel_routes.__file__).parent.rglob("*.py"))
-    return digest([file_digest(path) for path in (*python, *sorted(SOURCE_DIR.glob("*.cu*")))])

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from kernel_routes.envs import suggestion
+from kernel_routes.text import suggestion
 from kernel_routes.validate.trace.definitions import Definition, read_definitions
 from kernel_routes.validate.trace.documents import (
     FolderError,

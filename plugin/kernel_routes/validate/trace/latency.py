@@ -1,12 +1,13 @@
 """Times a call eagerly and, on a GPU, in a prepared graph."""
 
+import itertools
 import statistics
 import time
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
+from kernel_routes.validate import timing
 from kernel_routes.validate.trace.calls import Call, synchronize
 from kernel_routes.validate.trace.checks import judge
 from kernel_routes.validate.trace.outcomes import Outcome, describe
@@ -30,28 +31,14 @@ def _eager_microseconds(call: Call) -> float:
     return 1e6 * statistics.median(seconds)
 
 
-def _capture(work: Callable[[], Any]) -> tuple[torch.cuda.CUDAGraph, Any]:
-    graph = torch.cuda.CUDAGraph()
-    graph.capture_begin()
-    try:
-        return graph, work()
-    finally:
-        graph.capture_end()
-
-
 def _replay_microseconds(work: Callable[[], object]) -> float:
-    def repeated() -> None:
-        for _ in range(_GRAPH_CALLS):
-            work()
-
-    graph, _ = _capture(repeated)
+    graph = timing.capture_calls(lambda _: work(), _GRAPH_CALLS)
     marks = [torch.cuda.Event(enable_timing=True) for _ in range(_REPLAYS + 1)]
     for mark in marks:  # The first replay, which uploads the graph, comes before the first mark.
         graph.replay()
         mark.record()
     torch.cuda.synchronize()
-    spans = [marks[i].elapsed_time(marks[i + 1]) for i in range(_REPLAYS)]
-    return float(1000 * statistics.median(spans) / _GRAPH_CALLS)
+    return timing.median_microseconds(itertools.pairwise(marks), _GRAPH_CALLS)
 
 
 def _graph_microseconds(call: Call) -> float:
@@ -71,7 +58,7 @@ def _time_graph(call: Call, outcome: Outcome) -> None:
             call()
         finally:
             torch.cuda.set_sync_debug_mode("default")
-        graph, result = _capture(call)
+        graph, result = timing.capture(call)
     except Exception as error:
         torch.cuda.synchronize()  # Raises again if this was a fault on the GPU.
         outcome.checks["graph"] = f"not captured: {describe(error)}"

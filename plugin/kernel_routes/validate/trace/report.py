@@ -8,6 +8,7 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
+from kernel_routes import packages
 from kernel_routes.validate.trace import environment
 from kernel_routes.validate.trace.definitions import digest
 from kernel_routes.validate.trace.documents import file_name, inside
@@ -73,7 +74,7 @@ class Report:
     def __init__(self, output: Path, contents: Contents, hardware: Mapping[str, str]) -> None:
         self._output, self._contents, self._hardware = output, contents, hardware
         self._versions = environment.versions(p for s in contents.solutions for p in s.packages)
-        self._plugin_sha256 = environment.plugin_digest()
+        self._plugin_sha256 = packages.own_digest()  # A thin solution's hash leaves this out.
         self._results: list[Result] = []
         self._started, self._tag = _now(), uuid.uuid4().hex[:8]
         inside(output, "traces")

@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass
 from pathlib import PurePosixPath, PureWindowsPath
 
+from kernel_routes import packages
 from kernel_routes.validate.trace.definitions import digest
 from kernel_routes.validate.trace.documents import Node
 from kernel_routes.validate.trace.outcomes import Fault
@@ -81,17 +82,10 @@ def _suits(target: str, arch: str) -> bool:
     return number >= int(wanted[1]) if wanted[2] else number == int(wanted[1])
 
 
-def package_version(name: str) -> str | None:
-    try:
-        return importlib.metadata.version(name)
-    except importlib.metadata.PackageNotFoundError:
-        return None
-
-
 def _is_installed(name: str) -> bool:
     # Only the top package is looked for, since finding a submodule would import its parent.
     top = name.partition(".")[0]
-    return bool(top and importlib.util.find_spec(top)) or package_version(name) is not None
+    return bool(top and importlib.util.find_spec(top)) or packages.version(name) is not None
 
 
 def obstacle(solution: Solution, arch: str) -> Fault | None:

@@ -11,6 +11,7 @@ import safetensors
 import torch
 from torch import Tensor
 
+from kernel_routes.files import is_lfs_pointer
 from kernel_routes.validate.trace.definitions import Argument, Definition, digest, dtype_name
 from kernel_routes.validate.trace.documents import FolderError, Node, inside
 from kernel_routes.validate.trace.layouts import Layout
@@ -91,9 +92,8 @@ def _stored(node: Node, argument: Argument, axes: Mapping[str, int], folder: Pat
     relative, key = node["path"].text(), node["tensor_key"].text()
     try:
         path = inside(folder, relative.replace("\\", "/"))
-        with path.open("rb") as raw:
-            if raw.read(24).startswith(b"version https://git-lfs"):
-                raise FolderError(f"{relative} is a Git LFS pointer. Run `git lfs pull`.")
+        if is_lfs_pointer(path):
+            raise FolderError(f"{relative} is a Git LFS pointer. Run `git lfs pull`.")
         file = safetensors.safe_open(path, "pt")
     except FolderError as error:
         node["path"].fail(str(error))

@@ -14,6 +14,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from kernel_routes import files
 from kernel_routes.validate.trace.definitions import (
     Argument,
     Definition,
@@ -214,10 +215,8 @@ class TraceWriter:
         path = self._path(POLICY_FILE)
         entries = read_json(path).fields() if path.exists() else {}
         if name not in entries:
-            draft = self._path(f".{uuid.uuid4().hex}")
             policies = {key: entry.value for key, entry in entries.items()} | {name: policy}
-            draft.write_text(_to_json(policies), encoding="utf-8")
-            draft.replace(path)
+            files.publish(path, _to_json(policies).encode())
 
 
 class _Entry:
