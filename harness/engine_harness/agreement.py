@@ -1,4 +1,7 @@
-"""How far two greedy runs' log-probabilities lie apart."""
+"""How far two greedy runs' log-probabilities lie apart.
+
+The tests' yardstick. It bounds every token, where `kernel-routes compare` averages over a step.
+"""
 
 import statistics
 from dataclasses import dataclass

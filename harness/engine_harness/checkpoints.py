@@ -105,6 +105,7 @@ def write_lora(folder: Path, size: dict[str, Any], rank: int = 8) -> Path:
     }
     folder.mkdir(parents=True, exist_ok=True)
     save_file(tensors, folder / "adapter_model.safetensors")
-    config = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": ["down_proj"]}
+    config = {"peft_type": "LORA", "r": rank, "lora_alpha": 3 * rank}
+    config |= {"target_modules": ["down_proj"]}
     (folder / "adapter_config.json").write_text(json.dumps(config))
     return folder
