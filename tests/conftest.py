@@ -3,6 +3,8 @@ import os
 
 import pytest
 
+from kernel_routes import envs
+
 HAS_TORCH = importlib.util.find_spec("torch") is not None
 
 
@@ -25,9 +27,9 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(autouse=True)
 def no_routes_from_the_shell(monkeypatch):
-    for name in list(os.environ):
-        if name.startswith(("KERNEL_ROUTES", "VLLM_SM70")) and name != "KERNEL_ROUTES_CACHE_DIR":
-            monkeypatch.delenv(name)
+    for variable in envs.REGISTRY:
+        if variable is not envs.CACHE_DIR:
+            monkeypatch.delenv(variable.name, raising=False)
 
 
 @pytest.fixture(scope="session")

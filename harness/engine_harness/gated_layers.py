@@ -1,7 +1,6 @@
 """A gated-residual site and a final mixer of Qwen3.8-Flash-Next, built by an engine.
 
-The whole model needs kernels that few machines have. The drivers of v4_layers.py run these too,
-which spares a process.
+The whole model needs kernels that few machines have.
 """
 
 import contextlib
@@ -13,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from kernel_routes.engines.loaded_model import LoadedModel
+from engine_harness.adoption import adopt
 from kernel_routes.engines.session import Session
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -47,9 +46,7 @@ class GatedLayers:
             for parameter in model.parameters():
                 parameter.normal_(std=2 * parameter.shape[-1] ** -0.5)
             session = Session(self, self.engine, DEVICE, 0, "the mode" if invariant else None)
-            session.adopt(
-                LoadedModel(model, False, False, 0, 0, contextlib.nullcontext, session.log)
-            )
+            adopt(session, model)
             yield model, session
 
     @torch.no_grad()

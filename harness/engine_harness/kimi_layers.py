@@ -3,7 +3,6 @@
 Its attention and experts need a GPU, so the layer runs as far as its replicated projections.
 """
 
-import contextlib
 import os
 import zlib
 from collections.abc import Iterable
@@ -13,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from kernel_routes.engines.loaded_model import LoadedModel
+from engine_harness.adoption import adopt
 from kernel_routes.engines.session import Session
 
 RANKS = 2
@@ -82,8 +81,7 @@ class KimiLayers:
         os.environ["KERNEL_ROUTES"], self._config = routes, CONFIG | changes
         self._session = Session(self, self.engine, torch.device("cpu"), self.rank, None)
         self.model = self.build(self._config).requires_grad_(False)
-        pool, log = contextlib.nullcontext, self._session.log
-        self._session.adopt(LoadedModel(self.model, False, False, 1 << 30, 0, pool, log))
+        adopt(self._session, self.model)
         return {name: p.untyped_storage().nbytes() for name, p in self.model.named_parameters()}
 
     @torch.no_grad()

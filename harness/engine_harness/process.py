@@ -18,7 +18,6 @@ from engine_harness import settings
 
 _ROOT = Path(__file__).resolve().parents[2]
 _TIMEOUT_SECONDS = 600
-_OURS = ("KERNEL_ROUTES", "VLLM_SM70")
 
 
 class EngineStoppedError(RuntimeError):
@@ -65,7 +64,6 @@ class EngineProcess:
         scratch = Path(self._scratch.name)
         self._log_path = scratch / "log"
         environment = settings.environment(engine, scratch, gpu=gpu)
-        environment = {k: v for k, v in environment.items() if not k.startswith(_OURS)}
         environment |= {"HARNESS_REPORTS": str(scratch), **variables}
         ours, theirs = socket.socketpair()
         with theirs, self._log_path.open("w") as log:

@@ -1,6 +1,5 @@
 """A QSA indexer of Qwen3.8-Flash-Next, built by an engine and run from its scoring to its top k."""
 
-import contextlib
 import os
 from types import SimpleNamespace
 from typing import Any
@@ -9,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from engine_harness.adoption import adopt
 from engine_harness.gated_layers import DEVICE
-from kernel_routes.engines.loaded_model import LoadedModel
 from kernel_routes.engines.session import Session
 
 HEADS, HEAD_SIZE, PAGE, RATIO = 4, 64, 64, 4
@@ -90,5 +89,5 @@ def run(engine: str, routes: str, k: int) -> tuple[list[np.ndarray], dict[str, A
     build = _vllm if engine == "vllm" else _sglang
     indexer, select = build(config, *(tensor.to(DEVICE) for tensor in tensors))
     session = Session(indexer, engine, DEVICE, 0, None)
-    session.adopt(LoadedModel(indexer, False, False, 0, 0, contextlib.nullcontext, session.log))
+    adopt(session, indexer)
     return [out.cpu().numpy() for out in select()], session.snapshot()["routes"]

@@ -4,6 +4,8 @@ import os
 from pathlib import Path
 from typing import Any
 
+from kernel_routes import envs
+
 _VLLM_CPU = {
     "VLLM_TARGET_DEVICE": "cpu",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
@@ -54,9 +56,10 @@ def small_server(engine: str, *, gpu: bool) -> dict[str, Any]:
 
 
 def environment(engine: str, scratch: Path, *, gpu: bool) -> dict[str, str]:
-    """This process's environment, with the engine kept on loopback."""
+    """This process's environment, with no route on and the engine kept on loopback."""
+    ours = {variable.name for variable in envs.REGISTRY}
     values = {
-        **os.environ,
+        **{name: value for name, value in os.environ.items() if name not in ours},
         "DO_NOT_TRACK": "1",
         "GLOO_SOCKET_IFNAME": "lo",
         f"{engine.upper()}_HOST_IP": "127.0.0.1",

@@ -9,8 +9,9 @@ import torch
 from sglang.srt.plugins import load_plugins
 from torch import Tensor
 
+from engine_harness.layers_driver import LayersDriver
 from engine_harness.sglang_gated_layers import SglangGatedLayers
-from engine_harness.v4_layers import COMPRESS_RATIOS, DEVICE, HIDDEN, Layers
+from engine_harness.v4_layers import COMPRESS_RATIOS, DEVICE, HIDDEN
 
 
 def _backend(outputs: dict[Any, Tensor]) -> Any:
@@ -101,7 +102,7 @@ def prepare(layer: Any, x: Tensor) -> dict[Any, Tensor]:
     return outputs
 
 
-class Driver(Layers):
+class Driver(LayersDriver):
     engine, gated = "sglang", SglangGatedLayers()
 
     def __init__(self, model: str, arguments: dict[str, Any]) -> None:

@@ -4,7 +4,6 @@ The whole model needs kernels that few machines have, so each engine's driver bu
 alone and runs them as far as their input projections.
 """
 
-import contextlib
 import os
 import zlib
 from collections.abc import Callable
@@ -15,9 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from engine_harness import inspection, qsa_layers
-from engine_harness.gated_layers import DEVICE, GatedLayers
-from kernel_routes.engines.loaded_model import LoadedModel
+from engine_harness.adoption import adopt
+from engine_harness.gated_layers import DEVICE
 from kernel_routes.engines.session import Session
 from kernel_routes.routes import Route
 
@@ -33,7 +31,6 @@ def gaussian(name: str, seed: int, rows: int, scale: float = 0.02) -> Tensor:
 
 class Layers:
     engine: str
-    gated: GatedLayers
 
     def start(self, routes: str) -> None:
         """New layers under these routes. One process serves all, since imports take long."""
@@ -43,8 +40,7 @@ class Layers:
         self._graphs: dict[tuple[int, int], Callable[[Tensor], list[Tensor]]] = {}
         self.update(seed=0)
         self._session = Session(self, self.engine, DEVICE, rank=0, invariant_mode=None)
-        pool, log = contextlib.nullcontext, self._session.log
-        self._session.adopt(LoadedModel(self.model, False, False, 16 << 30, 0, pool, log))
+        adopt(self._session, self.model)
 
     def start_auto(self) -> None:
         """As on a device where every route that `auto` may pick was measured ahead."""
@@ -89,21 +85,6 @@ class Layers:
             self._graphs[index, tokens] = self._capture(layer, torch.zeros_like(x))
         outputs = self._graphs[index, tokens](x) if x.is_cuda else self.project(layer, x)
         return [(str(o.dtype), o.is_contiguous(), o.float().cpu().numpy()) for o in outputs]
-
-    def run_gated(self, *args: Any) -> Any:
-        return self.gated.run(*args)
-
-    def run_topk(self, *args: Any) -> Any:
-        return qsa_layers.run(self.engine, *args)
-
-    def audit(self, *args: Any) -> Any:
-        return inspection.audit(*args)
-
-    @torch.no_grad()
-    def record(self, folder: str) -> None:
-        self.start("aux-gemv-exact")
-        x = gaussian("x", 0, 6, scale=1).to(DEVICE)[1::2]  # Strided and offset.
-        inspection.record(self.engine, folder, self.projections(self.layers[0])[0], x)
 
     def report(self) -> dict[str, Any]:
         return self._session.snapshot()

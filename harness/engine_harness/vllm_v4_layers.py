@@ -14,8 +14,9 @@ from vllm.engine.arg_utils import EngineArgs
 from vllm.plugins import load_general_plugins
 from vllm.utils.torch_utils import set_default_torch_dtype
 
+from engine_harness.layers_driver import LayersDriver
 from engine_harness.process import other_release
-from engine_harness.v4_layers import COMPRESS_RATIOS, DEVICE, HIDDEN, Layers
+from engine_harness.v4_layers import COMPRESS_RATIOS, DEVICE, HIDDEN
 from engine_harness.vllm_driver import known_arguments
 from engine_harness.vllm_gated_layers import VllmGatedLayers
 
@@ -49,7 +50,7 @@ def _build(config: Any) -> list[Any]:
         return [Attention(config, prefix, aux_stream_list=streams) for prefix in prefixes]
 
 
-class Driver(Layers):
+class Driver(LayersDriver):
     engine = "vllm"
 
     def __init__(self, model: str, arguments: dict[str, Any]) -> None:

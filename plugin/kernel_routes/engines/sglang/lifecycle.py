@@ -93,6 +93,7 @@ def _start_up(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return result
 
 
+START_UP = "sglang.srt.managers.scheduler:Scheduler.init_model_worker"
 _RUNNER = "sglang.srt.model_executor.model_runner:ModelRunner"
 _UPDATER = "sglang.srt.managers.scheduler_components.weight_updater:SchedulerWeightUpdaterManager"
 _UPDATES = (
@@ -105,7 +106,7 @@ _UPDATES = (
 HOOKS = (
     Hook(f"{_RUNNER}.initialize", _initialize),
     Hook(f"{_RUNNER}.alloc_memory_pool", _size_kv_cache),
-    Hook("sglang.srt.managers.scheduler:Scheduler.init_model_worker", _start_up),
+    Hook(START_UP, _start_up),
     Hook(f"{_RUNNER}.forward", fresh_step),
     Hook(f"{_RUNNER}.finalize_startup_weight_load", weight_update, optional=True),
     *(Hook(f"{_UPDATER}.{method}", weight_update) for method in _UPDATES),

@@ -11,7 +11,7 @@ from kernel_routes.engines.linear_layers import LayerClasses, LinearLayer, TryLi
 from kernel_routes.engines.loaded_model import LoadedModel
 
 Original = Callable[..., Tensor]
-_LINEAR = "sglang.srt.layers.quantization.unquant:UnquantizedLinearMethod"
+LINEAR_METHOD = "sglang.srt.layers.quantization.unquant:UnquantizedLinearMethod"
 _HEAD = "sglang.srt.layers.logits_processor:LogitsProcessor._compute_lm_head"
 
 
@@ -59,14 +59,18 @@ def method_hooks(
         return original(processor, hidden_states, lm_head, *args, **kwargs) if out is None else out
 
     return (
-        Hook(f"{_LINEAR}.apply", linear_layers.apply_through(try_linear), ("layer", "x", "bias")),
         Hook(
-            f"{_LINEAR}.apply_with_addend",
+            f"{LINEAR_METHOD}.apply",
+            linear_layers.apply_through(try_linear),
+            ("layer", "x", "bias"),
+        ),
+        Hook(
+            f"{LINEAR_METHOD}.apply_with_addend",
             apply_with_addend,
             ("layer", "x", "addend", "bias"),
             optional=True,
         ),
-        Hook(f"{_LINEAR}.apply_into", apply_into, ("layer", "x", "output", "bias")),
+        Hook(f"{LINEAR_METHOD}.apply_into", apply_into, ("layer", "x", "output", "bias")),
         Hook(_HEAD, compute_lm_head, ("hidden_states", "lm_head")),
     )
 

@@ -5,9 +5,8 @@ from typing import Any
 
 from kernel_routes.engines import recording
 from kernel_routes.engines.hooks import Hook, if_present
+from kernel_routes.engines.sglang import exact_topk, lifecycle, linear_layers
 from kernel_routes.validate.suite.definitions import moe_routing, sparse_attention
-
-_QSA = "sglang.srt.layers.attention.qsa"
 
 
 def _ranged_topk(call: Mapping[str, Any]) -> recording.Call:
@@ -21,29 +20,21 @@ def _is_plain_softmax(call: Mapping[str, Any]) -> bool:
     return call["scoring_func"] == "softmax" and call["packed_out"] is None
 
 
+_FAST_TOPK, *_RANGED_TOPKS = exact_topk.HOOKS
 _QSA_HOOKS = (
     recording.hook(
-        "sglang.kernels.ops.attention.fast_topk:fast_topk",
-        ("score", "lengths", "topk", "row_starts"),
+        _FAST_TOPK.target,
+        _FAST_TOPK.parameters,
         lambda c: recording.topk_call(c["score"], c["lengths"], c["topk"], c["row_starts"]),
     ),
-    *(
-        recording.hook(
-            f"{_QSA}.{module}:qsa_fast_topk",
-            ("logits", "row_starts", "row_ends", "topk"),
-            _ranged_topk,
-        )
-        for module in ("qsa_indexer", "metadata")
-    ),
+    *(recording.hook(hook.target, hook.parameters, _ranged_topk) for hook in _RANGED_TOPKS),
     recording.native_hook("sglang", sparse_attention.FRESH),
     recording.native_hook("sglang", sparse_attention.CACHED),
 )
 HOOKS = (
-    Hook("sglang.srt.managers.scheduler:Scheduler.init_model_worker", recording.paused),
+    Hook(lifecycle.START_UP, recording.paused),
     recording.hook(
-        "sglang.srt.layers.quantization.unquant:UnquantizedLinearMethod.apply",
-        ("layer", "x", "bias"),
-        recording.linear_call,
+        f"{linear_layers.LINEAR_METHOD}.apply", ("layer", "x", "bias"), recording.linear_call
     ),
     *if_present(*_QSA_HOOKS),
     recording.native_hook("sglang", moe_routing.ROUTING, _is_plain_softmax),

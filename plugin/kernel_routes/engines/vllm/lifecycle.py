@@ -108,12 +108,12 @@ def _suspend(original: Callable[..., None], backend: Any, discardable: Iterable[
 
 
 _WORKER = "vllm.v1.worker.gpu_worker:Worker"
-_CPU_WORKER = "vllm.v1.worker.cpu_worker:CPUWorker"
+WORKERS = (_WORKER, "vllm.v1.worker.cpu_worker:CPUWorker")
 
 HOOKS = (
     Hook(f"{_WORKER}.load_model", _load_model),
-    *(Hook(f"{w}.determine_available_memory", _size_kv_cache) for w in (_WORKER, _CPU_WORKER)),
-    *(Hook(f"{w}.compile_or_warm_up_model", _warm_up) for w in (_WORKER, _CPU_WORKER)),
+    *(Hook(f"{w}.determine_available_memory", _size_kv_cache) for w in WORKERS),
+    *(Hook(f"{w}.compile_or_warm_up_model", _warm_up) for w in WORKERS),
     Hook(f"{_WORKER}.execute_model", fresh_step),
     *(Hook(f"{_WORKER}.{method}", weight_update) for method in ("update_weights", "wake_up")),
     *(Hook(f"{_WORKER}.{m}", whole_update) for m in ("reload_weights", "finish_weight_update")),

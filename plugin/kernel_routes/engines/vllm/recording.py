@@ -5,9 +5,8 @@ from typing import Any
 
 from kernel_routes.engines import recording
 from kernel_routes.engines.hooks import Hook, if_present
+from kernel_routes.engines.vllm import exact_topk, lifecycle, linear_layers
 from kernel_routes.validate.suite.definitions import moe_routing
-
-_WORKERS = ("vllm.v1.worker.gpu_worker:Worker", "vllm.v1.worker.cpu_worker:CPUWorker")
 
 
 def _topk(call: Mapping[str, Any]) -> recording.Call:
@@ -18,21 +17,16 @@ def _topk(call: Mapping[str, Any]) -> recording.Call:
 HOOKS = (
     *(
         Hook(f"{worker}.{method}", recording.paused)
-        for worker in _WORKERS
+        for worker in lifecycle.WORKERS
         for method in ("determine_available_memory", "compile_or_warm_up_model")
     ),
     recording.hook(
-        "vllm.model_executor.layers.linear:UnquantizedLinearMethod.apply",
+        f"{linear_layers.LAYERS}.linear:UnquantizedLinearMethod.apply",
         ("layer", "x", "bias"),
         recording.linear_call,
     ),
     *if_present(
-        recording.hook(
-            "vllm.models.qwen4_exp.nvidia.ops.qsa_indexer:_topk",
-            ("logits", "visible_blocks", "token_topk", "compress_ratio", "block_indices"),
-            _topk,
-            fills="block_indices",
-        )
+        *(recording.hook(h.target, h.parameters, _topk, "block_indices") for h in exact_topk.HOOKS)
     ),
     recording.native_hook("vllm", moe_routing.ROUTING, lambda c: c["scoring_func"] == "softmax"),
 )

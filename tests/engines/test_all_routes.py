@@ -1,0 +1,67 @@
+"""Every route that can combine with the others, all at once: each does what it does alone."""
+
+import numpy as np
+import pytest
+import torch
+
+from kernel_routes.routes import ROUTES
+
+SHARED = [r.name for r in ROUTES if r.batch_invariant and r.name != "deterministic-linear"]
+# The one pair that cannot combine, so there are two largest sets.
+FAST, REPEATABLE = (
+    ",".join([*SHARED, last]) for last in ("aux-gemv-packed", "deterministic-linear")
+)
+
+
+def assert_same(found, expected):
+    for ours, theirs in zip(found, expected, strict=True):
+        assert np.array_equal(ours.view(np.int32), theirs.view(np.int32))
+
+
+def layers_run(report):
+    counts = {name: sum(n > 0 for n in found["calls"].values()) for name, found in report.items()}
+    return {name: count for name, count in counts.items() if count}
+
+
+def test_deepseek_v4(layers):
+    def run(routes):
+        layers.call("start", routes)
+        return [out for index in (0, 1) for *_, out in layers.call("run", index, 2, 0)]
+
+    assert_same(run("packed-linear,aux-gemv-packed"), run(FAST))
+    assert layers_run(layers.call("report")["routes"]).keys() == {
+        "aux-gemv-packed",
+        "packed-linear",
+    }
+
+
+@pytest.mark.parametrize("routes", [FAST, REPEATABLE], ids=["fast", "repeatable"])
+def test_qwen_flash_next(layers, routes):
+    (alone,), _ = layers.call("run_gated", "gated-residual", routes == REPEATABLE, [3])
+    (together,), report = layers.call("run_gated", routes, routes == REPEATABLE, [3])
+    assert_same(together, alone)
+    assert layers_run(report["routes"]) == {"gated-residual": 4}
+
+
+def test_the_qsa_indexer(layers):
+    together, report = layers.call("run_topk", FAST, 512)
+    assert_same(together, layers.call("run_topk", "exact-topk", 512)[0])
+    assert layers_run(report) == {"exact-topk": 1}
+
+
+def test_a_whole_model_agrees_with_transformers(start, engine, tiny, gpu):
+    transformers = pytest.importorskip("transformers")
+    prompt, variables, options = [5, 17, 230, 9, 41], {}, {"skip_tokenizer_init": True}
+    if gpu:
+        variables["VLLM_BATCH_INVARIANT"] = "1"
+        options |= {"enable_deterministic_inference": True} if engine == "sglang" else {}
+    with start(tiny, REPEATABLE, variables, **options) as server:
+        model = transformers.AutoModelForCausalLM.from_pretrained(tiny, dtype=torch.float64)
+        (steps,) = server.call("log_probabilities", [prompt], 3)
+        (report,) = server.call("reports")
+    assert sorted(report["routes"]) == sorted(REPEATABLE.split(","))
+    assert layers_run(report["routes"]) == {"packed-linear": 5, "deterministic-linear": 5}
+    for step in steps:
+        expected = model(torch.tensor([prompt])).logits[0, -1].log_softmax(-1)
+        assert max(abs(value - expected[token]) for token, value in step.items()) < 2**-5
+        prompt.append(next(iter(step)))
