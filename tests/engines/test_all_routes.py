@@ -35,10 +35,11 @@ def test_deepseek_v4(layers):
     }
 
 
-@pytest.mark.parametrize("routes", [FAST, REPEATABLE], ids=["fast", "repeatable"])
-def test_qwen_flash_next(layers, routes):
-    (alone,), _ = layers.call("run_gated", "gated-residual", routes == REPEATABLE, [3])
-    (together,), report = layers.call("run_gated", routes, routes == REPEATABLE, [3])
+@pytest.mark.parametrize("invariant", [False, True])
+def test_qwen_flash_next(layers, invariant):
+    routes = ",".join(SHARED) if invariant else FAST  # deterministic-linear needs a whole worker.
+    (alone,), _ = layers.call("run_gated", "gated-residual", invariant, [3])
+    (together,), report = layers.call("run_gated", routes, invariant, [3])
     assert_same(together, alone)
     assert layers_run(report["routes"]) == {"gated-residual": 4}
 
