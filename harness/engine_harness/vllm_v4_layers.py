@@ -84,6 +84,10 @@ class Driver(LayersDriver):
         with set_current_vllm_config(self._config):
             super().start(routes)
 
+    def run_topk(self, *args: Any) -> Any:
+        with set_current_vllm_config(self._config):
+            return super().run_topk(*args)
+
     def build(self) -> list[Any]:
         self._config.compilation_config.static_forward_context.clear()
         layers = _build(self._config)
