@@ -3,6 +3,7 @@
 // The weight is wgmma's register operand, so it is decoded where it is multiplied: each of ROW_TILES warps
 // takes 16 of its rows, and TOKENS tokens. Three more warps stream activations, tiles and patches through
 // a ring.
+// The SPLITS blocks of a cluster take a part of the columns each, and then have one output tile only.
 // A segment is whole tiles. With the segments of core.cuh, the result has its bits.
 #include "boxes.cuh"
 #include "packed.cuh"
@@ -34,10 +35,16 @@ struct alignas(alignof(Box)) Stage {
   Words patches[kRowTiles][kLanes];  // Of the lanes that have one, in order.
 };
 
+// The other blocks' sums, for the row tiles that this block finishes.
+using Parts = float4[kRowTiles / SPLITS][SPLITS > 1 ? SPLITS - 1 : 1][kSums / 4][kLanes];
+
 struct Shared {
-  Stage stages[STAGES];
+  union {
+    Stage stages[STAGES];
+    Parts parts;
+  };
   u32 patched_lanes[STAGES][kRowTiles];
-  ptx::Barrier full[STAGES], empty[STAGES];
+  ptx::Barrier full[STAGES], empty[STAGES], parts_landed;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
@@ -149,6 +156,7 @@ __device__ __forceinline__ void sum_segment(float (&sums)[kSums], Range tiles, i
   ptx::pin(sums);
   int held = -1;  // The stage that the products in flight read.
   const auto release = [&] {
+    __syncwarp();  // One lane speaks for the reads of all.
     if (held >= 0 && lane_id() == 0) shared().empty[held].arrive();
   };
   const auto multiply = [&](Operands& current, Operands& next, bool has_next) {
@@ -182,8 +190,33 @@ __device__ __forceinline__ void sum_segment(float (&sums)[kSums], Range tiles, i
   release();
 }
 
+// The top of the tree. Says whether this block finishes the warp's rows, and so now has their whole sums.
+__device__ __forceinline__ bool join_splits(float (&sums)[kSums], int warp, int split) {
+  // Distance 1 is the finisher's sibling in the tree, and 2 and 3 are the other pair.
+  const int finisher = warp % SPLITS, distance = split ^ finisher;
+  auto& parts = shared().parts[warp / SPLITS];
+  ptx::sync_cluster();  // Every ring is now free.
+  if (distance > 0) {
+#pragma unroll
+    for (int i = 0; i < kSums; i += 4) ptx::send_to_block(&parts[distance - 1][i / 4][lane_id()], sums + i, shared().parts_landed, finisher);
+    return false;
+  }
+  shared().parts_landed.wait(0);
+#pragma unroll
+  for (int i = 0; i < kSums; i += 4) {
+    const auto add = [&](float4 part) { sums[i] += part.x, sums[i + 1] += part.y, sums[i + 2] += part.z, sums[i + 3] += part.w; };
+    add(parts[0][i / 4][lane_id()]);
+    if constexpr (SPLITS == 4) {
+      const float4 left = parts[1][i / 4][lane_id()], right = parts[2][i / 4][lane_id()];
+      add({left.x + right.x, left.y + right.y, left.z + right.z, left.w + right.w});
+    }
+    if (i % 16 == 12) ptx::pin(sums);  // Or the loads all come first, and spill.
+  }
+  return true;
+}
+
 // A thread has rows lane / 4 and 8 more, for two tokens of every eight. Each store fills whole sectors.
-__device__ void store(float (&sums)[kSums], const Arguments& arguments, int first_token, int first_row, int split) {
+__device__ void store(float (&sums)[kSums], const Arguments& arguments, int first_token, int first_row) {
   const int tokens = arguments.product.rows, rows = arguments.product.columns, row = first_row + lane_id() / 4;
   if (arguments.bias) {
     const float bias[2] = {Element::widen(arguments.bias[min(row, rows - 1)]), Element::widen(arguments.bias[min(row + 8, rows - 1)])};
@@ -192,7 +225,7 @@ __device__ void store(float (&sums)[kSums], const Arguments& arguments, int firs
   }
   if constexpr (OUT_FP32) {
     const int token = first_token + lane_id() % 4 * 2;
-    float* out = static_cast<float*>(arguments.out) + (i64(split) * tokens + token) * rows + row;
+    float* out = static_cast<float*>(arguments.out) + i64(token) * rows + row;
 #pragma unroll
     for (int i = 0; i < kSums; ++i) {
       const int down = i / 4 * 8 + i % 2, across = i / 2 % 2 * 8;
@@ -224,21 +257,30 @@ __device__ void consume(const Arguments& arguments, int warp) {
     loop_tree<SEGMENTS>(sums, split * SEGMENTS, [&](float (&leaf)[kSums], int index) {
       sum_segment(leaf, tiles_of(product, index, 1), warp, header.base, ring);
     });
+    if constexpr (SPLITS > 1)
+      if (!join_splits(sums, warp, split)) return;
     if (!header.is_current) {
 #pragma unroll
       for (int i = 0; i < kSums; ++i) sums[i] = __uint_as_float(0x7fffffff);
     }
-    store(sums, arguments, token, row + warp * kTileRows, split);
+    store(sums, arguments, token, row + warp * kTileRows);
   });
 }
 
-extern "C" __global__ void __launch_bounds__((4 + kRowTiles) * kLanes, 1)
+#if SPLITS > 1
+#define GROUPING __cluster_dims__(SPLITS, 1, 1)
+#else
+#define GROUPING
+#endif
+
+extern "C" __global__ void __launch_bounds__((4 + kRowTiles) * kLanes, 1) GROUPING
     gemm_packed(const __grid_constant__ Arguments arguments) {
   if (threadIdx.x < STAGES) {
     shared().full[threadIdx.x].init(2 + kRowTiles);
     shared().empty[threadIdx.x].init(kRowTiles);
   } else if (threadIdx.x == kLanes) {
     ptx::prefetch_map(arguments.tiles);
+    if constexpr (SPLITS > 1) shared().parts_landed.init(1), shared().parts_landed.arrive_and_expect(sizeof(Parts));
   }
   __syncthreads();
   const int warp = warp_id();
@@ -247,6 +289,7 @@ extern "C" __global__ void __launch_bounds__((4 + kRowTiles) * kLanes, 1)
     if (threadIdx.x == 0) produce_activations(arguments);
     if (threadIdx.x == kLanes) produce_tiles(arguments);
     if (warp == 2) produce_patches(arguments);
+    if constexpr (SPLITS > 1) __syncwarp(), ptx::sync_cluster();  // The one in join_splits.
   } else {
     if constexpr (kManySums) ptx::claim_registers<kRowTiles == 8 ? 224 : 152>();
     consume(arguments, warp - 4);

@@ -67,6 +67,14 @@ __device__ inline void load_bytes(void* shared, const void* global, int bytes, B
                :: "r"(shared_address(shared)), "l"(global), "r"(bytes), "r"(landed.address()) : "memory");
 }
 
+// Four values to the same place in a block of the cluster, counted by that block's twin of `landed`.
+__device__ inline void send_to_block(float4* shared, const float* values, Barrier& landed, int block) {
+  asm volatile("{ .reg .b32 place, twin; mapa.shared::cluster.u32 place, %0, %2; mapa.shared::cluster.u32 twin, %1, %2;"
+               "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [place], {%3, %4, %5, %6}, [twin]; }"
+               :: "r"(shared_address(shared)), "r"(landed.address()), "r"(block),
+                  "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3]) : "memory");
+}
+
 // Each thread that wrote a box calls this, before the barrier that precedes store_box.
 __device__ inline void publish_to_copy_engine() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 

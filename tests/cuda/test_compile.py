@@ -120,7 +120,7 @@ def test_every_kernel_compiles_fits_and_does_not_spill(gpu):
     specs += map(exact_topk.kernel_spec, exact_topk.schedules_of(gpu))
     specs.append(packed_cuda.unpack_spec(torch.bfloat16))
     if gpu.arch == 90:
-        schedules = [s for n in (None, 8) for s in packed_cuda.schedules(n) if s.splits < 4]
+        schedules = [s for n in (None, 8) for s in packed_cuda.schedules(n)]
         specs += [packed_cuda.gemm_spec(s, torch.bfloat16, fp32=False) for s in schedules]
         kernels = {name for name in compiler.sources() if name.endswith(".cu")}
         assert {f"{spec.name}.cu" for spec in specs} == kernels

@@ -5,6 +5,7 @@ import dataclasses
 import pytest
 import torch
 
+from kernel_routes import tiles
 from kernel_routes.formats.stored import DTYPES
 from kernel_routes.ops import (
     deterministic_linear,
@@ -63,6 +64,24 @@ def test_every_schedule_on_ragged_sizes_and_on_more_tiles_than_blocks(schedule):
         planned = projection.plan(x, pack(weight), bias)
         packed_cuda.launch_gemm(inside_nans(x, 8, 8), planned, schedule)
         assert_rounded_once(planned.out, exact_linear(x, weight, bias))
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not ON_HOPPER, reason="needs sm_90")
+@pytest.mark.parametrize("schedule", packed_cuda.schedules(8), ids=lambda s: f"{s.splits} splits")
+def test_splits_join_in_the_order_of_the_tree(schedule):
+    x, weight, bias = operands(150, 2500, 5120, "cuda")
+    planned = projection.plan(x, pack(weight), bias)
+    packed_cuda.launch_gemm(x, planned, schedule)
+    assert_same_bits(planned.out, deterministic_linear(x, weight, bias))
+
+
+@pytest.mark.parametrize("segments", [None, 8])
+@pytest.mark.parametrize("shape", [(6144, 4096), (4096, 12288), (2560, 4096)], ids=str)
+def test_no_batch_takes_a_schedule_that_was_not_preloaded(shape, segments):
+    hopper = tiles.TABLE[tiles.HOPPER].example
+    taken = {packed_cuda.choose_schedule(hopper, n, *shape, segments) for n in range(33, 1001)}
+    assert taken == packed_cuda.chosen_schedules(hopper, 1000, *shape, segments)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

@@ -27,7 +27,8 @@ for tokens, sizes in ((11, (216, 3, 24)), (131, (216, 3, 24)), (3, (27, 3, 5))):
     xn, down, up = weights_for(tokens, *sizes, "cuda")
     lowrank, _ = gated_residual_down(xn, down, *sizes[1:])
     assert torch.isfinite(gated_residual_mix(lowrank, xn, up, sizes[1]).cpu()).all()
-for tokens, rows, columns in ((70, 132, 1096), (300, 36, 512), (40, 33, 77)):
+# The first is long enough for each split to go round its ring.
+for tokens, rows, columns in ((70, 132, 2560), (300, 36, 512), (40, 33, 77)):
     x, packed = gaussian(tokens, columns, device="cuda"), pack(weight_with_escapes(rows, columns))
     packed = dataclasses.replace(packed, data=packed.data.cuda())
     assert all(f(x, packed).cpu().isfinite().all() for f in (packed_linear, deterministic_linear))

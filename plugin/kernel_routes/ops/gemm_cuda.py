@@ -187,3 +187,5 @@ def preload(weight: Tensor, segments: int, *, fp32: bool) -> None:
         splits = schedule.splits
         kind = schedule.cluster, weight.dtype, (False, False), segments // splits
         load_kernel(kernel_spec(*kind, fp32=fp32 or splits > 1, aligned=aligned), device)
+        if splits > 1:
+            join.preload(splits, weight.dtype, device)

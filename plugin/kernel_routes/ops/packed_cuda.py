@@ -15,7 +15,6 @@ from kernel_routes.cuda.tensor_map import TensorMap, tensor_map
 from kernel_routes.formats.packed import TILE_BYTES, PackedWeight, layout_of
 from kernel_routes.formats.stored import HEADER_BYTES
 from kernel_routes.formats.tiling import LANES, tile_counts
-from kernel_routes.ops import join
 from kernel_routes.ops.gemm_cuda import Product
 from kernel_routes.ops.linear_cuda import StoredMatrix, stored_matrix
 from kernel_routes.ops.projection import Projection
@@ -26,8 +25,11 @@ _UNPACK_WARPS, _UNPACK_TILES = 4, 2
 
 # Microseconds on an H100: for a stage, by a block's tokens and row tiles, and to join splits.
 _STAGE_TIMES = {(64, 8): 0.36, (64, 12): 0.42, (128, 8): 0.41, (128, 12): 0.54, (256, 8): 0.62}
-_JOIN_TIME = 2.0
-_WEIGHT_BYTES_A_MICROSECOND, _SUM_BYTES_A_MICROSECOND = 2.9e6, 1.7e6
+_JOIN_TIME = 1.0
+_WEIGHT_BYTES_A_MICROSECOND = 2.9e6  # For the whole GPU.
+_SUM_BYTES_A_MICROSECOND = 15e3  # From one block to the others of its cluster.
+# A cluster stays within one GPC. On an H100, clusters of four reach 120 of the 132 multiprocessors.
+_REACH_OF_FOUR = 0.91
 _TREE_BLOCK = (64, 8)  # The largest whose registers hold the tree's four sums.
 
 
@@ -50,7 +52,7 @@ class UnpackArguments(ctypes.Structure):
 class Schedule(NamedTuple):
     tokens: int  # Of a block.
     row_tiles: int
-    splits: int
+    splits: int  # The blocks of a cluster.
     segments: int  # Over all splits. This alone changes bits.
 
     def work(self, tokens: int, rows: int) -> int:
@@ -62,8 +64,7 @@ def schedules(segments: int | None) -> list[Schedule]:
     """For that order of summation, or with None for any."""
     if segments is not None:
         return [Schedule(*_TREE_BLOCK, n, segments) for n in (1, 2, 4) if n <= segments]
-    every = [Schedule(*block, n, n) for block in _STAGE_TIMES for n in (1, 2, 4)]
-    return [each for each in every if (each.tokens, each.splits) != (256, 4)]  # Measured slower.
+    return [Schedule(*block, n, n) for block in _STAGE_TIMES for n in (1, 2, 4)]
 
 
 @functools.lru_cache(maxsize=1 << 14)
@@ -71,17 +72,27 @@ def choose_schedule(
     device: Gpu, tokens: int, rows: int, columns: int, segments: int | None
 ) -> Schedule:
     def microseconds(schedule: Schedule) -> float:
-        work = schedule.work(tokens, rows)
+        work, splits = schedule.work(tokens, rows), schedule.splits
+        at_once = int(device.multiprocessors * (_REACH_OF_FOUR if splits == 4 else 1))
         # Blocks that run together and differ only in their tokens share the weight through L2.
-        readers = min(work, device.multiprocessors) / ceil_div(tokens, schedule.tokens)
+        readers = min(work, at_once) / ceil_div(tokens, schedule.tokens)
         reading = readers * schedule.row_tiles * TILE_BYTES / _WEIGHT_BYTES_A_MICROSECOND
         stage = max(_STAGE_TIMES[schedule.tokens, schedule.row_tiles], reading)
-        stages = ceil_div(columns, schedule.splits * TILE_COLUMNS)
-        joining = _JOIN_TIME + 4 * schedule.splits * tokens * rows / _SUM_BYTES_A_MICROSECOND
-        waves = ceil_div(work, device.multiprocessors)
-        return waves * stages * stage + (joining if schedule.splits > 1 else 0)
+        stages = ceil_div(columns, splits * TILE_COLUMNS)
+        sent = 4 * schedule.tokens * schedule.row_tiles * TILE_ROWS * (1 - 1 / splits)
+        joining = _JOIN_TIME + sent / _SUM_BYTES_A_MICROSECOND if sent else 0
+        return ceil_div(work, at_once) * (stages * stage + joining)
 
     return min(schedules(segments), key=microseconds)
+
+
+def chosen_schedules(
+    device: Gpu, most_tokens: int, rows: int, columns: int, segments: int | None
+) -> set[Schedule]:
+    """All that batches of up to that size take. The choice changes only with a block's worth."""
+    step = min(tokens for tokens, _ in _STAGE_TIMES)
+    counts = range(step, most_tokens + step, step)
+    return {choose_schedule(device, tokens, rows, columns, segments) for tokens in counts}
 
 
 @functools.cache
@@ -91,9 +102,10 @@ def gemm_spec(schedule: Schedule, dtype: torch.dtype, *, fp32: bool) -> KernelSp
     stages = min(8, (225 << 10) // stage_bytes)
     macros = {
         "FP16": dtype == torch.float16,
-        "OUT_FP32": fp32 or schedule.splits > 1,
+        "OUT_FP32": fp32,
         "TOKENS": schedule.tokens,
         "ROW_TILES": schedule.row_tiles,
+        "SPLITS": schedule.splits,
         "SEGMENTS": segments,
         "STAGES": stages,
     }
@@ -108,7 +120,6 @@ def launch_gemm(x: Tensor, planned: Projection, schedule: Schedule) -> None:
     out, weight, bias = planned
     assert isinstance(weight, PackedWeight)
     (rows, columns), device, splits = weight.shape, x.get_device(), schedule.splits
-    sums = out if splits == 1 else out.new_empty((splits, len(x), rows), dtype=torch.float32)
     tiles = weight.data[HEADER_BYTES : layout_of(rows, columns).index_start].view(torch.int64)
     segment_depth = ceil_div(columns, schedule.segments * TILE_COLUMNS) * TILE_COLUMNS
     arguments = GemmArguments(
@@ -116,14 +127,14 @@ def launch_gemm(x: Tensor, planned: Projection, schedule: Schedule) -> None:
         tensor_map(tiles.view(ceil_div(rows, TILE_ROWS), -1), schedule.row_tiles, TILE_BYTES),
         stored_matrix(weight),
         Product(len(x), rows, columns, segment_depth, splits),
-        bias.data_ptr() if bias is not None and splits == 1 else None,
-        sums.data_ptr(),
+        None if bias is None else bias.data_ptr(),
+        out.data_ptr(),
     )
-    blocks = min(schedule.work(len(x), rows), gpu(device).multiprocessors)
+    blocks = schedule.work(len(x), rows)
+    if splits == 1:  # Only then can a block go on to another tile.
+        blocks = min(blocks, gpu(device).multiprocessors)
     spec = gemm_spec(schedule, x.dtype, fp32=out.dtype == torch.float32)
     load_kernel(spec, device).launch((blocks, 1), arguments)
-    if splits > 1:
-        join.launch(sums, bias, out)
 
 
 @functools.cache

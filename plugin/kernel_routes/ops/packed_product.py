@@ -7,7 +7,7 @@ from kernel_routes.cuda.device import gpu
 from kernel_routes.cuda.launch import load_kernel
 from kernel_routes.cuda.tensor_map import can_map
 from kernel_routes.formats.packed import PackedWeight
-from kernel_routes.ops import gemm_cuda, join, library, linear_cuda, packed_cuda, projection
+from kernel_routes.ops import gemm_cuda, library, linear_cuda, packed_cuda, projection
 from kernel_routes.ops.projection import Projection
 from kernel_routes.tiles import (
     HOPPER,
@@ -23,13 +23,14 @@ _SCRATCH_BYTES = 256 << 20
 _MOST_TOKENS, _MOST_TREE_TOKENS = 5120, 256
 
 
-def _decodes_in_registers(weight: PackedWeight, tokens: int, segments: int | None) -> bool:
+def _most_tokens_in_registers(weight: PackedWeight, segments: int | None) -> int:
+    """The largest batch that gemm_packed.cu takes."""
     rows, columns = weight.shape
     if gpu(weight.data.get_device()).arch != HOPPER or rows % 4 or weight.original is not None:
-        return False
+        return 0
     if segments is None:
-        return tokens <= _MOST_TOKENS
-    return tokens <= _MOST_TREE_TOKENS and segment_columns(columns, segments) % TILE_COLUMNS == 0
+        return _MOST_TOKENS
+    return 0 if segment_columns(columns, segments) % TILE_COLUMNS else _MOST_TREE_TOKENS
 
 
 def _band_rows(weight: PackedWeight) -> int:
@@ -62,7 +63,7 @@ def _fill_on_gpu(x: Tensor, planned: Projection, segments: int | None) -> None:
     if tokens <= MAX_DECODE_TOKENS:
         tile = linear_cuda.tile_for(device, tokens, [weight], segments or SEGMENTS)
         linear_cuda.launch(x, [planned], tile)
-    elif _decodes_in_registers(weight, tokens, segments) and can_map(x):
+    elif tokens <= _most_tokens_in_registers(weight, segments) and can_map(x):
         schedule = packed_cuda.choose_schedule(gpu(device), tokens, rows, columns, segments)
         packed_cuda.launch_gemm(x, planned, schedule)
     elif weight.original is not None:  # It is right even where the packed form is out of date.
@@ -141,12 +142,10 @@ def preload(weight: PackedWeight, segments: int | None, *, fp32: bool = False) -
         return
     device = weight.data.get_device()
     linear_cuda.preload([weight], MAX_DECODE_TOKENS, segments or SEGMENTS)
-    for parts in (2, 4, 8):
-        join.preload(parts, weight.dtype, device)
     load_kernel(packed_cuda.unpack_spec(weight.dtype), device)
-    if _decodes_in_registers(weight, MAX_DECODE_TOKENS + 1, segments):
-        for schedule in packed_cuda.schedules(segments):
-            load_kernel(packed_cuda.gemm_spec(schedule, weight.dtype, fp32=fp32), device)
+    most = _most_tokens_in_registers(weight, segments)
+    for schedule in packed_cuda.chosen_schedules(gpu(device), most, *weight.shape, segments):
+        load_kernel(packed_cuda.gemm_spec(schedule, weight.dtype, fp32=fp32), device)
     if segments is not None:
         rows = min(_band_rows(weight), weight.shape[0])
         band = weight.data.new_empty((rows, weight.shape[1]), dtype=weight.dtype)
