@@ -10,19 +10,15 @@ Nothing else may use the GPU meanwhile.
 import argparse
 import contextlib
 import dataclasses
-import importlib.metadata
 import json
-import random
-import statistics
-import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import torch
+from whole_model import TIMED_TOKENS, checkpoint, in_turns, parse, random_prompts, setting
 
-from engine_harness import agreement, checkpoints, settings
+from engine_harness import agreement, settings
 from engine_harness.process import EngineProcess
 
 BATCHES = (1, 8, 32, 128)
@@ -30,9 +26,6 @@ LONG_PROMPT_TOKENS = 2048
 # Under saturation: so many requests wait, so many run, and each has so many tokens in and out.
 REQUESTS, MOST_RUNNING, REQUEST_TOKENS = 768, 256, 96
 GRAPH_SIZES = [1, 8, 32, 64, 128, 192, MOST_RUNNING]
-PROMPT_TOKENS = 64
-TIMED_TOKENS = 64
-REPEATS = 3
 # Each engine's default mode, with few graph sizes and a KV cache that leaves room for two servers.
 ARGUMENTS: dict[str, dict[str, Any]] = {
     "vllm": {
@@ -67,21 +60,8 @@ def servers(engine: str, model: Path, routes: str) -> Iterator[tuple[EngineProce
         yield stock, routed
 
 
-def random_prompts(count: int, length: int) -> list[list[int]]:
-    generator = random.Random(0)
-    return [generator.choices(range(1000), k=length) for _ in range(count)]
-
-
-def in_turns(label: str, pair: tuple[EngineProcess, ...], *call: Any) -> dict[str, Any]:
-    """Milliseconds, by a driver's method that returns seconds. The first turn only warms up."""
-    turns = [[1000 * server.call(*call) for server in pair] for _ in range(1 + REPEATS)][1:]
-    before, after = map(statistics.median, zip(*turns, strict=True))
-    print(f"{label}: stock {before:.3f} ms, routed {after:.3f} ms, {before / after:.3f}x")
-    return {"stock": before, "routed": after, "turns": turns}
-
-
 def measure(stock: EngineProcess, routed: EngineProcess) -> dict[str, Any]:
-    prompts = random_prompts(max(BATCHES), PROMPT_TOKENS)
+    prompts = random_prompts(max(BATCHES))
     cases = {
         **{
             f"token at batch {n}": ("seconds_per_token", prompts[:n], TIMED_TOKENS) for n in BATCHES
@@ -89,9 +69,8 @@ def measure(stock: EngineProcess, routed: EngineProcess) -> dict[str, Any]:
         "first token": ("seconds_for", random_prompts(1, LONG_PROMPT_TOKENS), 1),
         "saturated run": ("seconds_for", random_prompts(REQUESTS, REQUEST_TOKENS), REQUEST_TOKENS),
     }
-    results: dict[str, Any] = {
-        label: in_turns(label, (stock, routed), *call) for label, call in cases.items()
-    }
+    pair = {"stock": stock, "routed": routed}
+    results: dict[str, Any] = {label: in_turns(label, pair, *call) for label, call in cases.items()}
 
     # The stock engine's own noise: other batch sizes take other kernels, with other roundings.
     def alone(server: EngineProcess) -> agreement.Run:
@@ -123,24 +102,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("engine", choices=sorted(ARGUMENTS))
     parser.add_argument("--routes", default="packed-linear", help="the value of KERNEL_ROUTES")
-    parser.add_argument("--model", type=Path, help="default: Qwen3-8B's shape, Gaussian weights")
     parser.add_argument("--json", type=Path, metavar="FILE")
-    arguments = parser.parse_args()
-    if not torch.cuda.is_available():
-        parser.error("this benchmark needs a CUDA GPU")
-    version = importlib.metadata.version(arguments.engine)
-    setting = f"{arguments.engine} {version}, torch {torch.__version__}, "
-    setting += torch.cuda.get_device_name()
-    print(setting)
-    with tempfile.TemporaryDirectory() as folder:
-        model = arguments.model or checkpoints.write_qwen(
-            Path(folder), checkpoints.QWEN3_8B, seed=0, device="cuda"
-        )
-        torch.cuda.empty_cache()
-        with servers(arguments.engine, model.resolve(), arguments.routes) as pair:
-            results = measure(*pair)
+    arguments = parse(parser)
+    results = {"setting": setting(arguments.engine)}
+    print(results["setting"])
+    with (
+        checkpoint(arguments.model) as model,
+        servers(arguments.engine, model, arguments.routes) as pair,
+    ):
+        results |= measure(*pair)
     if arguments.json:
-        arguments.json.write_text(json.dumps({"setting": setting, **results}, indent=2) + "\n")
+        arguments.json.write_text(json.dumps(results, indent=2) + "\n")
 
 
 if __name__ == "__main__":

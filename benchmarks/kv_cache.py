@@ -8,13 +8,13 @@ after the other with their default share of the memory, so nothing else may use 
 
 import argparse
 import re
-import tempfile
 import time
 from pathlib import Path
 
 import torch
+from whole_model import checkpoint, parse
 
-from engine_harness import checkpoints, settings
+from engine_harness import settings
 from engine_harness.process import EngineProcess
 
 START_SECONDS = 600
@@ -48,18 +48,11 @@ def wait_until_memory_is_back(free_bytes: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("engine", choices=sorted(ARGUMENTS))
-    parser.add_argument("--model", type=Path, help="default: Qwen3-8B's shape, Gaussian weights")
-    arguments = parser.parse_args()
-    if not torch.cuda.is_available():
-        parser.error("this benchmark needs a CUDA GPU")
-    with tempfile.TemporaryDirectory() as folder:
-        model = arguments.model or checkpoints.write_qwen(
-            Path(folder), checkpoints.QWEN3_8B, seed=0, device="cuda"
-        )
-        torch.cuda.empty_cache()
+    arguments = parse(parser)
+    with checkpoint(arguments.model) as model:
         free_bytes, _ = torch.cuda.mem_get_info()
         for routes in ("off", "packed-linear"):
-            print(f"{routes}: {kv_tokens(arguments.engine, model.resolve(), routes):,} tokens")
+            print(f"{routes}: {kv_tokens(arguments.engine, model, routes):,} tokens")
             wait_until_memory_is_back(free_bytes - (64 << 20))
 
 
