@@ -11,8 +11,8 @@ from kernel_routes.ops import (
     deterministic_linear,
     pack,
     packed_cuda,
+    packed_gpu,
     packed_linear,
-    packed_product,
     projection,
     repack,
 )
@@ -36,6 +36,10 @@ def operands(tokens, rows, columns, device, dtype=torch.bfloat16):
         weight_with_escapes(rows, columns, device=device).to(dtype),
         bias.to(device),
     )
+
+
+def launch(x, planned, schedule):
+    packed_cuda.prepare_gemm(x, planned, schedule)(x, planned.bias, planned.out)
 
 
 def assert_rounded_once(out, exact):
@@ -62,7 +66,7 @@ def test_every_schedule_on_ragged_sizes_and_on_more_tiles_than_blocks(schedule):
     for sizes in ((301, 204, 1096), (700, 8452, 72), (33, 4, 4160)):
         x, weight, bias = operands(*sizes, "cuda")
         planned = projection.plan(x, pack(weight), bias)
-        packed_cuda.launch_gemm(inside_nans(x, 8, 8), planned, schedule)
+        launch(inside_nans(x, 8, 8), planned, schedule)
         assert_rounded_once(planned.out, exact_linear(x, weight, bias))
 
 
@@ -72,7 +76,7 @@ def test_every_schedule_on_ragged_sizes_and_on_more_tiles_than_blocks(schedule):
 def test_splits_join_in_the_order_of_the_tree(schedule):
     x, weight, bias = operands(150, 2500, 5120, "cuda")
     planned = projection.plan(x, pack(weight), bias)
-    packed_cuda.launch_gemm(x, planned, schedule)
+    launch(x, planned, schedule)
     assert_same_bits(planned.out, deterministic_linear(x, weight, bias))
 
 
@@ -87,7 +91,7 @@ def test_no_batch_takes_a_schedule_that_was_not_preloaded(shape, segments):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("sizes", [(200, 1024), (77, 1001), (260, 640)], ids=str)
 def test_deterministic_bits_are_the_same_from_a_packed_weight(sizes, dtype, device, monkeypatch):
-    monkeypatch.setattr(packed_product, "_SCRATCH_BYTES", 300_000)
+    monkeypatch.setattr(packed_gpu, "_SCRATCH_BYTES", 300_000)
     x, weight, bias = operands(600 if device == "cuda" else 40, *sizes, device, dtype)
     packed, expected = pack(weight), deterministic_linear(x, weight, bias)
     for tokens in (1, 32, 33, 130, 600):

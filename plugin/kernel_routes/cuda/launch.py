@@ -1,9 +1,7 @@
 """Loads a compiled kernel on a device and launches it on torch's current stream."""
 
-import contextlib
 import ctypes
 import functools
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -15,21 +13,22 @@ from kernel_routes.cuda.device import gpu
 from kernel_routes.tiles import HOPPER
 
 
-@functools.cache
-def _primary_context(device_index: int) -> Any:
-    driver = bindings.load("driver")
-    return checked(driver.cuDevicePrimaryCtxRetain(checked(driver.cuDeviceGet(device_index))))
-
-
-@contextlib.contextmanager
-def in_context(device_index: int) -> Iterator[None]:
+class _PrimaryContext:
     """The calling thread may be on another device, or on none yet."""
-    driver = bindings.load("driver")
-    checked(driver.cuCtxPushCurrent(_primary_context(device_index)))
-    try:
-        yield
-    finally:
-        driver.cuCtxPopCurrent()
+
+    def __init__(self, device_index: int) -> None:
+        self._driver = driver = bindings.load("driver")
+        device = checked(driver.cuDeviceGet(device_index))
+        self._context = checked(driver.cuDevicePrimaryCtxRetain(device))
+
+    def __enter__(self) -> None:
+        checked(self._driver.cuCtxPushCurrent(self._context))
+
+    def __exit__(self, *_: object) -> None:
+        self._driver.cuCtxPopCurrent()
+
+
+in_context = functools.cache(_PrimaryContext)
 
 
 class Kernel:

@@ -12,7 +12,7 @@ from kernel_routes.engines.packed_layer import PackedLayer
 from kernel_routes.engines.report import RouteReport
 from kernel_routes.engines.weight_copies import WeightCopies
 from kernel_routes.engines.weight_copy import UNWATCHABLE
-from kernel_routes.ops import PackedWeight, eligibility, packed_product
+from kernel_routes.ops import PackedWeight, eligibility, packed_gpu
 from kernel_routes.tiles import HOPPER, SEGMENTS
 
 
@@ -48,7 +48,7 @@ class PackedLinear:
         kinds = {(c.stored.shape, c.values is None): c.stored for c in self.copies.made if c.stored}
         for packed in kinds.values():
             assert isinstance(packed, PackedWeight)
-            packed_product.preload(packed, SEGMENTS if loaded.is_invariant else None)
+            packed_gpu.preload(packed, SEGMENTS if loaded.is_invariant else None)
 
     def _route(self, loaded: LoadedModel, layers: Iterable[LinearLayer]) -> list[PackedLayer]:
         """Decides by configuration alone: this shapes the graph that an engine caches."""

@@ -8,6 +8,16 @@ import torch
 _LIBRARY = torch.library.Library("kernel_routes", "FRAGMENT")
 
 
+def is_traced() -> bool:
+    """Whether something follows the ops that are called, and so would miss a bare launch."""
+    return (
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+    )
+
+
 def register(name: str, implementation: Callable[..., Any], fake: Callable[..., Any]) -> Any:
     """Returns a new inference op. It costs less host time than torch.library.custom_op's."""
 

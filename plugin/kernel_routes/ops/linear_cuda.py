@@ -11,11 +11,11 @@ from torch import Tensor
 from kernel_routes import tiles
 from kernel_routes.cuda.compiler import KernelSpec
 from kernel_routes.cuda.device import gpu
-from kernel_routes.cuda.launch import load_kernel
+from kernel_routes.cuda.launch import Kernel, load_kernel
 from kernel_routes.formats.packed import PackedWeight, layout_of
 from kernel_routes.formats.stored import HEADER_BYTES, StoredWeight
 from kernel_routes.formats.tiling import LANES, tile_counts
-from kernel_routes.ops.projection import Projection, plain_form
+from kernel_routes.ops.projection import PreparedLaunch, Projection, plain_form
 from kernel_routes.tiles import SEGMENTS, TOKEN_COUNTS, Tile, ceil_div
 
 Weight = Tensor | StoredWeight
@@ -126,8 +126,9 @@ def preload(
             load_kernel(spec, device.index)
 
 
-def launch(x: Tensor, projections: Sequence[Projection], tile: Tile) -> None:
-    """One launch, for up to three weights that are plain or in one stored format."""
+def _describe(
+    x: Tensor, projections: Sequence[Projection], tile: Tile
+) -> tuple[Kernel, tuple[int, int], Arguments]:
     weights, device = [planned.weight for planned in projections], x.get_device()
     arguments, blocks = Arguments(matrix(x)), 0
     aligned = is_aligned(arguments.x)
@@ -144,7 +145,26 @@ def launch(x: Tensor, projections: Sequence[Projection], tile: Tile) -> None:
         aligned &= is_aligned(described.plain)
         blocks += ceil_div(weight.shape[0], tile.rows)
     spec = kernel_spec(tile, x.dtype, _format_number(weights), len(weights), aligned=aligned)
-    load_kernel(spec, device).launch((blocks, ceil_div(len(x), tile.tokens)), arguments)
+    return load_kernel(spec, device), (blocks, ceil_div(len(x), tile.tokens)), arguments
+
+
+def launch(x: Tensor, projections: Sequence[Projection], tile: Tile) -> None:
+    """One launch, for up to three weights that are plain or in one stored format."""
+    kernel, grid, arguments = _describe(x, projections, tile)
+    kernel.launch(grid, arguments)
+
+
+def prepare(x: Tensor, planned: Projection, tile: Tile) -> PreparedLaunch:
+    kernel, grid, template = _describe(x, [planned], tile)
+
+    def launch_on(x: Tensor, bias: Tensor | None, out: Tensor) -> None:
+        arguments = Arguments.from_buffer_copy(template)
+        only = arguments.projections[0]
+        arguments.x.data, only.out = x.data_ptr(), out.data_ptr()
+        only.bias = None if bias is None else bias.data_ptr()
+        kernel.launch(grid, arguments)
+
+    return launch_on
 
 
 def launch_all(x: Tensor, projections: Sequence[Projection], *, constant: bool) -> None:

@@ -17,7 +17,7 @@ from kernel_routes.formats.stored import HEADER_BYTES
 from kernel_routes.formats.tiling import LANES, tile_counts
 from kernel_routes.ops.gemm_cuda import Product
 from kernel_routes.ops.linear_cuda import StoredMatrix, stored_matrix
-from kernel_routes.ops.projection import Projection
+from kernel_routes.ops.projection import PreparedLaunch, Projection
 from kernel_routes.tiles import TILE_COLUMNS, TILE_ROWS, Gpu, ceil_div
 
 _SLOT_BYTES = 2048  # A tile with every patch, or unpacked.
@@ -25,6 +25,7 @@ _UNPACK_WARPS, _UNPACK_TILES = 4, 2
 
 # Microseconds on an H100: for a stage, by a block's tokens and row tiles, and to join splits.
 _STAGE_TIMES = {(64, 8): 0.36, (64, 12): 0.42, (128, 8): 0.41, (128, 12): 0.54, (256, 8): 0.62}
+TOKEN_STEP = min(tokens for tokens, _ in _STAGE_TIMES)  # Within a step, the choice is the same.
 _JOIN_TIME = 1.0
 _WEIGHT_BYTES_A_MICROSECOND = 2.9e6  # For the whole GPU.
 _SUM_BYTES_A_MICROSECOND = 15e3  # From one block to the others of its cluster.
@@ -89,9 +90,8 @@ def choose_schedule(
 def chosen_schedules(
     device: Gpu, most_tokens: int, rows: int, columns: int, segments: int | None
 ) -> set[Schedule]:
-    """All that batches of up to that size take. The choice changes only with a block's worth."""
-    step = min(tokens for tokens, _ in _STAGE_TIMES)
-    counts = range(step, most_tokens + step, step)
+    """All that batches of up to that size take."""
+    counts = range(TOKEN_STEP, most_tokens + TOKEN_STEP, TOKEN_STEP)
     return {choose_schedule(device, tokens, rows, columns, segments) for tokens in counts}
 
 
@@ -115,26 +115,34 @@ def gemm_spec(schedule: Schedule, dtype: torch.dtype, *, fp32: bool) -> KernelSp
     )
 
 
-def launch_gemm(x: Tensor, planned: Projection, schedule: Schedule) -> None:
-    """x's rows start on 16-byte boundaries, and the weight has a multiple of 4 rows."""
-    out, weight, bias = planned
+def prepare_gemm(x: Tensor, planned: Projection, schedule: Schedule) -> PreparedLaunch:
+    """x's rows start on 16-byte boundaries, and the weight has a multiple of 4 rows.
+
+    It serves any batch that fills as many blocks.
+    """
+    weight = planned.weight
     assert isinstance(weight, PackedWeight)
-    (rows, columns), device, splits = weight.shape, x.get_device(), schedule.splits
+    (rows, columns), device = weight.shape, x.get_device()
     tiles = weight.data[HEADER_BYTES : layout_of(rows, columns).index_start].view(torch.int64)
     segment_depth = ceil_div(columns, schedule.segments * TILE_COLUMNS) * TILE_COLUMNS
-    arguments = GemmArguments(
-        tensor_map(x, schedule.tokens),
-        tensor_map(tiles.view(ceil_div(rows, TILE_ROWS), -1), schedule.row_tiles, TILE_BYTES),
-        stored_matrix(weight),
-        Product(len(x), rows, columns, segment_depth, splits),
-        None if bias is None else bias.data_ptr(),
-        out.data_ptr(),
+    template = GemmArguments(
+        tiles=tensor_map(tiles.view(ceil_div(rows, TILE_ROWS), -1), schedule.row_tiles, TILE_BYTES),
+        weight=stored_matrix(weight),
+        product=Product(len(x), rows, columns, segment_depth, schedule.splits),
     )
     blocks = schedule.work(len(x), rows)
-    if splits == 1:  # Only then can a block go on to another tile.
+    if schedule.splits == 1:  # Only then can a block go on to another tile.
         blocks = min(blocks, gpu(device).multiprocessors)
-    spec = gemm_spec(schedule, x.dtype, fp32=out.dtype == torch.float32)
-    load_kernel(spec, device).launch((blocks, 1), arguments)
+    spec = gemm_spec(schedule, x.dtype, fp32=planned.out.dtype == torch.float32)
+    kernel = load_kernel(spec, device)
+
+    def launch_on(x: Tensor, bias: Tensor | None, out: Tensor) -> None:
+        arguments = GemmArguments.from_buffer_copy(template)
+        arguments.x, arguments.product.rows = tensor_map(x, schedule.tokens), x.shape[0]
+        arguments.bias, arguments.out = None if bias is None else bias.data_ptr(), out.data_ptr()
+        kernel.launch((blocks, 1), arguments)
+
+    return launch_on
 
 
 @functools.cache

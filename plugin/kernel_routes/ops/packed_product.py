@@ -1,81 +1,19 @@
-"""x @ weight.T + bias from a packed weight, at any batch size: which kernel takes which."""
+"""x @ weight.T + bias from a packed weight, at any batch size."""
+
+import weakref
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
-from kernel_routes.cuda.device import gpu
-from kernel_routes.cuda.launch import load_kernel
-from kernel_routes.cuda.tensor_map import can_map
+from kernel_routes import envs
 from kernel_routes.formats.packed import PackedWeight
-from kernel_routes.ops import gemm_cuda, library, linear_cuda, packed_cuda, projection
-from kernel_routes.ops.projection import Projection
-from kernel_routes.tiles import (
-    HOPPER,
-    MAX_DECODE_TOKENS,
-    SEGMENTS,
-    TILE_COLUMNS,
-    ceil_div,
-    segment_columns,
-)
+from kernel_routes.ops import library, packed_gpu, projection
+from kernel_routes.ops.projection import PreparedLaunch, Projection
+from kernel_routes.tiles import SEGMENTS
 
-_SCRATCH_BYTES = 256 << 20
-# Beyond these, unpacking first costs less: in any order of summation, and in the tree's.
-_MOST_TOKENS, _MOST_TREE_TOKENS = 5120, 256
-
-
-def _most_tokens_in_registers(weight: PackedWeight, segments: int | None) -> int:
-    """The largest batch that gemm_packed.cu takes."""
-    rows, columns = weight.shape
-    if gpu(weight.data.get_device()).arch != HOPPER or rows % 4 or weight.original is not None:
-        return 0
-    if segments is None:
-        return _MOST_TOKENS
-    return 0 if segment_columns(columns, segments) % TILE_COLUMNS else _MOST_TREE_TOKENS
-
-
-def _band_rows(weight: PackedWeight) -> int:
-    """Equal bands, each small enough for the scratch."""
-    rows, columns = weight.shape
-    return 128 * ceil_div(rows, 128 * ceil_div(2 * rows * columns, _SCRATCH_BYTES))
-
-
-def _fill_from_plain(x: Tensor, planned: Projection, segments: int | None) -> None:
-    out, weight, bias = planned
-    assert isinstance(weight, Tensor)
-    if segments is not None:
-        dense = out if out.is_contiguous() else out.new_empty(out.shape)
-        gemm_cuda.launch(x, Projection(dense, weight, bias), segments)
-        if dense is not out:
-            out.copy_(dense)
-    elif bias is None:
-        torch.mm(x, weight.T, out=out)
-    else:
-        torch.addmm(bias, x, weight.T, out=out)
-
-
-def _fill_on_gpu(x: Tensor, planned: Projection, segments: int | None) -> None:
-    out, weight, bias = planned
-    assert isinstance(weight, PackedWeight)
-    (rows, columns), device, tokens = weight.shape, x.get_device(), len(x)
-    x, out = x if x.stride(1) == 1 else x.contiguous(), out.view(tokens, rows)
-    if segments is not None:
-        gemm_cuda.require_support(device)
-    if tokens <= MAX_DECODE_TOKENS:
-        tile = linear_cuda.tile_for(device, tokens, [weight], segments or SEGMENTS)
-        linear_cuda.launch(x, [planned], tile)
-    elif tokens <= _most_tokens_in_registers(weight, segments) and can_map(x):
-        schedule = packed_cuda.choose_schedule(gpu(device), tokens, rows, columns, segments)
-        packed_cuda.launch_gemm(x, planned, schedule)
-    elif weight.original is not None:  # It is right even where the packed form is out of date.
-        _fill_from_plain(x, Projection(out, weight.original, bias), segments)
-    else:
-        # The allocator hands every band, of every layer, the same block.
-        for begin in range(0, rows, _band_rows(weight)):
-            band = slice(begin, min(begin + _band_rows(weight), rows))
-            plain = packed_cuda.unpack_rows(weight, band.start, band.stop)
-            biases = None if bias is None else bias[band]
-            _fill_from_plain(x, Projection(out[:, band], plain, biases), segments)
-            del plain
+_Launches = dict[tuple[object, ...], PreparedLaunch | None]
+_prepared: "weakref.WeakKeyDictionary[PackedWeight, _Launches]" = weakref.WeakKeyDictionary()
 
 
 def _plan(
@@ -108,13 +46,51 @@ def _packed_linear(
     assert isinstance(planned.weight, PackedWeight)
     projection.check_buffer(planned.weight)
     if x.numel() and x.is_cuda:
-        _fill_on_gpu(x.reshape(-1, columns), planned, segments)
+        packed_gpu.fill(x.reshape(-1, columns), planned, segments)
     elif x.numel():
         projection.fill_on_cpu(x.reshape(-1, columns), planned, segments or SEGMENTS)
     return planned.out
 
 
 _OP = library.register("packed_linear", _packed_linear, lambda *a: _plan(*a).out)
+
+
+def _is_ordinary(tensor: Tensor) -> bool:
+    """Whether its address is all there is to it."""
+    return (
+        type(tensor) in (Tensor, Parameter)
+        and tensor.is_contiguous()
+        and not (tensor.requires_grad and torch.is_grad_enabled())
+    )
+
+
+def _by_prepared_launch(
+    x: Tensor, packed: PackedWeight, bias: Tensor | None, segments: int | None, fp32: bool
+) -> Tensor | None:
+    """Going through the op costs the host more than most products cost the GPU.
+
+    Engines run the LM head, and often prefill, outside CUDA graphs. None leaves a call to the op.
+    """
+    if not _is_ordinary(x) or x.ndim != 2 or x.data_ptr() % 16 or x.numel() == 0:
+        return None
+    (tokens, columns), rows = x.shape, packed.shape[0]
+    if bias is not None:
+        if not _is_ordinary(bias):
+            return None
+        projection.check_operand("bias", bias, (rows,), x)
+    operands = packed_gpu.batch_class(tokens), columns, x.stride(), x.get_device()
+    key = *operands, packed.data.data_ptr(), segments, fp32, envs.TILE.text()
+    launches = _prepared.get(packed) or _prepared.setdefault(packed, {})
+    if key not in launches:
+        planned = _plan(x, packed.data, *packed.shape, packed.original, bias, segments, fp32)
+        projection.check_buffer(packed)
+        launches[key] = packed_gpu.prepare(x, planned, segments)
+    launch = launches[key]
+    if launch is None:
+        return None
+    out = x.new_empty((tokens, rows), dtype=torch.float32 if fp32 else x.dtype)
+    launch(x, bias, out)
+    return out
 
 
 def product(
@@ -124,6 +100,10 @@ def product(
     if not isinstance(packed, PackedWeight):
         raise TypeError(f"packed must come from pack(), and is a {type(packed).__name__}.")
     projection.require_dtype_of(packed, x)
+    if x.is_cuda and not library.is_traced():
+        found = _by_prepared_launch(x, packed, bias, segments, fp32)
+        if found is not None:
+            return found
     out: Tensor = _OP(x, packed.data, *packed.shape, packed.original, bias, segments, fp32)
     return out
 
@@ -134,19 +114,3 @@ def packed_linear(x: Tensor, packed: PackedWeight, bias: Tensor | None = None) -
     Up to 32 tokens, the bits are those of `deterministic_linear`, which takes packed weights too.
     """
     return product(x, packed, bias, None)
-
-
-def preload(weight: PackedWeight, segments: int | None, *, fp32: bool = False) -> None:
-    """Compiles what any batch on this weight will need, so that no request waits for it."""
-    if not weight.data.is_cuda:
-        return
-    device = weight.data.get_device()
-    linear_cuda.preload([weight], MAX_DECODE_TOKENS, segments or SEGMENTS)
-    load_kernel(packed_cuda.unpack_spec(weight.dtype), device)
-    most = _most_tokens_in_registers(weight, segments)
-    for schedule in packed_cuda.chosen_schedules(gpu(device), most, *weight.shape, segments):
-        load_kernel(packed_cuda.gemm_spec(schedule, weight.dtype, fp32=fp32), device)
-    if segments is not None:
-        rows = min(_band_rows(weight), weight.shape[0])
-        band = weight.data.new_empty((rows, weight.shape[1]), dtype=weight.dtype)
-        gemm_cuda.preload(band if weight.original is None else weight.original, segments, fp32=fp32)

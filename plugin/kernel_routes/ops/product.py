@@ -12,6 +12,7 @@ from kernel_routes.ops import (
     join,
     library,
     linear_cuda,
+    packed_gpu,
     packed_product,
     projection,
     summation,
@@ -116,7 +117,7 @@ def preload(weight: Tensor | PackedWeight, shards: int = 1, *, fp32: bool = Fals
         return
     segments = summation.segments_of_shard(weight.shape[1], shards)
     if isinstance(weight, PackedWeight):
-        packed_product.preload(weight, segments, fp32=fp32)
+        packed_gpu.preload(weight, segments, fp32=fp32)
     else:
         linear_cuda.preload([weight], MAX_DECODE_TOKENS, segments)
         gemm_cuda.preload(weight, segments, fp32=fp32)

@@ -1,6 +1,6 @@
 """One product x @ weight.T + bias, as the ops hand it to the kernel or to the CPU."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -10,6 +10,9 @@ from kernel_routes.formats import tiling
 from kernel_routes.formats.stored import DTYPES, StoredWeight, unpack_bands
 from kernel_routes.ops.summation import cpu_product
 from kernel_routes.tiles import SEGMENTS
+
+# Takes x, bias and out, which must be laid out as those that it was prepared for.
+PreparedLaunch = Callable[[Tensor, Tensor | None, Tensor], None]
 
 
 class Projection(NamedTuple):
