@@ -13,7 +13,7 @@ from torch.multiprocessing.reductions import StorageWeakRef  # noqa: E402
 
 from kernel_routes.engines import packed_layer, weight_values  # noqa: E402
 from kernel_routes.errors import RouteError  # noqa: E402
-from kernel_routes.ops import deterministic_linear, plain_linear  # noqa: E402
+from kernel_routes.ops import deterministic_linear, plain_linear, unpack  # noqa: E402
 from support.packed_route import WRITES, X, adopt, layer_of, new_weight  # noqa: E402
 from support.tensors import assert_same_bits, gaussian, relative_error  # noqa: E402
 
@@ -124,8 +124,22 @@ def test_every_write_equals_a_cold_start(write, mode, device):
         with mode():
             write(layer, new), write(plain, new.clone())
         route.copies.refresh()
+        # A graph's replay reads this with no call that could catch up.
+        assert_same_bits(unpack(route.copies.made[0].stored), plain.weight.detach())
         assert_serves(layer, plain.weight)
         assert_same_bits(layer.weight.clone(), plain.weight.detach())
+        route.copies.refresh()
+
+
+def test_a_step_asks_only_the_layers_that_could_have_changed(monkeypatch):
+    layers = [layer_of(new_weight(seed)) for seed in range(3)]
+    route, asked = adopt(*layers), []
+    WRITES["copy_"](layers[0], new_weight(3))
+    WRITES["data ="](layers[1], new_weight(4))  # Its giver can write it again.
+    route.copies.refresh(), route.copies.refresh()
+    monkeypatch.setattr(packed_layer.PackedLayer, "is_stale", lambda self: asked.append(self.name))
+    route.copies.refresh()
+    assert asked == ["layers.1.proj"]
 
 
 @pytest.mark.parametrize("write", ["data =", "weight ="])
@@ -136,7 +150,7 @@ def test_a_tensor_that_was_put_in_is_still_followed(write):
     route.copies.refresh()
     new.copy_(new_weight(2))
     route.copies.refresh()
-    assert_serves(layer, new_weight(2))
+    assert_same_bits(unpack(route.copies.made[0].stored), new_weight(2))
 
 
 def test_dummy_weights_become_real_in_parts_with_one_layer_open_at_a_time(device):

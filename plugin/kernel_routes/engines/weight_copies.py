@@ -11,6 +11,7 @@ from torch import Tensor
 from kernel_routes import envs, text
 from kernel_routes.engines import released_weight
 from kernel_routes.engines.loaded_model import LoadedModel
+from kernel_routes.engines.stale_copies import StaleCopies
 from kernel_routes.engines.weight_copy import WeightCopy
 from kernel_routes.errors import RouteError
 from kernel_routes.formats import packed
@@ -60,6 +61,7 @@ class WeightCopies(Generic[Copy]):
         for copy, found in beside.items():
             copy.write(found)
         loaded.extra_bytes += sum(found.nbytes for found in beside.values())
+        self._stale = StaleCopies(self.made)
         self._seconds = time.perf_counter() - started
 
     def _survey(self, kind: type[StoredWeight], copy: Copy) -> Survey | None:
@@ -108,9 +110,10 @@ class WeightCopies(Generic[Copy]):
     def invalidate(self) -> None:
         for copy in self.made:
             copy.invalidate()
+        self._stale.invalidate()
 
     def refresh(self) -> None:
-        stale = [copy for copy in self.made if copy.is_stale()]
+        stale = self._stale.find()
         if not stale:
             return
         with torch.inference_mode(False), torch.no_grad():

@@ -57,6 +57,10 @@ class WeightCopy:
             self.values.is_stale() or self.module._parameters.get("weight") is not self._parameter
         )
 
+    def is_only_packed(self) -> bool:
+        """Then nothing but an unpacked copy or a new parameter can make it stale."""
+        return self.values is not None and not (self.values.has_unpacked_copy or self._watch)
+
     def current(self) -> StoredWeight | None:
         """None sends the caller to the original."""
         if self.stored is not None and self.is_stale():

@@ -22,6 +22,12 @@ from kernel_routes.ops import packed_cuda
 
 _is_serving = contextvars.ContextVar("is_serving", default=False)
 _being_written: "weakref.WeakSet[Values]" = weakref.WeakSet()
+_unpacked_copies_made = 0
+
+
+def unpacked_copies_made() -> int:
+    """So far, of any weight. Values can turn stale only while they have such a copy."""
+    return _unpacked_copies_made
 
 
 def is_serving() -> bool:
@@ -59,6 +65,16 @@ class Values:
                 return packed_cuda.unpack_rows(self.packed, 0, self.packed.shape[0]).contiguous()
             return stored.unpack(self.packed)
 
+    def _hold(self, plain: Tensor) -> Tensor:
+        global _unpacked_copies_made
+        _unpacked_copies_made += 1
+        self._plain, self._packed_version = plain, None
+        return plain
+
+    @property
+    def has_unpacked_copy(self) -> bool:
+        return self._plain is not None
+
     def read(self) -> Tensor:
         if self._plain is not None:
             return self._plain.to(self.packed.device)
@@ -67,22 +83,22 @@ class Values:
         if self.packed.data.is_cuda and torch.cuda.is_current_stream_capturing():
             raise self.refusal("storage for a CUDA graph to read")
         self._log.warning("The model reads %s.weight itself, so it gets it back.", self.name)
-        self._plain, self.is_restored = self._unpack(), True
-        self._packed_version = self._plain._version
-        return self._plain
+        plain, self.is_restored = self._hold(self._unpack()), True
+        self._packed_version = plain._version
+        return plain
 
     def open(self) -> Tensor:
         """For writing. Only one weight stays open, which bounds an update's memory."""
         for other in _being_written - weakref.WeakSet([self]):
             other.settle()
         with torch.inference_mode(False), serving(False):
-            self._plain, self._packed_version = self.read(), None
+            plain = self._hold(self.read())
         _being_written.add(self)
-        return self._plain
+        return plain
 
     def replace(self, values: Tensor) -> None:
         """As `.data = values` does: whoever holds `values` can go on writing the weight."""
-        self._plain, self._packed_version = values.detach(), None
+        self._hold(values.detach())
         self.is_restored = True
 
     def invalidate(self) -> None:
