@@ -156,8 +156,7 @@ __device__ __forceinline__ void sum_segment(float (&sums)[kSums], Range tiles, i
   ptx::pin(sums);
   int held = -1;  // The stage that the products in flight read.
   const auto release = [&] {
-    __syncwarp();  // One lane speaks for the reads of all.
-    if (held >= 0 && lane_id() == 0) shared().empty[held].arrive();
+    if (held >= 0) shared().empty[held].arrive();  // Every lane, or racecheck cannot see its reads end.
   };
   const auto multiply = [&](Operands& current, Operands& next, bool has_next) {
     const int stage = ring.stage;
@@ -277,7 +276,7 @@ extern "C" __global__ void __launch_bounds__((4 + kRowTiles) * kLanes, 1) GROUPI
     gemm_packed(const __grid_constant__ Arguments arguments) {
   if (threadIdx.x < STAGES) {
     shared().full[threadIdx.x].init(2 + kRowTiles);
-    shared().empty[threadIdx.x].init(kRowTiles);
+    shared().empty[threadIdx.x].init(kRowTiles * kLanes);
   } else if (threadIdx.x == kLanes) {
     ptx::prefetch_map(arguments.tiles);
     if constexpr (SPLITS > 1) shared().parts_landed.init(1), shared().parts_landed.arrive_and_expect(sizeof(Parts));
