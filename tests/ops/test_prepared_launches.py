@@ -8,7 +8,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from kernel_routes import tiles
-from kernel_routes.ops import linear_cuda, pack, packed_gpu, packed_linear, packed_product
+from kernel_routes.ops import linear_cuda, pack, packed_gpu, packed_linear, packed_product, repack
 from support.tensors import (
     assert_same_bits,
     exact_linear,
@@ -61,6 +61,16 @@ def test_later_calls_are_checked_as_the_first_was(weight, device):
         directly(x, packed, gaussian(8, device=device))
     for unusual in (inside_nans(x, 1, 0), x[None], x[:0], x.clone().requires_grad_()):
         assert directly(unusual, packed) is None
+
+
+def test_an_original_whose_storage_moved_is_read_where_it_now_is(weight, device):
+    packed, x = pack(weight, keep_original=True), gaussian(2, COLUMNS, device=device)
+    directly(x, packed)
+    old = weight.untyped_storage()
+    packed.original.set_(weight.tril())
+    old.fill_(255)
+    assert not repack(packed, packed.original)
+    assert relative_error(directly(x, packed), exact_linear(x, packed.original)) < 2**-8
 
 
 def test_a_preparation_does_not_keep_the_weight_alive(weight, device):

@@ -79,7 +79,8 @@ def _by_prepared_launch(
             return None
         projection.check_operand("bias", bias, (rows,), x)
     operands = packed_gpu.batch_class(tokens), columns, x.stride(), x.get_device()
-    key = *operands, packed.data.data_ptr(), segments, fp32, envs.TILE.text()
+    original = None if packed.original is None else packed.original.data_ptr()
+    key = *operands, packed.data.data_ptr(), original, segments, fp32, envs.TILE.text()
     launches = _prepared.get(packed) or _prepared.setdefault(packed, {})
     if key not in launches:
         planned = _plan(x, packed.data, *packed.shape, packed.original, bias, segments, fp32)
