@@ -4,6 +4,7 @@ The tests' yardstick. It bounds every token, where `kernel-routes compare` avera
 """
 
 import statistics
+import struct
 from dataclasses import dataclass
 
 Run = list[list[dict[int, float]]]  # As the drivers' log_probabilities returns it.
@@ -26,3 +27,9 @@ def compare(first: Run, second: Run) -> Agreement:
             if next(iter(a)) != next(iter(b)):
                 break
     return Agreement(steps, statistics.fmean(gaps), max(gaps))
+
+
+def as_integers(run: Run) -> list[dict[int, int]]:
+    """Each step's bits, for runs that must be equal."""
+    steps = [step for prompt in run for step in prompt]
+    return [{t: struct.unpack("q", struct.pack("d", p))[0] for t, p in s.items()} for s in steps]

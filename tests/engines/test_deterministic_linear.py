@@ -1,11 +1,11 @@
 """Bitwise log-probabilities: across TP sizes on the CPU, and across batches on a GPU."""
 
 import random
-import struct
 
 import pytest
 
 from engine_harness import agreement, checkpoints
+from engine_harness.agreement import as_integers
 from engine_harness.process import EngineStoppedError, other_release
 
 ROUTE = "deterministic-linear"
@@ -40,11 +40,6 @@ def prompts_of(*lengths):
 
 def one_at_a_time(server, prompts):
     return [server.call("log_probabilities", [prompt], 3)[0] for prompt in prompts]
-
-
-def as_integers(run):
-    steps = [step for prompt in run for step in prompt]
-    return [{t: struct.unpack("q", struct.pack("d", p)) for t, p in s.items()} for s in steps]
 
 
 def assert_every_layer_ran(server, ranks, routes=(ROUTE,)):
