@@ -2,7 +2,8 @@
 PYTHON ?= python3
 DEV := .venvs/dev/bin
 HAS_GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
-PYTEST := OMP_NUM_THREADS=1 $(DEV)/pytest -n 2 --dist loadgroup
+# vLLM's sleep fails if another process takes GPU memory meanwhile, so a GPU gets no second worker.
+PYTEST := OMP_NUM_THREADS=1 $(DEV)/pytest -n $(if $(HAS_GPU),0,2) --dist loadgroup
 # Most of these packages' files are never imported, so each is compiled on first use.
 INSTALL := pip install -q --no-compile
 unexport PYTHONDONTWRITEBYTECODE
