@@ -48,7 +48,7 @@ class _Recorder:
             if nbytes > self._bytes_left:
                 return
             self._bytes_left -= nbytes
-            writer = TraceWriter(self._folder)
+            writer = TraceWriter(self._folder, keep_existing=True)  # It may be an older release's.
             family.write_definition(writer)
             family.write_workload(writer, inputs, outputs=[snapshot(out) for out in outputs])
             self._log.info("Recorded a call of %s in %s.", family.name, self._folder)

@@ -68,9 +68,10 @@ def _to_json(value: object) -> str:
 class TraceWriter:
     """Only ever adds. Several processes may write to one folder."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, *, keep_existing: bool = False) -> None:
+        """With `keep_existing`, the folder's version of a definition or solution is no error."""
         folder.mkdir(parents=True, exist_ok=True)
-        self.folder = folder
+        self.folder, self._keep_existing = folder, keep_existing
         self._definitions: dict[str, Definition] = {}
 
     def definition(
@@ -105,10 +106,12 @@ class TraceWriter:
         definition = parse_definition(parse(_to_json(document), f"the definition {name}"))
         parse_policy(parse(_to_json(policy or {}), f"the policy of {name}"), definition)
         with self._locked():
-            self._create(f"definitions/{file_name(op_type)}/{file_name(name)}.json", document)
+            held = self._create(
+                f"definitions/{file_name(op_type)}/{file_name(name)}.json", document
+            )
             if policy:
                 self._add_policy(name, policy)
-        self._definitions[name] = definition
+            self._definitions[name] = parse_definition(read_json(held))
 
     def solution(
         self,
@@ -203,12 +206,13 @@ class TraceWriter:
         path.parent.mkdir(parents=True, exist_ok=True)
         return path
 
-    def _create(self, relative: str, document: object) -> None:
+    def _create(self, relative: str, document: object) -> Path:
         path = self._path(relative)
         if not path.exists():
             path.write_text(_to_json(document), encoding="utf-8")
-        elif _to_json(read_json(path).value) != _to_json(document):
+        elif not self._keep_existing and _to_json(read_json(path).value) != _to_json(document):
             raise FolderError(f"{path} exists, with other content. Use another name or folder.")
+        return path
 
     def _add_policy(self, name: str, policy: Mapping[str, Any]) -> None:
         """An entry that is there already may have been edited, and stays."""
