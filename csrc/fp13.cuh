@@ -2,6 +2,7 @@
 #pragma once
 
 #include "elements.cuh"
+#include "stored.cuh"
 
 namespace kernel_routes {
 
@@ -24,10 +25,10 @@ class Fp13Reader {
 
   Fp13Reader() = default;
   __device__ Fp13Reader(const StoredMatrix& weight, int row_tile, Range tiles)
-      : next_(weight.tiles + u64(weight.tile_at(row_tile, tiles.begin)) * kTileWords + lane_id()),
-        is_current_(weight.header->is_current) {}
+      : next_(weight.tiles() + u64(weight.tile_at(row_tile, tiles.begin)) * kTileWords + lane_id()),
+        header_(*weight.header) {}
 
-  __device__ bool is_usable() const { return is_current_; }
+  __device__ bool is_usable() const { return header_.is_usable(); }
   __device__ void fetch_patches(char*, int) {}
 
   __device__ void fetch(char* slot) {
@@ -73,7 +74,7 @@ class Fp13Reader {
   }
 
   const Words* next_;
-  u32 is_current_;
+  StoredHeader header_;
 };
 
 }  // namespace kernel_routes

@@ -1,5 +1,5 @@
 // The gated residual's down projection, injection and SiLU, for one tile of tokens.
-// ops/gated_cuda.py sets the macros.
+// kernels/gated.py sets the macros.
 //
 // The weight has too few rows to fill a GPU, so SPLITS blocks share each row tile, a subtree of K
 // each. They leave their sums in an inbox, and the last one finishes the tree.

@@ -1,4 +1,4 @@
-// The gated residual's up projection, gate and mean. ops/gated_cuda.py sets the macros.
+// The gated residual's up projection, gate and mean. kernels/gated.py sets the macros.
 //
 // K is short, so it is one segment. A warp takes one stream's rows for the block's columns of the output.
 #include "core.cuh"

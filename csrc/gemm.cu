@@ -1,5 +1,5 @@
 // out = a @ b.T + bias for large batches, with the bits of core.cuh: on any GPU from sm_80, and for
-// any alignment. gemm_hopper.cu is faster where it applies. ops/gemm_cuda.py sets the macros.
+// any alignment. gemm_hopper.cu is faster where it applies. kernels/gemm.py sets the macros.
 #include "boxes.cuh"
 #include "elements.cuh"
 #include "segments.cuh"

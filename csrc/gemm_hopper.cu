@@ -1,4 +1,4 @@
-// out = a @ b.T + bias for large batches on sm_90, with the bits of core.cuh. ops/gemm_cuda.py sets the macros.
+// out = a @ b.T + bias for large batches on sm_90, with the bits of core.cuh. kernels/gemm.py sets the macros.
 //
 // Blocks stay resident and take 128 x 128 tiles in turn. One thread streams the operands through a
 // ring, and two warpgroups multiply 64 rows each. The tree needs four sums for each output: three fill

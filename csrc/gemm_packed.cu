@@ -1,4 +1,4 @@
-// out = x @ weight.T + bias on sm_90, from a packed weight, for any batch. ops/packed_cuda.py sets the macros.
+// out = x @ weight.T + bias on sm_90, from a packed weight, for any batch. kernels/gemm_packed.py sets the macros.
 //
 // The weight is wgmma's register operand, so it is decoded where it is multiplied: each of ROW_TILES warps
 // takes 16 of its rows, and TOKENS tokens. Three more warps stream activations, tiles and patches through
@@ -95,7 +95,7 @@ __device__ void produce_patches(const Arguments& arguments) {
   Ring ring;
   Tiles::for_each(arguments.product, [&](int, int row, int split) {
     const Range tiles = tiles_of(arguments.product, split * SEGMENTS, SEGMENTS);
-    const PatchIndex* index = weight.index + weight.tile_at(row / kTileRows + row_tile, turn);
+    const PatchIndex* index = weight.index() + weight.tile_at(row / kTileRows + row_tile, turn);
     PatchIndex entries[kRounds], next[kRounds];
     const auto load_next = [&](int first) {
 #pragma unroll
@@ -107,7 +107,7 @@ __device__ void produce_patches(const Arguments& arguments) {
 #pragma unroll
       for (int i = 0; i < kRounds; ++i) {
         entries[i] = next[i];
-        if (u64(next[i].first) + __popc(next[i].lanes) > weight.patch_capacity) entries[i].lanes = 0;  // See packed.cuh.
+        if (u64(next[i].first) + __popc(next[i].lanes) > weight.patch_capacity()) entries[i].lanes = 0;  // See packed.cuh.
       }
       load_next(first + kRounds * kTurns);
 #pragma unroll
@@ -121,7 +121,7 @@ __device__ void produce_patches(const Arguments& arguments) {
             ptx::Barrier& full = shared().full[ring.stage];
             shared().patched_lanes[ring.stage][row_tile] = entry.lanes;
             full.arrive_and_expect(bytes);
-            if (bytes) ptx::load_bytes(shared().stages[ring.stage].patches[row_tile], weight.patches + entry.first, bytes, full);
+            if (bytes) ptx::load_bytes(shared().stages[ring.stage].patches[row_tile], weight.patches() + entry.first, bytes, full);
           }
           __syncwarp();
         }
@@ -249,6 +249,7 @@ __device__ void store(float (&sums)[kSums], const Arguments& arguments, int firs
 __device__ void consume(const Arguments& arguments, int warp) {
   const Product& product = arguments.product;
   const StoredHeader header = *arguments.weight.header;
+  const bool is_usable = header.is_usable();
   Ring ring;
   ptx::wait_for_previous_kernel();
   Tiles::for_each(product, [&](int token, int row, int split) {
@@ -258,7 +259,7 @@ __device__ void consume(const Arguments& arguments, int warp) {
     });
     if constexpr (SPLITS > 1)
       if (!join_splits(sums, warp, split)) return;
-    if (!header.is_current) {
+    if (!is_usable) {
 #pragma unroll
       for (int i = 0; i < kSums; ++i) sums[i] = __uint_as_float(0x7fffffff);
     }

@@ -1,7 +1,7 @@
-// out = x @ weight.T + bias, for several weights in one launch. ops/linear_cuda.py sets the macros.
+// out = x @ weight.T + bias, for several weights in one launch. kernels/linear.py sets the macros.
 #include "core.cuh"
-#include "fp13.cuh"
-#include "packed.cuh"
+#include "reader.cuh"
+#include "stored.cuh"
 
 using namespace kernel_routes;
 
@@ -9,14 +9,10 @@ using Element = Choose<FP16, Fp16, Bf16>;
 using Block = Core<Element, SEGMENTS, ROW_TILES, TOKENS, STAGES, ALIGNED>;
 static_assert(Block::kSharedBytes == SHARED_BYTES);
 
-enum Format { kPlain, kPacked, kFp13 };
-using StoredReader = Choose<FORMAT == kFp13, Fp13Reader<Element>, PackedReader<Element>>;
-
 // A weight comes in either form, or in both: then the stored one is read while it is current.
 struct Projection {
   Matrix plain;
   StoredMatrix stored;
-  const u16* bias;
   void* out;
   int out_is_fp32;
   int first_block;
@@ -24,6 +20,7 @@ struct Projection {
 
 struct Arguments {
   Matrix x;
+  const u16* bias;
   Projection projections[PROJECTIONS];
 };
 
@@ -35,11 +32,14 @@ extern "C" __global__ void __launch_bounds__(Block::kThreads, BLOCKS)
   const Projection& p = arguments.projections[which];
 
   Block block(arguments.x, blockIdx.x - p.first_block, blockIdx.y);
-  bool has_weight = FORMAT != kPlain && p.stored.header && block.accumulate<StoredReader>(p.stored);
+  bool has_weight = false;
+#if FORMAT
+  has_weight = p.stored.header && block.accumulate<StoredReader<Element>>(p.stored);
+#endif
   if (!has_weight && p.plain.data) has_weight = block.accumulate<PlainReader<ALIGNED, EARLY>>(p.plain);
 
   block.join(p.plain.rows, [&](int token, int row, float sum) {
     if (!has_weight) sum = __uint_as_float(0x7fffffff);  // A half-written weight with no original.
-    finish<Element>(sum, p.bias, row, p.out, p.out_is_fp32, i64(token) * p.plain.rows + row);
+    finish<Element>(sum, arguments.bias, row, p.out, p.out_is_fp32, i64(token) * p.plain.rows + row);
   });
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "elements.cuh"
+#include "stored.cuh"
 
 namespace kernel_routes {
 
@@ -42,15 +43,15 @@ class PackedReader {
 
   PackedReader() = default;
   __device__ PackedReader(const StoredMatrix& weight, int row_tile, Range tiles)
-      : patches_(weight.patches), patch_capacity_(weight.patch_capacity), tiles_(tiles.end - tiles.begin) {
+      : patches_(weight.patches()), patch_capacity_(weight.patch_capacity()), tiles_(tiles.end - tiles.begin) {
     const u32 first_tile = weight.tile_at(row_tile, tiles.begin);
-    next_ = weight.tiles + u64(first_tile) * kTileWords + lane_id();
-    index_ = weight.index + first_tile;
+    next_ = weight.tiles() + u64(first_tile) * kTileWords + lane_id();
+    index_ = weight.index() + first_tile;
     header_ = *weight.header;
     load_index(0);
   }
 
-  __device__ bool is_usable() const { return header_.is_current; }
+  __device__ bool is_usable() const { return header_.is_usable(); }
 
   __device__ void fetch(char* slot) {
 #pragma unroll

@@ -1,4 +1,4 @@
-// The indices of each row's k largest scores, ascending, with ties to the lower. ops/exact_topk.py sets the macros.
+// The indices of each row's k largest scores, ascending, with ties to the lower. kernels/topk.py sets the macros.
 //
 // Scores become keys, the best one least. Up to three histograms narrow down the range of keys that holds
 // the k-th. Counts are integers and nothing is collected on the way, so no input can overflow anything.

@@ -39,31 +39,6 @@ struct Matrix {
   int columns;
 };
 
-struct alignas(8) StoredHeader {
-  u32 is_current;  // Zero after an update that did not fit: read the original instead.
-  u32 base;
-};
-
-// The lanes of a tile that hold an escape, and where the first one's patch is.
-struct alignas(8) PatchIndex {
-  u32 lanes;
-  u32 first;
-};
-
-// A matrix in one of the tiled formats. Only the packed one has patches.
-struct StoredMatrix {
-  const StoredHeader* header;
-  const Words* tiles;
-  const PatchIndex* index;
-  const Words* patches;
-  u32 patch_capacity;
-  int row_tiles;
-  int column_tiles;
-
-  // A block that overhangs the matrix repeats its last rows and stores nothing of them.
-  __device__ u32 tile_at(int row, int column) const { return min(row, row_tiles - 1) * column_tiles + column; }
-};
-
 struct Range {
   int begin;
   int end;

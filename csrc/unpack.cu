@@ -1,14 +1,16 @@
-// Writes rows of a packed weight out as an ordinary matrix. ops/packed_cuda.py sets the macros.
+// Writes rows of a stored weight out as an ordinary matrix. kernels/unpack.py sets the macros.
 #include "boxes.cuh"
-#include "packed.cuh"
+#include "elements.cuh"
+#include "reader.cuh"
 
 using namespace kernel_routes;
 
 using Element = Choose<FP16, Fp16, Bf16>;
-using Reader = PackedReader<Element>;
+using Reader = StoredReader<Element>;
+constexpr int kSlotBytes = kTileRows * kLineBytes;
 
 // A warp takes TILES tiles of one row of tiles. Each leaves through the slot that it came in by.
-static_assert(Reader::kSlotBytes == kTileRows * kLineBytes && WARPS * TILES * Reader::kSlotBytes == SHARED_BYTES);
+static_assert(Reader::kSlotBytes <= kSlotBytes && WARPS * TILES * kSlotBytes == SHARED_BYTES);
 
 struct Arguments {
   StoredMatrix weight;
@@ -20,10 +22,10 @@ extern "C" __global__ void __launch_bounds__(WARPS * kLanes) unpack(const __grid
   const StoredMatrix& weight = arguments.weight;
   const int first = (blockIdx.y * WARPS + warp_id()) * TILES, count = min(TILES, weight.column_tiles - first);
   if (count <= 0) return;
-  char* slots = ptx::shared_memory() + warp_id() * TILES * Reader::kSlotBytes;
+  char* slots = ptx::shared_memory() + warp_id() * TILES * kSlotBytes;
   Reader reader(weight, arguments.first_row_tile + blockIdx.x, {first, first + count});
-  for (int tile = 0; tile < count; ++tile) reader.fetch(slots + tile * Reader::kSlotBytes);
-  for (int tile = 0; tile < count; ++tile) reader.fetch_patches(slots + tile * Reader::kSlotBytes, tile);
+  for (int tile = 0; tile < count; ++tile) reader.fetch(slots + tile * kSlotBytes);
+  for (int tile = 0; tile < count; ++tile) reader.fetch_patches(slots + tile * kSlotBytes, tile);
   ptx::commit_copies();
   ptx::wait_for_previous_kernel();
   ptx::wait_for_copies<0>();
@@ -32,7 +34,7 @@ extern "C" __global__ void __launch_bounds__(WARPS * kLanes) unpack(const __grid
   const i64 stride = i64(weight.column_tiles) * kTileColumns;
 #pragma unroll 1
   for (int tile = 0; tile < count; ++tile) {
-    char* slot = slots + tile * Reader::kSlotBytes;
+    char* slot = slots + tile * kSlotBytes;
     const Reader::Tile packed = reader.read(slot, tile);
     __syncwarp();
 #pragma unroll

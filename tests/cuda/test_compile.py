@@ -15,16 +15,8 @@ from kernel_routes.comm import ipc
 from kernel_routes.cuda import compiler
 from kernel_routes.errors import RouteError
 from kernel_routes.formats.stored import DTYPES
-from kernel_routes.ops import (
-    PackedWeight,
-    exact_topk,
-    gated_cuda,
-    gated_silu,
-    gemm_cuda,
-    join,
-    linear_cuda,
-    packed_cuda,
-)
+from kernel_routes.kernels import gated, gated_silu, gemm, gemm_packed, join, linear, topk, unpack
+from kernel_routes.ops import Fp13Weight, PackedWeight
 from kernel_routes.validate.timing import READ_ALL
 
 pytest.importorskip("cuda.bindings.nvrtc", reason="needs cuda-bindings and NVRTC")
@@ -32,6 +24,8 @@ pytest.importorskip("cuda.bindings.nvrtc", reason="needs cuda-bindings and NVRTC
 ROOT = Path(__file__).parents[2]
 NVRTC_12 = ROOT / ".venvs" / "nvrtc12"
 GPUS = [row.example for row in tiles.TABLE.values()]
+FORMS = (None, PackedWeight, Fp13Weight)
+EVERY_TILE_ON = (75, 80, 90)  # One for each way to copy and multiply that CUDA 13 compiles.
 COMPILE = (
     "from kernel_routes.cuda.compiler import KernelSpec, cached_cubin; import hashlib;"
     f"print(hashlib.sha256(cached_cubin({READ_ALL!r}, 90)).hexdigest())"
@@ -51,23 +45,23 @@ def specs_for(gpu):
         for tokens in (8, 16)
         for rows, projections in ((2624, 3), (1024, 1))
     }
-    cases = [(tile, torch.bfloat16, PackedWeight.format_number, 1) for tile in chosen]
-    for (tile, projections), dtype, form in itertools.product(auxiliary, DTYPES, range(3)):
+    cases = [(tile, torch.bfloat16, PackedWeight, 1) for tile in chosen]
+    for (tile, projections), dtype, form in itertools.product(auxiliary, DTYPES, FORMS):
         cases.append((tile, dtype, form, projections))
     for tile, projections in auxiliary:
         early = tiles.for_linear(
             gpu, tile.tokens, 2624 if projections > 1 else 1024, 4096, early=True
         )
-        cases.append((early, torch.bfloat16, 0, projections))
+        cases.append((early, torch.bfloat16, None, projections))
     for segments in (1, 2, 4) if gpu.arch >= 80 else ():
-        cases.append((tiles.for_linear(gpu, 8, 4096, 512, segments), torch.bfloat16, 0, 1))
-    specs = {linear_cuda.kernel_spec(*case, aligned=True) for case in cases}
-    return [READ_ALL, ipc.SPEC, linear_cuda.kernel_spec(*cases[-1], aligned=False), *specs]
+        cases.append((tiles.for_linear(gpu, 8, 4096, 512, segments), torch.bfloat16, None, 1))
+    specs = {linear.kernel_spec(*case, aligned=True) for case in cases}
+    return [READ_ALL, ipc.SPEC, linear.kernel_spec(*cases[-1], aligned=False), *specs]
 
 
 def deterministic_specs_for(gpu):
     """The deepest tree needs the most registers. The other cases cover each remaining path."""
-    if gpu.arch < gemm_cuda.MIN_ARCH:
+    if gpu.arch < gemm.MIN_ARCH:
         return []
     cases = [
         (torch.bfloat16, (False, False), 8, False),
@@ -76,8 +70,8 @@ def deterministic_specs_for(gpu):
     ]
     clusters = [None, (2, 1), (1, 2)] if gpu.arch == tiles.HOPPER else [None]
     return [
-        *(gemm_cuda.kernel_spec(c, *case[:3], fp32=case[3]) for c in clusters for case in cases),
-        gemm_cuda.kernel_spec(None, *cases[0][:3], fp32=False, aligned=False),
+        *(gemm.kernel_spec(c, *case[:3], fp32=case[3]) for c in clusters for case in cases),
+        gemm.kernel_spec(None, *cases[0][:3], fp32=False, aligned=False),
         join.kernel_spec(8, fp16=False),
         *(gated_silu.kernel_spec(torch.bfloat16, backward=flag) for flag in (False, True)),
     ]
@@ -86,12 +80,12 @@ def deterministic_specs_for(gpu):
 def gated_specs_for(gpu):
     """Every tile in the type that the engines use there, and the first in the other."""
     usual, other = DTYPES if gpu.arch >= 80 else DTYPES[::-1]
-    specs = {gated_cuda.finish_spec(k, usual, 16) for k in ("down", "mix") if gpu.arch >= 80}
+    specs = {gated.finish_spec(k, usual, 16) for k in ("down", "mix") if gpu.arch >= 80}
     for tokens, dtype in [*((count, usual) for count in tiles.TOKEN_COUNTS), (8, other)]:
         down = tiles.for_down(gpu, tokens, 10240, early=True)
         mix = tiles.for_mix(gpu, tokens, 320, 4, early=True)
         for kernel, tile in (("down", down), ("mix", mix)):
-            specs.add(gated_cuda.kernel_spec(kernel, tile, dtype, aligned=True))
+            specs.add(gated.kernel_spec(kernel, tile, dtype, aligned=True))
     return list(specs)
 
 
@@ -114,18 +108,28 @@ def compile_all(specs, arch):
     )
 
 
-@pytest.mark.parametrize("gpu", GPUS, ids=lambda gpu: f"sm_{gpu.arch}")
-def test_every_kernel_compiles_fits_and_does_not_spill(gpu):
+def cases():
+    for gpu in GPUS:
+        name, is_usual = f"sm_{gpu.arch}", gpu.arch in EVERY_TILE_ON
+        yield pytest.param(gpu, True, id=name, marks=() if is_usual else pytest.mark.full)
+        if not is_usual:
+            yield pytest.param(gpu, False, id=f"{name}, one tile")
+
+
+@pytest.mark.parametrize(("gpu", "every_tile"), list(cases()))
+def test_every_kernel_compiles_fits_and_does_not_spill(gpu, every_tile):
     specs = specs_for(gpu) + deterministic_specs_for(gpu) + gated_specs_for(gpu)
-    specs += map(exact_topk.kernel_spec, exact_topk.schedules_of(gpu))
-    specs.append(packed_cuda.unpack_spec(torch.bfloat16))
+    specs += map(topk.kernel_spec, topk.schedules_of(gpu))
+    specs.append(unpack.kernel_spec(PackedWeight, torch.bfloat16))
     if gpu.arch == 90:
-        schedules = [s for n in (None, 8) for s in packed_cuda.schedules(n)]
-        specs += [packed_cuda.gemm_spec(s, torch.bfloat16, fp32=False) for s in schedules]
+        schedules = [s for n in (None, 8) for s in gemm_packed.schedules(n)]
+        specs += [gemm_packed.kernel_spec(s, torch.bfloat16, fp32=False) for s in schedules]
         kernels = {name for name in compiler.sources() if name.endswith(".cu")}
         assert {f"{spec.name}.cu" for spec in specs} == kernels
+    assert max(spec.shared_bytes for spec in specs) <= gpu.shared_bytes
+    if not every_tile:
+        specs = list({spec.name: spec for spec in sorted(specs, key=repr)}.values())
     for spec, compiled in zip(specs, compile_all(specs, gpu.arch), strict=True):
-        assert spec.shared_bytes <= gpu.shared_bytes
         assert compiled.cubin.startswith(b"\x7fELF")
         assert "Performance Loss" not in compiled.log, spec  # wgmma was serialised.
         if dict(spec.macros).get("ALIGNED", True):

@@ -3,7 +3,9 @@ import dataclasses
 import pytest
 import torch
 
-from kernel_routes.ops import aux_gemv, linear_cuda, pack, pack_fp13, plain_linear, unpack
+from kernel_routes.cuda import device as devices
+from kernel_routes.ops import aux_gemv, pack, pack_fp13, plain_linear, unpack
+from support import gpus
 from support.graphs import capture
 from support.tensors import (
     assert_same_bits,
@@ -81,8 +83,8 @@ def test_64_inputs_under_graph_replay_beside_the_main_projection(
     arch, tokens, columns, dtype, monkeypatch
 ):
     if arch:  # That architecture's code, on this GPU.
-        older = dataclasses.replace(linear_cuda.gpu(0), arch=arch)
-        monkeypatch.setattr(linear_cuda, "gpu", lambda _: older)
+        older = dataclasses.replace(devices.gpu(0), arch=arch)
+        gpus.pretend(monkeypatch, older)
     main, *weights = weights_of((1536, *C4), columns, dtype, "cuda")
     packed, lossy = [*map(pack, weights)], [*map(pack_fp13, weights)]
     x, side = gaussian(tokens, columns, device="cuda", dtype=dtype), torch.cuda.Stream()
@@ -138,7 +140,7 @@ X, WEIGHT = gaussian(2, 64), gaussian(16, 64)
         ([WEIGHT], [torch.float16], "must be float32 or torch.bfloat16"),
         ([WEIGHT.half()], [torch.float32], "weight is torch.float16"),
         ([pack(WEIGHT.half())], [torch.float32], "packed from torch.float16"),
-        ([pack(WEIGHT[:, :32])], [torch.float32], r"does not fit a weight of \[16, 32\]"),
+        ([pack(WEIGHT[:, :32])], [torch.float32], r"expected \[.*32\]"),
         ([None], [torch.float32], "not a NoneType"),
     ],
 )

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.nn.functional import linear, silu
 
-from kernel_routes.ops import DeterministicFFN, deterministic_ffn
+from kernel_routes.ops import DeterministicFFN, deterministic_ffn, library
 from kernel_routes.ops.gated_silu import gated_silu, gated_silu_backward
 from support.ffn import output_and_gradients, tensors_for
 from support.tensors import assert_same_bits, gaussian, relative_error
@@ -44,7 +44,8 @@ def test_the_activation_of_every_value_is_the_same_in_any_place(dtype, device):
 
 
 @pytest.mark.parametrize("tokens", [1, 128])
-def test_the_forward_copies_nothing(tokens, device):
+def test_the_forward_copies_nothing(tokens, device, monkeypatch):
+    monkeypatch.setattr(library, "is_traced", lambda: device == "cpu")
     _, *tensors = tensors_for((tokens,), device)
     leaves = [tensor.requires_grad_() for tensor in tensors]
     deterministic_ffn(*leaves)
@@ -58,7 +59,7 @@ def test_the_forward_copies_nothing(tokens, device):
     else:  # The CPU path does copy, inside the ops.
         outside = {e.name for e in events if e.cpu_parent and e.cpu_parent.name == "_Ffn"}
         views = {"aten::reshape", "aten::view", "aten::detach"}
-        assert outside - views == {"kernel_routes::products", "kernel_routes::gated_silu"}
+        assert outside - views == {"kernel_routes::linear", "kernel_routes::gated_silu"}
 
 
 def test_the_module_loads_a_transformers_mlp():

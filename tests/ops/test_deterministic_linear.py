@@ -3,7 +3,7 @@ import torch
 from torch.nn.functional import linear
 
 from kernel_routes.ops import deterministic_linear, join_partials, plain_linear
-from kernel_routes.validate.deterministic_linear import in_shards
+from kernel_routes.routes.deterministic_linear.check import in_shards
 from support.tensors import assert_same_bits, exact_linear, gaussian, inside_nans, relative_error
 
 BOTH_DTYPES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)

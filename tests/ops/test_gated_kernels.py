@@ -3,8 +3,7 @@
 import pytest
 import torch
 
-from kernel_routes import tiles
-from kernel_routes.ops import gated_cuda, gemm_cuda
+from kernel_routes.kernels import gated
 from kernel_routes.tiles import Tile
 from support.gated import exact_down, exact_mix, weights_for
 from support.tensors import assert_same_bits, inside_nans, relative_error
@@ -13,21 +12,15 @@ pytestmark = pytest.mark.usefixtures("emulate_on_the_cpu")
 HIDDEN, STREAMS, RANK = 216, 3, 24  # Segments of two steps, and the last eleven empty.
 
 
-@pytest.fixture(autouse=True)
-def an_ampere_on_the_cpu(device, monkeypatch):
-    if device == "cpu":
-        monkeypatch.setattr(gemm_cuda, "gpu", lambda _: tiles.TABLE[80].example)
-
-
 def down(xn, weight, tile):
     outputs = [xn.new_full((len(xn), width), float("nan")) for width in (RANK, STREAMS)]
-    gated_cuda.down(xn, weight[: RANK + STREAMS], *outputs, STREAMS, True, tile)
+    gated.prepare_down(0, tile, STREAMS, True, weight, xn, *outputs)(weight, xn, *outputs)
     return torch.cat(outputs, 1)
 
 
 def mix(lowrank, xn, weight, tile):
     out = xn.new_full((len(xn), len(weight) // STREAMS), float("nan"))
-    gated_cuda.mix(lowrank, xn, weight, out, False, tile)
+    gated.prepare_mix(0, tile, False, weight, lowrank, xn, out)(weight, lowrank, xn, out)
     return out
 
 
@@ -41,7 +34,7 @@ def test_down_has_the_same_bits_however_its_blocks_meet(device):
     if device == "cpu" or torch.cuda.get_device_capability()[0] >= 9:
         others.append(Tile(1, 16, 2, segments=4, early=True, cluster=8))
     for tile in others:
-        gated_cuda._counters._next = 0
+        gated._counters._next = 0
         assert_same_bits(down(xn, weight, tile), expected)
     assert_same_bits(down(inside_nans(xn, 1, 0), inside_nans(weight, 3, 2), counted), expected)
 

@@ -4,8 +4,10 @@ import pytest
 import torch
 
 from kernel_routes import tiles
+from kernel_routes.cuda import device as devices
 from kernel_routes.errors import ConfigError
-from kernel_routes.ops import gated_residual, gated_residual_down, gated_residual_mix
+from kernel_routes.ops import gated_residual_down, gated_residual_mix
+from support import gpus
 from support.gated import exact_down, exact_mix, weights_for
 from support.graphs import capture
 from support.tensors import assert_same_bits, gaussian, inside_nans, relative_error
@@ -79,14 +81,14 @@ def test_a_row_keeps_its_bits_in_any_batch_and_view(device):
 @pytest.mark.gpu
 @BOTH_DTYPES
 def test_every_row_of_the_table_gives_its_variants_bits(dtype, monkeypatch):
-    real, references = gated_residual.gpu(0), {}
+    real, references = devices.gpu(0), {}
     xn, down, up = weights_for(1024, *sizes_on("cuda"), "cuda", dtype)
     for arch, row in tiles.TABLE.items():
         if arch >= tiles.HOPPER > real.arch:
             continue
         shared_bytes = min(row.example.shared_bytes, real.shared_bytes)
         forced = dataclasses.replace(row.example, shared_bytes=shared_bytes)
-        monkeypatch.setattr(gated_residual, "gpu", lambda _, forced=forced: forced)
+        gpus.pretend(monkeypatch, forced)
         whole = references.setdefault(row.largest.variant, both(xn, down, up, 4))
         assert relative_error(whole[2], exact_mix(whole[0], xn, up, 4, False)) < 2**-8
         assert relative_error(whole[0], exact_down(xn, down, 4, 320, False)[0]) < 2**-8

@@ -5,11 +5,18 @@ import itertools
 import pytest
 import torch
 
-from kernel_routes.ops import gated_silu, gemm_cuda, join, linear_cuda, summation
-from kernel_routes.ops.gemm_cuda import Schedule
-from kernel_routes.ops.projection import plan
+from kernel_routes.kernels import gated_silu, join, summation
+from kernel_routes.kernels.gemm import Schedule, prepare
 from kernel_routes.tiles import Tile
-from support.tensors import assert_same_bits, exact_linear, gaussian, inside_nans, relative_error
+from support import launches
+from support.tensors import (
+    assert_same_bits,
+    exact_linear,
+    gaussian,
+    inside_nans,
+    poisoned,
+    relative_error,
+)
 
 pytestmark = pytest.mark.usefixtures("emulate_on_the_cpu")
 BOTH_DTYPES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
@@ -22,22 +29,14 @@ def cluster(request, device):
     return request.param
 
 
-def poisoned(x, weight, bias, fp32):
-    planned = plan(x, weight, bias, fp32=fp32, any_strides=True)
-    planned.out.fill_(float("nan"))
-    return planned
-
-
 def decode(x, weight, bias=None, segments=8, fp32=True):
-    planned = poisoned(x, weight, bias, fp32)
-    linear_cuda.launch(x, [planned], Tile(1, 32, 2, segments=segments))
-    return planned.out
+    return launches.decode(x, [weight], Tile(1, 32, 2, segments=segments), bias, [0] * fp32)[0]
 
 
 def gemm(x, weight, schedule, bias=None, segments=8, fp32=True):
-    planned = poisoned(x, weight, bias, fp32)
-    gemm_cuda.launch(x, planned, segments, schedule)
-    return planned.out
+    out = poisoned(x, len(weight), fp32)
+    prepare(0, x, weight, out, segments, schedule)(x, weight, bias, out)
+    return out
 
 
 def operands(device, columns, dtype=torch.bfloat16):
@@ -82,7 +81,7 @@ def test_shards_of_the_decode_kernel_are_subtrees(shards, device):
     )
     parts = torch.stack([decode(*pair, segments=8 // shards) for pair in pairs])
     out = x.new_empty((3, 21))
-    join.launch(parts, bias, out)
+    join.prepare(0, parts, out, x.dtype)(parts, bias, out)
     assert_same_bits(out, decode(x, weight, bias, fp32=False))
     assert_same_bits(out, (summation.join(parts) + bias).to(out))
 
@@ -91,8 +90,8 @@ def test_shards_of_the_decode_kernel_are_subtrees(shards, device):
 def test_gated_silu_and_its_gradients_against_float64(dtype, device):
     inputs = [gaussian(3, 1371, scale=3, seed=i, device=device, dtype=dtype) for i in range(3)]
     outputs = [torch.full_like(inputs[0], float("nan")) for _ in range(4)]
-    gated_silu.launch(inputs[:2], outputs[:1])
-    gated_silu.launch(inputs, outputs[1:])
+    gated_silu.prepare(0, inputs[0], backward=False)(outputs[0], *inputs[:2])
+    gated_silu.prepare(0, inputs[0], backward=True)(*outputs[1:], *inputs)
     gate, up = (tensor.double().requires_grad_() for tensor in inputs[:2])
     exact = torch.nn.functional.silu(gate) * up
     exact.backward(inputs[2].double())

@@ -3,9 +3,10 @@
 import pytest
 import torch
 
-from kernel_routes.ops import linear_cuda, pack, pack_fp13, repack, unpack
-from kernel_routes.ops.projection import plan
+from kernel_routes.cuda import device as devices
+from kernel_routes.ops import pack, pack_fp13, repack, unpack
 from kernel_routes.tiles import Tile
+from support.launches import decode
 from support.tensors import (
     assert_same_bits,
     exact_linear,
@@ -24,21 +25,18 @@ EVERY_VARIANT = pytest.mark.parametrize(
 BOTH_DTYPES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 
 
-def launch(x, plans, tile):
-    if x.is_cuda and tile.shared_bytes > linear_cuda.gpu(x.get_device()).shared_bytes:
+def launch(x, weights, tile, bias=None, fp32=()):
+    if tile.shared_bytes > devices.gpu(0).shared_bytes:
         pytest.skip("the tile does not fit this GPU")
-    for planned in plans:
-        planned.out.fill_(float("nan"))
-    linear_cuda.launch(x, plans, tile)
-    return [planned.out for planned in plans]
+    return decode(x, weights, tile, bias, fp32)
 
 
 def run(x, weight, tile=TILES[0], bias=None):
-    return launch(x, [plan(x, weight, bias)], tile)[0]
+    return launch(x, [weight], tile, bias)[0]
 
 
 def run_three(x, weights, tile):
-    return launch(x, [plan(x, weight, fp32=i < 2) for i, weight in enumerate(weights)], tile)
+    return launch(x, weights, tile, fp32=(0, 1))
 
 
 @pytest.mark.parametrize(("tokens", "rows", "columns"), [(19, 50, 576), (2, 17, 17008), (1, 3, 24)])
@@ -101,7 +99,7 @@ def test_an_overflow_sends_the_kernel_to_the_original(device):
 def test_a_wiped_buffer_is_read_within_its_bounds(device):
     packed, x = pack(gaussian(16, 512, device=device)), gaussian(1, 512, device=device)
     for byte, is_right in ((0x41, lambda out: out == 0), (0, torch.isnan)):
-        packed.data.fill_(byte)
+        packed.data[16 if byte else 0 :] = byte  # With a header that says all is well, and without.
         if device == "cuda":
             torch.cuda.synchronize()
         assert is_right(run(torch.zeros_like(x), packed)).all()

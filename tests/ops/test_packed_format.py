@@ -81,7 +81,7 @@ def test_with_an_original_an_overflow_reads_the_new_values(device):
 def test_bad_input_is_named():
     with pytest.raises(TypeError, match="float32"):
         pack(torch.zeros(4, 4))
-    for shape in ((4,), (0, 4), (2, 2, 2)):
+    for shape in ((4,), (0, 4), (2, 2, 2, 2)):
         with pytest.raises(ValueError, match="non-empty matrix"):
             pack(gaussian(*shape))
     with pytest.raises(ValueError, match=r"\[8, 4\]"):

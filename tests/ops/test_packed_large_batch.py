@@ -5,15 +5,12 @@ import dataclasses
 import pytest
 import torch
 
-from kernel_routes import tiles
 from kernel_routes.formats.stored import DTYPES
+from kernel_routes.kernels import dispatch, gemm_packed, unpack
 from kernel_routes.ops import (
     deterministic_linear,
     pack,
-    packed_cuda,
-    packed_gpu,
     packed_linear,
-    projection,
     repack,
 )
 from support.graphs import capture
@@ -22,6 +19,7 @@ from support.tensors import (
     exact_linear,
     gaussian,
     inside_nans,
+    poisoned,
     relative_error,
     weight_with_escapes,
 )
@@ -38,8 +36,14 @@ def operands(tokens, rows, columns, device, dtype=torch.bfloat16):
     )
 
 
-def launch(x, planned, schedule):
-    packed_cuda.prepare_gemm(x, planned, schedule)(x, planned.bias, planned.out)
+def launch(x, packed, bias, schedule):
+    out = poisoned(x, packed.shape[0])
+    gemm_packed.prepare(0, x, packed, out, schedule)(x, packed, bias, out)
+    return out
+
+
+def unpack_rows(packed, begin, end):
+    return unpack.prepare(0, packed, (end - begin, packed.shape[1]), begin)(packed)
 
 
 def assert_rounded_once(out, exact):
@@ -52,46 +56,36 @@ def test_the_unpack_kernel_gives_every_bit_back(dtype, device):
     weight = weight_with_escapes(53, 601, device=device).to(dtype)
     packed = pack(weight)
     for begin, end in ((0, 53), (16, 40)):
-        assert_same_bits(packed_cuda.unpack_rows(packed, begin, end), weight[begin:end])
+        assert_same_bits(unpack_rows(packed, begin, end), weight[begin:end])
     packed.data[:4] = 0  # As an interrupted write leaves it.
-    assert packed_cuda.unpack_rows(packed, 0, 53).isnan().all()
+    assert unpack_rows(packed, 0, 53).isnan().all()
 
 
 @pytest.mark.gpu
 @pytest.mark.skipif(not ON_HOPPER, reason="needs sm_90")
 @pytest.mark.parametrize(
-    "schedule", packed_cuda.schedules(None), ids=lambda s: "x".join(map(str, s))
+    "schedule", gemm_packed.schedules(None), ids=lambda s: "x".join(map(str, s))
 )
 def test_every_schedule_on_ragged_sizes_and_on_more_tiles_than_blocks(schedule):
     for sizes in ((301, 204, 1096), (700, 8452, 72), (33, 4, 4160)):
         x, weight, bias = operands(*sizes, "cuda")
-        planned = projection.plan(x, pack(weight), bias)
-        launch(inside_nans(x, 8, 8), planned, schedule)
-        assert_rounded_once(planned.out, exact_linear(x, weight, bias))
+        out = launch(inside_nans(x, 8, 8), pack(weight), bias, schedule)
+        assert_rounded_once(out, exact_linear(x, weight, bias))
 
 
 @pytest.mark.gpu
 @pytest.mark.skipif(not ON_HOPPER, reason="needs sm_90")
-@pytest.mark.parametrize("schedule", packed_cuda.schedules(8), ids=lambda s: f"{s.splits} splits")
+@pytest.mark.parametrize("schedule", gemm_packed.schedules(8), ids=lambda s: f"{s.splits} splits")
 def test_splits_join_in_the_order_of_the_tree(schedule):
     x, weight, bias = operands(150, 2500, 5120, "cuda")
-    planned = projection.plan(x, pack(weight), bias)
-    launch(x, planned, schedule)
-    assert_same_bits(planned.out, deterministic_linear(x, weight, bias))
-
-
-@pytest.mark.parametrize("segments", [None, 8])
-@pytest.mark.parametrize("shape", [(6144, 4096), (4096, 12288), (2560, 4096)], ids=str)
-def test_no_batch_takes_a_schedule_that_was_not_preloaded(shape, segments):
-    hopper = tiles.TABLE[tiles.HOPPER].example
-    taken = {packed_cuda.choose_schedule(hopper, n, *shape, segments) for n in range(33, 1001)}
-    assert taken == packed_cuda.chosen_schedules(hopper, 1000, *shape, segments)
+    out = launch(x, pack(weight), bias, schedule)
+    assert_same_bits(out, deterministic_linear(x, weight, bias))
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("sizes", [(200, 1024), (77, 1001), (260, 640)], ids=str)
 def test_deterministic_bits_are_the_same_from_a_packed_weight(sizes, dtype, device, monkeypatch):
-    monkeypatch.setattr(packed_gpu, "_SCRATCH_BYTES", 300_000)
+    monkeypatch.setattr(dispatch, "_SCRATCH_BYTES", 300_000)
     x, weight, bias = operands(600 if device == "cuda" else 40, *sizes, device, dtype)
     packed, expected = pack(weight), deterministic_linear(x, weight, bias)
     for tokens in (1, 32, 33, 130, 600):

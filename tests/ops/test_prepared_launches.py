@@ -1,4 +1,4 @@
-"""Eager calls on a packed weight go round the op, and must not be told apart from it."""
+"""Eager calls go round the dispatcher by a plan, and must not be told apart from the op."""
 
 import gc
 import weakref
@@ -7,8 +7,11 @@ import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from kernel_routes import tiles
-from kernel_routes.ops import linear_cuda, pack, packed_gpu, packed_linear, packed_product, repack
+from kernel_routes import ops, tiles
+from kernel_routes.cuda import launch
+from kernel_routes.kernels import dispatch
+from kernel_routes.ops import library, pack, packed_linear, repack
+from support import gpus
 from support.tensors import (
     assert_same_bits,
     exact_linear,
@@ -19,67 +22,73 @@ from support.tensors import (
 )
 
 ROWS, COLUMNS = 36, 512
+CALLS = {
+    "packed_linear": lambda x, w: packed_linear(x, pack(w), w[:, 0]),
+    "plain_linear": lambda x, w: ops.plain_linear(x, w),
+    "deterministic_linear": lambda x, w: ops.deterministic_linear(x, pack(w), shards=2),
+    "aux_gemv": lambda x, w: ops.aux_gemv(x, [w, pack(w), w], [torch.float32] * 3)[1],
+    "deterministic_ffn": lambda x, w: ops.deterministic_ffn(x, w, -w, w.T.contiguous()),
+    "gated_residual_down": lambda x, w: ops.gated_residual_down(x, w, 4, 32)[1],
+    "gated_residual_mix": lambda x, w: ops.gated_residual_mix(x, x[..., :ROWS], w, 4),
+    "join_partials": lambda x, w: ops.join_partials(torch.stack((x, x)).float(), x.dtype, w[0]),
+    "topk": lambda x, w: ops.topk(x[0].float(), x[0, :, 0].gt(0).long() * 99 + 9, 8),
+}
 
 
 @pytest.fixture
-def weight(device, emulate_on_the_cpu, monkeypatch):
-    if device == "cpu":
-        for module in (linear_cuda, packed_gpu):
-            monkeypatch.setattr(module, "gpu", lambda _: tiles.TABLE[80].example)
+def weight(device, emulate_on_the_cpu):
     return weight_with_escapes(ROWS, COLUMNS, device=device)
 
 
-def directly(x, packed, bias=None):
-    return packed_product._by_prepared_launch(x, packed, bias, None, fp32=False)
+@pytest.mark.parametrize("tokens", [3, 40])
+@pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
+def test_one_plan_serves_new_operands_with_the_ops_bits(call, tokens, weight, device, monkeypatch):
+    xs = [gaussian(1, tokens, COLUMNS, seed=seed, device=device) for seed in (1, 2)]
+    first, other = call(xs[0], weight), gaussian(ROWS, COLUMNS, scale=0.02, device=device)
+    with monkeypatch.context() as patch:
+        patch.setattr(launch, "prepare", None)
+        found = call(xs[1], other)
+    assert not torch.equal(found, first)
+    monkeypatch.setattr(library, "is_traced", lambda: True)
+    assert_same_bits(found, call(xs[1], other))
 
 
-def test_one_preparation_serves_new_inputs_biases_and_sizes(weight, device, monkeypatch):
-    packed, prepared, prepare = pack(weight), [], packed_gpu.prepare
-    monkeypatch.setattr(
-        packed_gpu, "prepare", lambda x, *rest: prepared.append(len(x)) or prepare(x, *rest)
-    )
-    on_hopper = device == "cuda" and torch.cuda.get_device_capability() == (9, 0)
-    calls = []
-    for seed, tokens in enumerate([3, 3, 5, 3] + [70, 128, 65, 129] * on_hopper):
-        x = gaussian(tokens, COLUMNS, seed=seed, device=device)
-        bias = gaussian(ROWS, seed=seed, device=device) if seed % 3 else None
-        calls.append((directly(x, packed, bias), x, bias))
-    assert prepared == [3, 5] + [70, 129] * on_hopper
-    for out, x, bias in calls:
-        assert relative_error(out, exact_linear(x, weight, bias)) < 2**-8
-        if device == "cuda":
-            arguments = x, packed.data, ROWS, COLUMNS, None, bias
-            assert_same_bits(out, torch.ops.kernel_routes.packed_linear(*arguments))
-
-
-def test_later_calls_are_checked_as_the_first_was(weight, device):
-    packed, x = pack(weight), gaussian(2, COLUMNS, device=device)
-    assert directly(x, packed) is not None
-    with pytest.raises(ValueError, match=r"expected \[2, 512\]"):
-        directly(x[:, :64].contiguous(), packed)
+@pytest.mark.parametrize("tokens", [2, 40])
+def test_another_layout_gets_a_plan_and_checks_of_its_own(tokens, weight, device, monkeypatch):
+    monkeypatch.setattr(dispatch, "_SCRATCH_BYTES", 100_000)
+    weight = torch.cat([weight] * 4)  # Two bands.
+    packed, x = pack(weight), gaussian(tokens, COLUMNS, device=device)
+    expected, bias = ops.deterministic_linear(x, weight, weight[:, 0]), weight[:, 0]
+    for same in (x, inside_nans(x, 1, 0), x.T.contiguous().T, x[None]):
+        assert_same_bits(ops.deterministic_linear(same, packed, bias).view_as(expected), expected)
+        assert relative_error(packed_linear(same, packed, bias), expected.double()) < 2**-8
+    assert packed_linear(x[:0], packed).shape == (0, len(weight))
+    with pytest.raises(ValueError, match=r", 512\]"):
+        packed_linear(x[:, :64].contiguous(), packed)
     with pytest.raises(ValueError, match=r"bias has shape \[8\]"):
-        directly(x, packed, gaussian(8, device=device))
-    for unusual in (inside_nans(x, 1, 0), x[None], x[:0], x.clone().requires_grad_()):
-        assert directly(unusual, packed) is None
+        packed_linear(x, packed, gaussian(8, device=device))
+    assert packed_linear(x.requires_grad_(), packed).grad_fn is not None
 
 
 def test_an_original_whose_storage_moved_is_read_where_it_now_is(weight, device):
     packed, x = pack(weight, keep_original=True), gaussian(2, COLUMNS, device=device)
-    directly(x, packed)
+    packed_linear(x, packed)
     old = weight.untyped_storage()
     packed.original.set_(weight.tril())
     old.fill_(255)
     assert not repack(packed, packed.original)
-    assert relative_error(directly(x, packed), exact_linear(x, packed.original)) < 2**-8
+    assert relative_error(packed_linear(x, packed), exact_linear(x, packed.original)) < 2**-8
 
 
-def test_a_preparation_does_not_keep_the_weight_alive(weight, device):
-    packed = pack(weight)
-    directly(gaussian(2, COLUMNS, device=device), packed)
-    data = weakref.ref(packed.data)
-    del packed
+@pytest.mark.parametrize("tokens", [3, 40])
+@pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
+def test_a_plan_keeps_no_operand_alive(call, tokens, weight, device, monkeypatch):
+    monkeypatch.setattr(library, "_plans", {})
+    x, weight = gaussian(1, tokens, COLUMNS, device=device), weight.clone()
+    storages = [weakref.ref(t.untyped_storage()) for t in (x, weight, call(x, weight))]
+    del x, weight
     gc.collect()
-    assert data() is None
+    assert [storage() for storage in storages] == [None] * 3
 
 
 def test_a_trace_still_holds_the_product(device):
@@ -87,3 +96,18 @@ def test_a_trace_still_holds_the_product(device):
     first, second = (gaussian(2, COLUMNS, seed=seed, device=device) for seed in (1, 2))
     expected = packed_linear(second, packed)
     assert_same_bits(make_fx(lambda x: packed_linear(x, packed))(first)(second), expected)
+
+
+@pytest.mark.parametrize("segments", [None, 8])
+@pytest.mark.parametrize("shape", [(6144, 4096), (4096, 12288), (72, 4096), (70000, 4096)], ids=str)
+def test_no_batch_takes_a_kernel_that_was_not_preloaded(shape, segments, monkeypatch):
+    loaded = set()
+    gpus.emulate(monkeypatch)
+    gpus.pretend(monkeypatch, tiles.TABLE[tiles.HOPPER].example)
+    monkeypatch.setattr(launch, "load_kernel", lambda spec, _: loaded.add(spec))
+    data = torch.empty(ops.PackedWeight.least_nbytes(*shape), dtype=torch.uint8, device="meta")
+    dispatch.preload(ops.PackedWeight(data, shape), segments)
+    preloaded = set(loaded)
+    monkeypatch.setattr(dispatch, "BATCHES", [*range(1, 300), *range(300, 20_000, 113)])
+    dispatch.preload(ops.PackedWeight(data, shape), segments)
+    assert loaded == preloaded

@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from kernel_routes.ops import exact_topk, topk
+from kernel_routes.kernels import topk as kernel
+from kernel_routes.ops import topk
 from support.topk import by_sorting, rows_of_every_kind
 
 
@@ -34,7 +35,8 @@ def test_it_equals_a_stable_sort_on_every_repeat(length, device):
 def test_the_kernel_in_one_sweep_and_in_several(length, device):
     scores, lengths, starts = padded_case(length, device)
     out = torch.full((len(scores), 44), -7, dtype=torch.int32, device=device)
-    exact_topk.launch(scores, lengths, starts, out[:, :40], exact_topk.Schedule(threads=64))
+    fill = kernel.prepare(0, out[:, :40], scores, kernel.Schedule(threads=64))
+    fill(out[:, :40], scores, lengths, starts)
     assert torch.equal(out[:, :40].cpu(), expected_for(scores, lengths, 40, starts))
     assert (out[:, 40:] == -7).all()
 

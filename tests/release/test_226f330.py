@@ -16,7 +16,7 @@ torch = pytest.importorskip("torch")
 from safetensors.torch import load_file  # noqa: E402
 
 from kernel_routes import envs, ops, routes  # noqa: E402
-from kernel_routes.engines import recording  # noqa: E402
+from kernel_routes.tools.recording import recorder  # noqa: E402
 from kernel_routes.validate.suite.definitions.linear import SMALL_BATCH  # noqa: E402
 from kernel_routes.validate.suite.family import Solution  # noqa: E402
 from kernel_routes.validate.suite.references import gdn  # noqa: E402
@@ -73,7 +73,7 @@ def test_its_trace_folder_takes_new_recordings_and_validates(tmp_path, monkeypat
     edited = [Solution(solution.name, gdn.decode) for solution in SMALL_BATCH.solutions]
     family = replace(SMALL_BATCH, description="Reworded.", solutions=tuple(edited))
     monkeypatch.setenv("KERNEL_ROUTES_RECORD", str(folder))
-    hook = recording.hook("any:f", (), lambda c: (family, (c["x"], c["weight"], None)))
+    hook = recorder.hook("any:f", (), lambda c: (family, (c["x"], c["weight"], None)))
     hook.wrapper(ops.plain_linear, gaussian(2, 64), gaussian(16, 64, seed=1))
     assert all(path.read_bytes().startswith(content) for path, content in before.items())
     assert len((folder / "workloads/gemm/linear_small_batch.jsonl").read_text().splitlines()) == 2

@@ -7,9 +7,10 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
-from kernel_routes.engines import aux_gemv, report  # noqa: E402
+from kernel_routes.engines import report  # noqa: E402
 from kernel_routes.engines.loaded_model import LoadedModel  # noqa: E402
 from kernel_routes.ops import pack_fp13, plain_linear, unpack  # noqa: E402
+from kernel_routes.routes.aux_gemv import model as aux_gemv  # noqa: E402
 from support.tensors import assert_same_bits, gaussian  # noqa: E402
 
 X = gaussian(2, 256, dtype=torch.float16)
@@ -21,7 +22,9 @@ def adopt(route, weight, **attributes):
     module.weight = torch.nn.Parameter(weight.clone(), requires_grad=False)
     vars(module).update(attributes)
     loaded = LoadedModel(None, False, False, 2**30, 0, contextlib.nullcontext, logging.getLogger())
-    return aux_gemv.AuxGemv(route, loaded, [aux_gemv.Site({"0.weights_proj": module})]), module
+    running = aux_gemv.AuxGemv(route, loaded, [aux_gemv.Site({"0.weights_proj": module})])
+    running.store = loaded.store
+    return running, module
 
 
 def run(module):
@@ -47,7 +50,7 @@ def test_fp13_follows_updates_into_and_out_of_refusal(caplog):
     for weight, expected in ((CAST, unpack(pack_fp13(CAST))), (NATIVE, NATIVE)):
         module.weight.data.copy_(weight)
         assert_same_bits(run(module), plain_linear(X, weight))  # Stale, so exact.
-        running.copies.refresh()
+        running.store.refresh()
         assert_same_bits(unpack(aux_gemv.find(module, X).weight()), expected)
         assert bool(running.report().unpacked) == (weight is NATIVE)
     assert caplog.text.count("would lose a bit") == 1

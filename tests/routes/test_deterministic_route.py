@@ -9,8 +9,8 @@ from kernel_routes.routes import Target, select
 torch = pytest.importorskip("torch")
 nn = torch.nn
 
-from kernel_routes.engines import deterministic_linear as route  # noqa: E402
-from kernel_routes.engines.linear_layers import LinearLayer  # noqa: E402
+from kernel_routes.routes.deterministic_linear import model as route  # noqa: E402
+from kernel_routes.routes.linear.finding import LinearLayer  # noqa: E402
 
 HOPPER = Target("vllm", "sm_90")
 

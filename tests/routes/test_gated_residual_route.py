@@ -8,8 +8,8 @@ from kernel_routes.errors import RouteError
 torch = pytest.importorskip("torch")
 nn = torch.nn
 
-from kernel_routes.engines import gated_residual as route  # noqa: E402
 from kernel_routes.engines.loaded_model import LoadedModel  # noqa: E402
+from kernel_routes.routes.gated_residual import model as route  # noqa: E402
 
 
 def module_with(streams=4, dtype=torch.bfloat16):

@@ -4,7 +4,7 @@ import pytest
 
 nn = pytest.importorskip("torch.nn")
 
-from kernel_routes.engines.linear_layers import LayerClasses, find_layers  # noqa: E402
+from kernel_routes.routes.linear.finding import LayerClasses, find_layers  # noqa: E402
 
 
 class Plain:

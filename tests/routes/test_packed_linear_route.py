@@ -8,10 +8,12 @@ import pytest
 torch = pytest.importorskip("torch")
 
 from kernel_routes.cuda.device import Gpu  # noqa: E402
-from kernel_routes.engines import packed_layer, report, session, weights_changed  # noqa: E402
-from kernel_routes.engines.weight_copies import memory_bound  # noqa: E402
+from kernel_routes.engines import report, session, weights_changed  # noqa: E402
 from kernel_routes.errors import RouteError  # noqa: E402
-from kernel_routes.ops import eligibility, plain_linear  # noqa: E402
+from kernel_routes.kernels import eligibility  # noqa: E402
+from kernel_routes.ops import plain_linear  # noqa: E402
+from kernel_routes.routes.linear.layer import try_linear  # noqa: E402
+from kernel_routes.weights.store import memory_bound  # noqa: E402
 from support.packed_route import GIB, WRITES, X, adopt, layer_of, new_weight  # noqa: E402
 from support.tensors import assert_same_bits, gaussian  # noqa: E402
 
@@ -27,7 +29,7 @@ def test_declined_layers_are_reported_with_their_reasons():
     sparse[:, ::2] = 0
     others = (new_weight().half(), sparse, gaussian(64, 250), good.weight.detach())
     route = adopt(good, *map(layer_of, others))
-    assert packed_layer.try_linear(good, X, None) is not None
+    assert try_linear(good, X, None) is not None
 
     lines = report.render("title", {"packed-linear": route.report()}, {}).splitlines()
     assert lines[2].split()[:5] == ["packed-linear", "1", "of", "1", "4"]
@@ -43,7 +45,7 @@ def test_layers_past_the_memory_bound_are_declined(monkeypatch):
     assert 0 < found.extra_bytes <= 60_000
     assert list(found.declined) == ["layers.2.proj"]
     assert "KERNEL_ROUTES_MAX_EXTRA_MEMORY" in found.declined["layers.2.proj"]
-    served = [packed_layer.try_linear(layer, X, None) is not None for layer in layers]
+    served = [try_linear(layer, X, None) is not None for layer in layers]
     assert served == [True, True, False]
 
 
@@ -70,9 +72,9 @@ def test_no_write_leaves_a_stale_copy(write, mode):
         new = new_weight(seed)
         with mode():
             write(layer, new)
-            assert packed_layer.try_linear(layer, X, None) is None
-            route.copies.refresh()
-            assert_same_bits(packed_layer.try_linear(layer, X, None), plain_linear(X, layer.weight))
+            assert try_linear(layer, X, None) is None
+            route.store.refresh()
+            assert_same_bits(try_linear(layer, X, None), plain_linear(X, layer.weight))
 
 
 @pytest.mark.parametrize("write", ["data =", "weight ="])
@@ -81,9 +83,9 @@ def test_a_replacement_made_in_inference_mode_is_refused_aloud(write):
     route = adopt(layer)
     with torch.inference_mode():
         WRITES[write](layer, new_weight(1))
-    assert packed_layer.try_linear(layer, X, None) is None
+    assert try_linear(layer, X, None) is None
     with pytest.raises(RouteError, match="inference mode"):
-        route.copies.refresh()
+        route.store.refresh()
 
 
 def test_what_is_taken_from_a_watched_weight_saves_as_a_plain_tensor():
@@ -101,8 +103,8 @@ def test_an_update_that_overflows_warns_and_recovers(caplog):
     route = adopt(layer)
     for weight, overflows in ((new_weight().tril(), True), (new_weight(1), False)):
         layer.weight.data.copy_(weight)
-        route.copies.refresh()
-        assert_same_bits(packed_layer.try_linear(layer, X, None), plain_linear(X, layer.weight))
+        route.store.refresh()
+        assert_same_bits(try_linear(layer, X, None), plain_linear(X, layer.weight))
         assert bool(route.report().unpacked) == overflows
     assert caplog.text.count("more escapes than were reserved") == 1
 
@@ -110,11 +112,11 @@ def test_an_update_that_overflows_warns_and_recovers(caplog):
 def test_a_write_that_torch_cannot_see_is_announced_by_weights_changed(monkeypatch):
     layer = layer_of(new_weight())
     route = adopt(layer)
-    monkeypatch.setattr(session, "all_sessions", lambda: [route.copies])
+    monkeypatch.setattr(session, "all_sessions", lambda: [route.store])
     layer.weight.view(torch.int16).numpy()[:] = new_weight(1).view(torch.int16).numpy()
     weights_changed()
-    route.copies.refresh()
-    assert_same_bits(packed_layer.try_linear(layer, X, None), plain_linear(X, new_weight(1)))
+    route.store.refresh()
+    assert_same_bits(try_linear(layer, X, None), plain_linear(X, new_weight(1)))
 
 
 def test_a_weight_of_another_shape_is_refused_aloud():
@@ -122,7 +124,7 @@ def test_a_weight_of_another_shape_is_refused_aloud():
     route = adopt(layer)
     layer.weight.data = gaussian(32, 256)
     with pytest.raises(RouteError, match=r"layers\.0\.proj\.weight"):
-        route.copies.refresh()
+        route.store.refresh()
 
 
 @pytest.mark.parametrize("multiprocessors", [108, 114, 132, 148])

@@ -11,9 +11,11 @@ torch = pytest.importorskip("torch")
 from safetensors.torch import save  # noqa: E402
 from torch.multiprocessing.reductions import StorageWeakRef  # noqa: E402
 
-from kernel_routes.engines import packed_layer, weight_values  # noqa: E402
 from kernel_routes.errors import RouteError  # noqa: E402
 from kernel_routes.ops import deterministic_linear, plain_linear, unpack  # noqa: E402
+from kernel_routes.routes.linear.layer import try_linear  # noqa: E402
+from kernel_routes.weights import values  # noqa: E402
+from kernel_routes.weights.entry import Entry  # noqa: E402
 from support.packed_route import WRITES, X, adopt, layer_of, new_weight  # noqa: E402
 from support.tensors import assert_same_bits, gaussian, relative_error  # noqa: E402
 
@@ -22,7 +24,7 @@ BOTH_MODES = pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mod
 
 def assert_serves(layer, weight):
     x = X.to(weight.device)
-    assert_same_bits(packed_layer.try_linear(layer, x, None), plain_linear(x, weight))
+    assert_same_bits(try_linear(layer, x, None), plain_linear(x, weight))
 
 
 def test_the_storage_is_freed_and_the_parameter_stays_what_it_was(device):
@@ -40,7 +42,7 @@ def test_the_storage_is_freed_and_the_parameter_stays_what_it_was(device):
     assert (parameter.output_dim, parameter.shape, parameter.device.type) == (0, (256, 256), device)
     x = gaussian(200, 256, device=device)
     expected = x.double() @ parameter.double().T
-    assert relative_error(packed_layer.try_linear(layer, x, None), expected) < 2**-8
+    assert relative_error(try_linear(layer, x, None), expected) < 2**-8
 
 
 READS = {
@@ -85,11 +87,11 @@ def test_saving_works_or_is_refused_aloud():
 def test_a_model_that_reads_the_weight_gets_it_back_for_good(device, caplog):
     layer = layer_of(new_weight().to(device))
     route = adopt(layer)
-    with weight_values.serving():
+    with values.serving():
         address = layer.weight.data_ptr()
         assert layer.weight[1].data_ptr() == address + 512
     layer.weight.data.copy_(new_weight(1))
-    route.copies.refresh()
+    route.store.refresh()
     assert layer.weight.data_ptr() == address
     assert_serves(layer, new_weight(1).to(device))
     assert caplog.text.count("reads layers.0.proj.weight itself") == 1
@@ -105,9 +107,7 @@ def test_compiled_code_sees_the_weights_shape_and_cannot_read_garbage():
         return torch.compile(function, fullgraph=True, backend="aot_eager")
 
     def forward(x):
-        return (
-            packed_layer.try_linear(layer, x.to(layer.weight.dtype), None) * layer.weight.shape[0]
-        )
+        return try_linear(layer, x.to(layer.weight.dtype), None) * layer.weight.shape[0]
 
     assert_same_bits(compiled(forward)(X), plain_linear(X, new_weight()) * 64)
     with pytest.raises(Exception, match="HeldOnlyInPackedForm"):
@@ -123,12 +123,12 @@ def test_every_write_equals_a_cold_start(write, mode, device):
         new = new_weight(seed).to(device)
         with mode():
             write(layer, new), write(plain, new.clone())
-        route.copies.refresh()
+        route.store.refresh()
         # A graph's replay reads this with no call that could catch up.
-        assert_same_bits(unpack(route.copies.made[0].stored), plain.weight.detach())
+        assert_same_bits(unpack(route.store.find(layer).stored), plain.weight.detach())
         assert_serves(layer, plain.weight)
         assert_same_bits(layer.weight.clone(), plain.weight.detach())
-        route.copies.refresh()
+        route.store.refresh()
 
 
 def test_a_step_asks_only_the_layers_that_could_have_changed(monkeypatch):
@@ -136,9 +136,9 @@ def test_a_step_asks_only_the_layers_that_could_have_changed(monkeypatch):
     route, asked = adopt(*layers), []
     WRITES["copy_"](layers[0], new_weight(3))
     WRITES["data ="](layers[1], new_weight(4))  # Its giver can write it again.
-    route.copies.refresh(), route.copies.refresh()
-    monkeypatch.setattr(packed_layer.PackedLayer, "is_stale", lambda self: asked.append(self.name))
-    route.copies.refresh()
+    route.store.refresh(), route.store.refresh()
+    monkeypatch.setattr(Entry, "is_stale", lambda self: asked.append(self.name))
+    route.store.refresh()
     assert asked == ["layers.1.proj"]
 
 
@@ -147,10 +147,10 @@ def test_a_tensor_that_was_put_in_is_still_followed(write):
     layer, new = layer_of(new_weight()), new_weight(1)
     route = adopt(layer)
     WRITES[write](layer, new)
-    route.copies.refresh()
+    route.store.refresh()
     new.copy_(new_weight(2))
-    route.copies.refresh()
-    assert_same_bits(unpack(route.copies.made[0].stored), new_weight(2))
+    route.store.refresh()
+    assert_same_bits(unpack(route.store.find(layer).stored), new_weight(2))
 
 
 def test_dummy_weights_become_real_in_parts_with_one_layer_open_at_a_time(device):
@@ -161,8 +161,8 @@ def test_dummy_weights_become_real_in_parts_with_one_layer_open_at_a_time(device
     for rows in (slice(0, 40), slice(40, 64)):
         for seed, layer in enumerate(layers):
             layer.weight.data[rows].copy_(4 * new_weight(seed)[rows])
-    assert [layer.is_stale() for layer in route.copies.made] == [False, False, True]
-    route.copies.refresh()
+    assert [route.store.find(layer).is_stale() for layer in layers] == [False, False, True]
+    route.store.refresh()
     for seed, layer in enumerate(layers):
         assert_serves(layer, 4 * new_weight(seed).to(device))
     assert route.report().kept == {}
@@ -174,13 +174,13 @@ def test_an_update_that_cannot_fit_stops_everything_until_one_does(device):
     layers[0].weight.data.copy_(new_weight().tril())
     layers[1].weight.data.copy_(new_weight(5))
     for attempt in (
-        route.copies.refresh,
+        route.store.refresh,
         lambda: assert_serves(layers[0], new_weight().to(device)),
     ) * 2:
         with pytest.raises(RouteError, match=r"layers\.0\.proj\.weight does not fit.*escapes"):
             attempt()
     layers[0].weight.data.copy_(new_weight(6))
-    route.copies.refresh()
+    route.store.refresh()
     assert_serves(layers[0], new_weight(6).to(device))
     assert_serves(layers[1], new_weight(5).to(device))
 
@@ -208,10 +208,10 @@ def test_dummy_weights_leave_room_for_real_ones_with_many_escapes():
     dummy, other = (layer_of(torch.full_like(real, 1e-3)) for _ in range(2))
     routes = adopt(dummy, has_dummy_weights=True), adopt(other)
     dummy.weight.data.copy_(real), other.weight.data.copy_(real)
-    routes[0].copies.refresh()
+    routes[0].store.refresh()
     assert_serves(dummy, real)
     with pytest.raises(RouteError, match="more escapes"):
-        routes[1].copies.refresh()
+        routes[1].store.refresh()
 
 
 @pytest.mark.parametrize("keep", ["0", "1"])
@@ -221,7 +221,7 @@ def test_in_an_invariant_mode_every_batch_has_the_deterministic_bits(keep, devic
     route = adopt(layer, is_invariant=True)
     expected = deterministic_linear(x, new_weight().to(device))
     for tokens in (1, 40, 300):
-        assert_same_bits(packed_layer.try_linear(layer, x[:tokens], None), expected[:tokens])
+        assert_same_bits(try_linear(layer, x[:tokens], None), expected[:tokens])
     assert route.report().calls == {"layers.0.proj": 3}
 
 

@@ -4,7 +4,7 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
-from kernel_routes.engines.shard_projections import Sharder, ShardProjections  # noqa: E402
+from kernel_routes.routes.shard_projections.model import Sharder, ShardProjections  # noqa: E402
 
 
 class PlainMethod:

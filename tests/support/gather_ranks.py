@@ -16,9 +16,9 @@ import torch.distributed as dist
 from kernel_routes.comm import b12x, ipc
 from kernel_routes.comm.gatherer import B12X, GLOO, IPC
 from kernel_routes.cuda.shared_buffer import SharedBuffer
-from kernel_routes.engines import gather as route
 from kernel_routes.ops import all_gather, all_gather_pair
 from kernel_routes.ops.gather import connection_of
+from kernel_routes.routes.gather import model as route
 from support import b12x_on_gloo
 from support.ranks import join_group
 

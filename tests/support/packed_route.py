@@ -5,9 +5,9 @@ import logging
 
 import torch
 
-from kernel_routes.engines.linear_layers import LinearLayer
 from kernel_routes.engines.loaded_model import LoadedModel
-from kernel_routes.engines.packed_linear import PackedLinear
+from kernel_routes.routes.linear.finding import LinearLayer
+from kernel_routes.routes.packed_linear.model import PackedLinear
 from support.tensors import gaussian
 
 GIB = 2**30
@@ -32,7 +32,9 @@ def adopt(*modules, kv_room=GIB, offloads=False, **settings):
         **settings,
     )
     layers = [LinearLayer(f"layers.{i}.proj", m, None) for i, m in enumerate(modules)]
-    return PackedLinear(loaded, layers)
+    route = PackedLinear(loaded, layers)
+    route.store = loaded.store
+    return route
 
 
 def new_weight(seed=0):

@@ -4,9 +4,9 @@ import dataclasses
 
 import torch
 
-from kernel_routes.ops import linear_cuda, pack, pack_fp13, repack, unpack
-from kernel_routes.ops.projection import plan
+from kernel_routes.ops import pack, pack_fp13, repack, unpack
 from kernel_routes.tiles import Tile
+from support.launches import decode
 from support.tensors import assert_same_bits, gaussian, weight_with_escapes
 
 AMPERE = (Tile(1, 8, 4), Tile(2, 16, 2), Tile(1, 32, 2))
@@ -32,9 +32,7 @@ for (tokens, rows, columns), dtype, tiles in CASES:
     outputs = []
     for tile in tiles:
         for forms in ([current, weight.cuda(), outdated], [lossy]):
-            plans = [plan(x, form, bias) for form in forms]
-            linear_cuda.launch(x, plans, tile)
-            outputs += [planned.out.cpu() for planned in plans]
+            outputs += [out.cpu() for out in decode(x, forms, tile, bias)]
     for out in outputs:
         assert_same_bits(out, outputs[0])
 print("workload finished")

@@ -15,6 +15,11 @@ def weight_with_escapes(rows, columns, seed=0, device="cpu"):
     return weight.to(device)
 
 
+def poisoned(x, columns, fp32=False):
+    """An output for x's rows, in which any value that a kernel leaves unwritten shows."""
+    return x.new_full((len(x), columns), float("nan"), dtype=torch.float32 if fp32 else x.dtype)
+
+
 def bits(tensor):
     return tensor.contiguous().view({2: torch.int16, 4: torch.int32}[tensor.element_size()])
 

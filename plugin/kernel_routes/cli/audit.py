@@ -20,7 +20,7 @@ def run(arguments: argparse.Namespace) -> int:
     engines = [engine for engine in routes.ENGINES if importlib.util.find_spec(engine)]
     if not engines:
         raise ConfigError("Neither vLLM nor SGLang is installed. Run audit where the server runs.")
-    from kernel_routes.engines.audit import audit
+    from kernel_routes.tools.audit import audit
 
     with contextlib.redirect_stdout(sys.stderr):  # The engines log as they are imported.
         fits = {engine: list(audit(engine)) for engine in engines}

@@ -3,7 +3,6 @@
 import argparse
 import atexit
 import dataclasses
-import importlib
 import importlib.util
 import itertools
 import json
@@ -100,7 +99,7 @@ def run(arguments: argparse.Namespace) -> int:
                 raise RouteError(f"{route.name} cannot run: {obstacle}.")
             print(f"{route.name} is left out: {obstacle}.")
             continue
-        module = importlib.import_module(f"kernel_routes.validate.{route.module}")
+        module = route.load("check")
         cases = module.bench(route.name, shapes, arguments.tokens)
         if not reports:
             list(cases)

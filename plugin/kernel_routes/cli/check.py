@@ -2,7 +2,6 @@
 
 import argparse
 import dataclasses
-import importlib
 import json
 
 from kernel_routes import envs, routes, text
@@ -30,7 +29,7 @@ def run(arguments: argparse.Namespace) -> int:
         if obstacle := routes.obstacle(route, routes.Target(arch=arch)):
             skipped[family] = obstacle
             continue
-        module = importlib.import_module(f"kernel_routes.validate.{route.module}")
+        module = route.load("check")
         findings += [(family, finding) for finding in module.check(device)]
         if checkpoint is not None and hasattr(module, "check_checkpoint"):
             findings += [(family, found) for found in module.check_checkpoint(checkpoint, device)]

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from kernel_routes import envs, text
 
 if TYPE_CHECKING:
-    from kernel_routes.validate.tuning import Tuned
+    from kernel_routes.tools.tuning import Tuned
 
 
 def summarize(results: Sequence["Tuned"]) -> str:
@@ -30,7 +30,7 @@ def summarize(results: Sequence["Tuned"]) -> str:
 def run(token_counts: Sequence[int], json_file: Path | None) -> int:
     from tqdm import tqdm
 
-    from kernel_routes.validate import tuning
+    from kernel_routes.tools import tuning
 
     results = list(tqdm(tuning.tune_all(token_counts), desc="tuning", disable=None))
     print(f"Microseconds, the mean of chained and spaced\n{summarize(results)}")

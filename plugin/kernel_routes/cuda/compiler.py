@@ -19,6 +19,7 @@ class KernelSpec:
     threads: int
     shared_bytes: int
     arch_specific: bool = False  # It uses instructions that later architectures lack.
+    reader: str = ""  # What the kernel gets as reader.cuh: a stored format's reader.
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,10 @@ class Compiled:
 @functools.cache
 def sources() -> dict[str, bytes]:
     return {path.name: path.read_bytes() for path in sorted(KERNEL_DIR.glob("*.cu*"))}
+
+
+def sources_of(spec: KernelSpec) -> dict[str, bytes]:
+    return sources() | {"reader.cuh": spec.reader.encode()}
 
 
 @functools.cache
@@ -71,7 +76,7 @@ def compile_kernel(spec: KernelSpec, arch: int) -> Compiled:
     require_support(arch)
     version = nvrtc_version()
     nvrtc = bindings.load("nvrtc")
-    files, main = sources(), f"{spec.name}.cu"
+    files, main = sources_of(spec), f"{spec.name}.cu"
     names = [name.encode() for name in files]
     program = checked(
         nvrtc.nvrtcCreateProgram(files[main], main.encode(), len(files), [*files.values()], names)
@@ -92,7 +97,7 @@ def compile_kernel(spec: KernelSpec, arch: int) -> Compiled:
 
 
 def cached_cubin(spec: KernelSpec, arch: int) -> bytes:
-    identity = repr((sources(), _options(spec, arch), nvrtc_version()))
+    identity = repr((sources_of(spec), _options(spec, arch), nvrtc_version()))
     key = f"{spec.name}-sm_{arch}-{hashlib.sha256(identity.encode()).hexdigest()[:32]}"
     cubin = cache.read(key)
     if cubin is None:

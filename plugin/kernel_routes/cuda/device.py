@@ -18,6 +18,11 @@ def gpu(index: int) -> Gpu:
     )
 
 
+def index_of(tensor: torch.Tensor) -> int | None:
+    """The GPU whose kernels serve it. None asks for the CPU path."""
+    return tensor.get_device() if tensor.is_cuda else None
+
+
 def arch_name(device: torch.device) -> str:
     """`sm_90` for an NVIDIA GPU, and otherwise the kind of device: `cpu`, `rocm`, `xpu`."""
     if device.type != "cuda":

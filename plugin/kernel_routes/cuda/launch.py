@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,6 +13,8 @@ from kernel_routes.cuda.compiler import KernelSpec, cached_cubin
 from kernel_routes.cuda.device import gpu
 from kernel_routes.tiles import HOPPER
 
+Encode = Callable[[int], list[Any]]  # From an address to the words of a descriptor.
+
 
 class _PrimaryContext:
     """The calling thread may be on another device, or on none yet."""
@@ -19,10 +22,10 @@ class _PrimaryContext:
     def __init__(self, device_index: int) -> None:
         self._driver = driver = bindings.load("driver")
         device = checked(driver.cuDeviceGet(device_index))
-        self._context = checked(driver.cuDevicePrimaryCtxRetain(device))
+        self.context = checked(driver.cuDevicePrimaryCtxRetain(device))
 
     def __enter__(self) -> None:
-        checked(self._driver.cuCtxPushCurrent(self._context))
+        checked(self._driver.cuCtxPushCurrent(self.context))
 
     def __exit__(self, *_: object) -> None:
         self._driver.cuCtxPopCurrent()
@@ -38,6 +41,7 @@ class Kernel:
         self._spec = spec
         self._device_index = device_index
         self._driver = driver = bindings.load("driver")
+        self._context = int(in_context(device_index).context)
         cubin = cached_cubin(spec, gpu(device_index).arch)
         with in_context(device_index):
             module = checked(driver.cuModuleLoadData(cubin))
@@ -47,16 +51,18 @@ class Kernel:
         # Building a configuration costs more host time than the launch itself.
         self._configuration = functools.lru_cache(maxsize=256)(self._build_configuration)
 
-    def launch(self, grid: tuple[int, int], arguments: ctypes.Structure) -> None:
+    def launch(self, grid: tuple[int, int], arguments: Any) -> None:
+        """`arguments` is the struct, as a ctypes object."""
+        driver = self._driver
+        if int(driver.cuCtxGetCurrent()[1]) != self._context:
+            with in_context(self._device_index):
+                return self.launch(grid, arguments)
         stream = torch._C._cuda_getCurrentRawStream(self._device_index)
         configuration = self._configuration(grid, stream)
         pointers = ctypes.c_void_p(ctypes.addressof(arguments))
-        with in_context(self._device_index):
-            checked(
-                self._driver.cuLaunchKernelEx(
-                    configuration, self._function, ctypes.addressof(pointers), 0
-                )
-            )
+        checked(
+            driver.cuLaunchKernelEx(configuration, self._function, ctypes.addressof(pointers), 0)
+        )
 
     def _build_configuration(self, grid: tuple[int, int], stream: int) -> Any:
         driver = self._driver
@@ -79,3 +85,42 @@ class Kernel:
 @functools.cache
 def load_kernel(spec: KernelSpec, device_index: int) -> Kernel:
     return Kernel(spec, device_index)
+
+
+def _word_of(kind: Any, field: str) -> int:
+    offset = 0
+    for name in field.split("."):
+        if name.isdecimal():
+            kind = kind._type_
+            offset += int(name) * ctypes.sizeof(kind)
+        else:
+            offset, kind = offset + getattr(kind, name).offset, dict(kind._fields_)[name]
+    return offset // 8
+
+
+def prepare(
+    spec: KernelSpec,
+    device_index: int,
+    grid: tuple[int, int],
+    arguments: ctypes.Structure,
+    *fields: str,
+    **descriptors: Encode,
+) -> Callable[..., None]:
+    """A launch that lacks only addresses: one for each field, such as "x.data", then descriptor."""
+    kernel, kind = load_kernel(spec, device_index), type(arguments)
+    copy = (ctypes.c_uint64 * (ctypes.sizeof(kind) // 8)).from_buffer_copy
+    places = [_word_of(kind, field) for field in fields]
+    encoders = [
+        (i, _word_of(kind, f), descriptors[f]) for i, f in enumerate(descriptors, len(fields))
+    ]
+
+    def launch(*addresses: int) -> None:
+        words = copy(arguments)
+        for place, address in zip(places, addresses, strict=False):
+            words[place] = address
+        for i, place, encode in encoders:
+            encoded = encode(addresses[i])
+            words[place : place + len(encoded)] = encoded
+        kernel.launch(grid, words)
+
+    return launch

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from kernel_routes.cuda import bindings
 from kernel_routes.cuda.bindings import checked
-from kernel_routes.cuda.launch import in_context
+from kernel_routes.cuda.launch import Encode, in_context
 
 TensorMap = ctypes.c_uint64 * 16
 _LINE_BYTES = 128
@@ -19,27 +19,25 @@ def can_map(tensor: Tensor) -> bool:
     return tensor.data_ptr() % 16 == 0 and all(s > 0 and s % 16 == 0 for s in strides)
 
 
-def tensor_map(
-    tensor: Tensor, lines: int, line_bytes: int = _LINE_BYTES
-) -> ctypes.Array[ctypes.c_uint64]:
-    """For boxes of that many lines from the tensor's last two dimensions.
+def encoder(device: int, tensor: Tensor, lines: int, line_bytes: int = _LINE_BYTES) -> Encode:
+    """For boxes of that many lines from the last two dimensions of tensors with this layout.
 
     Lines of another length are not swizzled.
     """
-    layout = tensor.itemsize, tensor.shape, tensor.stride()
-    return _encode(tensor.get_device(), tensor.data_ptr(), *layout, lines, line_bytes)
+    layout = tensor.itemsize, tuple(tensor.shape), tensor.stride()
+    return functools.partial(_encode, device, *layout, lines, line_bytes)
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=1 << 14)
 def _encode(
     device: int,
-    address: int,
     itemsize: int,
     shape: tuple[int, ...],
     strides: tuple[int, ...],
     lines: int,
     line_bytes: int,
-) -> ctypes.Array[ctypes.c_uint64]:
+    address: int,
+) -> list[int]:
     driver = bindings.load("driver")
     swizzle = "128B" if line_bytes == _LINE_BYTES else "NONE"
     box = [line_bytes // itemsize, lines, 1][: len(shape)]
@@ -59,4 +57,4 @@ def _encode(
                 driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
             )
         )
-    return TensorMap.from_buffer_copy(ctypes.string_at(encoded.getPtr(), ctypes.sizeof(TensorMap)))
+    return list(TensorMap.from_address(encoded.getPtr()))

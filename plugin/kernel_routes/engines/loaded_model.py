@@ -1,5 +1,6 @@
 """What an engine tells the routes once the weights are in, before it sizes the KV cache."""
 
+import functools
 import logging
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -10,6 +11,7 @@ import torch
 from torch import nn
 
 from kernel_routes.errors import RouteError
+from kernel_routes.weights.store import WeightStore, memory_bound
 
 
 @dataclass
@@ -28,7 +30,11 @@ class LoadedModel:
     is_invariant: bool = False  # Every route must then keep its bits in any batch.
     # What the routes that came earlier have taken.
     owners: dict[nn.Module, str] = field(default_factory=dict)
-    extra_bytes: int = 0
+
+    @functools.cached_property
+    def store(self) -> WeightStore:
+        bound = memory_bound(self.kv_room, self.kv_floor)
+        return WeightStore(self.log, bound, self.weights_pool, self.has_dummy_weights)
 
     @property
     def device(self) -> torch.device:

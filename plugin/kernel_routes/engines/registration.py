@@ -3,11 +3,11 @@
 import importlib
 import logging
 import sys
-from types import ModuleType
 
-from kernel_routes import envs, routes
+from kernel_routes import envs
 from kernel_routes.engines import hooks
 from kernel_routes.errors import ConfigError
+from kernel_routes.selection import Target, select
 
 
 def logger(engine: str) -> logging.Logger:
@@ -15,17 +15,17 @@ def logger(engine: str) -> logging.Logger:
     return logging.getLogger(f"{engine}.kernel_routes")
 
 
-def hook_module(engine: str, name: str) -> ModuleType:
-    return importlib.import_module(f"kernel_routes.engines.{engine}.{name}")
+def hooks_of(engine: str, part: str) -> tuple[hooks.Hook, ...]:
+    """Those of "lifecycle" or "recording", which are no route's."""
+    module = f"tools.recording.{engine}" if part == "recording" else f"engines.{engine}.{part}"
+    return tuple(importlib.import_module(f"kernel_routes.{module}").HOOKS)
 
 
-def target(
-    engine: str, arch: str | None = None, invariant_mode: str | None = None
-) -> routes.Target:
+def target(engine: str, arch: str | None = None, invariant_mode: str | None = None) -> Target:
     # Whatever vLLM's table holds that is not a getter of ours, it has defined itself.
     table = getattr(sys.modules.get(f"{engine}.envs"), "environment_variables", {})
     own = tuple(v.name for v in envs.ROUTE_SWITCHES if table.get(v.name, v.text) != v.text)
-    return routes.Target(engine, arch, invariant_mode, own)
+    return Target(engine, arch, invariant_mode, own)
 
 
 def _hook_recording(engine: str) -> None:
@@ -35,7 +35,7 @@ def _hook_recording(engine: str) -> None:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise ConfigError(f"{envs.RECORD.name} cannot be used: {error}") from error
-    for hook in hook_module(engine, "recording").HOOKS:
+    for hook in hooks_of(engine, "recording"):
         hooks.install_on_import(hook, required=True)
 
 
@@ -48,17 +48,17 @@ def register(engine: str, invariant_mode: str | None = None) -> bool:
 
 def _hook_routes(engine: str, invariant_mode: str | None) -> bool:
     """The device is not known until a worker starts, so the choice is narrowed there."""
-    selection = routes.select(target(engine, invariant_mode=invariant_mode))
+    selection = select(target(engine, invariant_mode=invariant_mode))
     for warning in selection.warnings:
         logger(engine).warning("%s", warning)
     if not selection.active:
         for name, reason in selection.left_out.items():
             logger(engine).warning("auto left out %s: %s", name, reason)
         return False
-    for hook in hook_module(engine, "lifecycle").HOOKS:
+    for hook in hooks_of(engine, "lifecycle"):
         hooks.install_on_import(hook, required=not hook.optional)
     # A route's hooks do nothing until it adopts a model. The worker insists on them first.
     for route in selection.active:
-        for hook in hook_module(engine, route.module).HOOKS:
+        for hook in route.load(engine).HOOKS:
             hooks.install_on_import(hook, required=False)
     return True

@@ -10,14 +10,15 @@ from typing import Any, Protocol
 
 import torch
 
-from kernel_routes import __version__, envs, routes, tiles
+from kernel_routes import __version__, envs, selection, tiles
 from kernel_routes.cuda import compiler
 from kernel_routes.cuda.device import arch_name, gpu
-from kernel_routes.engines import hooks, registration, report, weight_values
+from kernel_routes.engines import hooks, registration, report
 from kernel_routes.engines.loaded_model import LoadedModel
 from kernel_routes.engines.report import RouteReport
-from kernel_routes.engines.weight_copies import WeightCopies
 from kernel_routes.errors import RouteError
+from kernel_routes.weights import values
+from kernel_routes.weights.store import WeightStore
 
 _ATTRIBUTE = "_kernel_routes_session"
 _STEPS_TO_WATCH = 16
@@ -27,9 +28,6 @@ _sessions: "weakref.WeakSet[Session]" = weakref.WeakSet()
 
 class RunningRoute(Protocol):
     """What `adopt(route_name, loaded_model)` of a route's hook module returns."""
-
-    @property
-    def copies(self) -> WeightCopies[Any] | None: ...
 
     def report(self) -> RouteReport: ...
 
@@ -42,10 +40,13 @@ class Session:
         self.log = registration.logger(engine)
         self.adopted = False
         self._engine, self._arch, self._rank = engine, arch_name(device), rank
-        self._selection = routes.select(registration.target(engine, self._arch, invariant_mode))
-        self._is_invariant = bool(invariant_mode) or routes.DETERMINISTIC in self._selection.named
+        self._selection = selection.select(registration.target(engine, self._arch, invariant_mode))
+        self._is_invariant = bool(invariant_mode) or any(
+            r.fixes_order for r in self._selection.active
+        )
         self._left_out = dict(self._selection.left_out)
         self._running: dict[str, RunningRoute] = {}
+        self._store = WeightStore(self.log, 0)
         self._logged_layers_run: int | None = None
         self._steps_to_watch = 0
         setattr(worker, _ATTRIBUTE, self)
@@ -59,19 +60,18 @@ class Session:
                 # `auto` must not import the code of models that are not being served.
                 for hook in self._hooks_of(route) if route.name in self._selection.named else ():
                     hooks.install(hook)
-                module = registration.hook_module(engine, route.module)
-                if check_settings := getattr(module, "check_settings", None):
+                if check_settings := getattr(route.load(engine), "check_settings", None):
                     check_settings(worker)
 
     def has_chosen(self, route: str) -> bool:
         active = [found.name for found in self._selection.active]
         return route in active and route not in self._left_out
 
-    def _hooks_of(self, route: routes.Route) -> tuple[hooks.Hook, ...]:
-        return tuple(registration.hook_module(self._engine, route.module).HOOKS)
+    def _hooks_of(self, route: selection.Route) -> tuple[hooks.Hook, ...]:
+        return tuple(route.load(self._engine).HOOKS)
 
     @contextlib.contextmanager
-    def _trying(self, route: routes.Route) -> Iterator[None]:
+    def _trying(self, route: selection.Route) -> Iterator[None]:
         """A failure stops the server if the route was named, and else drops it from `auto`."""
         try:
             yield
@@ -82,7 +82,7 @@ class Session:
 
     def adopt(self, loaded: LoadedModel) -> None:
         self.adopted = True
-        loaded.is_invariant = self._is_invariant
+        loaded.is_invariant, self._store = self._is_invariant, loaded.store
         for route in self._selection.active:
             if route.name not in self._left_out:
                 with self._trying(route):
@@ -94,13 +94,13 @@ class Session:
             watched = functools.partial(weight_update, load_weights)
             vars(loaded.model)["load_weights"] = functools.update_wrapper(watched, load_weights)
 
-    def _start(self, route: routes.Route, loaded: LoadedModel) -> None:
+    def _start(self, route: selection.Route, loaded: LoadedModel) -> None:
         needed = [hook.module for hook in self._hooks_of(route) if not hook.is_imported_late]
         if any(module not in sys.modules for module in needed):
             raise RouteError("the model has no layer of its kind")
         for hook in self._hooks_of(route):
             hooks.install(hook)
-        running = registration.hook_module(self._engine, route.module).adopt(route.name, loaded)
+        running = route.load(self._engine).adopt(route.name, loaded)
         found = running.report()
         if not (found.calls or found.declined or route.name in self._selection.named):
             raise RouteError("the model has no layer of its kind")
@@ -108,22 +108,17 @@ class Session:
         if not found.calls:
             self.log.warning("%s found no layer to serve in this model.", route.name)
 
-    def _all_copies(self) -> list[WeightCopies[Any]]:
-        return [running.copies for running in self._running.values() if running.copies]
-
     def copies(self) -> list[torch.Tensor]:
-        return [copy for copies in self._all_copies() for copy in copies.buffers()]
+        return self._store.buffers()
 
     def extra_bytes(self) -> int:
         return sum(found.extra_bytes for found in self._reports().values())
 
     def invalidate(self) -> None:
-        for copies in self._all_copies():
-            copies.invalidate()
+        self._store.invalidate()
 
     def refresh(self) -> None:
-        for copies in self._all_copies():
-            copies.refresh()
+        self._store.refresh()
 
     def before_step(self) -> None:
         self.refresh()
@@ -158,7 +153,7 @@ class Session:
                     "the engine runs these layers by a path of its own.",
                     name,
                 )
-            elif name == routes.DETERMINISTIC and found.layers_run < len(found.calls):
+            elif selection.find(name).fixes_order and found.layers_run < len(found.calls):
                 self.log.warning(
                     "No call has reached %s in %s. If the engine multiplies those weights itself, "
                     "they are outside its contract.",
@@ -195,14 +190,14 @@ def fresh_step(original: Callable[..., Any], worker: Any, *args: Any, **kwargs: 
     """A wrapper for methods that run the model."""
     if session := session_of(worker):
         session.before_step()
-    with weight_values.serving():
+    with values.serving():
         return original(worker, *args, **kwargs)
 
 
 def weight_update(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """A wrapper for methods that write weights, perhaps only in part and behind torch's back."""
     try:
-        with weight_values.serving(False):
+        with values.serving(False):
             return original(*args, **kwargs)
     finally:
         for session in all_sessions():

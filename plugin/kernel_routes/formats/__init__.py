@@ -1,1 +1,1 @@
-"""Weight formats. A format is storage only: it never changes the order of summation."""
+"""Weight formats. Each is a registered subclass of `stored.StoredWeight`, with a device reader."""

@@ -29,17 +29,19 @@ def _why_refused(band: Tensor) -> str | None:
     return None
 
 
+@stored.register
 class Fp13Weight(StoredWeight):
     format_number = 2
     is_lossless = False
+    reader, reader_source = "Fp13Reader", '#include "fp13.cuh"'
 
     @staticmethod
-    def least_nbytes(rows: int, columns: int) -> int:
-        return HEADER_BYTES + 4 * _TILE_WORDS * math.prod(tiling.tile_counts(rows, columns))
+    def least_nbytes(*shape: int) -> int:
+        return HEADER_BYTES + 4 * _TILE_WORDS * math.prod(tiling.tile_counts(*shape))
 
     @staticmethod
     def survey(weight: Tensor) -> Survey:
-        bands = (weight[rows] for rows, _ in tiling.bands(weight.shape, weight.device))
+        bands = (weight[band] for band, _ in tiling.bands(weight.shape, weight.device))
         reason = next(filter(None, map(_why_refused, bands)), None)
         nbytes = Fp13Weight.least_nbytes(*weight.shape)
         return Survey(nbytes, UnfitWeightError(reason) if reason else None)
@@ -51,8 +53,8 @@ class Fp13Weight(StoredWeight):
 
     def encode(self, weight: Tensor, found: Survey) -> None:
         planes, single_bits = self._sections()
-        for rows, tiles in tiling.bands(self.shape, self.device):
-            lanes = tiling.to_lanes(weight[rows].half(), 0)
+        for band, tiles in tiling.bands(self.shape, self.device):
+            lanes = tiling.to_lanes(weight[band].half(), 0)
             if self.dtype == torch.float16:
                 whole, rest = tiling.split_bytes(lanes)
             else:
@@ -72,7 +74,7 @@ class Fp13Weight(StoredWeight):
         else:
             lanes = tiling.join_bytes(rest, whole)
             lanes = (lanes & -0x8000) | (lanes << 3)
-        return tiling.from_lanes(lanes, self.shape[1]).view(torch.float16).to(self.dtype)
+        return tiling.from_lanes(lanes, self.shape[-1]).view(torch.float16).to(self.dtype)
 
 
 def pack_fp13(weight: Tensor, *, keep_original: bool = False) -> Fp13Weight:

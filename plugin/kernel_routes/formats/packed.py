@@ -30,8 +30,8 @@ class PatchOverflowError(UnfitWeightError):
 class Layout:
     """Where the sections of a packed buffer start, in bytes. Patches fill what is left."""
 
-    def __init__(self, rows: int, columns: int) -> None:
-        row_tiles, column_tiles = tiling.tile_counts(rows, columns)
+    def __init__(self, *shape: int) -> None:
+        row_tiles, column_tiles = tiling.tile_counts(*shape)
         self.tiles = row_tiles * column_tiles
         self.index_start = HEADER_BYTES + self.tiles * TILE_BYTES
         self.index_end = self.index_start + self.tiles * INDEX_BYTES
@@ -71,23 +71,34 @@ def _came_from_bf16(band: Tensor) -> bool:
     return torch.equal(band.bfloat16().half().view(torch.int16), band.view(torch.int16))
 
 
+@stored.register
 class PackedWeight(StoredWeight):
     format_number = 1
-    is_lossless = True
+    is_lossless = has_wgmma_kernel = True
+    reader, reader_source = "PackedReader", '#include "packed.cuh"'
 
     @staticmethod
-    def least_nbytes(rows: int, columns: int) -> int:
-        return layout_of(rows, columns).nbytes(0)
+    def least_nbytes(*shape: int) -> int:
+        return layout_of(*shape).nbytes(0)
 
     @staticmethod
     def survey(weight: Tensor) -> Survey:
-        bands = [weight[rows] for rows, _ in tiling.bands(weight.shape, weight.device)]
+        bands = [weight[band] for band, _ in tiling.bands(weight.shape, weight.device)]
         if weight.dtype == torch.float16 and not all(map(_came_from_bf16, bands)):
             reason = "its FP16 values were not cast from BF16, so they do not pack"
             return Survey(weight.nbytes, UnfitWeightError(reason))
-        base = _choose_base(weight[:: ceil_div(weight.numel(), _SAMPLE_WEIGHTS)])
+        base = _choose_base(weight.flatten(0, -2)[:: ceil_div(weight.numel(), _SAMPLE_WEIGHTS)])
         count = int(sum(_escaping_lanes(_bytes_by_lane(b, base)[0], base).sum() for b in bands))
         return Survey(layout_of(*weight.shape).nbytes(count), base=base, patch_count=count)
+
+    @classmethod
+    def survey_dummy(cls, weight: Tensor) -> Survey:
+        found, layout = cls.survey(weight), layout_of(*weight.shape)
+        patches = found.patch_count + layout.tiles * LANES // _LANES_PER_UNKNOWN_PATCH
+        return dataclasses.replace(found, nbytes=layout.nbytes(patches))
+
+    def patch_sections(self) -> tuple[int, int]:
+        return layout_of(*self.shape).index_start, layout_of(*self.shape).patch_start
 
     def refusal(self, found: Survey) -> UnfitWeightError | None:
         capacity = layout_of(*self.shape).patch_capacity(self.nbytes)
@@ -110,8 +121,8 @@ class PackedWeight(StoredWeight):
     def encode(self, weight: Tensor, found: Survey) -> None:
         planes, index, patches = self._sections()
         shifts, base, written = torch.arange(LANES, device=self.device), found.base, 0
-        for rows, tiles in tiling.bands(self.shape, self.device):
-            high, low = _bytes_by_lane(weight[rows], base)
+        for band, tiles in tiling.bands(self.shape, self.device):
+            high, low = _bytes_by_lane(weight[band], base)
             codes = (high & 0x80) | ((high - base) & (_WINDOW - 1))
             planes[tiles] = tiling.to_planes(low, codes)
             escaping = _escaping_lanes(high, base)
@@ -131,19 +142,12 @@ class PackedWeight(StoredWeight):
         high = codes + base
         mended = escaping.nonzero(as_tuple=True)
         high[mended] ^= tiling.split_nibbles(patches[places[escaping]], _PATCH_MASK)
-        band = tiling.from_lanes(tiling.join_bytes(high, low), self.shape[1])
+        band = tiling.from_lanes(tiling.join_bytes(high, low), self.shape[-1])
         return band.view(torch.bfloat16).to(self.dtype)
 
 
-def with_room_for_unknown_values(found: Survey, shape: torch.Size) -> Survey:
-    """For dummy weights, whose escapes say nothing of those that will replace them."""
-    layout = layout_of(*shape)
-    patches = found.patch_count + layout.tiles * LANES // _LANES_PER_UNKNOWN_PATCH
-    return dataclasses.replace(found, nbytes=layout.nbytes(patches))
-
-
 def pack(weight: Tensor, *, keep_original: bool = False) -> PackedWeight:
-    """Packs any BF16 matrix, or an FP16 one that was cast from BF16.
+    """Packs any BF16 matrix or stack of matrices, or an FP16 one that was cast from BF16.
 
     With `keep_original`, the result refers to `weight` as well.
     """

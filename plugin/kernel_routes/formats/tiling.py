@@ -1,6 +1,9 @@
 """What the formats share: tiles of 16 x 64 weights, dealt to a warp's lanes in operand order."""
 
+import itertools
+import math
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,23 +15,26 @@ PLANES = 3  # Of 16 bytes a lane: two hold a byte of each weight, and the third 
 # Bands bound the temporary memory. The CPU's fit its cache; the GPU's hide the launches.
 _CPU_BAND_WEIGHTS = 1 << 20
 _GPU_BAND_WEIGHTS = 1 << 23
+Band = tuple[Any, ...]  # Indexes a weight: its group, if it has any, and then a slice of rows.
 
 
-def tile_counts(rows: int, columns: int) -> tuple[int, int]:
-    return ceil_div(rows, TILE_ROWS), ceil_div(columns, TILE_COLUMNS)
+def tile_counts(*shape: int) -> tuple[int, int]:
+    """Down and across. Groups lie one below the other, each padded to whole tiles."""
+    *groups, rows, columns = shape
+    return math.prod(groups) * ceil_div(rows, TILE_ROWS), ceil_div(columns, TILE_COLUMNS)
 
 
-def bands(shape: tuple[int, ...], device: torch.device) -> Iterator[tuple[slice, slice]]:
-    """Splits a matrix into bands of whole tile rows; yields each one's rows and tiles."""
-    row_tiles, column_tiles = tile_counts(*shape)
+def bands(shape: tuple[int, ...], device: torch.device) -> Iterator[tuple[Band, slice]]:
+    """Splits a weight into bands of whole tile rows; yields each one with its tiles."""
+    *groups, rows, columns = shape
+    row_tiles, column_tiles = tile_counts(rows, columns)
     weights = _CPU_BAND_WEIGHTS if device.type == "cpu" else _GPU_BAND_WEIGHTS
-    step = max(1, weights // (TILE_ROWS * shape[1]))
-    for start in range(0, row_tiles, step):
-        end = start + step
-        yield (
-            slice(start * TILE_ROWS, min(end * TILE_ROWS, shape[0])),
-            slice(start * column_tiles, end * column_tiles),
-        )
+    step = max(1, weights // (TILE_ROWS * columns))
+    for group, start in itertools.product(range(math.prod(groups)), range(0, row_tiles, step)):
+        end, first = min(start + step, row_tiles), group * row_tiles
+        band = slice(start * TILE_ROWS, min(end * TILE_ROWS, rows))
+        tiles = slice((first + start) * column_tiles, (first + end) * column_tiles)
+        yield (group, band) if groups else (band,), tiles
 
 
 def to_lanes(band: Tensor, filler: int) -> Tensor:

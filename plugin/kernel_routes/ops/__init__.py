@@ -3,7 +3,7 @@
 from kernel_routes.formats.fp13 import Fp13Weight, pack_fp13
 from kernel_routes.formats.packed import PackedWeight, PatchOverflowError, pack
 from kernel_routes.formats.stored import UnfitWeightError, repack, unpack
-from kernel_routes.ops.aux_gemv import aux_gemv
+from kernel_routes.ops import aliases  # noqa: F401
 from kernel_routes.ops.collectives import deterministic_all_reduce, deterministic_reduce_scatter
 from kernel_routes.ops.deterministic_ffn import DeterministicFFN, deterministic_ffn
 from kernel_routes.ops.deterministic_linear import deterministic_linear
@@ -11,8 +11,7 @@ from kernel_routes.ops.exact_topk import topk
 from kernel_routes.ops.gated_residual import gated_residual_down, gated_residual_mix
 from kernel_routes.ops.gather import all_gather, all_gather_pair
 from kernel_routes.ops.join import join_partials
-from kernel_routes.ops.linear import plain_linear
-from kernel_routes.ops.packed_product import packed_linear
+from kernel_routes.ops.linear import aux_gemv, packed_linear, plain_linear
 
 __all__ = [
     "DeterministicFFN",

@@ -11,7 +11,7 @@ from torch.autograd.function import once_differentiable
 from torch.distributed import ProcessGroup
 
 from kernel_routes.comm.transport import Transport
-from kernel_routes.ops import join, product
+from kernel_routes.ops import gradients, join
 
 # Up to here one collective beats two, though it moves more bytes.
 _MOST_GATHERED_BYTES = 1 << 20
@@ -47,15 +47,11 @@ class _SumAcrossRanks(torch.autograd.Function):
         dtype: torch.dtype,
         scatters: bool,
     ) -> Tensor:
-        ctx.transport, ctx.scatters, ctx.bias_dtype = (
-            transport,
-            scatters,
-            getattr(bias, "dtype", None),
-        )
+        ctx.transport, ctx.scatters = transport, scatters
+        ctx.bias_dtype = getattr(bias, "dtype", None)
+        finish = reduce_scatter if scatters else all_reduce
         # Detached, so that the result is no view and can be changed in place.
-        return (reduce_scatter if scatters else all_reduce)(
-            partial, transport, dtype, bias
-        ).detach()
+        return finish(partial, transport, dtype, bias).detach()
 
     @staticmethod
     @once_differentiable
@@ -63,7 +59,9 @@ class _SumAcrossRanks(torch.autograd.Function):
         if ctx.scatters:
             gradient = ctx.transport.gather(gradient).flatten(0, 1)
         of_bias = (
-            product.bias_gradient(gradient.to(ctx.bias_dtype)) if ctx.needs_input_grad[1] else None
+            gradients.bias_gradient(gradient.to(ctx.bias_dtype))
+            if ctx.needs_input_grad[1]
+            else None
         )
         return gradient.float(), of_bias, None, None, None
 

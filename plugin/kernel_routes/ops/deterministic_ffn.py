@@ -10,8 +10,10 @@ from torch.autograd.function import once_differentiable
 from torch.distributed import ProcessGroup
 
 from kernel_routes.comm.transport import Transport
-from kernel_routes.ops import collectives, product, summation
-from kernel_routes.ops.gated_silu import gated_silu, gated_silu_backward
+from kernel_routes.kernels import summation
+from kernel_routes.kernels.operands import as_rows
+from kernel_routes.ops import collectives, gated_silu, gradients, library, linear
+from kernel_routes.tiles import SEGMENTS
 
 
 @dataclass(frozen=True)
@@ -35,8 +37,8 @@ class _Layout:
     def sharded_product(self, x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
         """A product over the intermediate dimension, for this rank's tokens."""
         if self.tp is None:
-            return product.products(x, [weight], fp32=dtype == torch.float32)[0]
-        (partial,) = product.products(x, [weight], shards=self.tp.size, fp32=True)
+            return linear.products(x, [weight], fp32=[dtype == torch.float32])[0]
+        (partial,) = linear.products(x, [weight], None, [True], SEGMENTS // self.tp.size)
         finish = collectives.reduce_scatter if self.sp else collectives.all_reduce
         return finish(partial, self.tp, dtype)
 
@@ -46,11 +48,11 @@ class _Ffn(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, gate: Tensor, up: Tensor, down: Tensor, layout: _Layout
     ) -> Tensor:
-        rows = product.as_rows(x)
-        gated, lifted = product.products(layout.tokens_of_tp_group(rows), [gate, up])
+        rows = as_rows(x)
+        gated, lifted = linear.products(layout.tokens_of_tp_group(rows), [gate, up])
         ctx.layout = layout
         ctx.save_for_backward(x, gate, up, down, gated, lifted)
-        out = layout.sharded_product(gated_silu(gated, lifted), down, x.dtype)
+        out = layout.sharded_product(gated_silu.gated_silu(gated, lifted), down, x.dtype)
         # Detached, so that the result is no view and can be changed in place.
         return out.view(*x.shape[:-1], len(down)).detach()
 
@@ -60,9 +62,9 @@ class _Ffn(torch.autograd.Function):
         x, gate, up, down, gated, lifted = ctx.saved_tensors
         layout: _Layout = ctx.layout
         wants_x, wants_gate, wants_up, wants_down, _ = ctx.needs_input_grad
-        gradient = layout.tokens_of_tp_group(product.as_rows(gradient))
-        (of_hidden,) = product.products(gradient, [down.T])
-        hidden, of_gated, of_lifted = gated_silu_backward(gated, lifted, of_hidden)
+        gradient = layout.tokens_of_tp_group(as_rows(gradient))
+        (of_hidden,) = linear.products(gradient, [down.T])
+        hidden, of_gated, of_lifted = gated_silu.gated_silu_backward(gated, lifted, of_hidden)
 
         of_x = of_gate = of_up = of_down = None
         if wants_x:
@@ -70,15 +72,36 @@ class _Ffn(torch.autograd.Function):
             total += layout.sharded_product(of_lifted, up.T, torch.float32)
             of_x = total.to(x.dtype).view(x.shape)
         if wants_gate or wants_up:
-            inputs = layout.every_token(layout.tokens_of_tp_group(product.as_rows(x)))
+            inputs = layout.every_token(layout.tokens_of_tp_group(as_rows(x)))
         if wants_gate:
-            of_gate = product.weight_gradient(layout.every_token(of_gated), inputs, gate)
+            of_gate = gradients.weight_gradient(layout.every_token(of_gated), inputs, gate)
         if wants_up:
-            of_up = product.weight_gradient(layout.every_token(of_lifted), inputs, up)
+            of_up = gradients.weight_gradient(layout.every_token(of_lifted), inputs, up)
         if wants_down:
             gradient, hidden = map(layout.every_token, (gradient, hidden))
-            of_down = product.weight_gradient(gradient, hidden, down)
+            of_down = gradients.weight_gradient(gradient, hidden, down)
         return of_x, of_gate, of_up, of_down, None
+
+
+def _check_shapes(*tensors: Tensor) -> None:
+    x, gate, up, down = shapes = [list(tensor.shape) for tensor in tensors]
+    if not (gate == up and gate[1:] == x[-1:] and down[1:] == gate[:1]):
+        raise ValueError(
+            "Expected x [..., H], gate and up [I, H] and down [H, I]; "
+            f"got {', '.join(map(str, shapes))}."
+        )
+
+
+def _plan_inference(x: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> library.Run:
+    _check_shapes(x, gate, up, down)
+    hidden = x.new_empty((*x.shape[:-1], len(gate)))
+    lift = linear.plan(x, [gate, up], None, [False] * 2, SEGMENTS, False)
+    activate = gated_silu.plan(hidden, hidden, None)
+    lower = linear.plan(hidden, [down], None, [False], SEGMENTS, False)
+    return lambda x, *w: lower(*activate(*lift(x, w[:2], None), None), w[2:], None)[0]
+
+
+_inference = library.Plans(_plan_inference)
 
 
 def _transport(group: ProcessGroup | None) -> Transport | None:
@@ -103,22 +126,23 @@ def deterministic_ffn(
     equal, consecutive parts of x's `sequence_dim`, and `sequence_parallel` cuts each part again
     over `tp_group`. Weight gradients cover every token already: do not sum them over `cp_group`.
     """
-    shapes = [list(tensor.shape) for tensor in (x, gate, up, down)]
-    hidden, of_gate, of_up, of_down = shapes[0][-1:], *shapes[1:]
-    if not (of_gate == of_up and of_gate[1:] == hidden and of_down[1:] == of_gate[:1]):
-        raise ValueError(
-            "Expected x [..., H], gate and up [I, H] and down [H, I]; "
-            f"got {', '.join(map(str, shapes))}."
-        )
+    is_alone = tp_group is None and cp_group is None and not sequence_parallel
+    if is_alone and gradients.is_inference(x, gate, up, down):
+        found: Tensor | None = _inference.eagerly(x, gate, up, down)
+        if found is not None:
+            return found
+    _check_shapes(x, gate, up, down)
     if sequence_parallel and tp_group is None:
         raise ValueError("sequence_parallel shares the tokens out over tp_group, which is missing.")
     tp, cp = _transport(tp_group), _transport(cp_group)
     summation.segments_of_shard(len(gate), tp.size if tp else 1)
     sp = tp if sequence_parallel else None
     if (sp or cp) and not (-x.ndim <= sequence_dim < x.ndim - 1 and sequence_dim != -1):
-        raise ValueError(f"x of shape {shapes[0]} has no tokens along dimension {sequence_dim}.")
+        raise ValueError(
+            f"x of shape {list(x.shape)} has no tokens along dimension {sequence_dim}."
+        )
     layout = _Layout(tp, sp, cp, batch=math.prod(x.shape[:sequence_dim]) if sp or cp else 1)
-    out: Tensor = _Ffn.apply(*map(product.autocast, (x, gate, up, down)), layout)
+    out: Tensor = _Ffn.apply(*map(gradients.autocast, (x, gate, up, down)), layout)
     return out
 
 

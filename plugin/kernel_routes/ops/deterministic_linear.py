@@ -6,17 +6,20 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from kernel_routes.formats.packed import PackedWeight
-from kernel_routes.ops import product
+from kernel_routes.formats.stored import StoredWeight
+from kernel_routes.kernels import summation
+from kernel_routes.ops import gradients
+from kernel_routes.ops.linear import products
+from kernel_routes.tiles import SEGMENTS
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, shards: int, fp32: bool
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, segments: int, fp32: bool
     ) -> Tensor:
         ctx.save_for_backward(x, weight)
-        return product.products(x, [weight], bias, shards=shards, fp32=fp32)[0]
+        return products(x, [weight], bias, [fp32], segments)[0]
 
     @staticmethod
     @once_differentiable
@@ -24,9 +27,9 @@ class _Linear(torch.autograd.Function):
         x, weight = ctx.saved_tensors
         gradient, wanted = gradient.to(x.dtype), ctx.needs_input_grad
         return (
-            product.products(gradient, [weight.T])[0] if wanted[0] else None,
-            product.weight_gradient(gradient, x, weight) if wanted[1] else None,
-            product.bias_gradient(gradient) if wanted[2] else None,
+            products(gradient, [weight.T])[0] if wanted[0] else None,
+            gradients.weight_gradient(gradient, x, weight) if wanted[1] else None,
+            gradients.bias_gradient(gradient) if wanted[2] else None,
             None,
             None,
         )
@@ -34,7 +37,7 @@ class _Linear(torch.autograd.Function):
 
 def deterministic_linear(
     x: Tensor,
-    weight: Tensor | PackedWeight,
+    weight: Tensor | StoredWeight,
     bias: Tensor | None = None,
     *,
     shards: int | None = None,
@@ -47,10 +50,9 @@ def deterministic_linear(
     `deterministic_all_reduce`, which also takes the bias. A packed weight gives the same bits, and
     no gradient.
     """
-    if not isinstance(weight, Tensor | PackedWeight):
-        raise TypeError(f"weight must be a tensor or a packed one, not a {type(weight).__name__}.")
-    x = product.autocast(x)
-    bias = None if bias is None else product.autocast(bias)
+    plain = weight if isinstance(weight, Tensor) else None
+    if not (is_inference := gradients.is_inference(x, plain, bias)):
+        x, bias = gradients.autocast(x), None if bias is None else gradients.autocast(bias)
     if out_dtype not in (None, torch.float32, x.dtype):
         raise TypeError(f"out_dtype must be float32 or {x.dtype}, as x is; not {out_dtype}.")
     if shards is not None and (bias is not None or out_dtype == x.dtype):
@@ -59,8 +61,9 @@ def deterministic_linear(
             "shards: give them to deterministic_all_reduce."
         )
     fp32 = shards is not None or out_dtype == torch.float32
-    shards = 1 if shards is None else shards
-    if isinstance(weight, PackedWeight):
-        return product.products(x, [weight], bias, shards=shards, fp32=fp32)[0]
-    out: Tensor = _Linear.apply(x, product.autocast(weight), bias, shards, fp32)
+    is_whole = shards is None or x.ndim == 0
+    segments = SEGMENTS if is_whole else summation.segments_of_shard(x.shape[-1], shards or 0)
+    if plain is None or is_inference:
+        return products(x, [weight], bias, [fp32], segments)[0]
+    out: Tensor = _Linear.apply(x, gradients.autocast(plain), bias, segments, fp32)
     return out

@@ -4,37 +4,21 @@ lowrank = silu(W_down @ xn / streams)      inject = W_inject @ xn
 out = mean over streams of sigmoid(W_up @ lowrank) * xn
 """
 
-from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from kernel_routes import envs, tiles
-from kernel_routes.cuda.device import gpu
-from kernel_routes.ops import gated_cuda, gemm_cuda, library, product, projection
+from kernel_routes.cuda import device as devices
+from kernel_routes.kernels import dispatch, gated, operands
+from kernel_routes.kernels.operands import as_rows, dense_rows
+from kernel_routes.kernels.summation import cpu_product
+from kernel_routes.ops import library
 from kernel_routes.ops.gated_silu import cpu_sigmoid
-from kernel_routes.ops.summation import cpu_product
-from kernel_routes.tiles import Gpu, Tile
 
 MOST_STREAMS = 16
-
-
-def _tile(
-    kernel: str, xn: Tensor, choose: Callable[[Gpu, int], Tile], size: str | None
-) -> Tile | None:
-    """None is the large-batch kernel."""
-    device, tokens = gpu(xn.get_device()), len(xn)
-    tile = choose(device, tiles.token_class(tokens))
-    if size is not None:
-        return tiles.resized(device, tile, envs.parse_tile_size(size))
-    is_large = tokens > tiles.MAX_DECODE_TOKENS and device.arch >= gemm_cuda.MIN_ARCH
-    return None if is_large else tiles.in_force(device, kernel, tokens, tile)
-
-
-def _dense_rows(tensor: Tensor) -> Tensor:
-    rows = product.as_rows(tensor)
-    return rows if rows.stride(1) == 1 else rows.contiguous()
 
 
 def _cpu_sums(x: Tensor, weight: Tensor, segments: int, round_sums: bool) -> Tensor:
@@ -47,7 +31,9 @@ def _check(x: Tensor, weight: Tensor, streams: int, size: str | None) -> None:
         raise ValueError(f"streams must be from 1 to {MOST_STREAMS}, not {streams}.")
     if size is not None:
         envs.parse_tile_size(size)
-    projection.check_operands(x, weight)
+    operands.check_product(x, weight)
+    if not operands.has_dense_rows(weight):
+        raise ValueError("weight must have contiguous rows.")
 
 
 def _down_outputs(
@@ -69,30 +55,27 @@ def _down_outputs(
     return [xn.new_empty((*xn.shape[:-1], width)) for width in widths]
 
 
-def _down(
-    xn: Tensor,
-    weight: Tensor,
-    streams: int,
-    rank: int,
-    round_sums: bool,
-    constant: bool,
-    size: str | None,
-) -> list[Tensor]:
-    outputs = _down_outputs(xn, weight, streams, rank, round_sums, constant, size)
-    if xn.numel() == 0:
-        return outputs
-    x = _dense_rows(xn)
-    lowrank, inject = (out.view(len(x), out.shape[-1]) for out in outputs)
-    weight = weight[: rank + inject.shape[1]]
-    if x.is_cuda:
-        tile = _tile("down", x, partial(tiles.for_down, columns=x.shape[1], early=constant), size)
-        gated_cuda.down(x, weight, lowrank, inject, streams, round_sums, tile)
-    else:
-        sums = _cpu_sums(x, weight, tiles.DOWN_SEGMENTS, round_sums)
+def _prepare_down(outs: list[Tensor], xn: Tensor, weight: Tensor, *options: Any) -> library.Fill:
+    streams, rank, round_sums, constant, size = options
+    tokens, width = len(as_rows(xn)), outs[1].shape[-1]
+
+    def matrices(xn: Tensor, lowrank: Tensor, inject: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        if xn.ndim != 2:
+            lowrank, inject = lowrank.view(tokens, rank), inject.view(tokens, width)
+        return dense_rows(xn), lowrank, inject
+
+    def on_cpu(weight: Tensor, x: Tensor, lowrank: Tensor, inject: Tensor) -> None:
+        sums = _cpu_sums(x, weight[: rank + width], tiles.DOWN_SEGMENTS, round_sums)
         scaled = sums[:, :rank] / streams
         lowrank.copy_(scaled * cpu_sigmoid(scaled))
         inject.copy_(sums[:, rank:])
-    return outputs
+
+    fill: gated.Fill = on_cpu
+    if (device := devices.index_of(xn)) is not None:
+        table = partial(tiles.for_down, columns=xn.shape[-1], early=constant)
+        tile = dispatch.choose_gated(devices.gpu(device), "down", tokens, table, size)
+        fill = gated.prepare_down(device, tile, streams, round_sums, weight, *matrices(xn, *outs))
+    return lambda outs, xn, weight, *_: fill(weight, *matrices(xn, *outs))
 
 
 def _mix_output(
@@ -105,39 +88,34 @@ def _mix_output(
     size: str | None,
 ) -> Tensor:
     _check(lowrank, weight, streams, size)
-    projection.check_operand("xn", xn, (*lowrank.shape[:-1], len(weight)), lowrank)
+    operands.check_operand("xn", xn, (*lowrank.shape[:-1], len(weight)), lowrank)
     if len(weight) % streams:
         raise ValueError(f"A weight of {len(weight)} rows does not hold {streams} equal streams.")
     return xn.new_empty((*xn.shape[:-1], len(weight) // streams))
 
 
-def _mix(
-    lowrank: Tensor,
-    xn: Tensor,
-    weight: Tensor,
-    streams: int,
-    round_sums: bool,
-    constant: bool,
-    size: str | None,
-) -> Tensor:
-    out = _mix_output(lowrank, xn, weight, streams, round_sums, constant, size)
-    if out.numel() == 0:
-        return out
-    x, xn, rows = _dense_rows(lowrank), _dense_rows(xn), product.as_rows(out)
-    if x.is_cuda:
-        choose = partial(tiles.for_mix, rank=x.shape[1], streams=streams, early=constant)
-        gated_cuda.mix(x, xn, weight, rows, round_sums, _tile("mix", xn, choose, size))
-    else:
-        gated = cpu_sigmoid(_cpu_sums(x, weight, 1, round_sums)) * xn
-        total = torch.zeros_like(rows, dtype=torch.float32)
-        for stream in gated.chunk(streams, 1):
-            total += stream
-        rows.copy_(total / streams)
-    return out
+def _prepare_mix(
+    out: Tensor, lowrank: Tensor, xn: Tensor, weight: Tensor, *options: Any
+) -> library.Fill:
+    streams, round_sums, constant, size = options
+
+    def on_cpu(weight: Tensor, x: Tensor, xn: Tensor, out: Tensor) -> None:
+        mixed = cpu_sigmoid(_cpu_sums(x, weight, 1, round_sums)) * xn
+        out.copy_(
+            sum(mixed.chunk(streams, 1), torch.zeros_like(out, dtype=torch.float32)) / streams
+        )
+
+    fill: gated.Fill = on_cpu
+    if (device := devices.index_of(xn)) is not None:
+        matrices = dense_rows(lowrank), dense_rows(xn), as_rows(out)
+        table = partial(tiles.for_mix, rank=weight.shape[1], streams=streams, early=constant)
+        tile = dispatch.choose_gated(devices.gpu(device), "mix", len(matrices[0]), table, size)
+        fill = gated.prepare_mix(device, tile, round_sums, weight, *matrices)
+    return lambda out, x, xn, weight, *_: fill(weight, dense_rows(x), dense_rows(xn), as_rows(out))
 
 
-_DOWN_OP = library.register("gated_residual_down", _down, _down_outputs)
-_MIX_OP = library.register("gated_residual_mix", _mix, _mix_output)
+_DOWN_OP = library.prepared_op("gated_residual_down", _down_outputs, _prepare_down)
+_MIX_OP = library.prepared_op("gated_residual_mix", _mix_output, _prepare_mix)
 
 
 def gated_residual_down(
@@ -155,9 +133,9 @@ def gated_residual_down(
     `round_sums` rounds a product before its activation, as vLLM does; SGLang keeps it in FP32.
     `constant_weights` is as in `aux_gemv`, and `tile` a size as in KERNEL_ROUTES_TILE.
     """
-    rank = len(weight) if rank is None else rank
+    rank = weight.shape[0] if rank is None else rank
     lowrank, inject = _DOWN_OP(xn, weight, streams, rank, round_sums, constant_weights, tile)
-    return lowrank, inject if rank < len(weight) else None
+    return lowrank, inject if rank < weight.shape[0] else None
 
 
 def gated_residual_mix(

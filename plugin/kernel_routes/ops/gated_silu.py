@@ -1,43 +1,11 @@
 """silu(gate) * up and its gradients. A value's bits never depend on its place in the tensor."""
 
-import ctypes
-import functools
-from collections.abc import Sequence
-from ctypes import c_int64, c_void_p
-
-import torch
 from torch import Tensor
 
-from kernel_routes.cuda.compiler import KernelSpec
-from kernel_routes.cuda.launch import load_kernel
+from kernel_routes.cuda import device as devices
 from kernel_routes.formats.stored import DTYPES
+from kernel_routes.kernels import gated_silu as kernel
 from kernel_routes.ops import library
-from kernel_routes.tiles import ceil_div
-
-_THREADS, _VALUES = 128, 8
-
-
-class Arguments(ctypes.Structure):
-    _fields_ = (("inputs", c_void_p * 3), ("outputs", c_void_p * 3), ("count", c_int64))
-
-
-@functools.cache
-def kernel_spec(dtype: torch.dtype, *, backward: bool) -> KernelSpec:
-    macros = {
-        "FP16": dtype == torch.float16,
-        "BACKWARD": backward,
-        "THREADS": _THREADS,
-        "VALUES": _VALUES,
-    }
-    return KernelSpec("gated_silu", tuple(macros.items()), _THREADS, 0)
-
-
-def launch(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
-    out = outputs[0]
-    addresses = (tuple(t.data_ptr() for t in tensors) for tensors in (inputs, outputs))
-    kernel = load_kernel(kernel_spec(out.dtype, backward=len(outputs) > 1), out.get_device())
-    grid = ceil_div(out.numel(), _THREADS * _VALUES), 1
-    kernel.launch(grid, Arguments(*addresses, out.numel()))
 
 
 def cpu_sigmoid(x: Tensor) -> Tensor:
@@ -61,17 +29,16 @@ def _outputs(gate: Tensor, up: Tensor, gradient: Tensor | None) -> list[Tensor]:
     return [gate.new_empty(gate.shape) for _ in range(1 if gradient is None else 3)]
 
 
-def _gated_silu(gate: Tensor, up: Tensor, gradient: Tensor | None) -> list[Tensor]:
-    outputs = _outputs(gate, up, gradient)
-    if not gate.is_cuda:
-        return [*map(Tensor.copy_, outputs, _on_cpu(gate, up, gradient))]
-    if gate.numel():
-        dense = [t.contiguous() for t in (gate, up, gradient) if t is not None]
-        launch([t.clone() if t.data_ptr() % 16 else t for t in dense], outputs)
-    return outputs
+def _prepare(outs: list[Tensor], gate: Tensor, up: Tensor, gradient: Tensor | None) -> library.Fill:
+    if (device := devices.index_of(gate)) is None:
+        return lambda outs, *inputs: [*map(Tensor.copy_, outs, _on_cpu(*inputs))]
+    fill = kernel.prepare(device, gate, backward=gradient is not None)
+    count = 2 if gradient is None else 3
+    return lambda outs, *inputs: fill(*outs, *inputs[:count])
 
 
-_OP = library.register("gated_silu", _gated_silu, _outputs)
+plan = library.planner(_outputs, _prepare)
+_OP = library.prepared_op("gated_silu", _outputs, _prepare)
 
 
 def gated_silu(gate: Tensor, up: Tensor) -> Tensor:

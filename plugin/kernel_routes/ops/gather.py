@@ -69,7 +69,8 @@ def _gather(tensors: list[Tensor], group: dist.ProcessGroup | None, dim: int) ->
         raise ValueError("This rank is not in the group.")
     group = dist.group.WORLD if group is None else group
     assert group is not None
-    outputs: list[Tensor] = _OP(tensors, dim, ranks, group.group_name)
+    gather = _OP if library.is_traced() or library.needs_dispatcher(tensors) else _all_gather
+    outputs: list[Tensor] = gather(tensors, dim, ranks, group.group_name)
     return outputs
 
 

@@ -1,51 +1,13 @@
 """The top of the tree: sums the FP32 results of shards of K, adds the bias and rounds once."""
 
-import ctypes
-import functools
-from ctypes import c_int, c_int64, c_void_p
-
 import torch
 from torch import Tensor
 
-from kernel_routes.cuda.compiler import KernelSpec
-from kernel_routes.cuda.launch import load_kernel
+from kernel_routes.cuda import device as devices
 from kernel_routes.formats.stored import DTYPES
-from kernel_routes.ops import library, summation
-from kernel_routes.tiles import ceil_div
-
-_THREADS, _VALUES = 256, 4
-
-
-class Arguments(ctypes.Structure):
-    _fields_ = (
-        ("parts", c_void_p),
-        ("bias", c_void_p),
-        ("out", c_void_p),
-        ("count", c_int64),
-        ("columns", c_int),
-        ("out_is_fp32", c_int),
-    )
-
-
-@functools.cache
-def kernel_spec(parts: int, *, fp16: bool) -> KernelSpec:
-    macros = {"FP16": fp16, "PARTS": parts, "THREADS": _THREADS, "VALUES": _VALUES}
-    return KernelSpec("join", tuple(macros.items()), _THREADS, 0)
-
-
-def launch(parts: Tensor, bias: Tensor | None, out: Tensor) -> None:
-    bias_address, fp32 = None if bias is None else bias.data_ptr(), out.dtype == torch.float32
-    arguments = Arguments(
-        parts.data_ptr(), bias_address, out.data_ptr(), out.numel(), out.shape[-1], fp32
-    )
-    spec = kernel_spec(len(parts), fp16=(out if bias is None else bias).dtype == torch.float16)
-    grid = ceil_div(out.numel(), _THREADS * _VALUES), 1
-    load_kernel(spec, out.get_device()).launch(grid, arguments)
-
-
-def preload(parts: int, dtype: torch.dtype, device: int) -> None:
-    for fp16 in {False, dtype == torch.float16}:
-        load_kernel(kernel_spec(parts, fp16=fp16), device)
+from kernel_routes.kernels import join as kernel
+from kernel_routes.kernels import summation
+from kernel_routes.ops import library
 
 
 def check(partial: Tensor, shards: int, bias: Tensor | None, dtype: torch.dtype) -> None:
@@ -70,17 +32,20 @@ def _output(parts: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
     return parts.new_empty(parts.shape[1:], dtype=dtype)
 
 
-def _join(parts: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-    out = _output(parts, bias, dtype)
-    if not out.is_cuda:
-        sums = summation.join(parts)
-        out.copy_(sums if bias is None else sums + bias)
-    elif out.numel():
-        launch(parts.contiguous(), None if bias is None else bias.contiguous(), out)
-    return out
+def _fill_on_cpu(out: Tensor, parts: Tensor, bias: Tensor | None, dtype: torch.dtype) -> None:
+    out.copy_(summation.join(parts) if bias is None else summation.join(parts) + bias)
 
 
-_OP = library.register("join_partials", _join, _output)
+def _prepare(out: Tensor, parts: Tensor, bias: Tensor | None, dtype: torch.dtype) -> library.Fill:
+    if (device := devices.index_of(out)) is None:
+        return _fill_on_cpu
+    fill = kernel.prepare(device, parts, out, dtype if bias is None else bias.dtype)
+    return lambda out, parts, bias, _: fill(
+        parts.contiguous(), None if bias is None else bias.contiguous(), out
+    )
+
+
+_OP = library.prepared_op("join_partials", _output, _prepare)
 
 
 def join_partials(parts: Tensor, dtype: torch.dtype, bias: Tensor | None = None) -> Tensor:

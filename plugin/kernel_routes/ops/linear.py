@@ -1,37 +1,139 @@
-"""x @ weight.T + bias on the decode kernel, whatever the batch."""
+"""x @ weight.T + bias, for one x and any weights, in any format and at any batch size."""
 
 from collections.abc import Sequence
+from typing import Any
 
+import torch
 from torch import Tensor
 
-from kernel_routes.ops import library, linear_cuda, projection
-from kernel_routes.ops.projection import Projection
+from kernel_routes.cuda import device as devices
+from kernel_routes.formats import stored
+from kernel_routes.formats.stored import PLAIN, StoredWeight
+from kernel_routes.kernels import dispatch, operands, summation
+from kernel_routes.kernels.operands import Weight, as_rows
+from kernel_routes.ops import library
+from kernel_routes.tiles import SEGMENTS
 
 
-def fill(x: Tensor, projections: Sequence[Projection], *, constant: bool = False) -> list[Tensor]:
-    """Computes the planned outputs, and returns them."""
-    for planned in projections:
-        if not isinstance(planned.weight, Tensor):
-            projection.check_buffer(planned.weight)
-    if x.numel():
-        x = x.reshape(-1, x.shape[-1])
-        if x.is_cuda:
-            dense = x if x.stride(1) == 1 else x.contiguous()
-            linear_cuda.launch_all(dense, projections, constant=constant)
+def _outputs(
+    x: Tensor,
+    weights: Sequence[Weight],
+    bias: Tensor | None,
+    fp32: Sequence[bool],
+    segments: int | None,
+    constant: bool,
+) -> list[Tensor]:
+    if segments is not None:
+        summation.check_shards(segments)
+    elif any(fp32):
+        raise ValueError("An FP32 result needs the number of segments.")
+    for weight in weights:
+        operands.check_product(x, weight, bias)
+    return [
+        x.new_empty((*x.shape[:-1], weight.shape[0]), dtype=torch.float32 if wide else x.dtype)
+        for weight, wide in zip(weights, fp32, strict=True)
+    ]
+
+
+def _prepare(outs: list[Tensor], x: Tensor, weights: Sequence[Weight], *rest: Any) -> library.Fill:
+    for weight in weights:
+        if isinstance(weight, StoredWeight):
+            operands.check_buffer(weight)
+    product = dispatch.Product(as_rows(x), weights, outs, *rest[-2:])
+    fill = dispatch.prepare(devices.index_of(x), product)
+    return lambda outs, x, weights, bias, *_: fill(
+        as_rows(x), weights, None if bias is None else bias.contiguous(), outs
+    )
+
+
+plan = library.planner(_outputs, _prepare)
+_plans = library.Plans(plan)
+
+
+def _joined(x: Tensor, *flat: Any) -> tuple[Any, ...]:
+    """The op takes a weight as its plain form, its bytes, its format's number and its rows."""
+    weights = [
+        plain
+        if number == PLAIN
+        else stored.format_of(int(number))(data, (rows, x.shape[-1]), plain, x.dtype)
+        for plain, data, number, rows in zip(*flat[:4], strict=True)
+    ]
+    return x, weights, *flat[4:]
+
+
+def _fake(
+    x: Tensor,
+    plain: Sequence[Tensor | None],
+    data: Sequence[Tensor | None],
+    formats: Sequence[int],
+    rows: Sequence[int],
+    bias: Tensor | None,
+    fp32: Sequence[bool],
+    segments: int | None,
+    constant: bool,
+) -> list[Tensor]:
+    return _outputs(*_joined(x, plain, data, formats, rows, bias, fp32, segments, constant))
+
+
+_OP = library.register("linear", lambda *flat: _plans.run(*_joined(*flat)), _fake)
+
+
+def products(
+    x: Tensor,
+    weights: Sequence[Weight],
+    bias: Tensor | None = None,
+    fp32: Sequence[bool] | None = None,
+    segments: int | None = SEGMENTS,
+    constant: bool = False,
+) -> list[Tensor]:
+    """One for each weight, in FP32 or x's type. `segments` and `constant` are as in `dispatch`."""
+    rest = bias, fp32 or [False] * len(weights), segments, constant
+    if outs := _plans.eagerly(x, weights, *rest):
+        return list(outs)
+    flat: list[tuple[Any, ...]] = []
+    for weight in weights:
+        operands.check_product(x, weight)  # A weight's bytes do not say what they were packed from.
+        if isinstance(weight, StoredWeight):
+            stored.require_stored(weight)
+            flat.append((weight.original, weight.data, weight.format_number, weight.shape[0]))
         else:
-            for planned in projections:
-                projection.fill_on_cpu(x, planned)
-    return [planned.out for planned in projections]
-
-
-def _plain_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return fill(x, [projection.plan(x, weight, bias)])[0]
-
-
-_PLAIN_OP = library.register("plain_linear", _plain_linear, lambda *a: projection.plan(*a).out)
+            flat.append((weight, None, PLAIN, 0))
+    return list(_OP(x, *([each[i] for each in flat] for i in range(4)), *rest))
 
 
 def plain_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """In decode, the bits of `packed_linear(x, pack(weight), bias)`, from the weight as it is."""
-    out: Tensor = _PLAIN_OP(x, weight, bias)
-    return out
+    return products(x, [weight], bias)[0]
+
+
+def packed_linear(x: Tensor, packed: StoredWeight, bias: Tensor | None = None) -> Tensor:
+    """Sums in FP32, adds the bias and rounds once.
+
+    Up to 32 tokens, the bits are those of `deterministic_linear`, which takes packed weights too.
+    """
+    stored.require_stored(packed)
+    return products(x, [packed], bias, segments=None)[0]
+
+
+def aux_gemv(
+    x: Tensor,
+    weights: Sequence[Weight],
+    out_dtypes: Sequence[torch.dtype],
+    *,
+    constant_weights: bool = False,
+) -> tuple[Tensor, ...]:
+    """A dense x @ weight.T for each plain, packed or FP13 weight, in FP32 or in x's type.
+
+    An output's bits do not depend on the other weights. Three weights share a launch, unless they
+    mix the packed format with FP13. `constant_weights` promises that no kernel just ahead on the
+    stream writes the weights, so that they can be fetched while it runs.
+    """
+    if isinstance(weights, Tensor | StoredWeight):
+        raise TypeError("weights must be a list or a tuple, even of one weight.")
+    if len(weights) != len(out_dtypes) or not weights:
+        raise ValueError(f"Got {len(weights)} weights and {len(out_dtypes)} output types.")
+    for dtype in out_dtypes:
+        if dtype not in (torch.float32, x.dtype):
+            raise TypeError(f"An output must be float32 or {x.dtype}, as x is; not {dtype}.")
+    fp32 = [dtype == torch.float32 for dtype in out_dtypes]
+    return tuple(products(x, list(weights), None, fp32, SEGMENTS, constant_weights))

@@ -2,7 +2,7 @@
 
 import ctypes
 import statistics
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -47,25 +47,16 @@ def capture(work: Callable[[], Any]) -> tuple[torch.cuda.CUDAGraph, Any]:
         graph.capture_end()
 
 
-def capture_calls(call: Call, count: int) -> torch.cuda.CUDAGraph:
-    def work() -> None:
-        for i in range(count):
-            call(i)
-
-    return capture(work)[0]
-
-
-def median_microseconds(spans: Iterable[tuple[Any, Any]], calls: int) -> float:
-    """Of one call, from pairs of events that each enclose that many."""
-    return float(1000 * statistics.median(start.elapsed_time(end) for start, end in spans) / calls)
-
-
-class _Graph:
+class Graph:
     def __init__(self, call: Call, copies: int, least_calls: int) -> None:
         self._calls = copies * ceil_div(least_calls, copies)
         self._marks: list[tuple[Any, Any]] = []
-        call(0)  # Compiles, and lets cuBLAS take its workspace.
-        self._graph = capture_calls(lambda i: call(i % copies), self._calls)
+
+        def work() -> None:
+            for i in range(self._calls):
+                call(i % copies)
+
+        self._graph = capture(work)[0]
 
     def take_turn(self) -> None:
         """The first replay hides the second's launch, and leaves L2 as this work would."""
@@ -76,28 +67,33 @@ class _Graph:
         self._marks.append((start, end))
 
     def microseconds(self) -> float:
-        return median_microseconds(self._marks, self._calls)
+        spans = (start.elapsed_time(end) for start, end in self._marks)
+        return float(1000 * statistics.median(spans) / self._calls)
 
 
 def time_all(
-    calls: Mapping[str, Call], copies: int, least_calls: int = 32
+    calls: Mapping[str, Call], copies: int, least_calls: int = 32, *, evicts: bool = False
 ) -> tuple[dict[str, float], dict[str, float]]:
     """Microseconds a call, chained and spaced. Contenders take turns, as clocks drift under load.
 
     Chained calls follow each other directly, so a dependent launch overlaps its predecessor.
     Spaced calls have a small ordinary kernel between them, as a norm is in a model, which
-    prevents that; the small kernel's own time is taken off.
+    prevents that; the small kernel's own time is taken off. For operands that have no copies,
+    `evicts` has that kernel read twice the size of L2.
     """
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
-        counter = torch.zeros(4096, device="cuda")
+        rows = 2 * torch.cuda.get_device_properties().L2_cache_size // 16384 + 1 if evicts else 1
+        filler = torch.zeros(rows, 4096, dtype=torch.float32, device="cuda")
 
         def with_spacer(call: Call) -> Call:
-            return lambda i: (call(i), counter.add_(1))
+            return lambda i: (call(i), filler.sum(dim=1) if evicts else filler.add_(1))
 
-        spacer = _Graph(with_spacer(lambda _: None), 1, _SPACER_CALLS)
-        chained = {name: _Graph(call, copies, least_calls) for name, call in calls.items()}
-        spaced = {n: _Graph(with_spacer(call), copies, least_calls) for n, call in calls.items()}
+        for call in (*calls.values(), with_spacer(lambda _: None)):
+            call(0)  # Compiles, and lets cuBLAS take its workspace.
+        spacer = Graph(with_spacer(lambda _: None), 1, least_calls if evicts else _SPACER_CALLS)
+        chained = {name: Graph(call, copies, least_calls) for name, call in calls.items()}
+        spaced = {n: Graph(with_spacer(call), copies, least_calls) for n, call in calls.items()}
         for _ in range(_TURNS):
             for graph in (spacer, *chained.values(), *spaced.values()):
                 graph.take_turn()

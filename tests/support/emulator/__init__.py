@@ -10,7 +10,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from kernel_routes.cuda.compiler import sources
+from kernel_routes.cuda.compiler import sources_of
 
 HERE = Path(__file__).parent
 MAIN = """
@@ -32,7 +32,7 @@ class EmulatedKernel:
     def __init__(self, spec):
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)
-            for file, text in sources().items():
+            for file, text in sources_of(spec).items():
                 (folder / file).write_bytes(text)
             for file in ("device.h", "ptx.cuh"):
                 shutil.copy(HERE / file, folder)

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from kernel_routes.engines import weight_values
 from kernel_routes.engines.hooks import Hook
 from kernel_routes.engines.loaded_model import LoadedModel
 from kernel_routes.engines.session import (
@@ -17,6 +16,7 @@ from kernel_routes.engines.session import (
     weight_update,
     whole_update,
 )
+from kernel_routes.weights import values
 
 
 def _kv_room(runner: Any) -> int:
@@ -86,7 +86,7 @@ def _size_kv_cache(original: Callable[..., Any], runner: Any, *args: Any, **kwar
 
 
 def _start_up(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    with weight_values.serving():
+    with values.serving():
         result = original(*args, **kwargs)
     for session in all_sessions():
         session.after_warm_up()

@@ -8,7 +8,6 @@ import psutil
 import torch
 
 from kernel_routes import envs
-from kernel_routes.engines import weight_values
 from kernel_routes.engines.hooks import Hook
 from kernel_routes.engines.loaded_model import LoadedModel
 from kernel_routes.engines.session import (
@@ -19,6 +18,7 @@ from kernel_routes.engines.session import (
     weight_update,
     whole_update,
 )
+from kernel_routes.weights import values
 
 # vLLM profiles activations and graphs only after the weights are settled, so this stands in.
 _ACTIVATION_SHARE = 0.1
@@ -82,13 +82,13 @@ def _load_model(original: Callable[..., Any], worker: Any, *args: Any, **kwargs:
 
 def _size_kv_cache(original: Callable[..., Any], worker: Any, *args: Any, **kwargs: Any) -> Any:
     _adopt(worker)
-    with weight_values.serving():
+    with values.serving():
         return original(worker, *args, **kwargs)
 
 
 def _warm_up(original: Callable[..., Any], worker: Any, *args: Any, **kwargs: Any) -> Any:
     _adopt(worker)  # A model with no KV cache comes straight here.
-    with weight_values.serving():
+    with values.serving():
         result = original(worker, *args, **kwargs)
     if session := session_of(worker):
         session.after_warm_up()

@@ -1,9 +1,7 @@
 """Times a call eagerly and, on a GPU, in a prepared graph."""
 
-import itertools
 import statistics
 import time
-from collections.abc import Callable
 
 import torch
 
@@ -15,7 +13,6 @@ from kernel_routes.validate.trace.outcomes import Outcome, describe
 _EAGER_CALLS = 21
 _EAGER_SECONDS = 0.02
 _GRAPH_CALLS = 4
-_REPLAYS = 7
 
 
 def _eager_microseconds(call: Call) -> float:
@@ -29,25 +26,6 @@ def _eager_microseconds(call: Call) -> float:
         synchronize(call.case.device)
         seconds.append(time.perf_counter() - start)
     return 1e6 * statistics.median(seconds)
-
-
-def _replay_microseconds(work: Callable[[], object]) -> float:
-    graph = timing.capture_calls(lambda _: work(), _GRAPH_CALLS)
-    marks = [torch.cuda.Event(enable_timing=True) for _ in range(_REPLAYS + 1)]
-    for mark in marks:  # The first replay, which uploads the graph, comes before the first mark.
-        graph.replay()
-        mark.record()
-    torch.cuda.synchronize()
-    return timing.median_microseconds(itertools.pairwise(marks), _GRAPH_CALLS)
-
-
-def _graph_microseconds(call: Call) -> float:
-    """Before each call, a read of twice L2's size evicts the inputs. Its time is taken off."""
-    rows = 2 * torch.cuda.get_device_properties().L2_cache_size // 16384 + 1
-    filler = torch.zeros(rows, 4096, dtype=torch.float32, device="cuda")
-    filler.sum(dim=1)
-    flushed = _replay_microseconds(lambda: (filler.sum(dim=1), call()))
-    return max(flushed - _replay_microseconds(lambda: filler.sum(dim=1)), 0.0)
 
 
 def _time_graph(call: Call, outcome: Outcome) -> None:
@@ -71,7 +49,8 @@ def _time_graph(call: Call, outcome: Outcome) -> None:
     graph.replay()
     judge(outputs, call.case, outcome)
     outcome.checks["graph"] = "passed"
-    outcome.graph_us = _graph_microseconds(call)
+    _, spaced = timing.time_all({"": lambda _: call()}, 1, _GRAPH_CALLS, evicts=True)
+    outcome.graph_us = max(spaced[""], 0.0)
 
 
 def measure(call: Call, outcome: Outcome) -> None:

@@ -1,0 +1,164 @@
+"""The one map from a product's tokens, formats, order of summation and GPU to its kernels."""
+
+import enum
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from kernel_routes import envs, tiles
+from kernel_routes.cuda import device as devices
+from kernel_routes.cuda.tensor_map import can_map
+from kernel_routes.formats.stored import StoredWeight
+from kernel_routes.kernels import gemm, gemm_packed, linear, operands, summation, unpack
+from kernel_routes.kernels.linear import Fill
+from kernel_routes.kernels.operands import Weight
+from kernel_routes.tiles import MAX_DECODE_TOKENS, SEGMENTS, Gpu, Tile, ceil_div
+
+_SCRATCH_BYTES = 256 << 20
+# Beyond these, unpacking first costs less: in any order of summation, and in the tree's.
+_MOST_TOKENS, _MOST_TREE_TOKENS = 5120, 256
+# Between them, these batches take every kernel that any batch takes.
+BATCHES = (*tiles.TOKEN_COUNTS, *range(64, _MOST_TOKENS + 192, 64), 1 << 15, (1 << 15) + 128)
+
+
+class Product(NamedTuple):
+    x: Tensor  # A matrix.
+    weights: Sequence[Any]
+    outs: Sequence[Tensor]
+    segments: int | None  # The order: so many segments of the fixed tree, or None for the fastest.
+    constant: bool = False  # Plain weights may be fetched while the previous kernel runs.
+
+
+class Step(enum.Enum):
+    """What is chosen where no single launch of ours serves."""
+
+    APART = enum.auto()  # The weights share no launch.
+    ORIGINAL = enum.auto()  # It is right even where the stored form is out of date.
+    UNPACK = enum.auto()
+    CUBLAS = enum.auto()
+
+
+def _is_decode(gpu: Gpu, tokens: int, segments: int | None) -> bool:
+    return tokens <= MAX_DECODE_TOKENS or (segments is not None and gpu.arch < gemm.MIN_ARCH)
+
+
+def _most_wgmma_tokens(gpu: Gpu, weight: StoredWeight, segments: int | None) -> int:
+    rows, columns = weight.shape
+    if gpu.arch != tiles.HOPPER or rows % 4 or not weight.has_wgmma_kernel:
+        return 0
+    if segments is None:
+        return _MOST_TOKENS
+    return 0 if tiles.segment_columns(columns, segments) % tiles.TILE_COLUMNS else _MOST_TREE_TOKENS
+
+
+def choose(gpu: Gpu, product: Product) -> Tile | gemm.Schedule | gemm_packed.Schedule | Step:
+    """A tile is the decode kernel's."""
+    x, weights, (out, *_), segments, constant = product
+    (tokens, columns), weight = x.shape, weights[0]
+    kinds = {type(each) for each in weights if isinstance(each, StoredWeight)}
+    # Only the decode kernel can tell whether a lossy weight or its original is the current one.
+    is_decode = _is_decode(gpu, tokens, segments) or not all(kind.is_lossless for kind in kinds)
+    is_decode &= all(map(operands.has_dense_rows, weights))
+    if len(kinds) > 1 or len(weights) > (linear.MOST_WEIGHTS if is_decode else 1):
+        return Step.APART
+    if is_decode:
+        rows, early = sum(each.shape[0] for each in weights), constant and not kinds
+        tile = tiles.for_linear(gpu, tokens, rows, columns, segments or SEGMENTS, early=early)
+        return tiles.in_force(gpu, "linear", tokens, tile)
+    if isinstance(weight, Tensor):
+        return gemm.choose_schedule(gpu, x, weight, out, segments) if segments else Step.CUBLAS
+    if weight.original is not None:
+        return Step.ORIGINAL
+    if tokens <= _most_wgmma_tokens(gpu, weight, segments) and can_map(operands.dense_rows(x)):
+        return gemm_packed.choose_schedule(gpu, tokens, weight.shape[0], columns, segments)
+    return Step.UNPACK
+
+
+def choose_gated(
+    gpu: Gpu, kernel: str, tokens: int, table: Callable[[Gpu, int], Tile], size: str | None
+) -> Tile | None:
+    """For the gated residual's products. None is the large-batch kernel."""
+    tile = table(gpu, tiles.token_class(tokens))
+    if size is not None:
+        return tiles.resized(gpu, tile, envs.parse_tile_size(size))
+    return tiles.in_force(gpu, kernel, tokens, tile) if _is_decode(gpu, tokens, SEGMENTS) else None
+
+
+def _by_cublas(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
+    x, out = operands.dense_rows(x), operands.as_rows(out)
+    if bias is None:
+        torch.mm(x, weight.T, out=out)
+    else:
+        torch.addmm(bias, x, weight.T, out=out)
+
+
+def _prepare_unpacked(device: int, product: Product) -> Callable[..., None]:
+    """In equal bands. The allocator hands every band, of every layer, the same block."""
+    x, (weight,), (out,), segments, _ = product
+    (rows, columns), steps = weight.shape, []
+    height = 128 * ceil_div(rows, 128 * ceil_div(2 * rows * columns, _SCRATCH_BYTES))
+    for start in range(0, rows, height):
+        band, shape = slice(start, start + height), (min(height, rows - start), columns)
+        plain = unpack.empty(shape, weight.dtype, "meta")
+        part = torch.empty((len(x), shape[0]), dtype=out.dtype, device="meta")
+        multiply = prepare(device, Product(x, [plain], [part], segments))
+        steps.append((band, unpack.prepare(device, weight, shape, start), multiply))
+
+    def fill(x: Tensor, weight: StoredWeight, bias: Tensor | None, out: Tensor) -> None:
+        for band, unpack_band, multiply in steps:
+            part = target = out if height >= rows else operands.as_rows(out)[:, band]
+            if segments and not part.is_contiguous():  # Only cuBLAS takes a stride.
+                target = part.new_empty(part.shape)
+            multiply(x, [unpack_band(weight)], None if bias is None else bias[band], [target])
+            if target is not part:
+                part.copy_(target)
+
+    return fill
+
+
+def _prepare_apart(device: int, product: Product) -> Fill:
+    weights, outs = product.weights, product.outs
+    step = linear.MOST_WEIGHTS if len(weights) > linear.MOST_WEIGHTS else 1
+    groups = [slice(start, start + step) for start in range(0, len(weights), step)]
+    fills = [prepare(device, product._replace(weights=weights[g], outs=outs[g])) for g in groups]
+
+    def fill(x: Tensor, weights: Any, bias: Tensor | None, outs: Sequence[Tensor]) -> None:
+        for group, each in zip(groups, fills, strict=True):
+            each(x, weights[group], bias, outs[group])
+
+    return fill
+
+
+def prepare(device: int | None, product: Product) -> Fill:
+    """Compiles and loads what the choice needs. A device of None is the CPU."""
+    x, (weight, *_), (out, *_), segments, _ = product
+    if device is None:
+        return partial(summation.fill_on_cpu, segments or SEGMENTS)
+    one: Callable[[Tensor, Any, Tensor | None, Tensor], None] = _by_cublas
+    match choice := choose(devices.gpu(device), product):
+        case Tile():
+            return linear.prepare(device, x, product.weights, product.outs, choice)
+        case Step.APART:
+            return _prepare_apart(device, product)
+        case Step.ORIGINAL:
+            plain: Any = prepare(device, product._replace(weights=[weight.original]))
+            return lambda x, weights, *rest: plain(x, [operands.plain_form(weights[0])], *rest)
+        case Step.UNPACK:
+            one = _prepare_unpacked(device, product)
+        case gemm.Schedule():
+            one = gemm.prepare(device, x, weight, out, segments or SEGMENTS, choice)
+        case gemm_packed.Schedule():
+            one = gemm_packed.prepare(device, x, weight, out, choice)
+    return lambda x, weights, bias, outs: one(x, weights[0], bias, outs[0])
+
+
+def preload(weight: Weight, segments: int | None, *, fp32: bool = False) -> None:
+    """Compiles what any dense batch on this weight will need, so that no request waits for it."""
+    device = devices.index_of(weight if isinstance(weight, Tensor) else weight.data)
+    for tokens in BATCHES if device is not None else ():
+        x = torch.empty((tokens, weight.shape[1]), dtype=weight.dtype, device="meta")
+        out = x.new_empty((tokens, weight.shape[0]), dtype=torch.float32 if fp32 else x.dtype)
+        prepare(device, Product(x, [weight], [out], segments))

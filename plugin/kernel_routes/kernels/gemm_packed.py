@@ -1,0 +1,128 @@
+"""csrc/gemm_packed.cu, for large batches on packed weights."""
+
+import ctypes
+import functools
+from collections.abc import Callable
+from ctypes import c_char
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from kernel_routes.cuda import device as devices
+from kernel_routes.cuda import launch, tensor_map
+from kernel_routes.cuda.compiler import KernelSpec
+from kernel_routes.cuda.tensor_map import TensorMap
+from kernel_routes.formats.packed import TILE_BYTES, PackedWeight
+from kernel_routes.formats.stored import HEADER_BYTES, StoredWeight
+from kernel_routes.formats.tiling import LANES, tile_counts
+from kernel_routes.kernels import operands
+from kernel_routes.kernels.gemm import Product
+from kernel_routes.kernels.unpack import SLOT_BYTES
+from kernel_routes.tiles import TILE_COLUMNS, TILE_ROWS, Gpu, ceil_div
+
+# Microseconds on an H100: for a stage, by a block's tokens and row tiles, and to join splits.
+_STAGE_TIMES = {(64, 8): 0.36, (64, 12): 0.42, (128, 8): 0.41, (128, 12): 0.54, (256, 8): 0.62}
+_JOIN_TIME = 1.0
+_WEIGHT_BYTES_A_MICROSECOND = 2.9e6  # For the whole GPU.
+_SUM_BYTES_A_MICROSECOND = 15e3  # From one block to the others of its cluster.
+# A cluster stays within one GPC. On an H100, clusters of four reach 120 of the 132 multiprocessors.
+_REACH_OF_FOUR = 0.91
+_TREE_BLOCK = (64, 8)  # The largest whose registers hold the tree's four sums.
+
+
+class Arguments(ctypes.Structure):
+    _fields_ = (
+        ("x", TensorMap),
+        ("tiles", TensorMap),
+        ("weight", operands.StoredMatrix),
+        ("product", Product),
+        *operands.pointers("bias", "out"),
+        ("padding", c_char * 48),
+    )
+
+
+class Schedule(NamedTuple):
+    tokens: int  # Of a block.
+    row_tiles: int
+    splits: int  # The blocks of a cluster.
+    segments: int  # Over all splits. This alone changes bits.
+
+    def work(self, tokens: int, rows: int) -> int:
+        row_blocks = ceil_div(rows, self.row_tiles * TILE_ROWS)
+        return ceil_div(tokens, self.tokens) * row_blocks * self.splits
+
+
+def schedules(segments: int | None) -> list[Schedule]:
+    """For that order of summation, or with None for any."""
+    if segments is not None:
+        return [Schedule(*_TREE_BLOCK, n, segments) for n in (1, 2, 4) if n <= segments]
+    return [Schedule(*block, n, n) for block in _STAGE_TIMES for n in (1, 2, 4)]
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def choose_schedule(
+    device: Gpu, tokens: int, rows: int, columns: int, segments: int | None
+) -> Schedule:
+    def microseconds(schedule: Schedule) -> float:
+        work, splits = schedule.work(tokens, rows), schedule.splits
+        at_once = int(device.multiprocessors * (_REACH_OF_FOUR if splits == 4 else 1))
+        # Blocks that run together and differ only in their tokens share the weight through L2.
+        readers = min(work, at_once) / ceil_div(tokens, schedule.tokens)
+        reading = readers * schedule.row_tiles * TILE_BYTES / _WEIGHT_BYTES_A_MICROSECOND
+        stage = max(_STAGE_TIMES[schedule.tokens, schedule.row_tiles], reading)
+        stages = ceil_div(columns, splits * TILE_COLUMNS)
+        sent = 4 * schedule.tokens * schedule.row_tiles * TILE_ROWS * (1 - 1 / splits)
+        joining = _JOIN_TIME + sent / _SUM_BYTES_A_MICROSECOND if sent else 0
+        return ceil_div(work, at_once) * (stages * stage + joining)
+
+    return min(schedules(segments), key=microseconds)
+
+
+def kernel_spec(schedule: Schedule, dtype: torch.dtype, *, fp32: bool) -> KernelSpec:
+    segments = schedule.segments // schedule.splits
+    stage_bytes = 2 * schedule.tokens * TILE_COLUMNS + schedule.row_tiles * SLOT_BYTES
+    stages = min(8, (225 << 10) // stage_bytes)
+    macros = operands.reader_of(PackedWeight)[0] | {
+        "FP16": dtype == torch.float16,
+        "OUT_FP32": fp32,
+        "TOKENS": schedule.tokens,
+        "ROW_TILES": schedule.row_tiles,
+        "SPLITS": schedule.splits,
+        "SEGMENTS": segments,
+        "STAGES": stages,
+    }
+    threads, shared_bytes = (4 + schedule.row_tiles) * LANES, stages * stage_bytes + 1024
+    return KernelSpec(
+        "gemm_packed", tuple(macros.items()), threads, shared_bytes, arch_specific=True
+    )
+
+
+def prepare(
+    device: int, x: Tensor, weight: StoredWeight, out: Tensor, schedule: Schedule
+) -> Callable[[Tensor, StoredWeight, Tensor | None, Tensor], None]:
+    """x's rows start on 16-byte boundaries, and the weight has a multiple of 4 rows."""
+    x, (rows, columns) = operands.dense_rows(x), weight.shape
+    row_tiles, column_tiles = tile_counts(rows, columns)
+    tiles = torch.empty(row_tiles, column_tiles * TILE_BYTES // 8, dtype=torch.int64, device="meta")
+    segment_depth = ceil_div(columns, schedule.segments * TILE_COLUMNS) * TILE_COLUMNS
+    arguments = Arguments(
+        weight=operands.stored_matrix(weight),
+        product=Product(len(x), rows, columns, segment_depth, schedule.splits),
+    )
+    blocks = schedule.work(len(x), rows)
+    if schedule.splits == 1:  # Only then can a block go on to another tile.
+        blocks = min(blocks, devices.gpu(device).multiprocessors)
+    spec = kernel_spec(schedule, x.dtype, fp32=out.dtype == torch.float32)
+    maps = {
+        "x": tensor_map.encoder(device, x, schedule.tokens),
+        "tiles": tensor_map.encoder(device, tiles, schedule.row_tiles, TILE_BYTES),
+    }
+    fields = "weight.header", "weight.bytes", "bias", "out"
+    run = launch.prepare(spec, device, (blocks, 1), arguments, *fields, **maps)
+
+    def fill(x: Tensor, weight: StoredWeight, bias: Tensor | None, out: Tensor) -> None:
+        x, start, added = operands.dense_rows(x), weight.data.data_ptr(), operands.address_of(bias)
+        run(start, weight.nbytes, added, out.data_ptr(), x.data_ptr(), start + HEADER_BYTES)
+
+    return fill

@@ -1,0 +1,124 @@
+"""The deterministic-linear route over a whole model: what it takes, and what it cannot promise."""
+
+import itertools
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from kernel_routes.comm.transport import Transport
+from kernel_routes.engines.loaded_model import LoadedModel
+from kernel_routes.engines.report import RouteReport
+from kernel_routes.errors import RouteError
+from kernel_routes.formats.stored import DTYPES
+from kernel_routes.kernels import dispatch, summation
+from kernel_routes.ops import join_partials
+from kernel_routes.routes.linear.finding import LinearLayer
+from kernel_routes.routes.linear.layer import RoutedLinear, routed
+from kernel_routes.selection import DETERMINISTIC
+
+_EXPERT_CLASSES = frozenset({"FusedMoE", "RoutedExperts"})
+
+
+class EngineTransport(Transport):
+    """Gathers through the engine's own collective, which it has made safe in CUDA graphs."""
+
+    def __init__(self, coordinator: Any) -> None:
+        super().__init__(coordinator.device_group)
+        self._coordinator = coordinator
+
+    def can_exchange(self) -> bool:
+        return not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+
+    def gather(self, x: Tensor) -> Tensor:
+        gathered: Tensor = self._coordinator.all_gather(x.contiguous(), dim=0)
+        return gathered.view(self.size, *x.shape)
+
+
+def check_settings(tp_size: int, missing_mode: str | None, refused: Mapping[str, object]) -> None:
+    """`refused` names each feature that sums in an order of its own, and says whether it is on."""
+    if tp_size not in summation.SHARD_COUNTS:
+        raise RouteError(f"It supports a TP size of 1, 2, 4 or 8, not {tp_size}.")
+    if features := [name for name, is_on in refused.items() if is_on]:
+        raise RouteError(f"Its order of summation cannot be kept with {' or '.join(features)}.")
+    if missing_mode:
+        raise RouteError(
+            f"Attention and norms need the engine's invariant mode: add {missing_mode}."
+        )
+
+
+def _obstacle(layer: LinearLayer) -> str | None:
+    if layer.obstacle:
+        return layer.obstacle
+    if "shared_expert" in layer.name:  # It runs on a side stream, where a collective can deadlock.
+        return "it belongs to a MoE layer"
+    weight = layer.module.weight
+    if weight.dtype not in DTYPES:
+        return f"its weight is {str(weight.dtype).removeprefix('torch.')}"
+    return None if weight.ndim == 2 and weight.numel() else "its weight is not a matrix"
+
+
+def _unpromised(loaded: LoadedModel, declined: Mapping[str, str]) -> list[str]:
+    modules = [module for module in loaded.model.modules() if module not in loaded.owners]
+    classes = [{kind.__name__ for kind in type(module).__mro__} for module in modules]
+    counts = {
+        "quantized or otherwise declined layers": len(declined),
+        "MoE layers": sum(bool(names & _EXPERT_CLASSES) for names in classes),
+        "layers' LoRA adapters": sum("BaseLayerWithLoRA" in names for names in classes),
+        "plain torch.nn.Linear layers": sum(type(module) is nn.Linear for module in modules),
+    }
+    return [f"{count} {what}" for what, count in counts.items() if count]
+
+
+def _preload(layer: RoutedLinear, shards: int, *, fp32: bool) -> None:
+    weight = layer.weight()
+    dispatch.preload(weight, layer.segments, fp32=fp32)
+    for parts, dtype in itertools.product({1, shards}, (weight.dtype, torch.float32)):
+        join_partials(torch.zeros((parts, 1), dtype=torch.float32, device=weight.device), dtype)
+
+
+class DeterministicLinear:
+    def __init__(
+        self,
+        loaded: LoadedModel,
+        layers: Iterable[LinearLayer],
+        row_parallel: type[nn.Module],
+        tp_coordinator: Any,
+    ) -> None:
+        self._served: dict[str, RoutedLinear] = {}
+        self._declined: dict[str, str] = {}
+        transport, kinds = EngineTransport(tp_coordinator), {}
+        for layer in layers:
+            if layer.module in loaded.owners:  # Only an invariant route can run beside this one.
+                continue
+            if reason := _obstacle(layer):
+                self._declined[layer.name] = reason
+                continue
+            weight, is_row = layer.module.weight, isinstance(layer.module, row_parallel)
+            shards = layer.module.input_size // weight.shape[1] if is_row else 1
+            if shards not in (1, transport.size):
+                raise RouteError(f"{layer.name} is sharded over a group other than the TP group.")
+            try:
+                segments = summation.segments_of_shard(weight.shape[1], shards)
+            except ValueError as error:
+                cure = "Run the encoder data-parallel." if layer.is_in_encoder else "Use TP 1."
+                raise RouteError(f"{layer.name}: {error} {cure}") from None
+            served = self._served[layer.name] = routed(layer.module)
+            served.segments, served.takes_every_call = segments, True
+            served.transport = transport if shards > 1 else None
+            kinds[type(served.weight()), weight.shape, weight.dtype, shards, layer.gives_fp32] = (
+                served
+            )
+        for (*_, shards, fp32), served in kinds.items():
+            _preload(served, shards, fp32=fp32 or shards > 1)
+
+        self._notes: tuple[str, ...] = ()
+        if outside := _unpromised(loaded, self._declined):
+            note = f"outside its contract, and free to vary with batch or TP: {', '.join(outside)}"
+            self._notes = (note,)
+            loaded.log.warning("%s: %s.", DETERMINISTIC, note)
+
+    def report(self) -> RouteReport:
+        calls = {name: layer.calls for name, layer in self._served.items()}
+        return RouteReport(calls, dict(self._declined), 0, self._notes)

@@ -1,0 +1,77 @@
+"""deterministic-linear in vLLM."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kernel_routes import envs
+from kernel_routes.engines.hooks import Hook
+from kernel_routes.engines.loaded_model import LoadedModel
+from kernel_routes.routes.deterministic_linear import model
+from kernel_routes.routes.deterministic_linear.model import DeterministicLinear
+from kernel_routes.routes.linear import vllm as linear
+from kernel_routes.routes.linear.layer import find
+
+
+def _row_forward(original: Callable[..., Any], module: Any, input_: Tensor) -> Any:
+    """Spares the engine's own all-reduce, which would only add zeros."""
+    layer = find(module)
+    if layer is None or (ranks := layer.transport) is None or not module.reduce_results:
+        return original(module, input_)
+    x = input_ if module.input_is_parallel else input_.chunk(ranks.size, -1)[ranks.rank]
+    added, returned = (None, module.bias) if module.skip_bias_add else (module.bias, None)
+    out = layer.whole_output(x, added)
+    return (out, returned) if module.return_bias else out
+
+
+def _apply_head(
+    original: Callable[..., Tensor],
+    processor: Any,
+    lm_head: Any,
+    hidden_states: Tensor,
+    embedding_bias: Tensor | None,
+) -> Tensor | None:
+    """FP32 logits bypass the head's method."""
+    if processor.head_dtype == torch.float32 and (layer := find(lm_head)):
+        return layer.whole_output(hidden_states, embedding_bias, fp32=True)
+    return original(processor, lm_head, hidden_states, embedding_bias)
+
+
+HOOKS = (
+    *linear.HOOKS,
+    Hook(f"{linear.LAYERS}.linear:RowParallelLinear.forward", _row_forward, ("input_",)),
+    Hook(
+        f"{linear.LAYERS}.logits_processor:LogitsProcessor._apply_head",
+        _apply_head,
+        ("lm_head", "hidden_states", "embedding_bias"),
+    ),
+)
+
+
+def check_settings(worker: Any) -> None:
+    config = worker.vllm_config
+    parallel, passes = config.parallel_config, config.compilation_config.pass_config
+    is_moe, is_sharded = config.model_config.is_moe, parallel.tensor_parallel_size > 1
+    lacks_mode = worker.device.type == "cuda" and not envs.vllm_invariant_mode()
+    refused = {
+        "DP attention": is_moe and parallel.data_parallel_size > 1,
+        "sequence parallelism": getattr(passes, "enable_sp", False)
+        or (is_moe and parallel.use_sequence_parallel_moe),
+        "context parallelism": parallel.decode_context_parallel_size > 1
+        or parallel.prefill_context_parallel_size > 1,
+        # In newer releases the invariant mode turns this off, unless it is asked for by name.
+        "the fuse_allreduce_rms pass": is_sharded and passes.fuse_allreduce_rms,
+    }
+    missing_mode = f"{envs.VLLM_BATCH_INVARIANT.name}=1" if lacks_mode else None
+    model.check_settings(parallel.tensor_parallel_size, missing_mode, refused)
+
+
+def adopt(route: str, loaded: LoadedModel) -> DeterministicLinear:
+    from vllm.distributed import get_tp_group
+    from vllm.model_executor.layers.linear import RowParallelLinear
+
+    return DeterministicLinear(
+        loaded, linear.find_layers(loaded), RowParallelLinear, get_tp_group()
+    )

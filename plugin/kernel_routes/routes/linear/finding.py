@@ -1,0 +1,119 @@
+"""Finds the layers that a linear route may own, the same way in both engines."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from kernel_routes.engines.loaded_model import LoadedModel
+
+# These carry a linear method, but decode multiplies their `.weight` itself.
+_READ_DIRECTLY = frozenset(
+    {
+        "kv_b_proj",
+        "fused_qkv_a_proj_with_mqa",
+        "wo_a",
+        "fused_wkv_wgate",
+        "wkv_gate",
+        "input_mix_weight_down",
+        "input_mix_weight_down_block_inject",
+        "input_mix_weight_up",
+    }
+)
+_ENCODERS = frozenset(
+    {"visual", "vision_tower", "vision_model", "vision_encoder", "audio_tower", "audio_encoder"}
+)
+
+
+@dataclass(frozen=True)
+class LayerClasses:
+    """An engine's classes."""
+
+    linear: type[nn.Module]
+    embedding: type[nn.Module]
+    head: type[nn.Module]
+    plain_methods: tuple[type, ...]  # Its unquantized linear and embedding methods.
+
+
+@dataclass(frozen=True)
+class LinearLayer:
+    name: str
+    module: Any
+    obstacle: str | None  # Why the route's hooks would not be reached, or must not be.
+    gives_fp32: bool = False  # A head, where the engine is asked for FP32 logits.
+    other_reader: str | None = None  # Why its weight must stay an ordinary tensor.
+
+    @property
+    def is_in_encoder(self) -> bool:
+        return bool(_ENCODERS.intersection(self.name.split(".")))
+
+
+def _heads(loaded: LoadedModel, classes: LayerClasses) -> set[nn.Module]:
+    embeddings = [
+        (name.split("."), module)
+        for name, module in loaded.model.named_modules(remove_duplicate=False)
+        if isinstance(module, classes.embedding)
+    ]
+    heads = {m for path, m in embeddings if isinstance(m, classes.head) or "lm_head" in path}
+    if not heads and loaded.ties_embeddings:
+        return {module for path, module in embeddings if "embed_tokens" in path}
+    return heads
+
+
+def _is_bypassed(name: str, module: Any, model: nn.Module) -> bool:
+    parent, _, attribute = name.rpartition(".")
+    dual_gemm = getattr(model.get_submodule(parent), "dual_gemm", None)  # SGLang, on Blackwell.
+    return bool(
+        _READ_DIRECTLY.intersection(name.split("."))
+        or getattr(module, "_use_min_latency_gemm", False)  # vLLM, for DeepSeek V3.
+        or (attribute == "gate_up_proj" and getattr(dual_gemm, "mode", None) is not None)
+    )
+
+
+def _obstacle(name: str, module: Any, model: nn.Module, classes: LayerClasses) -> str | None:
+    method = type(getattr(module, "quant_method", None))
+    apply = getattr(method, "apply", None)
+    if all(apply is not getattr(plain, "apply", None) for plain in classes.plain_methods):
+        return f"it has a method of its own, {method.__name__}"
+    if _is_bypassed(name, module, model):
+        return "decode reads its weight without calling the layer"
+    if not isinstance(module._parameters.get("weight"), nn.Parameter):
+        return "it holds no weight of its own"
+    return None
+
+
+def _other_reader(
+    module: Any, loaded: LoadedModel, classes: LayerClasses, holders: Counter[int]
+) -> str | None:
+    is_head = isinstance(module, classes.embedding)
+    if holders[id(getattr(module, "weight", None))] > 1 or (
+        is_head and not isinstance(module, classes.head)
+    ):
+        return "it is tied to another layer's, or is the embedding too"
+    if is_head and loaded.has_draft_model:
+        return "a draft model may share it"
+    if not is_head and type(module).forward.__module__ != classes.linear.__module__:
+        return f"{type(module).__name__} has a forward of its own"
+    return None
+
+
+def find_layers(
+    loaded: LoadedModel, classes: LayerClasses, *, fp32_logits: bool
+) -> Iterator[LinearLayer]:
+    heads = _heads(loaded, classes)
+    # A LoRA wrapper may hold its base layer's weight. Only a head's multiplies that itself.
+    modules = [
+        module
+        for module in loaded.model.modules()
+        if not isinstance(getattr(module, "base_layer", None), classes.linear)
+    ]
+    holders = Counter(id(p) for module in modules for p in module.parameters(recurse=False))
+    for name, module in loaded.model.named_modules():
+        if owner := loaded.owners.get(module):
+            yield LinearLayer(name, module, f"{owner} serves it")
+        elif module in heads or isinstance(module, classes.linear):
+            obstacle = _obstacle(name, module, loaded.model, classes)
+            reader = _other_reader(module, loaded, classes, holders)
+            yield LinearLayer(name, module, obstacle, module in heads and fp32_logits, reader)

@@ -1,0 +1,113 @@
+"""A routed linear layer, and the op through which an engine's graph reaches it."""
+
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kernel_routes.comm.transport import Transport
+from kernel_routes.kernels.operands import Weight
+from kernel_routes.ops import collectives, join_partials, library, unpack
+from kernel_routes.ops.linear import products
+from kernel_routes.tiles import MAX_DECODE_TOKENS
+from kernel_routes.weights.entry import Entry
+
+_ATTRIBUTE = "_kernel_routes_linear"
+# A compiled graph names a layer by the address of a one-byte tensor. Every layer's graph is then
+# the same, and does not depend on what became of its weight.
+_by_key: "weakref.WeakValueDictionary[int, RoutedLinear]" = weakref.WeakValueDictionary()
+
+
+class RoutedLinear:
+    """Storage and order of summation are fields, so any of the linear routes can share a layer."""
+
+    def __init__(self, module: Any) -> None:
+        self.module, self.rows, self.calls = module, len(module.weight), 0
+        self.entry: Entry | None = None  # Without one, the weight is plain.
+        self.max_tokens = 0  # Past this, the engine's kernel is faster on an original that is kept.
+        self.segments: int | None = None  # The order, as in kernels/dispatch.py.
+        self.takes_every_call = False  # Otherwise the engine takes what the stored form cannot.
+        self.transport: Transport | None = None  # Joins the ranks that share K, in that order.
+        self.key = torch.zeros(1, dtype=torch.uint8, device=module.weight.device)
+        _by_key[self.key.data_ptr()] = self
+        setattr(module, _ATTRIBUTE, self)
+
+    def weight(self) -> Weight:
+        return (self.entry and self.entry.current()) or self.module.weight
+
+    def _is_the_engines(self, x: Tensor, bias: Tensor | None, weight: Weight) -> bool:
+        held = self.entry and self.entry.stored
+        if not held or x.dtype != held.dtype or (bias is not None and bias.dtype != held.dtype):
+            return True
+        is_large = held.original is not None and x.numel() > self.max_tokens * held.shape[1]
+        return self.segments is None and (is_large or weight is not held)
+
+    def run(self, x: Tensor, bias: Tensor | None, fp32: bool) -> Tensor | None:
+        weight = self.weight()
+        if not self.takes_every_call and self._is_the_engines(x, bias, weight):
+            return None
+        self.calls += 1
+        if self.transport is not None and x.numel():
+            (partial,) = products(x, [weight], None, [True], self.segments)
+            dtype = torch.float32 if fp32 else x.dtype
+            return collectives.all_reduce(partial, self.transport, dtype, bias)
+        if self.segments is None and x.is_cpu and x.numel() > MAX_DECODE_TOKENS * x.shape[-1]:
+            assert not isinstance(weight, Tensor)  # The CPU's ordered product is slow.
+            return torch.nn.functional.linear(x, unpack(weight), bias)
+        return products(x, [weight], bias, [fp32], self.segments)[0]
+
+    def whole_output(self, x: Tensor, bias: Tensor | None, *, fp32: bool = False) -> Tensor | None:
+        """The same on all ranks that share K, which all pass the bias; or None, as below."""
+        if torch.compiler.is_compiling():
+            out: Tensor = _OP(x, self.key, bias, self.rows, fp32)
+            return out
+        return self.run(x, bias, fp32)
+
+
+def find(module: Any) -> RoutedLinear | None:
+    layer: RoutedLinear | None = getattr(module, _ATTRIBUTE, None)
+    return layer
+
+
+def routed(module: Any) -> RoutedLinear:
+    """The caller must keep it."""
+    return find(module) or RoutedLinear(module)
+
+
+def _routed(x: Tensor, key: Tensor, bias: Tensor | None, rows: int, fp32: bool) -> Tensor:
+    layer = _by_key[key.data_ptr()]
+    out = layer.run(x, bias, fp32)
+    return layer.module.quant_method.apply(layer.module, x, bias) if out is None else out
+
+
+def _output(x: Tensor, key: Tensor, bias: Tensor | None, rows: int, fp32: bool) -> Tensor:
+    return x.new_empty((*x.shape[:-1], rows), dtype=torch.float32 if fp32 else x.dtype)
+
+
+# Inside it, torch.compile can neither freeze the choice by batch size nor take the product, the sum
+# across ranks, the bias and the rounding apart.
+_OP = library.register("routed_linear", _routed, _output)
+
+
+def try_linear(module: Any, x: Tensor, bias: Tensor | None) -> Tensor | None:
+    """What a linear method returns, or None if this call is the engine's.
+
+    The engine will sum a row-parallel layer's result across ranks, wherever the model chooses to.
+    If that sum is ours, rank 0 has all of it and the others zeros, which is exact in any order.
+    """
+    layer = find(module)
+    if layer is None or layer.transport is None:
+        return None if layer is None else layer.whole_output(x, bias)
+    has_bias = module.bias is not None  # Only rank 0 is handed it.
+    out = layer.whole_output(x, None, fp32=has_bias)
+    assert out is not None
+    if has_bias:
+        out = join_partials(out.unsqueeze(0), x.dtype, bias)
+    return out if layer.transport.rank == 0 else out.zero_()
+
+
+def apply(original: Any, method: Any, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+    """The wrapper for the `apply` of both engines' unquantized methods."""
+    out = try_linear(layer, x, bias)
+    return original(method, layer, x, bias) if out is None else out

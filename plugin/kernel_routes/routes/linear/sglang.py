@@ -1,0 +1,72 @@
+"""Where both linear routes meet SGLang's layers."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import Tensor
+
+from kernel_routes.engines.hooks import Hook
+from kernel_routes.engines.loaded_model import LoadedModel
+from kernel_routes.routes.linear import finding
+from kernel_routes.routes.linear.finding import LayerClasses, LinearLayer
+from kernel_routes.routes.linear.layer import apply, find, try_linear
+
+Original = Callable[..., Tensor]
+LINEAR_METHOD = "sglang.srt.layers.quantization.unquant:UnquantizedLinearMethod"
+_HEAD = "sglang.srt.layers.logits_processor:LogitsProcessor._compute_lm_head"
+
+
+def _wants_fp32(processor: Any) -> bool:
+    return bool(processor.use_fp32_lm_head or getattr(processor, "use_fp32_lm_head_output", False))
+
+
+def _apply_with_addend(
+    stock: Original, method: Any, layer: Any, x: Tensor, addend: Tensor, bias: Tensor | None = None
+) -> Tensor:
+    out = try_linear(layer, x, bias)
+    return stock(method, layer, x, addend, bias) if out is None else out.add_(addend)
+
+
+def _apply_into(
+    stock: Original, method: Any, layer: Any, x: Tensor, output: Tensor, bias: Tensor | None = None
+) -> Tensor:
+    out = try_linear(layer, x, bias)
+    return stock(method, layer, x, output, bias) if out is None else output.copy_(out)
+
+
+def _compute_lm_head(
+    original: Original, processor: Any, hidden_states: Tensor, lm_head: Any, *args: Any, **kw: Any
+) -> Tensor:
+    """SGLang adds no bias to an unquantized head. One in a LoRA wrapper is not marked as ours."""
+    layer, fp32, out = find(lm_head), _wants_fp32(processor), None
+    if layer is not None and layer.takes_every_call:
+        # Some models keep their last norm in FP32. The kernels take 16-bit operands only.
+        out = layer.whole_output(hidden_states.to(lm_head.weight.dtype), None, fp32=fp32)
+    elif layer is not None and not fp32:
+        out = layer.whole_output(hidden_states, None)
+    return original(processor, hidden_states, lm_head, *args, **kw) if out is None else out
+
+
+_WITH_ADDEND = ("layer", "x", "addend", "bias")
+HOOKS = (
+    Hook(f"{LINEAR_METHOD}.apply", apply, ("layer", "x", "bias")),
+    Hook(f"{LINEAR_METHOD}.apply_with_addend", _apply_with_addend, _WITH_ADDEND, optional=True),
+    Hook(f"{LINEAR_METHOD}.apply_into", _apply_into, ("layer", "x", "output", "bias")),
+    Hook(_HEAD, _compute_lm_head, ("hidden_states", "lm_head")),
+)
+
+
+def find_layers(loaded: LoadedModel) -> Iterator[LinearLayer]:
+    from sglang.srt.layers import vocab_parallel_embedding as embedding
+    from sglang.srt.layers.linear import LinearBase
+    from sglang.srt.layers.logits_processor import LogitsProcessor
+    from sglang.srt.layers.quantization import unquant
+
+    classes = LayerClasses(
+        LinearBase,
+        embedding.VocabParallelEmbedding,
+        embedding.ParallelLMHead,
+        (unquant.UnquantizedLinearMethod, unquant.UnquantizedEmbeddingMethod),
+    )
+    processors = [m for m in loaded.model.modules() if isinstance(m, LogitsProcessor)]
+    return finding.find_layers(loaded, classes, fp32_logits=any(map(_wants_fp32, processors)))

@@ -1,0 +1,35 @@
+"""Where both linear routes meet vLLM's layers."""
+
+from collections.abc import Iterator
+
+import torch
+
+from kernel_routes.engines.hooks import Hook
+from kernel_routes.engines.loaded_model import LoadedModel
+from kernel_routes.routes.linear import finding, layer
+from kernel_routes.routes.linear.finding import LayerClasses, LinearLayer
+
+LAYERS = "vllm.model_executor.layers"
+# The classes are patched, not subclassed: some models look for exactly these types.
+HOOKS = tuple(
+    Hook(f"{LAYERS}.{method}.apply", layer.apply, ("layer", "x", "bias"))
+    for method in (
+        "linear:UnquantizedLinearMethod",
+        "vocab_parallel_embedding:UnquantizedEmbeddingMethod",
+    )
+)
+
+
+def find_layers(loaded: LoadedModel) -> Iterator[LinearLayer]:
+    from vllm.config import get_current_vllm_config
+    from vllm.model_executor.layers import linear
+    from vllm.model_executor.layers import vocab_parallel_embedding as embedding
+
+    classes = LayerClasses(
+        linear.LinearBase,
+        embedding.VocabParallelEmbedding,
+        embedding.ParallelLMHead,
+        (linear.UnquantizedLinearMethod, embedding.UnquantizedEmbeddingMethod),
+    )
+    fp32_logits = get_current_vllm_config().model_config.head_dtype == torch.float32
+    return finding.find_layers(loaded, classes, fp32_logits=fp32_logits)

@@ -1,0 +1,1 @@
+"""What the commands use beside the routes: the audit, recording and tuning."""

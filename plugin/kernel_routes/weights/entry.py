@@ -1,0 +1,112 @@
+"""One parameter in a format of ours, beside the original or in its place."""
+
+import dataclasses
+import logging
+from typing import Any
+
+from torch import Tensor
+
+from kernel_routes import envs
+from kernel_routes.errors import RouteError
+from kernel_routes.formats import stored
+from kernel_routes.formats.stored import StoredWeight, Survey
+from kernel_routes.weights import released
+from kernel_routes.weights.values import Values
+from kernel_routes.weights.write_watch import WriteWatch
+
+UNWATCHABLE = "it was made in inference mode, where writes cannot be noticed"
+
+
+class Entry:
+    def __init__(
+        self, name: str, module: Any, why_keep: str | None, parameter: str = "weight"
+    ) -> None:
+        """With None for `why_keep`, the original may be freed."""
+        self.name, self.module, self.parameter, self.why_keep = name, module, parameter, why_keep
+        self.path = f"{name}.{parameter}"
+        self.stored: StoredWeight | None = None  # Stays None if the values or the memory say no.
+        self.refusal: str | None = None  # Why the kernel reads the original at present.
+        self.values: Values | None = None  # If the original was freed.
+        self._parameter, self._invalid = self.weight, False
+        self._watch: WriteWatch | None = None
+
+    @property
+    def weight(self) -> Tensor:
+        weight: Tensor = getattr(self.module, self.parameter)
+        return weight
+
+    def keep_beside(self, kind: type[StoredWeight], found: Survey) -> None:
+        """Only allocates, so that the caller can pick the pool. `write` follows."""
+        self._watch = WriteWatch(self.module, self.parameter)
+        self.stored = stored.allocate(kind, self._watch.weight, found, keep_original=True)
+
+    def write(self, found: Survey) -> None:
+        assert self.stored is not None
+        refusal = stored.write(self.stored, self.weight, found)
+        self.refusal, self._invalid = None if refusal is None else str(refusal), False
+
+    def replace_original(
+        self, kind: type[StoredWeight], found: Survey, log: logging.Logger
+    ) -> None:
+        self.stored = stored.allocate(kind, self._parameter, found, keep_original=False)
+        stored.write(self.stored, self._parameter, found)
+        self.values = Values(self.path, self.stored, log)
+        released.release(self._parameter, self.values)
+
+    def invalidate(self) -> None:
+        if self.values:
+            self.values.invalidate()
+        else:
+            self._invalid = True
+
+    def is_stale(self) -> bool:
+        if self._watch is not None and (self._invalid or self._watch.changed()):
+            return True
+        return self.values is not None and (
+            self.values.is_stale()
+            or self.module._parameters.get(self.parameter) is not self._parameter
+        )
+
+    def is_only_packed(self) -> bool:
+        """Then nothing but an unpacked copy or a new parameter can make it stale."""
+        return self.values is not None and not (self.values.has_unpacked_copy or self._watch)
+
+    def current(self) -> StoredWeight | None:
+        """None sends the caller to the original."""
+        if self.stored is not None and self.is_stale():
+            if self.values is None:
+                return None
+            self.refresh()
+        return self.stored
+
+    def refresh(self) -> None:
+        """Repacks in place, because captured graphs hold the copy's address."""
+        new = self.weight
+        if self.stored is None or new.is_meta:  # Meta: a layer-by-layer reload is under way.
+            return
+        if (new.shape, new.dtype) != (self.stored.shape, self.stored.dtype) or (
+            not new.is_contiguous()
+        ):
+            raise RouteError(
+                f"An update changed the shape, strides or dtype of {self.path}, which "
+                "its packed copy cannot follow. Restart the server on the new weights."
+            )
+        if new.is_inference():
+            raise RouteError(
+                f"An update replaced {self.path}, and {UNWATCHABLE}. "
+                "Copy the new values into the weight instead."
+            )
+        if self.values is None:
+            self._invalid, self._watch = True, WriteWatch(self.module, self.parameter)
+            self.stored = dataclasses.replace(self.stored, original=self._watch.weight)
+            self.write(self.stored.survey(self._watch.weight))
+            return
+        if new is not self._parameter or (self._watch is not None and self._watch.changed()):
+            self._parameter, self._watch = new, WriteWatch(self.module, self.parameter)
+            self.values.replace(self._watch.weight)
+        if refusal := self.values.settle():
+            raise RouteError(
+                f"The update of {self.path} does not fit its packed form: {refusal}. "
+                "Nothing is served until an update fits. Restart on the new weights, or with "
+                f"{envs.KEEP_ORIGINAL.name}=1."
+            )
