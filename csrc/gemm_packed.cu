@@ -91,6 +91,7 @@ __device__ void produce_tiles(const Arguments& arguments) {
 __device__ void produce_patches(const Arguments& arguments) {
   constexpr int kTurns = kLanes / kRowTiles, kRounds = 4;
   const StoredMatrix& weight = arguments.weight;
+  const Patches patches = patches_of(weight);
   const int row_tile = lane_id() % kRowTiles, turn = lane_id() / kRowTiles;
   Ring ring;
   Tiles::for_each(arguments.product, [&](int, int row, int split) {
@@ -107,7 +108,7 @@ __device__ void produce_patches(const Arguments& arguments) {
 #pragma unroll
       for (int i = 0; i < kRounds; ++i) {
         entries[i] = next[i];
-        if (u64(next[i].first) + __popc(next[i].lanes) > weight.patch_capacity()) entries[i].lanes = 0;  // See packed.cuh.
+        if (u64(next[i].first) + __popc(next[i].lanes) > patches.capacity) entries[i].lanes = 0;  // See packed.cuh.
       }
       load_next(first + kRounds * kTurns);
 #pragma unroll
@@ -121,7 +122,7 @@ __device__ void produce_patches(const Arguments& arguments) {
             ptx::Barrier& full = shared().full[ring.stage];
             shared().patched_lanes[ring.stage][row_tile] = entry.lanes;
             full.arrive_and_expect(bytes);
-            if (bytes) ptx::load_bytes(shared().stages[ring.stage].patches[row_tile], weight.patches() + entry.first, bytes, full);
+            if (bytes) ptx::load_bytes(shared().stages[ring.stage].patches[row_tile], patches.data + entry.first, bytes, full);
           }
           __syncwarp();
         }
@@ -249,7 +250,7 @@ __device__ void store(float (&sums)[kSums], const Arguments& arguments, int firs
 __device__ void consume(const Arguments& arguments, int warp) {
   const Product& product = arguments.product;
   const StoredHeader header = *arguments.weight.header;
-  const bool is_usable = header.is_usable();
+  const bool has_weight = is_usable(arguments.weight, header);
   Ring ring;
   ptx::wait_for_previous_kernel();
   Tiles::for_each(product, [&](int token, int row, int split) {
@@ -259,7 +260,7 @@ __device__ void consume(const Arguments& arguments, int warp) {
     });
     if constexpr (SPLITS > 1)
       if (!join_splits(sums, warp, split)) return;
-    if (!is_usable) {
+    if (!has_weight) {
 #pragma unroll
       for (int i = 0; i < kSums; ++i) sums[i] = __uint_as_float(0x7fffffff);
     }

@@ -8,6 +8,27 @@ namespace kernel_routes {
 
 constexpr int kPackedPlanes = 3;
 
+struct alignas(16) Patches {
+  const Words* data;
+  u32 capacity;
+};
+
+// In layout 1 the patches have outgrown the buffer, and the header says where they are now. Its first word
+// is then made from its own address, so that neither a copy of it nor garbage is followed.
+__device__ inline bool has_moved_patches(const StoredMatrix& weight, const StoredHeader& header) {
+  return header.version == 1 && header.is_current == (u32(u64(weight.header) / sizeof(Words)) | 1);
+}
+
+__device__ inline bool is_usable(const StoredMatrix& weight, const StoredHeader& header) {
+  return header.is_usable() && (header.version == 0 || has_moved_patches(weight, header));
+}
+
+__device__ inline Patches patches_of(const StoredMatrix& weight) {
+  const Patches moved = *weight.at<Patches>(sizeof(StoredHeader));
+  const Patches own{weight.at<Words>(weight.patch_start), u32((weight.bytes - weight.patch_start) / sizeof(Words))};
+  return has_moved_patches(weight, *weight.header) ? moved : own;
+}
+
 // One lane's 32 weights of a tile. FP16 weights are stored as the BF16 values that they were cast from.
 struct PackedTile {
   Words low_bytes[2];
@@ -43,7 +64,7 @@ class PackedReader {
 
   PackedReader() = default;
   __device__ PackedReader(const StoredMatrix& weight, int row_tile, Range tiles)
-      : patches_(weight.patches()), patch_capacity_(weight.patch_capacity()), tiles_(tiles.end - tiles.begin) {
+      : weight_(&weight), tiles_(tiles.end - tiles.begin) {
     const u32 first_tile = weight.tile_at(row_tile, tiles.begin);
     next_ = weight.tiles() + u64(first_tile) * kTileWords + lane_id();
     index_ = weight.index() + first_tile;
@@ -51,7 +72,7 @@ class PackedReader {
     load_index(0);
   }
 
-  __device__ bool is_usable() const { return header_.is_usable(); }
+  __device__ bool is_usable() const { return kernel_routes::is_usable(*weight_, header_); }
 
   __device__ void fetch(char* slot) {
 #pragma unroll
@@ -69,9 +90,10 @@ class PackedReader {
 
     const u32 lanes = __shfl_sync(kAllLanes, entry_.lanes, holder);
     const u32 patch = __shfl_sync(kAllLanes, entry_.first, holder) + __popc(lanes & (bit_of(lane_id()) - 1));
+    const Patches patches = patches_of(*weight_);  // From L1, which spares the registers.
     // The bound keeps a buffer that sleep mode has wiped from becoming a wild read.
-    const bool exists = (lanes & bit_of(lane_id())) && patch < patch_capacity_;
-    ptx::copy_async(mine(slot) + kPlanes * kLanes, patches_ + (exists ? patch : 0), exists);
+    const bool exists = (lanes & bit_of(lane_id())) && patch < patches.capacity;
+    ptx::copy_async(mine(slot) + kPlanes * kLanes, patches.data + (exists ? patch : 0), exists);
     if (holder == kLanes - 1) load_index(tile + 1);
   }
 
@@ -95,8 +117,7 @@ class PackedReader {
 
   const Words* next_;
   const PatchIndex* index_;
-  const Words* patches_;
-  u32 patch_capacity_;
+  const StoredMatrix* weight_;
   int tiles_;
   StoredHeader header_;
   PatchIndex entry_;

@@ -33,8 +33,6 @@ struct StoredMatrix {
 
   __device__ const Words* tiles() const { return at<Words>(kHeaderBytes); }
   __device__ const PatchIndex* index() const { return at<PatchIndex>(index_start); }
-  __device__ const Words* patches() const { return at<Words>(patch_start); }
-  __device__ u32 patch_capacity() const { return (bytes - patch_start) / sizeof(Words); }
 
   // A block that overhangs the matrix repeats its last rows and stores nothing of them.
   __device__ u32 tile_at(int row, int column) const { return min(row, row_tiles - 1) * column_tiles + column; }

@@ -15,7 +15,18 @@ from kernel_routes.comm import ipc
 from kernel_routes.cuda import compiler
 from kernel_routes.errors import RouteError
 from kernel_routes.formats.stored import DTYPES
-from kernel_routes.kernels import gated, gated_silu, gemm, gemm_packed, join, linear, topk, unpack
+from kernel_routes.kernels import (
+    gated,
+    gated_silu,
+    gemm,
+    gemm_packed,
+    join,
+    linear,
+    lookup,
+    pack,
+    topk,
+    unpack,
+)
 from kernel_routes.ops import Fp13Weight, PackedWeight
 from kernel_routes.validate.timing import READ_ALL
 
@@ -121,6 +132,8 @@ def test_every_kernel_compiles_fits_and_does_not_spill(gpu, every_tile):
     specs = specs_for(gpu) + deterministic_specs_for(gpu) + gated_specs_for(gpu)
     specs += map(topk.kernel_spec, topk.schedules_of(gpu))
     specs.append(unpack.kernel_spec(PackedWeight, torch.bfloat16))
+    specs += [pack.kernel_spec(which, aligned=True) for which in pack.PASSES]
+    specs.append(lookup.kernel_spec(torch.bfloat16, torch.int64))
     if gpu.arch == 90:
         schedules = [s for n in (None, 8) for s in gemm_packed.schedules(n)]
         specs += [gemm_packed.kernel_spec(s, torch.bfloat16, fp32=False) for s in schedules]

@@ -10,6 +10,7 @@ import torch
 
 from kernel_routes import ops
 from kernel_routes.formats import stored, tiling
+from kernel_routes.ops import packing
 from kernel_routes.weights.entry import Entry
 from kernel_routes.weights.store import WeightStore
 from support.tensors import assert_same_bits, gaussian, weight_with_escapes
@@ -89,13 +90,13 @@ def values_for(kind, *shape, seed=0, device="cpu"):
     weight = weight_with_escapes(math.prod(shape[:-1]), shape[-1], seed, device).view(shape)
     if kind is HighBytes:
         weight = (weight.view(torch.int16) & -256).view(torch.bfloat16)
-    return weight if kind.is_lossless else ops.unpack(stored.store(kind, weight))
+    return weight if kind.is_lossless else ops.unpack(packing.store(kind, weight))
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (33, 1001), (3, 32, 128), (5, 21, 70)], ids=str)
 def test_values_come_back_through_an_update_and_a_pickle(kind, shape, device):
     weight = values_for(kind, *shape, device=device)
-    held = stored.store(kind, weight)
+    held = packing.store(kind, weight)
     assert (held.shape, held.groups) == (shape, math.prod(shape[:-2]))
     assert_same_bits(ops.unpack(held), weight)
     assert ops.repack(held, -weight)
@@ -108,7 +109,7 @@ def test_a_product_has_the_plain_weights_bits(kind, by_kernels, tokens, device, 
     if by_kernels:
         request.getfixturevalue("emulate_on_the_cpu")
     weight, x = values_for(kind, 40, 328, device=device), gaussian(tokens, 328, device=device)
-    held, expected = stored.store(kind, weight), ops.deterministic_linear(x, weight)
+    held, expected = packing.store(kind, weight), ops.deterministic_linear(x, weight)
     assert_same_bits(ops.deterministic_linear(x, held), expected)
     through_the_op = torch.compile(ops.deterministic_linear, backend="eager", fullgraph=True)
     assert_same_bits(through_the_op(x, held), expected)
@@ -133,7 +134,7 @@ def test_the_store_frees_the_original_and_follows_an_update(kind, shape, device)
 def test_a_buffer_of_another_format_or_a_later_version_is_not_decoded(
     kind, word, value, device, emulate_on_the_cpu
 ):
-    held = stored.store(kind, values_for(kind, 16, 128, device=device))
+    held = packing.store(kind, values_for(kind, 16, 128, device=device))
     held.data[:16].view(torch.int32)[word] = value
     with pytest.raises(ValueError, match=r"holds version \d+ of format \d+"):
         ops.unpack(held)

@@ -75,8 +75,3 @@ class Fp13Weight(StoredWeight):
             lanes = tiling.join_bytes(rest, whole)
             lanes = (lanes & -0x8000) | (lanes << 3)
         return tiling.from_lanes(lanes, self.shape[-1]).view(torch.float16).to(self.dtype)
-
-
-def pack_fp13(weight: Tensor, *, keep_original: bool = False) -> Fp13Weight:
-    """Changes only values below 2^-14, by at most MAX_ERROR, or raises UnfitWeightError."""
-    return stored.store(Fp13Weight, weight, keep_original=keep_original)

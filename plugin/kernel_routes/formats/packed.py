@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import struct
 
 import torch
 from torch import Tensor
@@ -19,7 +20,6 @@ _CODE_MASK = 0x87
 _PATCH_MASK = 0x78
 # Room for updates: one lane in 48 may gain an escape. Trained weights have about one in 200.
 _LANES_PER_SPARE_PATCH = 48
-_LANES_PER_UNKNOWN_PATCH = 16
 _SAMPLE_WEIGHTS = 1 << 20
 
 
@@ -49,8 +49,9 @@ class Layout:
 layout_of = functools.cache(Layout)
 
 
-def _choose_base(sample: Tensor) -> int:
-    """The start of the window of high bytes that holds most of the sample's values."""
+def choose_base(weight: Tensor) -> int:
+    """The start of the window of high bytes that holds most of a sample of the values."""
+    sample = weight.flatten(0, -2)[:: ceil_div(weight.numel(), _SAMPLE_WEIGHTS)]
     magnitudes = sample.bfloat16().view(torch.int16).flatten() & 0x7FFF
     # Zeros escape from any useful window, so they get no vote.
     counts = torch.bincount(magnitudes[magnitudes != 0] >> 8, minlength=128)
@@ -74,6 +75,7 @@ def _came_from_bf16(band: Tensor) -> bool:
 @stored.register
 class PackedWeight(StoredWeight):
     format_number = 1
+    layout_version = 1  # That of a buffer whose patches have moved out.
     is_lossless = has_wgmma_kernel = True
     reader, reader_source = "PackedReader", '#include "packed.cuh"'
 
@@ -87,21 +89,52 @@ class PackedWeight(StoredWeight):
         if weight.dtype == torch.float16 and not all(map(_came_from_bf16, bands)):
             reason = "its FP16 values were not cast from BF16, so they do not pack"
             return Survey(weight.nbytes, UnfitWeightError(reason))
-        base = _choose_base(weight.flatten(0, -2)[:: ceil_div(weight.numel(), _SAMPLE_WEIGHTS)])
+        base = choose_base(weight)
         count = int(sum(_escaping_lanes(_bytes_by_lane(b, base)[0], base).sum() for b in bands))
         return Survey(layout_of(*weight.shape).nbytes(count), base=base, patch_count=count)
-
-    @classmethod
-    def survey_dummy(cls, weight: Tensor) -> Survey:
-        found, layout = cls.survey(weight), layout_of(*weight.shape)
-        patches = found.patch_count + layout.tiles * LANES // _LANES_PER_UNKNOWN_PATCH
-        return dataclasses.replace(found, nbytes=layout.nbytes(patches))
 
     def patch_sections(self) -> tuple[int, int]:
         return layout_of(*self.shape).index_start, layout_of(*self.shape).patch_start
 
+    @property
+    def _moved(self) -> Tensor | None:
+        """The patches, if they outgrew the buffer. Ops pass `data` alone, so it holds them."""
+        return getattr(self.data, "moved_patches", None)
+
+    @property
+    def extra_nbytes(self) -> int:
+        return 0 if self._moved is None else self._moved.nbytes
+
+    def make_room(self, found: Survey) -> None:
+        layout, block = layout_of(*self.shape), self._moved
+        needed = layout.nbytes(found.patch_count) - layout.patch_start
+        if found.patch_count <= layout.patch_capacity(self.nbytes):
+            block = None
+        elif block is None or not found.patch_count * PATCH_BYTES <= len(block) <= 2 * needed:
+            block = self.data.new_empty(needed)
+        if block is not self._moved:
+            self.header.zero_()
+            vars(self.data)["moved_patches"] = block
+
+    def header_words(self, base: int) -> list[int]:
+        if self._moved is None:
+            return super().header_words(base)
+        tag = (self.data.data_ptr() // 16 | 1) % 2**32  # As csrc/packed.cuh explains.
+        place = self._moved.data_ptr(), len(self._moved) // PATCH_BYTES
+        return [
+            *struct.unpack("<8i", struct.pack("<4I2Q", tag, base, self.format_number, 1, *place))
+        ]
+
+    def portable_data(self) -> Tensor:
+        if self._moved is None:
+            return super().portable_data()
+        data = torch.cat((self.data[: layout_of(*self.shape).patch_start], self._moved))
+        whole = dataclasses.replace(self, data=data)
+        whole.header.copy_(torch.tensor(whole.header_words(int(self.header[1]))))
+        return data
+
     def refusal(self, found: Survey) -> UnfitWeightError | None:
-        capacity = layout_of(*self.shape).patch_capacity(self.nbytes)
+        capacity = len(self.sections()[2])
         if found.patch_count <= capacity:
             return found.refusal
         return PatchOverflowError(
@@ -109,17 +142,18 @@ class PackedWeight(StoredWeight):
             f"with room for {capacity}"
         )
 
-    def _sections(self) -> tuple[Tensor, Tensor, Tensor]:
+    def sections(self) -> tuple[Tensor, Tensor, Tensor]:
         """The tiles, the index and the patches."""
         layout, data = layout_of(*self.shape), self.data
+        patches = data[layout.patch_start :] if self._moved is None else self._moved
         return (
             data[HEADER_BYTES : layout.index_start].view(torch.int32).view(-1, PLANES, LANES, 4),
             data[layout.index_start : layout.index_end].view(torch.int32).view(-1, 2),
-            data[layout.patch_start :].view(torch.int32).view(-1, 4),
+            patches.view(torch.int32).view(-1, 4),
         )
 
     def encode(self, weight: Tensor, found: Survey) -> None:
-        planes, index, patches = self._sections()
+        planes, index, patches = self.sections()
         shifts, base, written = torch.arange(LANES, device=self.device), found.base, 0
         for band, tiles in tiling.bands(self.shape, self.device):
             high, low = _bytes_by_lane(weight[band], base)
@@ -134,7 +168,7 @@ class PackedWeight(StoredWeight):
             written += len(new)
 
     def decode(self, tiles: slice, base: int) -> Tensor:
-        planes, index, patches = self._sections()
+        planes, index, patches = self.sections()
         shifts = torch.arange(LANES, dtype=torch.int32, device=self.device)
         escaping = ((index[tiles, :1] >> shifts) & 1).bool()
         places = index[tiles, 1:] + escaping.cumsum(-1) - 1
@@ -144,11 +178,3 @@ class PackedWeight(StoredWeight):
         high[mended] ^= tiling.split_nibbles(patches[places[escaping]], _PATCH_MASK)
         band = tiling.from_lanes(tiling.join_bytes(high, low), self.shape[-1])
         return band.view(torch.bfloat16).to(self.dtype)
-
-
-def pack(weight: Tensor, *, keep_original: bool = False) -> PackedWeight:
-    """Packs any BF16 matrix or stack of matrices, or an FP16 one that was cast from BF16.
-
-    With `keep_original`, the result refers to `weight` as well.
-    """
-    return stored.store(PackedWeight, weight, keep_original=keep_original)

@@ -1,10 +1,11 @@
-"""A weight in a format of ours: making one, updating it in place, and reading it back."""
+"""What a format is, and the registry of formats."""
 
+import dataclasses
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor
@@ -51,7 +52,7 @@ class StoredWeight(ABC):
 
     @property
     def nbytes(self) -> int:
-        """The size of the stored form, any spare room included."""
+        """The size of the buffer, any spare room included."""
         return self.data.numel()
 
     @property
@@ -76,11 +77,6 @@ class StoredWeight(ABC):
     @abstractmethod
     def survey(weight: Tensor) -> Survey: ...
 
-    @classmethod
-    def survey_dummy(cls, weight: Tensor) -> Survey:
-        """For values that say nothing of those that will replace them."""
-        return cls.survey(weight)
-
     @abstractmethod
     def encode(self, weight: Tensor, found: Survey) -> None:
         """Writes everything after the header."""
@@ -93,9 +89,41 @@ class StoredWeight(ABC):
         """Why the surveyed values do not fit this buffer, if they do not."""
         return found.refusal
 
+    def make_room(self, found: Survey) -> None:
+        """Takes or gives back memory beside `data`, where the format can. A write must follow."""
+        return
+
+    @property
+    def extra_nbytes(self) -> int:
+        """What `make_room` holds."""
+        return 0
+
     def patch_sections(self) -> tuple[int, int]:
         """For the reader: the bytes at which the index and the patches start."""
         return 0, 0
+
+    @property
+    def header(self) -> Tensor:
+        """As in csrc/stored.cuh: is_current, base, format and version, then the format's own."""
+        return self.data[:32].view(torch.int32)
+
+    def header_words(self, base: int) -> list[int]:
+        """Of a buffer that is current."""
+        return [1, base, self.format_number, 0, 0, 0, 0, 0]
+
+    def portable_data(self) -> Tensor:
+        """The bytes, in a form that holds no address."""
+        return self.data.detach()
+
+    def to(self: "Stored", device: torch.device | str | int) -> "Stored":
+        if torch.empty(0, device=device).device == self.device:
+            return self
+        original = None if self.original is None else self.original.to(device)
+        return dataclasses.replace(self, data=self.portable_data().to(device), original=original)
+
+    def __getstate__(self) -> dict[str, Any]:
+        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        return fields | {"data": self.portable_data()}
 
 
 Stored = TypeVar("Stored", bound=StoredWeight)
@@ -105,6 +133,7 @@ FORMATS: dict[int, type[StoredWeight]] = {}
 def register(kind: type[Stored]) -> type[Stored]:
     if kind.format_number <= PLAIN or FORMATS.setdefault(kind.format_number, kind) is not kind:
         raise ValueError(f"{kind.__name__} cannot have the format number {kind.format_number}.")
+    torch.serialization.add_safe_globals([kind])
     return kind
 
 
@@ -121,98 +150,27 @@ def require_stored(stored: object) -> None:
         raise ValueError(f"{type(stored).__name__} is not a registered format.")
 
 
-def _require_source(kind: type[StoredWeight], weight: Tensor) -> None:
-    if not isinstance(weight, Tensor):
-        raise TypeError(f"A weight must be a tensor, not a {type(weight).__name__}.")
-    if weight.dtype not in kind.source_dtypes:
-        names = " and ".join(str(dtype).removeprefix("torch.") for dtype in kind.source_dtypes)
-        raise TypeError(f"Only {names} weights can be packed, not {weight.dtype}.")
-    if weight.ndim not in (2, 3) or weight.numel() == 0:
-        raise ValueError(
-            "A weight must be a non-empty matrix, or a stack of them, "
-            f"not of shape {list(weight.shape)}."
-        )
-
-
-def _header(stored: StoredWeight) -> Tensor:
-    return stored.data[:16].view(torch.int32)  # As in csrc/stored.cuh.
-
-
-def allocate(kind: type[Stored], weight: Tensor, found: Survey, *, keep_original: bool) -> Stored:
-    """An empty weight for `write`. Apart from `store`, so that callers can pick the pool."""
-    if keep_original and weight.stride(-1) != 1:
-        raise ValueError("An original that is kept must have contiguous rows.")
-    data = torch.zeros(found.nbytes, dtype=torch.uint8, device=weight.device)
-    return kind(data, tuple(weight.shape), weight.detach() if keep_original else None, weight.dtype)
-
-
-def write(stored: StoredWeight, weight: Tensor, found: Survey) -> UnfitWeightError | None:
-    """Values that do not fit send the kernel to the original, and the reason is returned."""
-    refusal = stored.refusal(found)
-    # Should this be interrupted, the original is read and not half a copy.
-    _header(stored).zero_()
-    if refusal is None:
-        stored.encode(weight.detach(), found)
-    # A blocking copy: kernels read a stored weight without waiting for their predecessor.
-    words = [refusal is None, found.base, stored.format_number, stored.layout_version]
-    _header(stored).copy_(torch.tensor(words, dtype=torch.int32, device="cpu"))
-    return refusal
-
-
-def store(kind: type[Stored], weight: Tensor, *, keep_original: bool = False) -> Stored:
-    _require_source(kind, weight)
-    found = kind.survey(weight.detach())
-    if found.refusal:
-        raise found.refusal
-    stored = allocate(kind, weight, found, keep_original=keep_original)
-    write(stored, weight, found)
-    return stored
-
-
-def repack(packed: StoredWeight, weight: Tensor) -> bool:
-    """Puts new values in place, in the kept original too, and says whether the format held them.
-
-    If it did not, products read the original until a later update fits. With no original,
-    UnfitWeightError is raised and the old values stay whole.
-    """
-    require_stored(packed)
-    _require_source(type(packed), weight)
-    if (weight.shape, weight.dtype, weight.device) != (packed.shape, packed.dtype, packed.device):
-        raise ValueError(
-            f"The update is {weight.dtype} {list(weight.shape)} on {weight.device}, "
-            f"but the packed weight is {packed.dtype} {list(packed.shape)} on {packed.device}."
-        )
-    found = packed.survey(weight.detach())
-    if packed.original is None:
-        if refusal := packed.refusal(found):
-            raise refusal
-    elif not packed.original.is_set_to(weight):
-        packed.original.copy_(weight.detach())
-    return write(packed, weight, found) is None
-
-
-def unpack_bands(stored: StoredWeight) -> Iterator[tuple[tiling.Band, Tensor]]:
-    """Yields the weight a band of rows at a time, decoded from what the kernel would read."""
-    is_current, base, number, version = _header(stored).tolist()
+def read_header(stored: StoredWeight) -> tuple[bool, int]:
+    """Whether the buffer is current, and its base."""
+    is_current, base, number, version = stored.header[:4].tolist()
     # The first release wrote neither a number nor a version.
     if number not in (0, stored.format_number) or not 0 <= version <= stored.layout_version:
         raise ValueError(
             f"The buffer holds version {version} of format {number}, and {type(stored).__name__} "
             f"reads format {stored.format_number} up to version {stored.layout_version}."
         )
+    if version and is_current != stored.header_words(base)[0]:
+        raise ValueError("This is a bare copy of a buffer that has grown. Copy the weight instead.")
+    if not is_current and stored.original is None:
+        raise ValueError("This packed weight was not written completely.")
+    return bool(is_current), base
+
+
+def unpack_bands(stored: StoredWeight) -> Iterator[tuple[tiling.Band, Tensor]]:
+    """Yields the weight a band of rows at a time, decoded from what the kernel would read."""
+    is_current, base = read_header(stored)
     for band, tiles in tiling.bands(stored.shape, stored.device):
         if is_current:
             yield band, stored.decode(tiles, base)[: band[-1].stop - band[-1].start]
         elif stored.original is not None:
             yield band, stored.original[band]
-        else:
-            raise ValueError("This packed weight was not written completely.")
-
-
-def unpack(packed: StoredWeight) -> Tensor:
-    """The weight as the kernel reads it: after `pack`, the original bit for bit."""
-    require_stored(packed)
-    weight = torch.empty(packed.shape, dtype=packed.dtype, device=packed.device)
-    for band, values in unpack_bands(packed):
-        weight[band] = values
-    return weight

@@ -1,8 +1,8 @@
 """The ops, for CPU and CUDA tensors. They need PyTorch and know no engine."""
 
-from kernel_routes.formats.fp13 import Fp13Weight, pack_fp13
-from kernel_routes.formats.packed import PackedWeight, PatchOverflowError, pack
-from kernel_routes.formats.stored import UnfitWeightError, repack, unpack
+from kernel_routes.formats.fp13 import Fp13Weight
+from kernel_routes.formats.packed import PackedWeight, PatchOverflowError
+from kernel_routes.formats.stored import UnfitWeightError
 from kernel_routes.ops import aliases  # noqa: F401
 from kernel_routes.ops.collectives import deterministic_all_reduce, deterministic_reduce_scatter
 from kernel_routes.ops.deterministic_ffn import DeterministicFFN, deterministic_ffn
@@ -12,6 +12,7 @@ from kernel_routes.ops.gated_residual import gated_residual_down, gated_residual
 from kernel_routes.ops.gather import all_gather, all_gather_pair
 from kernel_routes.ops.join import join_partials
 from kernel_routes.ops.linear import aux_gemv, packed_linear, plain_linear
+from kernel_routes.ops.packing import pack, pack_fp13, repack, unpack
 
 __all__ = [
     "DeterministicFFN",

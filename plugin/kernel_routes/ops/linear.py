@@ -11,7 +11,7 @@ from kernel_routes.formats import stored
 from kernel_routes.formats.stored import PLAIN, StoredWeight
 from kernel_routes.kernels import dispatch, operands, summation
 from kernel_routes.kernels.operands import Weight, as_rows
-from kernel_routes.ops import library
+from kernel_routes.ops import library, packing
 from kernel_routes.tiles import SEGMENTS
 
 
@@ -41,9 +41,16 @@ def _prepare(outs: list[Tensor], x: Tensor, weights: Sequence[Weight], *rest: An
             operands.check_buffer(weight)
     product = dispatch.Product(as_rows(x), weights, outs, *rest[-2:])
     fill = dispatch.prepare(devices.index_of(x), product)
-    return lambda outs, x, weights, bias, *_: fill(
-        as_rows(x), weights, None if bias is None else bias.contiguous(), outs
-    )
+    kept = [
+        i for i, w in enumerate(weights) if isinstance(w, StoredWeight) and w.original is not None
+    ]
+
+    def fill_all(outs: list[Tensor], x: Tensor, weights: Any, bias: Tensor | None, *_: Any) -> None:
+        for i in kept:
+            packing.follow_original(weights[i])
+        fill(as_rows(x), weights, None if bias is None else bias.contiguous(), outs)
+
+    return fill_all
 
 
 plan = library.planner(_outputs, _prepare)

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from kernel_routes import envs
 from kernel_routes.errors import RouteError
-from kernel_routes.formats import stored
 from kernel_routes.formats.stored import StoredWeight, Survey
+from kernel_routes.kernels.pack import survey
+from kernel_routes.ops import packing
 from kernel_routes.weights import released
 from kernel_routes.weights.values import Values
 from kernel_routes.weights.write_watch import WriteWatch
@@ -38,18 +39,18 @@ class Entry:
     def keep_beside(self, kind: type[StoredWeight], found: Survey) -> None:
         """Only allocates, so that the caller can pick the pool. `write` follows."""
         self._watch = WriteWatch(self.module, self.parameter)
-        self.stored = stored.allocate(kind, self._watch.weight, found, keep_original=True)
+        self.stored = packing.allocate(kind, self._watch.weight, found, keep_original=True)
 
     def write(self, found: Survey) -> None:
         assert self.stored is not None
-        refusal = stored.write(self.stored, self.weight, found)
+        refusal = packing.write(self.stored, self.weight, found)
         self.refusal, self._invalid = None if refusal is None else str(refusal), False
 
     def replace_original(
         self, kind: type[StoredWeight], found: Survey, log: logging.Logger
     ) -> None:
-        self.stored = stored.allocate(kind, self._parameter, found, keep_original=False)
-        stored.write(self.stored, self._parameter, found)
+        self.stored = packing.allocate(kind, self._parameter, found, keep_original=False)
+        packing.write(self.stored, self._parameter, found)
         self.values = Values(self.path, self.stored, log)
         released.release(self._parameter, self.values)
 
@@ -99,7 +100,7 @@ class Entry:
         if self.values is None:
             self._invalid, self._watch = True, WriteWatch(self.module, self.parameter)
             self.stored = dataclasses.replace(self.stored, original=self._watch.weight)
-            self.write(self.stored.survey(self._watch.weight))
+            self.write(survey(type(self.stored), self._watch.weight))
             return
         if new is not self._parameter or (self._watch is not None and self._watch.changed()):
             self._parameter, self._watch = new, WriteWatch(self.module, self.parameter)

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from kernel_routes import envs, text
 from kernel_routes.errors import RouteError
 from kernel_routes.formats.stored import StoredWeight, Survey
+from kernel_routes.kernels.pack import survey
 from kernel_routes.weights import released, values
 from kernel_routes.weights.entry import Entry
 
@@ -87,10 +88,9 @@ class WeightStore:
         """Stores these weights in that format, as far as their values and the memory allow."""
         started, holding, wanted = time.perf_counter(), Holding(self.bound), list(wanted)
         no_room = f"past the bound of {text.size(self.bound)} ({envs.MAX_EXTRA_MEMORY.name})"
-        survey = kind.survey_dummy if self.has_dummy_weights else kind.survey
         beside: dict[Entry, Survey] = {}
         for entry in wanted:
-            found = survey(entry.weight.detach())
+            found = survey(kind, entry.weight.detach())
             # A lossy copy is made even if refused, so that an update gives a cold start's bits.
             if kind.is_lossless and (found.refusal or found.nbytes >= entry.weight.nbytes):
                 reason = found.refusal or "it would not shrink: too many values are escapes"

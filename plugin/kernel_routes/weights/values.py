@@ -16,9 +16,9 @@ from torch import Tensor
 from kernel_routes import envs
 from kernel_routes.cuda import device as devices
 from kernel_routes.errors import RouteError
-from kernel_routes.formats import stored
 from kernel_routes.formats.stored import StoredWeight, UnfitWeightError
 from kernel_routes.kernels import unpack
+from kernel_routes.ops import packing
 
 _is_serving = contextvars.ContextVar("is_serving", default=False)
 _being_written: "weakref.WeakSet[Values]" = weakref.WeakSet()
@@ -65,7 +65,7 @@ class Values:
                 return unpack.prepare(device, self.packed, self.packed.shape)(
                     self.packed
                 ).contiguous()
-            return stored.unpack(self.packed)
+            return packing.unpack(self.packed)
 
     def _hold(self, plain: Tensor) -> Tensor:
         global _unpacked_copies_made
@@ -116,7 +116,7 @@ class Values:
             return None
         with torch.inference_mode(False), torch.no_grad():
             try:
-                stored.repack(self.packed, self._plain.to(self.packed.device))
+                packing.repack(self.packed, self._plain.to(self.packed.device), grow=True)
             except UnfitWeightError as refusal:
                 self._plain = self._plain if self.is_restored else self._plain.cpu()
                 return refusal

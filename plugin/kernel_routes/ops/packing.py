@@ -1,0 +1,126 @@
+"""Making a stored weight, updating it in place, and reading it back."""
+
+import torch
+from torch import Tensor
+
+from kernel_routes.formats.fp13 import Fp13Weight
+from kernel_routes.formats.packed import PackedWeight
+from kernel_routes.formats.stored import (
+    Stored,
+    StoredWeight,
+    Survey,
+    UnfitWeightError,
+    require_stored,
+    unpack_bands,
+)
+from kernel_routes.kernels.pack import encode, survey
+
+# On `data`, which is all that an op passes: torch's count of writes to the original when packed.
+_VERSION = "version_of_original"
+
+
+def _require_source(kind: type[StoredWeight], weight: Tensor) -> None:
+    if not isinstance(weight, Tensor):
+        raise TypeError(f"A weight must be a tensor, not a {type(weight).__name__}.")
+    if weight.dtype not in kind.source_dtypes:
+        names = " and ".join(str(dtype).removeprefix("torch.") for dtype in kind.source_dtypes)
+        raise TypeError(f"Only {names} weights can be packed, not {weight.dtype}.")
+    if weight.ndim not in (2, 3) or weight.numel() == 0:
+        raise ValueError(
+            "A weight must be a non-empty matrix, or a stack of them, "
+            f"not of shape {list(weight.shape)}."
+        )
+
+
+def allocate(kind: type[Stored], weight: Tensor, found: Survey, *, keep_original: bool) -> Stored:
+    """An empty weight for `write`. Apart from `store`, so that callers can pick the pool."""
+    if keep_original and weight.stride(-1) != 1:
+        raise ValueError("An original that is kept must have contiguous rows.")
+    data = torch.zeros(found.nbytes, dtype=torch.uint8, device=weight.device)
+    return kind(data, tuple(weight.shape), weight.detach() if keep_original else None, weight.dtype)
+
+
+def write(stored: StoredWeight, weight: Tensor, found: Survey) -> UnfitWeightError | None:
+    """Values that do not fit send the kernel to the original, and the reason is returned."""
+    refusal = stored.refusal(found)
+    # Should this be interrupted, the original is read and not half a copy.
+    stored.header.zero_()
+    if refusal is None:
+        encode(stored, weight.detach(), found)
+    words = stored.header_words(found.base)
+    words[0] *= refusal is None
+    # A blocking copy: kernels read a stored weight without waiting for their predecessor.
+    stored.header.copy_(torch.tensor(words, dtype=torch.int32, device="cpu"))
+    if stored.original is not None and not stored.original.is_inference():
+        setattr(stored.data, _VERSION, stored.original._version)
+    return refusal
+
+
+def store(kind: type[Stored], weight: Tensor, *, keep_original: bool = False) -> Stored:
+    _require_source(kind, weight)
+    found = survey(kind, weight.detach())
+    if found.refusal:
+        raise found.refusal
+    stored = allocate(kind, weight, found, keep_original=keep_original)
+    write(stored, weight, found)
+    return stored
+
+
+def repack(packed: StoredWeight, weight: Tensor, *, grow: bool = False) -> bool:
+    """Puts new values in place, in the kept original too, and says whether the format held them.
+
+    If it did not, products read the original until a later update fits. With no original,
+    UnfitWeightError is raised and the old values stay whole. With `grow`, a packed weight
+    takes more memory where it must, and captured graphs follow.
+    """
+    require_stored(packed)
+    _require_source(type(packed), weight)
+    if (weight.shape, weight.dtype, weight.device) != (packed.shape, packed.dtype, packed.device):
+        raise ValueError(
+            f"The update is {weight.dtype} {list(weight.shape)} on {weight.device}, "
+            f"but the packed weight is {packed.dtype} {list(packed.shape)} on {packed.device}."
+        )
+    found = survey(type(packed), weight.detach())
+    if grow and found.refusal is None:
+        packed.make_room(found)
+    if packed.original is None:
+        if refusal := packed.refusal(found):
+            raise refusal
+    elif not packed.original.is_set_to(weight):
+        packed.original.copy_(weight.detach())
+    return write(packed, weight, found) is None
+
+
+def follow_original(stored: StoredWeight) -> None:
+    """Repacks if torch has seen a write to the original, which large batches would read."""
+    packed_at = getattr(stored.data, _VERSION, None)
+    if packed_at is None or stored.original is None or stored.original._version == packed_at:
+        return
+    if stored.data.is_cuda and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError(
+            "A packed weight's original has changed. Call repack before the capture."
+        )
+    repack(stored, stored.original)
+
+
+def unpack(packed: StoredWeight) -> Tensor:
+    """The weight as the kernel reads it: after `pack`, the original bit for bit."""
+    require_stored(packed)
+    follow_original(packed)
+    weight = torch.empty(packed.shape, dtype=packed.dtype, device=packed.device)
+    for band, values in unpack_bands(packed):
+        weight[band] = values
+    return weight
+
+
+def pack(weight: Tensor, *, keep_original: bool = False) -> PackedWeight:
+    """Packs any BF16 matrix or stack of matrices, or an FP16 one that was cast from BF16.
+
+    With `keep_original`, the result refers to `weight` as well, and follows writes to it.
+    """
+    return store(PackedWeight, weight, keep_original=keep_original)
+
+
+def pack_fp13(weight: Tensor, *, keep_original: bool = False) -> Fp13Weight:
+    """Changes only values below 2^-14, by at most fp13.MAX_ERROR, or raises UnfitWeightError."""
+    return store(Fp13Weight, weight, keep_original=keep_original)
