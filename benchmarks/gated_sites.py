@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 
 from engine_harness import checkpoints, settings
-from engine_harness.gated_layers import HIDDEN, STREAMS, GatedLayers
+from engine_harness.layers.gated.model import HIDDEN, STREAMS, GatedLayers
 from kernel_routes import text
 from kernel_routes.validate import timing
 
@@ -45,7 +45,7 @@ def main() -> None:
         cases = {"stock": ("off", False), **cases}
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         model = checkpoints.write_qwen(Path(folder), checkpoints.TINY, seed=0)
-        driver = importlib.import_module(f"engine_harness.{engine}_v4_layers").Driver
+        driver = importlib.import_module(f"engine_harness.layers.v4.{engine}").Driver
         layers = driver(str(model), settings.small_server(engine, gpu=True)).gated
         rows = [(name, *microseconds(layers, *case)) for name, case in cases.items()]
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")

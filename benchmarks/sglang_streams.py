@@ -14,8 +14,9 @@ from typing import Any
 
 import torch
 
-from engine_harness import checkpoints, settings, sglang_v4_layers
-from engine_harness.v4_layers import HIDDEN, Layers
+from engine_harness import checkpoints, settings
+from engine_harness.layers.v4 import sglang as v4
+from engine_harness.layers.v4.model import HIDDEN, Layers
 from kernel_routes import text
 from kernel_routes.engines import aux_gemv
 from kernel_routes.validate import timing
@@ -28,7 +29,7 @@ class Flash(Layers):
     engine = "sglang"
 
     def build(self) -> list[Any]:
-        return sglang_v4_layers.build((4,) * C4_LAYERS)
+        return v4.build((4,) * C4_LAYERS)
 
     def update(self, seed: int) -> None:
         for parameter in self.model.parameters():
@@ -43,7 +44,7 @@ class Flash(Layers):
 
     def microseconds(self, tokens: int) -> str:
         x = torch.randn(tokens, HIDDEN, dtype=torch.bfloat16, device="cuda")
-        calls = {"layer": lambda i: sglang_v4_layers.prepare(self.layers[i], x)}
+        calls = {"layer": lambda i: v4.prepare(self.layers[i], x)}
         chained, _ = timing.time_all(calls, C4_LAYERS)
         return f"{chained['layer']:.1f}"
 
@@ -54,7 +55,7 @@ def main() -> None:
         raise SystemExit("This benchmark needs a CUDA GPU.")
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         model = checkpoints.write_qwen(Path(folder), checkpoints.TINY, seed=0)
-        sglang_v4_layers.set_up(str(model), settings.small_server("sglang", gpu=True))
+        v4.set_up(str(model), settings.small_server("sglang", gpu=True))
         flash, rows = Flash(), [("microseconds at tokens", *TOKEN_COUNTS)]
         for route in ("off", *(f"aux-gemv-{k}" for k in ("split", "exact", "fp13", "packed"))):
             flash.start(route)

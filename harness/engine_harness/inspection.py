@@ -11,7 +11,7 @@ from unittest import mock
 
 from torch import Tensor
 
-from engine_harness import qsa_layers
+from engine_harness.layers.qsa import model as qsa
 from kernel_routes import cli
 
 
@@ -31,4 +31,4 @@ def record(engine: str, folder: str, linear: Callable[[Tensor], Any], x: Tensor)
         importlib.import_module(f"kernel_routes.engines.{engine}").register()
         for _ in range(2):
             linear(x)
-        qsa_layers.run(engine, "exact-topk", 512)
+        qsa.run(engine, "exact-topk", 512)

@@ -48,7 +48,10 @@ def stop_group(process: subprocess.Popen[Any], grace_seconds: float = 10) -> Non
 
 
 class EngineProcess:
-    """Starts at once. `call` runs a method of the engine's driver, once the engine is up."""
+    """Starts at once. `call` runs a method of the engine's driver, once the engine is up.
+
+    With `layers`, the driver is the one in that folder of layers/, and no server starts.
+    """
 
     def __init__(
         self,
@@ -58,7 +61,7 @@ class EngineProcess:
         variables: Mapping[str, str],
         *,
         gpu: bool,
-        driver: str = "driver",
+        layers: str | None = None,
     ) -> None:
         self._scratch = tempfile.TemporaryDirectory()
         scratch = Path(self._scratch.name)
@@ -72,7 +75,7 @@ class EngineProcess:
                     str(find_python(engine)),
                     "-m",
                     __name__,
-                    f"{engine}_{driver}",
+                    f"layers.{layers}.{engine}" if layers else f"{engine}_driver",
                     str(theirs.fileno()),
                 ],
                 env=environment,

@@ -21,14 +21,14 @@ def engine(request):
 
 @pytest.fixture(scope="session")
 def start(engine, gpu):
-    def start_engine(model, routes, variables=(), driver="driver", **arguments):
+    def start_engine(model, routes, variables=(), layers=None, **arguments):
         variables = {"KERNEL_ROUTES": routes, **dict(variables)}
         if arguments.get("tp_size", 1) > 1 and not gpu:
             variables["SGLANG_CPU_OMP_THREADS_BIND"] = "|".join(
                 map(str, (sorted(os.sched_getaffinity(0)) * 2)[:2])
             )
         arguments = settings.small_server(engine, gpu=gpu) | arguments
-        return EngineProcess(engine, model, arguments, variables, gpu=gpu, driver=driver)
+        return EngineProcess(engine, model, arguments, variables, gpu=gpu, layers=layers)
 
     return start_engine
 
@@ -46,5 +46,5 @@ def tiny(tmp_path_factory, size):
 @pytest.fixture(scope="session")
 def layers(start, tiny):
     """A process that builds single layers of models that are too large to serve."""
-    with start(tiny, "aux-gemv-exact", driver="v4_layers") as process:
+    with start(tiny, "aux-gemv-exact", layers="v4") as process:
         yield process

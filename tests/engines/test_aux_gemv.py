@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from engine_harness.v4_layers import gaussian
+from engine_harness.layers.v4.model import gaussian
 from kernel_routes.ops import pack_fp13, unpack
 from support.tensors import assert_same_bits, exact_linear, relative_error
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from engine_harness.qsa_layers import LENGTHS, inputs
+from engine_harness.layers.qsa.model import LENGTHS, inputs
 from support.topk import by_sorting
 
 

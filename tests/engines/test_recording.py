@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 
-from engine_harness.v4_layers import HIDDEN
+from engine_harness.layers.v4.model import HIDDEN
 from kernel_routes.engines import recording, registration
 from kernel_routes.errors import ConfigError
 from kernel_routes.validate.suite.definitions.linear import SMALL_BATCH

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from engine_harness import settings
-from engine_harness.kimi_layers import CONFIG, RANKS, checkpoint, gaussian
+from engine_harness.layers.kimi.model import CONFIG, RANKS, checkpoint, gaussian
 from engine_harness.process import EngineProcess
 from support.tensors import assert_same_bits, exact_linear, relative_error
 
@@ -23,7 +23,7 @@ def call(engine, tiny, tmp_path_factory):
     with ThreadPoolExecutor(RANKS) as pool, contextlib.ExitStack() as stack:
         ranks = [
             EngineProcess(
-                engine, tiny, arguments | {"rank": i}, variables, gpu=False, driver="kimi_layers"
+                engine, tiny, arguments | {"rank": i}, variables, gpu=False, layers="kimi"
             )
             for i in range(RANKS)
         ]

@@ -1,4 +1,4 @@
-"""DeepSeek V4's attention layers in SGLang. See v4_layers.py."""
+"""DeepSeek V4's attention layers in SGLang. See model.py."""
 
 import os
 from pathlib import Path
@@ -9,9 +9,9 @@ import torch
 from sglang.srt.plugins import load_plugins
 from torch import Tensor
 
-from engine_harness.layers_driver import LayersDriver
-from engine_harness.sglang_gated_layers import SglangGatedLayers
-from engine_harness.v4_layers import COMPRESS_RATIOS, DEVICE, HIDDEN
+from engine_harness.layers.driver import LayersDriver
+from engine_harness.layers.gated.sglang import SglangGatedLayers
+from engine_harness.layers.v4.model import COMPRESS_RATIOS, DEVICE, HIDDEN
 
 
 def _backend(outputs: dict[Any, Tensor]) -> Any:

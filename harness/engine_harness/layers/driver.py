@@ -4,9 +4,10 @@ from typing import Any
 
 import torch
 
-from engine_harness import inspection, qsa_layers
-from engine_harness.gated_layers import DEVICE, GatedLayers
-from engine_harness.v4_layers import Layers, gaussian
+from engine_harness import inspection
+from engine_harness.layers.gated.model import DEVICE, GatedLayers
+from engine_harness.layers.qsa import model as qsa
+from engine_harness.layers.v4.model import Layers, gaussian
 
 
 class LayersDriver(Layers):
@@ -16,7 +17,7 @@ class LayersDriver(Layers):
         return self.gated.run(*args)
 
     def run_topk(self, *args: Any) -> Any:
-        return qsa_layers.run(self.engine, *args)
+        return qsa.run(self.engine, *args)
 
     def audit(self, *args: Any) -> Any:
         return inspection.audit(*args)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from engine_harness.adoption import adopt
-from engine_harness.gated_layers import DEVICE
+from engine_harness.layers.gated.model import DEVICE
 from kernel_routes.engines.session import Session
 
 HEADS, HEAD_SIZE, PAGE, RATIO = 4, 64, 64, 4

@@ -1,4 +1,4 @@
-"""vLLM's GatedResidual. See gated_layers.py."""
+"""vLLM's GatedResidual. See model.py."""
 
 import contextlib
 import os
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from vllm.config import set_current_vllm_config
 
-from engine_harness.gated_layers import DEVICE, HIDDEN, RANK, STREAMS, GatedLayers
+from engine_harness.layers.gated.model import DEVICE, HIDDEN, RANK, STREAMS, GatedLayers
 
 
 class VllmGatedLayers(GatedLayers):

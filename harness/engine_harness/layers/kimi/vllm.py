@@ -1,4 +1,4 @@
-"""Kimi-K3 in vLLM. See kimi_layers.py."""
+"""Kimi-K3 in vLLM. See model.py."""
 
 import contextlib
 import re
@@ -14,7 +14,7 @@ from vllm.engine.arg_utils import EngineArgs
 from vllm.plugins import load_general_plugins
 from vllm.utils.torch_utils import set_default_torch_dtype
 
-from engine_harness.kimi_layers import RANKS, KimiLayers
+from engine_harness.layers.kimi.model import RANKS, KimiLayers
 
 _PROJECTION = re.compile(r"(qkv_a_(g_)?proj|expert_down_proj|\.gate)$")
 

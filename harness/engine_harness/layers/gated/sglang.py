@@ -1,4 +1,4 @@
-"""SGLang's GatedResidual. See gated_layers.py."""
+"""SGLang's GatedResidual. See model.py."""
 
 import contextlib
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from engine_harness.gated_layers import DEVICE, HIDDEN, RANK, STREAMS, GatedLayers
+from engine_harness.layers.gated.model import DEVICE, HIDDEN, RANK, STREAMS, GatedLayers
 
 
 class SglangGatedLayers(GatedLayers):

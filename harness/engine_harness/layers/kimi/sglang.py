@@ -1,4 +1,4 @@
-"""Kimi-K3 in SGLang. See kimi_layers.py."""
+"""Kimi-K3 in SGLang. See model.py."""
 
 import contextlib
 import itertools
@@ -9,8 +9,8 @@ from unittest import mock
 import torch
 from torch import Tensor, nn
 
-from engine_harness.kimi_layers import RANKS, KimiLayers
-from engine_harness.sglang_v4_layers import set_up
+from engine_harness.layers.kimi.model import RANKS, KimiLayers
+from engine_harness.layers.v4.sglang import set_up
 
 
 class _ReachedTheExpertsError(Exception):
