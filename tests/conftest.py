@@ -12,6 +12,14 @@ def has_gpu():
     return HAS_TORCH and importlib.import_module("torch").cuda.is_available()
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--fresh-starts",
+        action="store_true",
+        help="start every engine in new interpreters, as on a GPU, instead of forking it",
+    )
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """An engine's tests share servers, so they stay in one worker."""

@@ -5,7 +5,7 @@ import re
 import torch
 
 from engine_harness.http_server import HttpServer
-from engine_harness.process import EngineStoppedError
+from engine_harness.launch import EngineStoppedError
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = "What is the capital of France?"

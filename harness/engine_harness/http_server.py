@@ -2,8 +2,6 @@
 
 import json
 import socket
-import subprocess
-import tempfile
 import time
 import urllib.request
 from collections.abc import Mapping
@@ -11,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from engine_harness import settings
-from engine_harness.process import EngineStoppedError, find_python, stop_group
+from engine_harness.launch import ForkServer, Launch
 
 _START_SECONDS = 900
 _LOOPBACK = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -37,45 +35,40 @@ def _free_port() -> int:
         return probe.getsockname()[1]
 
 
-class HttpServer:
+class HttpServer(Launch):
     """Starts at once, so that several can load together. Call `wait` before the first request."""
 
     def __init__(
-        self, engine: str, model: str | Path, routes: str, *, gpu: bool, **arguments: Any
+        self,
+        engine: str,
+        model: str | Path,
+        routes: str,
+        *,
+        gpu: bool,
+        forks: ForkServer | None = None,
+        **arguments: Any,
     ) -> None:
         port = _free_port()
         self.url = f"http://127.0.0.1:{port}"
         self._headers = {"Content-Type": "application/json"}
         if key := arguments.get("api_key"):
             self._headers["Authorization"] = f"Bearer {key}"
-        self._scratch = tempfile.TemporaryDirectory()
-        scratch = Path(self._scratch.name)
-        self._log_path = scratch / "log"
-        arguments = settings.small_server(engine, gpu=gpu) | arguments
-        command = [str(find_python(engine)), "-m", *_LAUNCHERS[engine], str(model)]
-        with self._log_path.open("w") as log:
-            self._process = subprocess.Popen(
-                command + _flags({"host": "127.0.0.1", "port": port, **arguments}),
-                env=settings.environment(engine, scratch, gpu=gpu) | {"KERNEL_ROUTES": routes},
-                stdout=log,
-                stderr=subprocess.STDOUT,
-                start_new_session=True,
-            )
-
-    @property
-    def log(self) -> str:
-        return self._log_path.read_text(errors="replace")
+        arguments = (
+            {"host": "127.0.0.1", "port": port} | settings.small_server(engine, gpu=gpu) | arguments
+        )
+        command = [*_LAUNCHERS[engine], str(model), *_flags(arguments)]
+        super().__init__(engine, command, {"KERNEL_ROUTES": routes}, gpu=gpu, forks=forks)
 
     def wait(self) -> None:
         request = urllib.request.Request(f"{self.url}/v1/models", headers=self._headers)
         deadline = time.monotonic() + _START_SECONDS
-        while self._process.poll() is None and time.monotonic() < deadline:
+        while self.is_running and time.monotonic() < deadline:
             try:
                 _LOOPBACK.open(request, timeout=5).close()
                 return
             except OSError:
                 time.sleep(0.25)
-        raise EngineStoppedError(f"The server did not start. Its log ends:\n{self.log[-6000:]}")
+        raise self.stopped("The server did not start.")
 
     def post(self, path: str, body: Mapping[str, Any]) -> Any:
         request = urllib.request.Request(self.url + path, json.dumps(body).encode(), self._headers)
@@ -83,12 +76,4 @@ class HttpServer:
             with _LOOPBACK.open(request, timeout=300) as reply:
                 return json.load(reply)
         except OSError as error:
-            message = f"The request failed: {error}. The log ends:\n{self.log[-6000:]}"
-            raise EngineStoppedError(message) from error
-
-    def __enter__(self) -> "HttpServer":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        stop_group(self._process, grace_seconds=2)
-        self._scratch.cleanup()
+            raise self.stopped(f"The request failed: {error}.") from error

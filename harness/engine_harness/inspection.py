@@ -1,4 +1,4 @@
-"""Audits and records in a process that has imported an engine already, which takes long."""
+"""Audits, records and loads plugins in a process that has the slow imports behind it."""
 
 import contextlib
 import importlib
@@ -14,6 +14,11 @@ from torch import Tensor
 from engine_harness.layers.qsa import model as qsa
 from kernel_routes import cli
 
+_LOADERS = {
+    "vllm": ("vllm.plugins", "plugins_loaded", "load_general_plugins"),
+    "sglang": ("sglang.srt.plugins", "_plugins_loaded", "load_plugins"),
+}
+
 
 def audit(new_parameters: Mapping[str, str]) -> tuple[int, dict[str, Any]]:
     """The status and the JSON, while these targets take other parameters, as after an upgrade."""
@@ -23,6 +28,18 @@ def audit(new_parameters: Mapping[str, str]) -> tuple[int, dict[str, Any]]:
         printed = stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
         status = cli.main(["audit", "--json"])
     return status, json.loads(printed.getvalue())
+
+
+def refusal(engine: str, variables: Mapping[str, str]) -> str:
+    """What escapes the engine's own plugin loader under these variables, and so stops a start."""
+    module, guard, loader = _LOADERS[engine]
+    plugins = importlib.import_module(module)
+    with mock.patch.dict(os.environ, variables), mock.patch.object(plugins, guard, False):
+        try:
+            getattr(plugins, loader)()
+        except (Exception, SystemExit) as error:
+            return str(error)
+    return ""
 
 
 def record(engine: str, folder: str, linear: Callable[[Tensor], Any], x: Tensor) -> None:

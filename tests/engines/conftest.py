@@ -7,7 +7,8 @@ import pytest
 pytest.importorskip("torch")
 
 from engine_harness import checkpoints, settings
-from engine_harness.process import EngineProcess, find_python
+from engine_harness.launch import ForkServer, find_python, other_release
+from engine_harness.process import EngineProcess
 
 
 @pytest.fixture(scope="session", params=["vllm", "sglang"])
@@ -20,15 +21,27 @@ def engine(request):
 
 
 @pytest.fixture(scope="session")
-def start(engine, gpu):
-    def start_engine(model, routes, variables=(), layers=None, **arguments):
+def forks(engine, gpu, pytestconfig):
+    """What the engine's launches are forked from, or None if each is to import it anew."""
+    if gpu or other_release(engine) or pytestconfig.getoption("fresh_starts"):
+        yield None
+    else:
+        with ForkServer(engine) as server:
+            yield server
+
+
+@pytest.fixture(scope="session")
+def start(engine, gpu, forks):
+    def start_engine(model, routes, variables=(), layers=None, forks=forks, **arguments):
         variables = {"KERNEL_ROUTES": routes, **dict(variables)}
         if arguments.get("tp_size", 1) > 1 and not gpu:
             variables["SGLANG_CPU_OMP_THREADS_BIND"] = "|".join(
                 map(str, (sorted(os.sched_getaffinity(0)) * 2)[:2])
             )
         arguments = settings.small_server(engine, gpu=gpu) | arguments
-        return EngineProcess(engine, model, arguments, variables, gpu=gpu, layers=layers)
+        return EngineProcess(
+            engine, model, arguments, variables, gpu=gpu, layers=layers, forks=forks
+        )
 
     return start_engine
 

@@ -35,7 +35,7 @@ def write_model(folder, size, noise=0.0):
 
 
 def test_a_lossless_route_is_admitted_and_perturbed_weights_are_rejected(
-    engine, gpu, size, tmp_path, capsys, monkeypatch
+    engine, gpu, forks, size, tmp_path, capsys, monkeypatch
 ):
     monkeypatch.chdir(tmp_path)
     model = write_model(tmp_path / "model", size)
@@ -45,8 +45,8 @@ def test_a_lossless_route_is_admitted_and_perturbed_weights_are_rejected(
     monkeypatch.delenv("CANDIDATE_API_KEY", raising=False)
     options |= {"api_key": KEY, "admin_api_key": KEY}  # SGLang updates weights for admins only.
     with (
-        HttpServer(engine, model, "off", gpu=gpu, **options) as baseline,
-        HttpServer(engine, model, "packed-linear", gpu=gpu, **options) as candidate,
+        HttpServer(engine, model, "off", gpu=gpu, forks=forks, **options) as baseline,
+        HttpServer(engine, model, "packed-linear", gpu=gpu, forks=forks, **options) as candidate,
     ):
         baseline.wait()
         candidate.wait()

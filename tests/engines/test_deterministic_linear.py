@@ -6,7 +6,7 @@ import pytest
 
 from engine_harness import agreement, checkpoints
 from engine_harness.agreement import as_integers
-from engine_harness.process import EngineStoppedError, other_release
+from engine_harness.launch import EngineStoppedError, other_release
 
 ROUTE = "deterministic-linear"
 LAYERS = 9

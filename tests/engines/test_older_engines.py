@@ -3,7 +3,7 @@
 import pytest
 
 from engine_harness import checkpoints
-from engine_harness.process import EngineStoppedError, other_release
+from engine_harness.launch import EngineStoppedError, other_release
 
 UNSUPPORTED = ("gated-residual", "exact-topk", "shard-projections")
 

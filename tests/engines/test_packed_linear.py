@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from engine_harness import agreement, checkpoints
-from engine_harness.process import EngineStoppedError, other_release
+from engine_harness.launch import EngineStoppedError, other_release
 
 PROMPTS = [[5, 17, 230, 9, 41], [700, 3, 88]]
 LONG_PROMPT = [list(range(1, 70))]

@@ -15,7 +15,7 @@ ROUTES = "gather,shard-projections"
 
 
 @pytest.fixture(scope="module")
-def call(engine, tiny, tmp_path_factory):
+def call(engine, forks, tiny, tmp_path_factory):
     """Calls a method on both ranks at once."""
     arguments = settings.small_server(engine, gpu=False)
     arguments["store"] = (tmp_path_factory.mktemp("kimi") / "store").as_uri()
@@ -23,7 +23,13 @@ def call(engine, tiny, tmp_path_factory):
     with ThreadPoolExecutor(RANKS) as pool, contextlib.ExitStack() as stack:
         ranks = [
             EngineProcess(
-                engine, tiny, arguments | {"rank": i}, variables, gpu=False, layers="kimi"
+                engine,
+                tiny,
+                arguments | {"rank": i},
+                variables,
+                gpu=False,
+                layers="kimi",
+                forks=forks,
             )
             for i in range(RANKS)
         ]

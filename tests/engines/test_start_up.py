@@ -3,7 +3,7 @@ import subprocess
 import pytest
 
 from engine_harness import settings
-from engine_harness.process import EngineStoppedError, find_python
+from engine_harness.launch import EngineStoppedError, find_python
 
 LOAD_PLUGINS = {
     "vllm": "from vllm.plugins import load_general_plugins as load",
@@ -15,17 +15,23 @@ LINEAR = {
 }
 
 
+@pytest.mark.full
 def test_a_misspelt_flag_stops_the_engine(start, tiny):
     stops = pytest.raises(EngineStoppedError, match=r"Did you mean packed-linear\?")
     with start(tiny, "packed-liner") as server, stops:
         server.call("reports")
 
 
-def test_two_routes_for_one_slot_stop_the_engine(start, tiny):
-    message = r"aux-gemv-exact \(set by KERNEL_ROUTES\) and aux-gemv-fp13 \(set by VLLM_SM70_DSV4"
-    stops = pytest.raises(EngineStoppedError, match=message)
-    with start(tiny, "aux-gemv-exact", {"VLLM_SM70_DSV4_FP13_GEMV": "1"}) as server, stops:
-        server.call("reports")
+def test_a_misspelt_flag_escapes_the_plugin_loader(layers):
+    assert "Did you mean packed-linear?" in layers.call(
+        "refusal", {"KERNEL_ROUTES": "packed-liner"}
+    )
+
+
+def test_two_routes_for_one_slot_escape_the_plugin_loader(layers):
+    variables = {"KERNEL_ROUTES": "aux-gemv-exact", "VLLM_SM70_DSV4_FP13_GEMV": "1"}
+    message = "aux-gemv-exact (set by KERNEL_ROUTES) and aux-gemv-fp13 (set by VLLM_SM70_DSV4"
+    assert message in layers.call("refusal", variables)
 
 
 def test_registering_twice_hooks_once_and_leaves_cuda_alone(engine, gpu, tmp_path):

@@ -3,7 +3,7 @@ import subprocess
 import pytest
 
 from engine_harness import checkpoints, settings
-from engine_harness.process import find_python
+from engine_harness.launch import find_python
 
 pytestmark = pytest.mark.parametrize("engine", ["vllm"], indirect=True)
 
@@ -16,6 +16,7 @@ def test_the_demo_serves_over_http_and_prints_the_report(engine, smollm2):
         assert expected in result.stdout
 
 
+@pytest.mark.full
 def test_one_compile_cache_serves_the_route_on_off_and_on(start, size, tmp_path):
     # vLLM caches only its own models' graphs, and it runs Qwen2 through Transformers.
     size = size | {"architectures": ["Qwen3ForCausalLM"], "model_type": "qwen3"}

@@ -22,6 +22,9 @@ class LayersDriver(Layers):
     def audit(self, *args: Any) -> Any:
         return inspection.audit(*args)
 
+    def refusal(self, *args: Any) -> str:
+        return inspection.refusal(self.engine, *args)
+
     @torch.no_grad()
     def record(self, folder: str) -> None:
         self.start("aux-gemv-exact")

@@ -14,10 +14,10 @@ from vllm.engine.arg_utils import EngineArgs
 from vllm.plugins import load_general_plugins
 from vllm.utils.torch_utils import set_default_torch_dtype
 
+from engine_harness.launch import other_release
 from engine_harness.layers.driver import LayersDriver
 from engine_harness.layers.gated.vllm import VllmGatedLayers
 from engine_harness.layers.v4.model import COMPRESS_RATIOS, DEVICE, HIDDEN
-from engine_harness.process import other_release
 from engine_harness.vllm_driver import known_arguments
 
 _LAYER_TYPES = {4: "compressed_sparse_attention", 128: "heavily_compressed_attention"}
