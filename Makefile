@@ -5,20 +5,27 @@ HAS_GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
 # vLLM's sleep fails if another process takes GPU memory meanwhile, so a GPU gets no second worker.
 PYTEST := OMP_NUM_THREADS=1 $(DEV)/pytest -n $(if $(HAS_GPU),0,2) --dist loadgroup
 # Most of these packages' files are never imported, so each is compiled on first use.
-INSTALL := pip install -q --no-compile
+PIP_INSTALL := pip install -q --no-compile
+# Several times faster than pip. It reads none of pip's settings: name a mirror in UV_DEFAULT_INDEX.
+UV_INSTALL = .venvs/base/bin/uv pip install -q --system-certs --python $(@D)/bin/python
+ENVIRONMENTS := $(patsubst %,.venvs/%/ready,vllm sglang dev nvrtc12)
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-quick test-older lint clean
+.PHONY: demo test test-full test-quick test-older lint environments clean
 
 demo: .venvs/vllm/ready
 	.venvs/vllm/bin/python -m engine_harness.demo
 
-test: .venvs/dev/ready .venvs/nvrtc12/ready .venvs/vllm/ready .venvs/sglang/ready
-	$(PYTEST)
+test: environments
+	$(PYTEST) -m 'not full'
 
-# Everything but the engines.
+# Every test, and every engine in new interpreters, as users start it.
+test-full: environments
+	$(PYTEST) --fresh-starts
+
+# `test` without the engines.
 test-quick: .venvs/dev/ready .venvs/nvrtc12/ready
-	$(PYTEST) --ignore tests/engines
+	$(PYTEST) -m 'not full' --ignore tests/engines
 
 # The older engines of docs/support.md. Too slow for CI.
 test-older: .venvs/dev/ready .venvs/vllm-0.26.0/ready .venvs/sglang-0.5.17/ready
@@ -30,34 +37,54 @@ lint: .venvs/dev/ready
 	$(DEV)/ruff format --check .
 	$(DEV)/mypy
 
+environments: $(ENVIRONMENTS)
+
 clean:
 	rm -rf .venvs build dist
 
-.venvs/dev/ready: harness/requirements/dev.txt harness/requirements/dev-no-deps.txt pyproject.toml
+# torch is installed once, by pip, which finds a local CPU build if it is set up to.
+.venvs/base/ready: harness/requirements/base.txt
 	$(PYTHON) -m venv $(@D)
-	$(DEV)/$(INSTALL) -r $< -e .
-	$(DEV)/$(INSTALL) --no-deps -r $(word 2,$^)
+	$(@D)/bin/$(PIP_INSTALL) -r $<
+	@# The bytecode of these imports is then shared too.
+	$(@D)/bin/python -W ignore -c 'import torch._dynamo'
+	touch $@
+
+# A new environment that starts with hard links to the base's packages.
+define from_base
+rm -rf $(@D)
+$(PYTHON) -m venv --without-pip $(@D)
+cp -aln .venvs/base/lib $(@D)
+endef
+
+.venvs/dev/ready: harness/requirements/dev.txt harness/requirements/dev-no-deps.txt pyproject.toml \
+		.venvs/base/ready
+	$(from_base)
+	$(UV_INSTALL) -r $< -e .
+	$(UV_INSTALL) --no-deps -r $(word 2,$^)
 	@# FlashInfer ships a b12x/__init__.py of its own, so the real package must land last.
-	$(DEV)/$(INSTALL) --no-deps --force-reinstall $$(grep '^b12x==' $(word 2,$^))
+	$(UV_INSTALL) --no-deps --reinstall $$(grep '^b12x==' $(word 2,$^))
 	touch $@
 
 # Only CUDA 12 compiles for Volta.
 .venvs/nvrtc12/ready: harness/requirements/nvrtc12.txt
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/$(INSTALL) -r $<
+	$(@D)/bin/$(PIP_INSTALL) -r $<
 	touch $@
 
 # The engines' pins conflict, so each has its own environment.
+ifeq ($(HAS_GPU),yes)
 .venvs/%/ready: harness/requirements/%-cpu.txt pyproject.toml harness/pyproject.toml
 	$(PYTHON) -m venv $(@D)
-ifeq ($(HAS_GPU),yes)
-	$(@D)/bin/$(INSTALL) $$(grep '^$(firstword $(subst -, ,$*))==' $<)
+	$(@D)/bin/$(PIP_INSTALL) $$(grep '^$(firstword $(subst -, ,$*))==' $<)
+	$(@D)/bin/$(PIP_INSTALL) --no-deps -e . -e harness
+	touch $@
 else
-	$(@D)/bin/$(INSTALL) $$(grep '^torch==' harness/requirements/dev.txt)
-	$(@D)/bin/$(INSTALL) --no-deps -r $<
+.venvs/%/ready: harness/requirements/%-cpu.txt pyproject.toml harness/pyproject.toml .venvs/base/ready
+	$(from_base)
+	$(UV_INSTALL) --no-deps -r $< -e . -e harness
 	@# torchvision only has to import, and beside a CPU build of torch its nms ops are missing.
 	find $(@D) -path '*/torchvision/_meta_registrations.py' -exec \
 		sed -i -E '/register_fake\("torchvision::q?nms"\)/d' {} +
-endif
-	$(@D)/bin/$(INSTALL) --no-deps -e . -e harness
 	touch $@
+endif
