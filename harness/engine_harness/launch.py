@@ -13,7 +13,7 @@ from collections.abc import Mapping, Sequence
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import send_handle
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from engine_harness import settings
 
@@ -99,18 +99,10 @@ class Launch:
 class ConnectedLaunch(Launch):
     """One whose module calls `connect`."""
 
-    def __init__(
-        self,
-        engine: str,
-        command: Sequence[str],
-        variables: Mapping[str, str],
-        *,
-        gpu: bool,
-        forks: "ForkServer | None" = None,
-    ) -> None:
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
         ours, theirs = socket.socketpair()
         with theirs:
-            super().__init__(engine, command, variables, gpu=gpu, forks=forks, stdin=theirs)
+            super().__init__(*args, **kwargs, stdin=theirs)
         self._connection = Connection(ours.detach())
 
     def __exit__(self, *_: object) -> None:

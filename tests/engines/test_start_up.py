@@ -48,9 +48,14 @@ def test_registering_twice_hooks_once_and_leaves_cuda_alone(engine, gpu, tmp_pat
     assert result.stdout.endswith("1 False\n"), result.stderr[-3000:]
 
 
+# The demo's test serves this model from vLLM too.
+@pytest.mark.parametrize(
+    "engine", [pytest.param("vllm", marks=pytest.mark.full), "sglang"], indirect=True
+)
 def test_a_trained_model_says_the_same_with_the_route_on_and_off(start, smollm2):
+    """The routed server is never forked, so that its workers must load the plugin themselves."""
     prompt = "The capital of France is"
-    with start(smollm2, "off") as stock, start(smollm2, "packed-linear") as routed:
+    with start(smollm2, "packed-linear", forks=None) as routed, start(smollm2, "off") as stock:
         texts = [server.call("complete", prompt, 4) for server in (stock, routed)]
         assert "Paris" in texts[0]
         assert texts[1] == texts[0]

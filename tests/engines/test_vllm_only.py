@@ -16,33 +16,66 @@ def test_the_demo_serves_over_http_and_prints_the_report(engine, smollm2):
         assert expected in result.stdout
 
 
-@pytest.mark.full
-def test_one_compile_cache_serves_the_route_on_off_and_on(start, size, tmp_path):
-    # vLLM caches only its own models' graphs, and it runs Qwen2 through Transformers.
+@pytest.fixture
+def qwen3(size, tmp_path):
+    """vLLM caches only its own models' graphs, and it runs Qwen2 through Transformers."""
     size = size | {"architectures": ["Qwen3ForCausalLM"], "model_type": "qwen3"}
-    tiny = checkpoints.write_qwen(tmp_path / "model", size, seed=0)
-    other = checkpoints.write_qwen(tmp_path / "other", size, seed=1)
-    variables = {"VLLM_CACHE_ROOT": str(tmp_path), "HARNESS_GPU_COMPILE_MODE": "1"}
-    variables["VLLM_RELOAD_MODE"] = "direct"  # The other tests reload layer by layer.
-    ask = "log_probabilities", [list(range(1, 70))], 3
-    compilation = {"mode": 3, "custom_ops": ["none"], "cudagraph_mode": "NONE"}
-    options = {"enforce_eager": False, "compilation_config": compilation}
+    return [checkpoints.write_qwen(tmp_path / str(seed), size, seed) for seed in (0, 1)]
+
+
+@pytest.fixture
+def start_compiled(start, qwen3, tmp_path):
+    def start_server(routes, **compilation):
+        variables = {"VLLM_CACHE_ROOT": str(tmp_path), "HARNESS_GPU_COMPILE_MODE": "1"}
+        variables["VLLM_RELOAD_MODE"] = "direct"  # The other tests reload layer by layer.
+        compilation |= {"mode": 3, "custom_ops": ["none"], "cudagraph_mode": "NONE"}
+        options = {"enforce_eager": False, "compilation_config": compilation}
+        return start(qwen3[0], routes, variables, skip_tokenizer_init=True, **options)
+
+    return start_server
+
+
+def ask(server):
+    return server.call("log_probabilities", [list(range(1, 70))], 3)
+
+
+def assert_each_step_reaches_the_op(server):
+    """Compiled at 128 tokens, then given a prompt and two decode steps."""
+    before = server.call("reports")
+    ask(server)
+    old, new = (r[0]["routes"]["packed-linear"]["calls"] for r in (before, server.call("reports")))
+    assert sorted(new[name] - old[name] for name in new) == [3] * 5
+
+
+def assert_it_follows_updates(server, first, other):
+    cold = ask(server)
+    for weights in (other, first):
+        server.call("update_from_disk", str(weights))
+        assert (ask(server) == cold) == (weights == first)
+
+
+def test_a_traced_model_reaches_the_op_and_follows_updates(start_compiled, qwen3, gpu):
+    """Without Inductor, whose C++ takes a minute to build."""
+    if gpu:
+        pytest.skip("on a GPU, the other tests' servers are compiled")
+    with start_compiled("packed-linear", backend="eager") as server:
+        assert_each_step_reaches_the_op(server)
+        assert_it_follows_updates(server, *qwen3)
+        assert "Dynamo bytecode transform" in server.log, server.log
+
+
+@pytest.mark.full
+def test_one_compile_cache_serves_the_route_on_off_and_on(start_compiled, qwen3):
     for turn, routes in enumerate(["packed-linear", "off", "packed-linear"]):
-        with start(tiny, routes, variables, skip_tokenizer_init=True, **options) as server:
-            before = server.call("reports")
-            cold = server.call(*ask)
-            after = server.call("reports")
+        with start_compiled(routes) as server:
+            if routes == "off":
+                ask(server)
+                assert server.call("reports") == []
+            else:
+                assert_each_step_reaches_the_op(server)
             if turn == 2:
-                for weights in (other, tiny):
-                    server.call("update_from_disk", str(weights))
-                    assert (server.call(*ask) == cold) == (weights == tiny)
+                assert_it_follows_updates(server, *qwen3)
             assert ("Directly load" in server.log) == (turn == 2), server.log
-        if routes == "off":
-            assert after == []
-            continue
-        # Compiled at 128 tokens. The prompt and two decode steps each reach the op.
-        old, new = (reports[0]["routes"]["packed-linear"]["calls"] for reports in (before, after))
-        assert sorted(new[name] - old[name] for name in new) == [3] * 5
 
 
 def test_the_forks_variables_are_left_to_an_engine_that_defines_them(engine, gpu, tmp_path):

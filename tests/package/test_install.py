@@ -39,7 +39,13 @@ def wheel_from_sdist(copy):
     return wheel
 
 
-@pytest.mark.parametrize("source", [wheel_from_sdist, lambda copy: f"git+file://{copy}"])
+def git_url(copy):
+    return f"git+file://{copy}"
+
+
+@pytest.mark.parametrize(
+    "source", [wheel_from_sdist, pytest.param(git_url, marks=pytest.mark.full)]
+)
 def test_an_install_works_outside_the_checkout(source, copy, tmp_path):
     site = tmp_path / "site"
     run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", site, source(copy))
