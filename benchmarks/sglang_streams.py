@@ -18,7 +18,7 @@ from engine_harness import checkpoints, settings
 from engine_harness.layers.v4 import sglang as v4
 from engine_harness.layers.v4.model import HIDDEN, Layers
 from kernel_routes import text
-from kernel_routes.engines import aux_gemv
+from kernel_routes.routes.aux_gemv import model as aux_gemv
 from kernel_routes.validate import timing
 
 C4_LAYERS = 21

@@ -7,7 +7,7 @@ torch = pytest.importorskip("torch")
 from safetensors.torch import save_file  # noqa: E402
 
 from kernel_routes.cli import main  # noqa: E402
-from kernel_routes.validate import packed_linear  # noqa: E402
+from kernel_routes.routes.packed_linear import check as packed_linear  # noqa: E402
 from support.tensors import gaussian  # noqa: E402
 
 SHARDS = [f"model-0000{i}-of-00002.safetensors" for i in (1, 2)]

@@ -5,9 +5,10 @@ import pytest
 
 from kernel_routes import routes
 from kernel_routes.cli import main
-from kernel_routes.engines import audit, hooks
+from kernel_routes.engines import hooks
 from kernel_routes.engines.hooks import Hook
 from kernel_routes.errors import RouteError
+from kernel_routes.tools import audit
 from kernel_routes.validate.suite import FAMILIES
 from kernel_routes.validate.suite.sites import Site
 

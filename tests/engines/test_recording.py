@@ -7,8 +7,9 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 from engine_harness.layers.v4.model import HIDDEN
-from kernel_routes.engines import recording, registration
+from kernel_routes.engines import registration
 from kernel_routes.errors import ConfigError
+from kernel_routes.tools.recording import recorder
 from kernel_routes.validate.suite.definitions.linear import SMALL_BATCH
 from kernel_routes.validate.trace.writer import TraceWriter
 
@@ -50,7 +51,7 @@ def product(x, weight):
 def call(tmp_path, monkeypatch):
     """A recorded product with a 4 x 8 weight."""
     monkeypatch.setenv("KERNEL_ROUTES_RECORD", str(tmp_path))
-    hook = recording.hook("any:f", (), lambda c: (SMALL_BATCH, (c["x"], c["weight"], None)))
+    hook = recorder.hook("any:f", (), lambda c: (SMALL_BATCH, (c["x"], c["weight"], None)))
     return lambda x: hook.wrapper(product, x, x.new_ones(4, 8))
 
 
@@ -65,18 +66,18 @@ def tokens_in(folder):
 def test_only_the_first_few_layouts_are_kept(call, tmp_path):
     for tokens in range(1, 12):
         call(ones(tokens)), call(ones(tokens))
-    assert tokens_in(tmp_path) == list(range(1, recording.MOST_CALLS + 1))
+    assert tokens_in(tmp_path) == list(range(1, recorder.MOST_CALLS + 1))
 
 
 def test_calls_past_the_size_bound_are_left_out(call, tmp_path, monkeypatch):
-    monkeypatch.setattr(recording, "MOST_BYTES", 230)  # A call takes 64, and 24 a token.
+    monkeypatch.setattr(recorder, "MOST_BYTES", 230)  # A call takes 64, and 24 a token.
     for tokens in (30, 1, 4, 2, 3):
         call(ones(tokens))
     assert tokens_in(tmp_path) == [1, 2]
 
 
 def test_nothing_is_recorded_in_a_warm_up_or_a_trace(call, tmp_path):
-    recording.paused(call, ones(1))
+    recorder.paused(call, ones(1))
     torch.compile(call, backend="eager", fullgraph=True)(ones(2))
     with FakeTensorMode():
         call(ones(3))

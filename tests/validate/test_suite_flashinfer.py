@@ -10,7 +10,7 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
-from kernel_routes.engines import signatures  # noqa: E402
+from kernel_routes.tools import signatures  # noqa: E402
 from kernel_routes.validate.suite.definitions import gdn  # noqa: E402
 from kernel_routes.validate.trace.writer import Random  # noqa: E402
 
