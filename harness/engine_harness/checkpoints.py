@@ -1,17 +1,18 @@
 """Seeded Qwen and Llama checkpoints with Gaussian weights, which pack as trained ones do."""
 
 import json
+import random
+import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-QWEN3_8B = {
-    "architectures": ["Qwen3ForCausalLM"],
-    "model_type": "qwen3",
+QWEN3 = {"architectures": ["Qwen3ForCausalLM"], "model_type": "qwen3"}
+QWEN3_8B = QWEN3 | {
     "hidden_size": 4096,
     "intermediate_size": 12288,
     "num_hidden_layers": 36,
@@ -57,15 +58,16 @@ def _shapes(size: dict[str, Any]) -> dict[str, tuple[int, ...]]:
     layer |= {f"self_attn.{name}_proj.bias": attention[name][:1] for name in biased}
     if size["model_type"] == "qwen3":
         layer |= {f"self_attn.{name}_norm.weight": (head,) for name in "qk"}
+    table = size["vocab_size"], hidden
     return {
-        "model.embed_tokens.weight": (size["vocab_size"], hidden),
+        "model.embed_tokens.weight": table,
         **{
             f"model.layers.{i}.{name}": shape
             for i in range(size["num_hidden_layers"])
             for name, shape in layer.items()
         },
         "model.norm.weight": (hidden,),
-        "lm_head.weight": (size["vocab_size"], hidden),
+        **({} if size.get("tie_word_embeddings") else {"lm_head.weight": table}),
     }
 
 
@@ -91,6 +93,17 @@ def write_qwen(
         "tie_word_embeddings": False,
     }
     (folder / "config.json").write_text(json.dumps(config | size))
+    return folder
+
+
+def write_shuffled(folder: Path, source: Path) -> Path:
+    """The same checkpoint with a file for each tensor, so that loaders meet them in any order."""
+    tensors = list(load_file(source / "model.safetensors").items())
+    random.Random(0).shuffle(tensors)
+    folder.mkdir(parents=True)
+    shutil.copy(source / "config.json", folder)
+    for i, (name, tensor) in enumerate(tensors):
+        save_file({name: tensor}, folder / f"part-{i:04}.safetensors")
     return folder
 
 

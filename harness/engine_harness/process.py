@@ -1,6 +1,7 @@
 """An engine in a process of its own, since a failing SGLang worker kills its parent."""
 
 import contextlib
+import functools
 import importlib
 from collections.abc import Mapping
 from pathlib import Path
@@ -44,10 +45,19 @@ class EngineProcess(ConnectedLaunch):
         raise self.stopped(f"No answer to {method}.")
 
 
+def _error_of(driver: Any, method: str, *args: Any) -> str:
+    try:
+        getattr(driver, method)(*args)
+    except Exception as error:
+        return str(error)
+    return ""
+
+
 def _serve() -> None:
     connection = connect()
     module, model, arguments = connection.recv()
     driver = importlib.import_module(f"engine_harness.{module}").Driver(model, arguments)
+    driver.error_of = functools.partial(_error_of, driver)
     while True:
         method, args, kwargs = connection.recv()
         connection.send(getattr(driver, method)(*args, **kwargs))

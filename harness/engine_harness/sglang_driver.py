@@ -51,6 +51,9 @@ class Driver:
         outputs = self._run(
             tokens, input_ids=prompts, return_logprob=True, top_logprobs_num=5, lora_path=adapters
         )
+        for reason in (output["meta_info"]["finish_reason"] for output in outputs):
+            if reason["type"] == "abort":
+                raise RuntimeError(reason["message"])
         return [
             [
                 {token: value for value, token, _ in (chosen, *top)}
@@ -91,9 +94,19 @@ class Driver:
         has_sessions = hasattr(self._engine, "begin_weight_update")
         if has_sessions:
             _check(self._engine.begin_weight_update())
-        _check(self._engine.update_weights_from_tensor(list(tensors.items())))
-        if has_sessions:
-            _check(self._engine.end_weight_update())
+        results = [self._engine.update_weights_from_tensor(list(tensors.items()))]
+        for result in results + ([self._engine.end_weight_update()] if has_sessions else []):
+            _check(result)
+
+    def export(self, folder: str) -> None:
+        self._engine.save_sharded_model(path=folder, pattern=None, max_size=None)
+
+    def checksums(self) -> Any:
+        from sglang.srt.managers.io_struct import CheckWeightsReqInput
+
+        call = self._engine.tokenizer_manager.check_weights(CheckWeightsReqInput(action="checksum"))
+        _check(result := self._engine.loop.run_until_complete(call))
+        return result[2:]
 
     def sleep_and_wake(self, level: int) -> None:
         self._wait_until_idle()

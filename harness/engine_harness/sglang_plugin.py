@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
+from engine_harness import probes
+
 
 def _write_reports(*_: Any, **__: Any) -> None:
-    from kernel_routes.engines import route_reports
-
     draft = Path(os.environ["HARNESS_REPORTS"], f"{os.getpid()}.draft")
-    draft.write_text(json.dumps(route_reports()))
+    draft.write_text(json.dumps(probes.reports()))
     draft.replace(draft.with_suffix(".json"))
 
 
@@ -28,6 +28,7 @@ def _ignore_pinning() -> None:
 
 
 def register() -> None:
+    probes.register("sglang")
     if not torch.cuda.is_available():
         from sglang.srt.layers.rotary_embedding import base
 

@@ -39,7 +39,10 @@ class Driver:
         self, prompts: list[list[int]], tokens: int, lora: str | None = None
     ) -> list[list[dict[int, float]]]:
         """For each prompt and greedy step, the five likeliest tokens, the chosen one first."""
-        outputs = [r.outputs[0] for r in self._run(prompts, tokens, lora, logprobs=5)]
+        results = self._run(prompts, tokens, lora, logprobs=5)
+        for error in filter(None, (getattr(result, "error", None) for result in results)):
+            raise error.to_exception()
+        outputs = [result.outputs[0] for result in results]
         return [
             [
                 {chosen: step[chosen].logprob} | {t: p.logprob for t, p in step.items()}
@@ -73,13 +76,6 @@ class Driver:
         self._llm.collective_rpc("update_config", args=({"load_config": {"load_format": "auto"}},))
         self._llm.collective_rpc("reload_weights", kwargs={"weights_path": folder})
 
-    def error_of_update(self, folder: str) -> str:
-        try:
-            self.update_from_disk(folder)
-        except Exception as error:
-            return str(error)
-        return ""
-
     def update_in_session(self, folder: str) -> None:
         """The path that RL frameworks take."""
         self._llm.collective_rpc("attach_file_transfer")
@@ -90,6 +86,12 @@ class Driver:
     def update_directly(self, folder: str) -> None:
         """Writes the parameters with no engine method in between."""
         self._llm.collective_rpc("load_weights_directly", args=(folder,))
+
+    def export(self, folder: str) -> None:
+        self._llm.collective_rpc("save_sharded_state", args=(folder,))
+
+    def checksums(self) -> Any:
+        return self._llm.collective_rpc("compute_weight_checksums")
 
     def sleep_and_wake(self, level: int) -> None:
         self._llm.sleep(level)

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from engine_harness import probes
+
 
 def _write_cache(
     key: Tensor, value: Tensor, keys: Tensor, values: Tensor, slots: Tensor, *_: Any, **__: Any
@@ -86,6 +88,7 @@ def platform() -> str | None:
 
 
 def register() -> None:
+    probes.register("vllm")
     if platform() is None:
         return
     from vllm.v1.attention.backends import cpu_attn

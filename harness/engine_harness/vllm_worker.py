@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from safetensors.torch import load_file
 
+from engine_harness import probes
+
 
 def _load(model: Any, folder: str) -> None:
     # Through the class, past the plugin's wrapper: the tests are of its other safeguards.
@@ -30,9 +32,7 @@ class FileTransfer:
 
 class Extension:
     def route_reports(self) -> list[dict[str, Any]]:
-        from kernel_routes.engines import route_reports
-
-        return route_reports()
+        return probes.reports()
 
     def attach_file_transfer(self: Any) -> None:
         self.weight_transfer_engine = FileTransfer(self.get_model())

@@ -45,18 +45,16 @@ def test_calls_are_recorded_without_the_newer_models(start, tiny, tmp_path):
     assert list(tmp_path.glob("workloads/*/linear_small_batch.jsonl"))
 
 
-def test_an_update_with_no_known_end_that_cannot_fit_stops_the_next_step(
-    start, engine, tiny, size, tmp_path
-):
+def test_an_update_with_more_escapes_is_served(start, tiny, size, tmp_path):
     def zero_half_the_rows(name, tensor):
         if "down_proj" in name:
             tensor[::2] = 0
 
-    if engine != "sglang":
-        pytest.skip("vLLM's updates have an end")
     sparse = checkpoints.write_qwen(tmp_path, size, 2, edit=zero_half_the_rows)
-    with start(tiny, "packed-linear", skip_tokenizer_init=True) as server:
+    with (
+        start(tiny, "packed-linear", skip_tokenizer_init=True) as server,
+        start(sparse, "packed-linear", skip_tokenizer_init=True) as cold,
+    ):
         server.call("update_in_session", str(sparse))
-        with pytest.raises(EngineStoppedError):
-            server.call("log_probabilities", [[5, 17, 230]], 2)
-        assert "does not fit its packed form" in server.log
+        updated, expected = (s.call("log_probabilities", [[5, 17, 230]], 2) for s in (server, cold))
+        assert updated == expected

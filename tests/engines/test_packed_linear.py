@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from engine_harness import agreement, checkpoints
-from engine_harness.launch import EngineStoppedError, other_release
+from engine_harness.launch import other_release
 
 PROMPTS = [[5, 17, 230, 9, 41], [700, 3, 88]]
 LONG_PROMPT = [list(range(1, 70))]
@@ -15,18 +15,12 @@ NOISE = 2**-6
 LAYERS = 5
 
 
-def zero_half_the_rows(name, tensor):
-    if tensor.ndim == 2 and "embed" not in name:
-        tensor[::2] = 0
-
-
 @pytest.fixture(scope="session")
 def files(tmp_path_factory, tiny, size):
     folder = tmp_path_factory.mktemp("updates")
     return SimpleNamespace(
         real=str(tiny),
         other=str(checkpoints.write_qwen(folder / "other", size, 1)),
-        sparse=str(checkpoints.write_qwen(folder / "sparse", size, 2, edit=zero_half_the_rows)),
         lora=str(checkpoints.write_lora(folder / "lora", size)),
     )
 
@@ -112,17 +106,3 @@ def test_an_adapter_changes_the_output_as_it_does_in_stock(servers, files):
     stock, routed = (run(server, lora=files.lora) for server in (servers.stock, servers.cold))
     assert agreement.compare(stock, routed).largest <= NOISE
     assert agreement.compare(run(servers.cold), routed).largest > 10 * NOISE
-
-
-def test_an_update_that_cannot_fit_fails_aloud_and_nothing_is_served(servers, files, engine):
-    """Last, since it ends a server."""
-    if engine == "vllm":  # It outlives a failed call. SGLang stops.
-        assert "does not fit its packed form" in servers.updated.call(
-            "error_of_update", files.sparse
-        )
-    else:
-        with pytest.raises(EngineStoppedError):
-            servers.updated.call("update_from_disk", files.sparse)
-    with pytest.raises(EngineStoppedError):
-        run(servers.updated)
-    assert "more escapes than were reserved" in servers.updated.log

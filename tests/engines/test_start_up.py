@@ -66,9 +66,6 @@ def test_a_trained_model_says_the_same_with_the_route_on_and_off(start, smollm2)
         found = report["routes"]["packed-linear"]
         assert len(found["calls"]) + len(found["declined"]) == 4 * 30 + 1
         assert found["declined"] == {} or report["arch"] != "cpu"
-        assert list(found["kept"].values()) in (
-            [],
-            ["it is tied to another layer's, or is the embedding too"],
-        )
+        assert found["kept"] == {}
         assert min(found["calls"].values()) > 0
         assert f"packed-linear  {len(found['calls'])} of {len(found['calls'])}" in routed.log

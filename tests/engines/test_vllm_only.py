@@ -19,7 +19,7 @@ def test_the_demo_serves_over_http_and_prints_the_report(engine, smollm2):
 @pytest.fixture
 def qwen3(size, tmp_path):
     """vLLM caches only its own models' graphs, and it runs Qwen2 through Transformers."""
-    size = size | {"architectures": ["Qwen3ForCausalLM"], "model_type": "qwen3"}
+    size = size | checkpoints.QWEN3
     return [checkpoints.write_qwen(tmp_path / str(seed), size, seed) for seed in (0, 1)]
 
 

@@ -78,6 +78,17 @@ def test_a_weight_that_other_code_reads_is_marked():
     assert readers(embed_tokens=table, lm_head=head, lora=wrapper) == ["", ""]
     assert "draft" in readers(lm_head=head, draft=True)[0]
     assert "Router has a forward" in readers(gate=module(Router))[0]
-    assert "embedding" in readers(ties=True, embed_tokens=table)[0]
+    assert "reads it too" in readers(v_experts=module(nn.Module, first=proj))[0]
+    assert "tied" in readers(proj=proj, other=module(weight=proj.weight))[0]
+
+
+def test_an_embedding_that_shares_the_heads_weight_is_looked_up_if_it_is_ordinary():
+    class Scaled(nn.Embedding):
+        def forward(self, ids): ...
+
+    table, head = module(nn.Embedding), module(Head)
     head.weight = table.weight
-    assert "tied" in readers(embed_tokens=table, lm_head=head)[0]
+    (found,) = layers(embed_tokens=table, lm_head=head)
+    assert (found.other_reader, found.tables) == (None, (table, head))
+    (found,) = layers(embed_tokens=module(Scaled, weight=head.weight), lm_head=head)
+    assert "Scaled has a forward" in found.other_reader

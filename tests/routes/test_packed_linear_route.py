@@ -8,7 +8,7 @@ import pytest
 torch = pytest.importorskip("torch")
 
 from kernel_routes.cuda.device import Gpu  # noqa: E402
-from kernel_routes.engines import report, session, weights_changed  # noqa: E402
+from kernel_routes.engines import report, weights_changed  # noqa: E402
 from kernel_routes.errors import RouteError  # noqa: E402
 from kernel_routes.kernels import eligibility  # noqa: E402
 from kernel_routes.ops import plain_linear  # noqa: E402
@@ -109,10 +109,9 @@ def test_an_update_that_overflows_warns_and_recovers(caplog):
     assert caplog.text.count("more escapes than were reserved") == 1
 
 
-def test_a_write_that_torch_cannot_see_is_announced_by_weights_changed(monkeypatch):
+def test_a_write_that_torch_cannot_see_is_announced_by_weights_changed():
     layer = layer_of(new_weight())
     route = adopt(layer)
-    monkeypatch.setattr(session, "all_sessions", lambda: [route.store])
     layer.weight.view(torch.int16).numpy()[:] = new_weight(1).view(torch.int16).numpy()
     weights_changed()
     route.store.refresh()

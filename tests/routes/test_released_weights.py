@@ -3,6 +3,7 @@
 import copy
 import gc
 import io
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -11,13 +12,17 @@ torch = pytest.importorskip("torch")
 from safetensors.torch import save  # noqa: E402
 from torch.multiprocessing.reductions import StorageWeakRef  # noqa: E402
 
+from kernel_routes.engines import updates  # noqa: E402
 from kernel_routes.errors import RouteError  # noqa: E402
+from kernel_routes.formats.packed import PackedWeight  # noqa: E402
 from kernel_routes.ops import deterministic_linear, plain_linear, unpack  # noqa: E402
 from kernel_routes.routes.linear.layer import try_linear  # noqa: E402
-from kernel_routes.weights import values  # noqa: E402
+from kernel_routes.weights import activity  # noqa: E402
 from kernel_routes.weights.entry import Entry  # noqa: E402
+from kernel_routes.weights.values import Values  # noqa: E402
 from support.packed_route import WRITES, X, adopt, layer_of, new_weight  # noqa: E402
 from support.tensors import assert_same_bits, gaussian, relative_error  # noqa: E402
+from support.updates import EDITS, edited  # noqa: E402
 
 BOTH_MODES = pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 
@@ -84,19 +89,79 @@ def test_saving_works_or_is_refused_aloud():
         torch.nn.Parameter(new_weight(), False).data = layer.weight.data
 
 
-def test_a_model_that_reads_the_weight_gets_it_back_for_good(device, caplog):
+def test_a_model_that_reads_the_weight_gets_it_back_in_place_of_the_packed_one(device, caplog):
     layer = layer_of(new_weight().to(device))
     route = adopt(layer)
-    with values.serving():
+    buffer = StorageWeakRef(route.store.find(layer).stored.data.untyped_storage())
+    with activity.serving():
         address = layer.weight.data_ptr()
         assert layer.weight[1].data_ptr() == address + 512
     layer.weight.data.copy_(new_weight(1))
     route.store.refresh()
-    assert layer.weight.data_ptr() == address
-    assert_serves(layer, new_weight(1).to(device))
+    assert (layer.weight.data_ptr(), buffer.expired()) == (address, True)
+    assert_same_bits(layer.weight.cpu(), new_weight(1))
+    assert try_linear(layer, X.to(device), None) is None
     assert caplog.text.count("reads layers.0.proj.weight itself") == 1
-    assert route.report().extra_bytes > 0
-    assert list(route.report().kept) == ["layers.0.proj"]
+    found = route.report()
+    assert (found.extra_bytes, found.calls, list(found.declined)) == (0, {}, ["layers.0.proj"])
+
+
+def test_where_a_graph_holds_the_packed_form_both_stay_within_the_bound(monkeypatch):
+    monkeypatch.setenv("KERNEL_ROUTES_MAX_EXTRA_MEMORY", "30kB")
+    layers = [layer_of(new_weight()) for _ in range(2)]
+    route = adopt(*layers)
+    for layer in layers:
+        route.store.find(layer).values.is_pinned = True
+    with activity.serving():
+        layers[0].weight.sum()
+        with pytest.raises(RouteError, match="within KERNEL_ROUTES_MAX_EXTRA_MEMORY"):
+            layers[1].weight.sum()
+    layers[0].weight.data.copy_(new_weight(1))
+    assert_serves(layers[0], new_weight(1))
+    assert (list(route.report().kept), route.report().extra_bytes > 0) == (["layers.0.proj"], True)
+
+
+def test_several_weights_are_written_by_one_call(device):
+    layers = [layer_of(new_weight().to(device)) for _ in range(3)]
+    adopt(*layers)
+    new = [new_weight(seed).to(device) for seed in range(1, 5)]
+    torch._foreach_copy_([*(layer.state_dict()["weight"] for layer in layers), new[0] * 0], new)
+    torch._foreach_mul_([layer.weight for layer in layers], 2)
+    for layer, weight in zip(layers, new, strict=False):
+        assert_serves(layer, 2 * weight)
+
+
+def test_it_is_sent_and_received_by_a_broadcast():
+    layers, store = [layer_of(new_weight(seed)) for seed in range(2)], torch.distributed.HashStore()
+    adopt(*layers)
+
+    def broadcast(rank):
+        group = torch.distributed.ProcessGroup(store, rank, 2)
+        gloo = torch.distributed.ProcessGroupGloo(store, rank, 2)
+        group._register_backend(torch.device("cpu"), group.BackendType.GLOO, gloo)
+        tensors = (
+            [layers[0].weight, torch.zeros(64, 256).bfloat16()],
+            [new_weight(5), layers[1].weight],
+        )
+        for turn in tensors:
+            group.broadcast([turn[rank]], torch.distributed.BroadcastOptions()).wait()
+        return tensors[0][1]
+
+    with ThreadPoolExecutor(2) as pool:
+        assert_same_bits(list(pool.map(broadcast, range(2)))[1], new_weight(0))
+    assert_serves(layers[1], new_weight(5))
+
+
+def test_native_code_gets_an_error_and_no_null_pointer():
+    layer = layer_of(new_weight())
+    adopt(layer)
+    with pytest.raises(RuntimeError, match="Cannot access data pointer"):
+        torch.utils.dlpack.to_dlpack(layer.weight)
+    echo = pytest.importorskip("tvm_ffi").get_global_func("testing.echo")
+    with pytest.raises(RouteError, match="held only in packed form"):
+        echo(layer.weight)
+    with activity.serving():
+        assert_same_bits(torch.from_dlpack(echo(layer.weight)), new_weight())
 
 
 def test_compiled_code_sees_the_weights_shape_and_cannot_read_garbage():
@@ -153,7 +218,7 @@ def test_a_tensor_that_was_put_in_is_still_followed(write):
     assert_same_bits(unpack(route.store.find(layer).stored), new_weight(2))
 
 
-def test_dummy_weights_become_real_in_parts_with_one_layer_open_at_a_time(device):
+def test_dummy_weights_become_real_in_parts_with_two_layers_open_at_a_time(device):
     layers = [
         layer_of(torch.empty(64, 256).uniform_(-1e-3, 1e-3).bfloat16().to(device)) for _ in "abc"
     ]
@@ -161,28 +226,83 @@ def test_dummy_weights_become_real_in_parts_with_one_layer_open_at_a_time(device
     for rows in (slice(0, 40), slice(40, 64)):
         for seed, layer in enumerate(layers):
             layer.weight.data[rows].copy_(4 * new_weight(seed)[rows])
-    assert [route.store.find(layer).is_stale() for layer in layers] == [False, False, True]
+    assert [route.store.find(layer).is_stale() for layer in layers] == [False, True, True]
     route.store.refresh()
     for seed, layer in enumerate(layers):
         assert_serves(layer, 4 * new_weight(seed).to(device))
     assert route.report().kept == {}
 
 
-def test_an_update_that_cannot_fit_stops_everything_until_one_does(device):
-    layers = [layer_of(new_weight(seed).to(device)) for seed in range(2)]
-    route = adopt(*layers)
-    layers[0].weight.data.copy_(new_weight().tril())
-    layers[1].weight.data.copy_(new_weight(5))
-    for attempt in (
-        route.store.refresh,
-        lambda: assert_serves(layers[0], new_weight().to(device)),
-    ) * 2:
-        with pytest.raises(RouteError, match=r"layers\.0\.proj\.weight does not fit.*escapes"):
-            attempt()
-    layers[0].weight.data.copy_(new_weight(6))
+@pytest.mark.parametrize("kind", EDITS)
+def test_any_update_fits_and_so_does_a_cold_start_on_it(kind, device):
+    new = edited(new_weight(1), kind).to(device)
+    updated, cold = layer_of(new_weight().to(device)), layer_of(new.clone())
+    route = adopt(updated, cold)
+    updated.weight.data.copy_(new)
     route.store.refresh()
-    assert_serves(layers[0], new_weight(6).to(device))
-    assert_serves(layers[1], new_weight(5).to(device))
+    assert_serves(updated, new), assert_serves(cold, new)
+
+
+@pytest.fixture
+def starve(monkeypatch):
+    def fail(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    yield lambda owner, name: monkeypatch.setattr(owner, name, fail)
+    monkeypatch.undo()
+    gc.collect()
+
+
+@pytest.mark.parametrize(
+    "failing", [(PackedWeight, "make_room"), (PackedWeight, "encode"), (Values, "_unpack")]
+)
+def test_a_write_that_finds_no_memory_stops_everything_until_it_is_repeated(
+    failing, starve, monkeypatch
+):
+    layer, new = layer_of(new_weight()), new_weight(1)
+    route = adopt(layer)
+
+    def write(rows):
+        updates.run(lambda: layer.weight.data[rows].copy_(new[rows]), is_whole=False)
+        return activity.NOW.take_failure()
+
+    starve(*failing)
+    assert "no memory to update layers.0.proj.weight" in write(slice(64))
+    monkeypatch.undo()
+    for rows in (slice(40, 64), slice(40)):
+        for attempt in (route.store.refresh, lambda: try_linear(layer, X, None)):
+            with pytest.raises(RouteError, match="ran out of memory"):
+                attempt()
+        assert write(rows) is None
+    route.store.refresh()
+    assert_serves(layer, new)
+
+
+def test_outside_an_update_call_the_lack_of_memory_is_raised_at_once(starve):
+    layer = layer_of(new_weight())
+    adopt(layer)
+    starve(Values, "_unpack")
+    with pytest.raises(torch.OutOfMemoryError, match="no memory to update"):
+        layer.weight.data.copy_(new_weight(1))
+
+
+@pytest.mark.gpu
+def test_a_gpu_that_is_really_full_refuses_the_update_and_takes_it_later():
+    weight = gaussian(8192, 4096, scale=0.02, device="cuda")
+    layer, new = layer_of(weight.clone()), edited(weight, "pruned 2:4")
+    route = adopt(layer)
+    for spare in (0, 1.2 * weight.nbytes, None):  # For no copy, for no patches, and for all.
+        torch.cuda.empty_cache()
+        limit = torch.cuda.memory_reserved() + (2**40 if spare is None else spare)
+        torch.cuda.set_per_process_memory_fraction(min(1.0, limit / torch.cuda.mem_get_info()[1]))
+        updates.run(lambda: layer.weight.data.copy_(new), is_whole=True)
+        torch.cuda.set_per_process_memory_fraction(1.0)
+        assert (
+            (activity.NOW.take_failure() is None)
+            == (spare is None)
+            != route.store.has_lost_writes()
+        )
+    assert_same_bits(unpack(route.store.find(layer).stored), new)
 
 
 def test_an_original_stays_where_something_else_needs_it():
@@ -202,16 +322,15 @@ def test_an_engine_feature_that_needs_storage_keeps_it_unless_told(keep, kept, m
     assert list(route.report().kept.values()) == kept
 
 
-def test_dummy_weights_leave_room_for_real_ones_with_many_escapes():
-    real = new_weight()
-    real[::2, 0] = 0  # One lane in 16.
-    dummy, other = (layer_of(torch.full_like(real, 1e-3)) for _ in range(2))
-    routes = adopt(dummy, has_dummy_weights=True), adopt(other)
-    dummy.weight.data.copy_(real), other.weight.data.copy_(real)
-    routes[0].store.refresh()
-    assert_serves(dummy, real)
-    with pytest.raises(RouteError, match="more escapes"):
-        routes[1].store.refresh()
+def test_weights_that_another_process_holds_are_copied_within_the_bound(monkeypatch):
+    monkeypatch.setenv("KERNEL_ROUTES_KEEP_ORIGINAL", "0")
+    found = adopt(layer_of(new_weight()), storage_owner="a cache").report()
+    assert (list(found.kept.values()), found.extra_bytes > 0) == (["a cache holds it"], True)
+
+
+def test_a_weight_of_few_rows_is_declined_for_its_padding():
+    (reason,) = adopt(layer_of(new_weight()[:8].clone())).report().declined.values()
+    assert "padded to tiles of 16 rows" in reason
 
 
 @pytest.mark.parametrize("keep", ["0", "1"])

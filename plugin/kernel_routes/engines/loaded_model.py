@@ -1,4 +1,4 @@
-"""What an engine tells the routes once the weights are in, before it sizes the KV cache."""
+"""What an engine tells the routes once a model is built, and again when it is loaded."""
 
 import functools
 import logging
@@ -25,7 +25,7 @@ class LoadedModel:
     log: logging.Logger
     can_sleep: bool = False
     storage_user: str | None = None  # A feature of the engine that needs the weights' storage.
-    has_dummy_weights: bool = False
+    storage_owner: str | None = None  # Another process, which freeing them here would not reach.
     has_draft_model: bool = False
     is_invariant: bool = False  # Every route must then keep its bits in any batch.
     # What the routes that came earlier have taken.
@@ -34,7 +34,7 @@ class LoadedModel:
     @functools.cached_property
     def store(self) -> WeightStore:
         bound = memory_bound(self.kv_room, self.kv_floor)
-        return WeightStore(self.log, bound, self.weights_pool, self.has_dummy_weights)
+        return WeightStore(self.log, bound, self.weights_pool, self.can_sleep)
 
     @property
     def device(self) -> torch.device:

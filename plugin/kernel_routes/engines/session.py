@@ -9,15 +9,16 @@ from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 import torch
+from torch import nn
 
 from kernel_routes import __version__, envs, selection, tiles
 from kernel_routes.cuda import compiler
 from kernel_routes.cuda.device import arch_name, gpu
-from kernel_routes.engines import hooks, registration, report
+from kernel_routes.engines import hooks, registration, report, updates
 from kernel_routes.engines.loaded_model import LoadedModel
 from kernel_routes.engines.report import RouteReport
 from kernel_routes.errors import RouteError
-from kernel_routes.weights import values
+from kernel_routes.weights import activity, loading
 from kernel_routes.weights.store import WeightStore
 
 _ATTRIBUTE = "_kernel_routes_session"
@@ -32,13 +33,22 @@ class RunningRoute(Protocol):
     def report(self) -> RouteReport: ...
 
 
+def _raise_failure() -> None:
+    if failure := activity.NOW.take_failure():
+        raise RouteError(f"{failure} {updates.REFUSAL}")
+
+
 class Session:
     def __init__(
         self, worker: Any, engine: str, device: torch.device, rank: int, invariant_mode: str | None
     ) -> None:
         """Chooses the routes before any weight is loaded, so that a bad request fails fast."""
         self.log = registration.logger(engine)
-        self.adopted = False
+        self.adopted = self.has_built = False
+        # An engine that can pack while loading says how it sees a new model, and how updates end.
+        self.describe: Callable[[nn.Module], LoadedModel] | None = None
+        self.conclude_update: Callable[[], None] = _raise_failure
+        self._device = device
         self._engine, self._arch, self._rank = engine, arch_name(device), rank
         self._selection = selection.select(registration.target(engine, self._arch, invariant_mode))
         self._is_invariant = bool(invariant_mode) or any(
@@ -80,6 +90,24 @@ class Session:
                 raise RouteError(f"{route.name}, set by {source}, cannot run. {error}") from error
             self._left_out[route.name] = str(error)
 
+    def build(self, construct: Callable[[], nn.Module]) -> nn.Module:
+        """Weights that a route claims get no storage, and are packed as they are loaded."""
+        self.has_built = True
+        chosen = [
+            route.load(self._engine)
+            for route in self._selection.active
+            if self.has_chosen(route.name)
+        ]
+        claims = [module.claim for module in chosen if hasattr(module, "claim")]
+        if not claims or self.describe is None:
+            return construct()
+        with loading.building(self._device):
+            model = construct()
+        for claim in claims:
+            claim(self.describe(model))
+        loading.restore_unless(model, lambda values: values.packed)
+        return model
+
     def adopt(self, loaded: LoadedModel) -> None:
         self.adopted = True
         loaded.is_invariant, self._store = self._is_invariant, loaded.store
@@ -87,12 +115,20 @@ class Session:
             if route.name not in self._left_out:
                 with self._trying(route):
                     self._start(route, loaded)
+        loading.restore_unless(loaded.model, lambda values: values.on_restore)
+        torch.cuda.empty_cache()
         if not self._running:
             self.log.warning("%s is set, but no route is left to run here.", envs.ROUTES.name)
         elif load_weights := getattr(loaded.model, "load_weights", None):
             # RL frameworks call this directly, and each model has a method of its own.
-            watched = functools.partial(weight_update, load_weights)
+            watched = functools.partial(self._load_weights, load_weights)
             vars(loaded.model)["load_weights"] = functools.update_wrapper(watched, load_weights)
+
+    def _load_weights(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        result = updates.run(functools.partial(original, *args, **kwargs), is_whole=False)
+        if not activity.NOW.updates:
+            self.conclude_update()
+        return result
 
     def _start(self, route: selection.Route, loaded: LoadedModel) -> None:
         needed = [hook.module for hook in self._hooks_of(route) if not hook.is_imported_late]
@@ -108,20 +144,11 @@ class Session:
         if not found.calls:
             self.log.warning("%s found no layer to serve in this model.", route.name)
 
-    def copies(self) -> list[torch.Tensor]:
-        return self._store.buffers()
-
     def extra_bytes(self) -> int:
         return sum(found.extra_bytes for found in self._reports().values())
 
-    def invalidate(self) -> None:
-        self._store.invalidate()
-
-    def refresh(self) -> None:
-        self._store.refresh()
-
     def before_step(self) -> None:
-        self.refresh()
+        self._store.refresh()
         if self._steps_to_watch:
             self._steps_to_watch -= 1
             self._log_report()
@@ -190,23 +217,13 @@ def fresh_step(original: Callable[..., Any], worker: Any, *args: Any, **kwargs: 
     """A wrapper for methods that run the model."""
     if session := session_of(worker):
         session.before_step()
-    with values.serving():
+    with activity.serving():
         return original(worker, *args, **kwargs)
 
 
-def weight_update(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """A wrapper for methods that write weights, perhaps only in part and behind torch's back."""
-    try:
-        with values.serving(False):
-            return original(*args, **kwargs)
-    finally:
-        for session in all_sessions():
-            session.invalidate()
-
-
-def whole_update(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """The same for methods that end an update: if it does not fit, their caller hears of it."""
-    result = weight_update(original, *args, **kwargs)
+def build_model(original: Callable[..., nn.Module], *args: Any, **kwargs: Any) -> nn.Module:
+    """A wrapper for the function that constructs a model. A session's first is the one to route."""
     for session in all_sessions():
-        session.refresh()
-    return result
+        if session.describe and not session.adopted and not session.has_built:
+            return session.build(functools.partial(original, *args, **kwargs))
+    return original(*args, **kwargs)

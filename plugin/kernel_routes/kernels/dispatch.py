@@ -95,11 +95,16 @@ def _by_cublas(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> N
         torch.addmm(bias, x, weight.T, out=out)
 
 
+def band_rows(rows: int, columns: int) -> int:
+    """How many rows are unpacked at a time, where a batch needs that."""
+    return 128 * ceil_div(rows, 128 * ceil_div(2 * rows * columns, _SCRATCH_BYTES))
+
+
 def _prepare_unpacked(device: int, product: Product) -> Callable[..., None]:
     """In equal bands. The allocator hands every band, of every layer, the same block."""
     x, (weight,), (out,), segments, _ = product
     (rows, columns), steps = weight.shape, []
-    height = 128 * ceil_div(rows, 128 * ceil_div(2 * rows * columns, _SCRATCH_BYTES))
+    height = band_rows(rows, columns)
     for start in range(0, rows, height):
         band, shape = slice(start, start + height), (min(height, rows - start), columns)
         plain = unpack.empty(shape, weight.dtype, "meta")

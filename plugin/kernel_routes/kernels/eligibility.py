@@ -10,6 +10,7 @@ from torch import Tensor
 
 from kernel_routes import tiles
 from kernel_routes.cuda.device import gpu
+from kernel_routes.formats.packed import PackedWeight
 from kernel_routes.tiles import HOPPER, TILE_ROWS, Gpu
 
 _SHORTEST_ROWS = ((256, 0), (2048, 576), (4096, 1024), (32767, 2048), (math.inf, 1024))  # N, K
@@ -33,19 +34,21 @@ def max_tokens_on(device: Gpu, rows: int, columns: int) -> int:
 
 
 def max_tokens(weight: Tensor) -> int:
-    if not weight.is_cuda:  # The CPU path is there to check the route, not to be fast.
+    if weight.device.type != "cuda":  # The CPU path is there to check the route, not to be fast.
         return max(tiles.TOKEN_COUNTS)
-    return max_tokens_on(gpu(weight.get_device()), *weight.shape)
+    return max_tokens_on(gpu(weight.device.index), *weight.shape)
 
 
 def obstacle(weight: Tensor) -> str | None:
     """Why a weight of this kind is left to the stock kernel, whatever its values."""
     if weight.dtype != torch.bfloat16:
         return f"its weight is {str(weight.dtype).removeprefix('torch.')}, not bfloat16"
-    if weight.ndim != 2 or weight.numel() == 0 or weight.is_meta:
+    if weight.ndim != 2 or weight.numel() == 0 or weight.device.type == "meta":
         return "its weight is not a matrix in memory"
-    if not weight.is_contiguous() or weight.shape[1] % 8 or weight.data_ptr() % 16:
+    if not weight.is_contiguous() or weight.shape[1] % 8 or weight.storage_offset() % 8:
         return "its rows are not contiguous multiples of 16 bytes"
+    if PackedWeight.least_nbytes(*weight.shape) >= weight.nbytes:
+        return "it would not shrink: it is padded to tiles of 16 rows and 64 columns"
     if max_tokens(weight) == 0:
         return f"the stock kernel is as fast on {weight.shape[0]} x {weight.shape[1]}"
     return None

@@ -1,17 +1,17 @@
 """One parameter in a format of ours, beside the original or in its place."""
 
 import dataclasses
-import logging
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from kernel_routes import envs
 from kernel_routes.errors import RouteError
 from kernel_routes.formats.stored import StoredWeight, Survey
 from kernel_routes.kernels.pack import survey
 from kernel_routes.ops import packing
 from kernel_routes.weights import released
+from kernel_routes.weights.activity import NOW
 from kernel_routes.weights.values import Values
 from kernel_routes.weights.write_watch import WriteWatch
 
@@ -46,13 +46,12 @@ class Entry:
         refusal = packing.write(self.stored, self.weight, found)
         self.refusal, self._invalid = None if refusal is None else str(refusal), False
 
-    def replace_original(
-        self, kind: type[StoredWeight], found: Survey, log: logging.Logger
-    ) -> None:
-        self.stored = packing.allocate(kind, self._parameter, found, keep_original=False)
-        packing.write(self.stored, self._parameter, found)
-        self.values = Values(self.path, self.stored, log)
-        released.release(self._parameter, self.values)
+    def replace_original(self, kind: type[StoredWeight], found: Survey) -> None:
+        stored = packing.allocate(kind, self._parameter, found, keep_original=False)
+        packing.write(stored, self._parameter, found)
+        values = Values(self._parameter, self._parameter.device)
+        values.hold_in(stored, self.path, is_blank=False)
+        released.release(self._parameter, values)
 
     def invalidate(self) -> None:
         if self.values:
@@ -63,9 +62,13 @@ class Entry:
     def is_stale(self) -> bool:
         if self._watch is not None and (self._invalid or self._watch.changed()):
             return True
-        return self.values is not None and (
-            self.values.is_stale()
-            or self.module._parameters.get(self.parameter) is not self._parameter
+        return (
+            self.stored is not None
+            and self.values is not None
+            and (
+                self.values.is_stale()
+                or self.module._parameters.get(self.parameter) is not self._parameter
+            )
         )
 
     def is_only_packed(self) -> bool:
@@ -78,6 +81,11 @@ class Entry:
             if self.values is None:
                 return None
             self.refresh()
+        if (values := self.values) is not None:
+            if values.lost_rows and not NOW.is_gated:
+                raise RouteError(f"A write to {self.path} ran out of memory. Write it again.")
+            if values.is_on_gpu and not values.is_pinned:
+                values.is_pinned = torch._C._cuda_isCurrentStreamCapturing()
         return self.stored
 
     def refresh(self) -> None:
@@ -105,9 +113,4 @@ class Entry:
         if new is not self._parameter or (self._watch is not None and self._watch.changed()):
             self._parameter, self._watch = new, WriteWatch(self.module, self.parameter)
             self.values.replace(self._watch.weight)
-        if refusal := self.values.settle():
-            raise RouteError(
-                f"The update of {self.path} does not fit its packed form: {refusal}. "
-                "Nothing is served until an update fits. Restart on the new weights, or with "
-                f"{envs.KEEP_ORIGINAL.name}=1."
-            )
+        self.values.settle()

@@ -1,5 +1,6 @@
 """Ties a Session to an SGLang model runner."""
 
+import logging
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -8,15 +9,10 @@ import torch
 
 from kernel_routes.engines.hooks import Hook
 from kernel_routes.engines.loaded_model import LoadedModel
-from kernel_routes.engines.session import (
-    Session,
-    all_sessions,
-    fresh_step,
-    session_of,
-    weight_update,
-    whole_update,
-)
-from kernel_routes.weights import values
+from kernel_routes.engines.session import Session, all_sessions, build_model, fresh_step, session_of
+from kernel_routes.engines.sglang import updates
+from kernel_routes.engines.updates import run as run_update
+from kernel_routes.weights import activity, values
 
 
 def _kv_room(runner: Any) -> int:
@@ -36,9 +32,31 @@ def _storage_user(runner: Any) -> str | None:
         model.load_format == "remote_instance"
     ):
         return "serving weights to other instances"
-    if getattr(runner, "startup_weight_load", None) is not None:
+    if getattr(model, "is_startup_weight_load_overlap", False):
         return "loading weights during start-up"
     return "--dcp-replicate-q-proj" if get_parallel().dcp_replicate_q_proj else None
+
+
+def _describe(runner: Any, log: logging.Logger, model: torch.nn.Module) -> LoadedModel:
+    from sglang.srt.constants import GPU_MEMORY_TYPE_WEIGHTS
+    from sglang.srt.runtime_context import get_exec, get_model
+
+    offload, drafting = get_exec().offload, runner.spec_algorithm
+    has_cache = getattr(get_model(), "weight_cache_mode", "off") != "off"
+    return LoadedModel(
+        model=model,
+        ties_embeddings=getattr(runner.model_config.hf_text_config, "tie_word_embeddings", False),
+        offloads_weights=offload.cpu_offload_gb > 0 or offload.offload_group_size > 0,
+        kv_room=0,
+        kv_floor=0,  # SGLang shortens the context to what the cache holds.
+        # No CPU backup: waking repacks from the originals.
+        weights_pool=partial(runner.memory_saver_adapter.region, GPU_MEMORY_TYPE_WEIGHTS),
+        log=log,
+        can_sleep=runner.memory_saver_adapter.enabled,
+        storage_user=_storage_user(runner),
+        storage_owner="the weight cache" if has_cache else None,
+        has_draft_model=not (drafting.is_none() or drafting.is_ngram()),
+    )
 
 
 def _initialize(original: Callable[..., Any], runner: Any, *args: Any, **kwargs: Any) -> Any:
@@ -48,45 +66,35 @@ def _initialize(original: Callable[..., Any], runner: Any, *args: Any, **kwargs:
         return original(runner, *args, **kwargs)
     settings, parallel = get_exec(), get_parallel()
     is_invariant = settings.deterministic.enable_deterministic_inference
-    Session(
+    session = Session(
         runner,
         "sglang",
         torch.device(runner.device),
         rank=parallel.pp_rank * parallel.tp_size + parallel.tp_rank,
         invariant_mode="--enable-deterministic-inference" if is_invariant else None,
     )
-    return original(runner, *args, **kwargs)
+    session.describe = partial(_describe, runner, session.log)
+    result = original(runner, *args, **kwargs)
+    values.settle_all()
+    return result
 
 
 def _size_kv_cache(original: Callable[..., Any], runner: Any, *args: Any, **kwargs: Any) -> Any:
     """By now a draft model has taken its memory too."""
-    from sglang.srt.constants import GPU_MEMORY_TYPE_WEIGHTS
-    from sglang.srt.runtime_context import get_exec, get_model
-
     session = session_of(runner)
-    if session is None or session.adopted:
-        return original(runner, *args, **kwargs)
-    offload = get_exec().offload
-    loaded = LoadedModel(
-        model=runner.model,
-        ties_embeddings=getattr(runner.model_config.hf_text_config, "tie_word_embeddings", False),
-        offloads_weights=offload.cpu_offload_gb > 0 or offload.offload_group_size > 0,
-        kv_room=_kv_room(runner),
-        kv_floor=0,  # SGLang shortens the context to what the cache holds.
-        # No CPU backup: waking repacks from the originals.
-        weights_pool=partial(runner.memory_saver_adapter.region, GPU_MEMORY_TYPE_WEIGHTS),
-        log=session.log,
-        can_sleep=runner.memory_saver_adapter.enabled,
-        storage_user=_storage_user(runner),
-        has_dummy_weights=get_model().load_format == "dummy",
-        has_draft_model=not runner.spec_algorithm.is_none(),
-    )
-    session.adopt(loaded)
+    if session is not None and not session.adopted:
+        loaded = _describe(runner, session.log, runner.model)
+        loaded.kv_room = _kv_room(runner)
+        session.adopt(loaded)
     return original(runner, *args, **kwargs)
 
 
+def _finish_loading(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return run_update(partial(original, *args, **kwargs), is_whole=False)
+
+
 def _start_up(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    with values.serving():
+    with activity.serving():
         result = original(*args, **kwargs)
     for session in all_sessions():
         session.after_warm_up()
@@ -95,22 +103,13 @@ def _start_up(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 START_UP = "sglang.srt.managers.scheduler:Scheduler.init_model_worker"
 _RUNNER = "sglang.srt.model_executor.model_runner:ModelRunner"
-_UPDATER = "sglang.srt.managers.scheduler_components.weight_updater:SchedulerWeightUpdaterManager"
-_UPDATES = (
-    "update_weights_from_distributed",
-    "update_weights_from_ipc",
-    "update_weights_from_tensor",
-    "resume_memory_occupation",
-)
 
 HOOKS = (
     Hook(f"{_RUNNER}.initialize", _initialize),
     Hook(f"{_RUNNER}.alloc_memory_pool", _size_kv_cache),
     Hook(START_UP, _start_up),
     Hook(f"{_RUNNER}.forward", fresh_step),
-    Hook(f"{_RUNNER}.finalize_startup_weight_load", weight_update, optional=True),
-    *(Hook(f"{_UPDATER}.{method}", weight_update) for method in _UPDATES),
-    Hook(f"{_UPDATER}.update_weights_from_disk", whole_update),
-    # Without it an update has no known end, so one that does not fit stops the next step.
-    Hook(f"{_UPDATER}.end_weight_update", whole_update, optional=True),
+    Hook(f"{_RUNNER}.finalize_startup_weight_load", _finish_loading, optional=True),
+    Hook("sglang.srt.model_loader.loader:_initialize_model", build_model),
+    *updates.HOOKS,
 )

@@ -1,6 +1,7 @@
 """Ties a Session to a vLLM worker."""
 
-from collections.abc import Callable, Iterable
+import logging
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -10,18 +11,13 @@ import torch
 from kernel_routes import envs
 from kernel_routes.engines.hooks import Hook
 from kernel_routes.engines.loaded_model import LoadedModel
-from kernel_routes.engines.session import (
-    Session,
-    all_sessions,
-    fresh_step,
-    session_of,
-    weight_update,
-    whole_update,
-)
-from kernel_routes.weights import values
+from kernel_routes.engines.session import Session, all_sessions, build_model, fresh_step, session_of
+from kernel_routes.engines.vllm import updates
+from kernel_routes.weights import activity, values
 
 # vLLM profiles activations and graphs only after the weights are settled, so this stands in.
 _ACTIVATION_SHARE = 0.1
+_DRAFTS_WITH_NO_MODEL = ("ngram", "ngram_gpu", "suffix")
 
 
 def _kv_room(worker: Any) -> int:
@@ -45,50 +41,68 @@ def _kv_floor(worker: Any) -> int:
     return sum(layer.max_memory_usage_bytes(worker.vllm_config) for layer in layers)
 
 
+def _storage_user(config: Any) -> str | None:
+    transfer = config.weight_transfer_config
+    if transfer is not None and transfer.backend not in updates.LOADING_TRANSFERS:
+        return f"weight transfer by {transfer.backend}"
+    return (
+        "elastic scaling" if getattr(config.parallel_config, "enable_elastic_ep", False) else None
+    )
+
+
+def _describe(worker: Any, log: logging.Logger, model: torch.nn.Module) -> LoadedModel:
+    config, settings = worker.vllm_config, worker.model_config
+    offload, drafting = config.offload_config, config.speculative_config
+    return LoadedModel(
+        model=model,
+        ties_embeddings=getattr(settings.hf_text_config, "tie_word_embeddings", False),
+        offloads_weights=bool(offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size),
+        kv_room=0,
+        kv_floor=0,
+        weights_pool=partial(worker._maybe_get_memory_pool_context, tag="weights"),
+        log=log,
+        can_sleep=settings.enable_sleep_mode or getattr(settings, "enable_cumem_allocator", False),
+        storage_user=_storage_user(config),
+        storage_owner="the weight cache" if worker.load_config.load_format == "ipc_cache" else None,
+        has_draft_model=drafting is not None and drafting.method not in _DRAFTS_WITH_NO_MODEL,
+    )
+
+
 def _adopt(worker: Any) -> None:
     from vllm.config import set_current_vllm_config
 
     session = session_of(worker)
     if session is None or session.adopted:
         return
-    offload = worker.vllm_config.offload_config
-    transfer = worker.vllm_config.weight_transfer_config
     with set_current_vllm_config(worker.vllm_config):
-        loaded = LoadedModel(
-            model=worker.get_model(),
-            ties_embeddings=getattr(
-                worker.model_config.hf_text_config, "tie_word_embeddings", False
-            ),
-            offloads_weights=bool(
-                offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size
-            ),
-            kv_room=_kv_room(worker),
-            kv_floor=_kv_floor(worker),
-            weights_pool=partial(worker._maybe_get_memory_pool_context, tag="weights"),
-            log=session.log,
-            can_sleep=worker.model_config.enable_sleep_mode
-            or getattr(worker.model_config, "enable_cumem_allocator", False),
-            storage_user=None if transfer is None else "weight transfer",
-            has_dummy_weights=worker.load_config.load_format == "dummy",
-            has_draft_model=worker.vllm_config.speculative_config is not None,
-        )
+        loaded = _describe(worker, session.log, worker.get_model())
+        loaded.kv_room, loaded.kv_floor = _kv_room(worker), _kv_floor(worker)
         session.adopt(loaded)
 
 
 def _load_model(original: Callable[..., Any], worker: Any, *args: Any, **kwargs: Any) -> Any:
-    Session(worker, "vllm", worker.device, worker.rank, envs.vllm_invariant_mode())
+    session = Session(worker, "vllm", worker.device, worker.rank, envs.vllm_invariant_mode())
+    session.describe = partial(_describe, worker, session.log)
+    session.conclude_update = partial(updates.conclude, worker)
     return original(worker, *args, **kwargs)
+
+
+def _after_loading(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """vLLM measures the model's memory next."""
+    result = original(*args, **kwargs)
+    values.settle_all()
+    return result
 
 
 def _size_kv_cache(original: Callable[..., Any], worker: Any, *args: Any, **kwargs: Any) -> Any:
     _adopt(worker)
-    with values.serving():
+    with activity.serving():
         return original(worker, *args, **kwargs)
 
 
 def _warm_up(original: Callable[..., Any], worker: Any, *args: Any, **kwargs: Any) -> Any:
     _adopt(worker)  # A model with no KV cache comes straight here.
-    with values.serving():
+    with activity.serving():
         result = original(worker, *args, **kwargs)
     if session := session_of(worker):
         session.after_warm_up()
@@ -101,13 +115,8 @@ def _plan_fingerprint(original: Callable[..., str], *args: Any, **kwargs: Any) -
     return original(*args, **kwargs) + (f"-{nbytes}" if nbytes else "")
 
 
-def _suspend(original: Callable[..., None], backend: Any, discardable: Iterable[int] = ()) -> None:
-    """Waking repacks, so the copies need no backup in host memory."""
-    ours = {copy.data_ptr() for session in all_sessions() for copy in session.copies()}
-    original(backend, ours.union(discardable))
-
-
 _WORKER = "vllm.v1.worker.gpu_worker:Worker"
+_LOADER = "vllm.model_executor.model_loader.base_loader"
 WORKERS = (_WORKER, "vllm.v1.worker.cpu_worker:CPUWorker")
 
 HOOKS = (
@@ -115,13 +124,8 @@ HOOKS = (
     *(Hook(f"{w}.determine_available_memory", _size_kv_cache) for w in WORKERS),
     *(Hook(f"{w}.compile_or_warm_up_model", _warm_up) for w in WORKERS),
     Hook(f"{_WORKER}.execute_model", fresh_step),
-    *(Hook(f"{_WORKER}.{method}", weight_update) for method in ("update_weights", "wake_up")),
-    *(Hook(f"{_WORKER}.{m}", whole_update) for m in ("reload_weights", "finish_weight_update")),
     Hook("vllm.v1.worker.startup_plan:compute_plan_fingerprint", _plan_fingerprint, optional=True),
-    Hook(
-        "vllm.device_allocator.sleep_mode_backend:CuMemBackend.suspend",
-        _suspend,
-        ("discardable",),
-        optional=True,
-    ),
+    Hook(f"{_LOADER}:initialize_model", build_model),
+    Hook(f"{_LOADER}:process_weights_after_loading", _after_loading),
+    *updates.HOOKS,
 )

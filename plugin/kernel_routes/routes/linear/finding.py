@@ -1,6 +1,6 @@
 """Finds the layers that a linear route may own, the same way in both engines."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -21,6 +21,11 @@ _READ_DIRECTLY = frozenset(
         "input_mix_weight_down_block_inject",
         "input_mix_weight_up",
     }
+)
+# Some batches call these, and others read their `.weight`.
+_ALSO_READ_DIRECTLY = frozenset(
+    {"kvqr", "qkvr", "wo_ud", "f_b_proj", "routed_expert_up_proj", "v_experts"}
+    | {"pre_expert_proj", "post_expert_proj"}
 )
 _ENCODERS = frozenset(
     {"visual", "vision_tower", "vision_model", "vision_encoder", "audio_tower", "audio_encoder"}
@@ -44,6 +49,7 @@ class LinearLayer:
     obstacle: str | None  # Why the route's hooks would not be reached, or must not be.
     gives_fp32: bool = False  # A head, where the engine is asked for FP32 logits.
     other_reader: str | None = None  # Why its weight must stay an ordinary tensor.
+    tables: tuple[Any, ...] = ()  # The embeddings that look rows up in its weight.
 
     @property
     def is_in_encoder(self) -> bool:
@@ -85,18 +91,18 @@ def _obstacle(name: str, module: Any, model: nn.Module, classes: LayerClasses) -
 
 
 def _other_reader(
-    module: Any, loaded: LoadedModel, classes: LayerClasses, holders: Counter[int]
+    name: str, module: Any, loaded: LoadedModel, classes: LayerClasses, holders: list[Any]
 ) -> str | None:
     is_head = isinstance(module, classes.embedding)
-    if holders[id(getattr(module, "weight", None))] > 1 or (
-        is_head and not isinstance(module, classes.head)
-    ):
-        return "it is tied to another layer's, or is the embedding too"
+    home = (classes.embedding if is_head else classes.linear).__module__
+    for holder in holders:
+        if holder is not module and not (is_head and isinstance(holder, classes.embedding)):
+            return "it is tied to another layer's"
+        if type(holder).forward.__module__ != home:
+            return f"{type(holder).__name__} has a forward of its own"
     if is_head and loaded.has_draft_model:
         return "a draft model may share it"
-    if not is_head and type(module).forward.__module__ != classes.linear.__module__:
-        return f"{type(module).__name__} has a forward of its own"
-    return None
+    return "the model reads it too" if _ALSO_READ_DIRECTLY.intersection(name.split(".")) else None
 
 
 def find_layers(
@@ -109,11 +115,20 @@ def find_layers(
         for module in loaded.model.modules()
         if not isinstance(getattr(module, "base_layer", None), classes.linear)
     ]
-    holders = Counter(id(p) for module in modules for p in module.parameters(recurse=False))
+    by_weight = defaultdict[int, list[Any]](list)
+    for module in modules:
+        for parameter in module.parameters(recurse=False):
+            by_weight[id(parameter)].append(module)
     for name, module in loaded.model.named_modules():
         if owner := loaded.owners.get(module):
             yield LinearLayer(name, module, f"{owner} serves it")
         elif module in heads or isinstance(module, classes.linear):
-            obstacle = _obstacle(name, module, loaded.model, classes)
-            reader = _other_reader(module, loaded, classes, holders)
-            yield LinearLayer(name, module, obstacle, module in heads and fp32_logits, reader)
+            holders = by_weight[id(getattr(module, "weight", None))]
+            yield LinearLayer(
+                name,
+                module,
+                _obstacle(name, module, loaded.model, classes),
+                module in heads and fp32_logits,
+                _other_reader(name, module, loaded, classes, holders),
+                tuple(m for m in holders if isinstance(m, classes.embedding)),
+            )

@@ -1,6 +1,7 @@
 """A routed linear layer, and the op through which an engine's graph reaches it."""
 
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from kernel_routes.comm.transport import Transport
 from kernel_routes.kernels.operands import Weight
 from kernel_routes.ops import collectives, join_partials, library, unpack
+from kernel_routes.ops.embedding import packed_embedding
 from kernel_routes.ops.linear import products
 from kernel_routes.tiles import MAX_DECODE_TOKENS
 from kernel_routes.weights.entry import Entry
@@ -19,11 +21,18 @@ _ATTRIBUTE = "_kernel_routes_linear"
 _by_key: "weakref.WeakValueDictionary[int, RoutedLinear]" = weakref.WeakValueDictionary()
 
 
+def _by_method(module: Any, x: Tensor, bias: Tensor | None) -> Tensor:
+    out: Tensor = module.quant_method.apply(module, x, bias)
+    return out
+
+
 class RoutedLinear:
     """Storage and order of summation are fields, so any of the linear routes can share a layer."""
 
-    def __init__(self, module: Any) -> None:
-        self.module, self.rows, self.calls = module, len(module.weight), 0
+    def __init__(self, module: Any, stock: Callable[..., Tensor] = _by_method) -> None:
+        """`stock` takes the module, x and the bias."""
+        self.module, self.stock, self.calls = module, stock, 0
+        (self.rows, self.columns), self.dtype = module.weight.shape, module.weight.dtype
         self.entry: Entry | None = None  # Without one, the weight is plain.
         self.max_tokens = 0  # Past this, the engine's kernel is faster on an original that is kept.
         self.segments: int | None = None  # The order, as in kernels/dispatch.py.
@@ -64,6 +73,17 @@ class RoutedLinear:
             return out
         return self.run(x, bias, fp32)
 
+    def look_up(self, ids: Tensor) -> Tensor:
+        """For an embedding that shares the weight."""
+        out: Tensor
+        if torch.compiler.is_compiling():
+            out = _LOOKUP_OP(ids, self.key, self.columns, self.dtype)
+        elif isinstance(weight := self.weight(), Tensor) or weight.original is not None:
+            out = torch.nn.functional.embedding(ids, self.module.weight)
+        else:
+            out = packed_embedding(ids, weight)
+        return out
+
 
 def find(module: Any) -> RoutedLinear | None:
     layer: RoutedLinear | None = getattr(module, _ATTRIBUTE, None)
@@ -78,7 +98,7 @@ def routed(module: Any) -> RoutedLinear:
 def _routed(x: Tensor, key: Tensor, bias: Tensor | None, rows: int, fp32: bool) -> Tensor:
     layer = _by_key[key.data_ptr()]
     out = layer.run(x, bias, fp32)
-    return layer.module.quant_method.apply(layer.module, x, bias) if out is None else out
+    return layer.stock(layer.module, x, bias) if out is None else out
 
 
 def _output(x: Tensor, key: Tensor, bias: Tensor | None, rows: int, fp32: bool) -> Tensor:
@@ -88,6 +108,25 @@ def _output(x: Tensor, key: Tensor, bias: Tensor | None, rows: int, fp32: bool) 
 # Inside it, torch.compile can neither freeze the choice by batch size nor take the product, the sum
 # across ranks, the bias and the rounding apart.
 _OP = library.register("routed_linear", _routed, _output)
+
+
+def _looked_up(ids: Tensor, key: Tensor, columns: int, dtype: torch.dtype) -> Tensor:
+    return ids.new_empty((*ids.shape, columns), dtype=dtype)
+
+
+_LOOKUP_OP = library.register(
+    "routed_embedding", lambda ids, key, *_: _by_key[key.data_ptr()].look_up(ids), _looked_up
+)
+
+
+def embedding(original: Any, method: Any, layer: Any, input_: Tensor) -> Tensor:
+    """The wrapper for both engines' unquantized lookup."""
+    found = find(layer)
+    return (
+        original(method, layer, input_)
+        if found is None or not found.entry
+        else found.look_up(input_)
+    )
 
 
 def try_linear(module: Any, x: Tensor, bias: Tensor | None) -> Tensor | None:

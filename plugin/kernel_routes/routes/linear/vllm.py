@@ -10,14 +10,12 @@ from kernel_routes.routes.linear import finding, layer
 from kernel_routes.routes.linear.finding import LayerClasses, LinearLayer
 
 LAYERS = "vllm.model_executor.layers"
-# The classes are patched, not subclassed: some models look for exactly these types.
-HOOKS = tuple(
-    Hook(f"{LAYERS}.{method}.apply", layer.apply, ("layer", "x", "bias"))
-    for method in (
-        "linear:UnquantizedLinearMethod",
-        "vocab_parallel_embedding:UnquantizedEmbeddingMethod",
-    )
+METHODS = (
+    f"{LAYERS}.linear:UnquantizedLinearMethod",
+    f"{LAYERS}.vocab_parallel_embedding:UnquantizedEmbeddingMethod",
 )
+# The classes are patched, not subclassed: some models look for exactly these types.
+HOOKS = tuple(Hook(f"{method}.apply", layer.apply, ("layer", "x", "bias")) for method in METHODS)
 
 
 def find_layers(loaded: LoadedModel) -> Iterator[LinearLayer]:

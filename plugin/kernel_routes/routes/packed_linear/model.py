@@ -1,10 +1,10 @@
 """The packed-linear route over a whole model: which layers it takes, and which originals stay."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
 
-from torch import Tensor
-
-from kernel_routes import envs
+from kernel_routes import envs, text
 from kernel_routes.cuda.device import gpu
 from kernel_routes.engines.loaded_model import LoadedModel
 from kernel_routes.engines.report import RouteReport
@@ -13,7 +13,10 @@ from kernel_routes.kernels import dispatch, eligibility
 from kernel_routes.routes.linear.finding import LinearLayer
 from kernel_routes.routes.linear.layer import RoutedLinear, routed
 from kernel_routes.tiles import HOPPER, SEGMENTS
+from kernel_routes.weights import loading, released
 from kernel_routes.weights.entry import UNWATCHABLE, Entry
+
+_ALLOCATOR_STEP = 2 << 20
 
 
 def _obstacle(layer: LinearLayer) -> str | None:
@@ -26,38 +29,57 @@ def _obstacle(layer: LinearLayer) -> str | None:
     return UNWATCHABLE if layer.module.weight.is_inference() else None
 
 
-def _why_keep_all(loaded: LoadedModel, weight: Tensor) -> str | None:
-    keep = envs.KEEP_ORIGINAL.get()
+def _why_keep(loaded: LoadedModel, layer: LinearLayer) -> str | None:
+    keep, device = envs.KEEP_ORIGINAL.get(), layer.module.weight.device
     if keep:
         return f"{envs.KEEP_ORIGINAL.name} is set"
-    if loaded.can_sleep:
-        return "sleep mode's pool would not give the memory back"
+    if loaded.storage_owner:
+        return f"{loaded.storage_owner} holds it"
     if keep is None and loaded.storage_user:
         return f"{loaded.storage_user} needs its storage"
-    if keep is None and weight.is_cuda and gpu(weight.get_device()).arch != HOPPER:
+    if keep is None and device.type == "cuda" and gpu(device.index).arch != HOPPER:
         return f"large batches were timed on sm_90 only; {envs.KEEP_ORIGINAL.name}=0 frees it"
-    return None
+    return layer.other_reader
+
+
+def create_weights(
+    original: Callable[..., Any], method: Any, layer: Any, *args: Any, **kw: Any
+) -> Any:
+    """The wrapper for both engines' unquantized methods."""
+    create = partial(original, method, layer, *args, **kw)
+    return loading.create_blank(create, layer, lambda weight: not eligibility.obstacle(weight))
+
+
+def claim(loaded: LoadedModel, layers: Iterable[LinearLayer]) -> None:
+    """Has the weights that will be freed anyway packed as they are loaded."""
+    for layer in layers if not loaded.offloads_weights else ():
+        # An indexer's may yet go to a model-specific route.
+        if not (_obstacle(layer) or _why_keep(loaded, layer) or "indexer" in layer.name):
+            loading.claim(PackedWeight, f"{layer.name}.weight", layer.module.weight)
 
 
 class PackedLinear:
     def __init__(self, loaded: LoadedModel, layers: Iterable[LinearLayer]) -> None:
         loaded.require_resident_weights()
         self._declined: dict[str, str] = {}
+        self.tables: list[Any] = []  # Embeddings whose lookups must reach the hook.
         self._layers: dict[Entry, RoutedLinear] = {}
-        segments, owners = SEGMENTS if loaded.is_invariant else None, dict[int, str]()
+        segments, owners = SEGMENTS if loaded.is_invariant else None, dict[object, str]()
         # By configuration alone: this shapes the graph that an engine caches.
         for layer in layers:
             if reason := _obstacle(layer):
                 self._declined[layer.name] = reason
-            elif owner := owners.get(layer.module.weight.data_ptr()):
+            elif owner := owners.get(released.identity(layer.module.weight)):
                 self._declined[layer.name] = f"it shares its weight with {owner}"
             else:
-                owners[layer.module.weight.data_ptr()] = layer.name
-                why_keep = _why_keep_all(loaded, layer.module.weight) or layer.other_reader
-                entry = Entry(layer.name, layer.module, why_keep)
+                owners[released.identity(layer.module.weight)] = layer.name
+                entry = Entry(layer.name, layer.module, _why_keep(loaded, layer))
                 served = self._layers[entry] = routed(layer.module)
                 served.entry, served.segments = entry, segments
                 served.max_tokens = eligibility.max_tokens(entry.weight)
+                for table in layer.tables:
+                    routed(table).entry = entry
+                    self.tables.append(table)
         self._held = loaded.store.hold(PackedWeight, self._layers)
         kinds = {(e.stored.shape, e.values is None): e.stored for e in self._held.made if e.stored}
         for packed in kinds.values():
@@ -65,8 +87,14 @@ class PackedLinear:
 
     def report(self) -> RouteReport:
         held, notes = self._held, self._held.notes()
-        if held.made and held.made[0].weight.is_cpu:
+        if held.made and held.made[0].weight.device.type == "cpu":
             notes += ("on the CPU this checks the route; it is slower than the stock path",)
-        calls = {entry.name: self._layers[entry].calls for entry in held.made}
-        declined = self._declined | held.not_made
+        elif shapes := [entry.weight.shape for entry in held.served() if entry.values]:
+            scratch = max(2 * min(n, dispatch.band_rows(n, k)) * k for n, k in shapes)
+            notes += (
+                f"the KV cache gains that less up to {text.size(scratch)} of scratch for large "
+                f"batches, and up to {text.size(len(shapes) * _ALLOCATOR_STEP)} of rounding",
+            )
+        calls = {entry.name: self._layers[entry].calls for entry in held.served()}
+        declined = self._declined | held.declined()
         return RouteReport(calls, declined, held.nbytes, notes, held.read_unpacked(), held.kept())

@@ -1,11 +1,26 @@
 """packed-linear in SGLang."""
 
+from kernel_routes.engines.hooks import Hook
 from kernel_routes.engines.loaded_model import LoadedModel
+from kernel_routes.routes.linear import layer
 from kernel_routes.routes.linear import sglang as linear
-from kernel_routes.routes.packed_linear.model import PackedLinear
+from kernel_routes.routes.packed_linear import model
 
-HOOKS = linear.HOOKS
+_EMBEDDING_METHOD = "sglang.srt.layers.quantization.unquant:UnquantizedEmbeddingMethod"
+HOOKS = (
+    *linear.HOOKS,
+    Hook(f"{linear.LINEAR_METHOD}.create_weights", model.create_weights, ("layer",)),
+    Hook(f"{_EMBEDDING_METHOD}.create_weights", model.create_weights, ("layer",)),
+    Hook(f"{_EMBEDDING_METHOD}.embedding", layer.embedding, ("layer", "input_")),
+)
 
 
-def adopt(route: str, loaded: LoadedModel) -> PackedLinear:
-    return PackedLinear(loaded, linear.find_layers(loaded))
+def claim(loaded: LoadedModel) -> None:
+    model.claim(loaded, linear.find_layers(loaded))
+
+
+def adopt(route: str, loaded: LoadedModel) -> model.PackedLinear:
+    running = model.PackedLinear(loaded, linear.find_layers(loaded))
+    for table in running.tables:
+        table._use_triton_embedding = lambda ids: False
+    return running

@@ -1,11 +1,27 @@
 """packed-linear in vLLM."""
 
+from kernel_routes.engines.hooks import Hook
 from kernel_routes.engines.loaded_model import LoadedModel
+from kernel_routes.routes.linear import layer
 from kernel_routes.routes.linear import vllm as linear
-from kernel_routes.routes.packed_linear.model import PackedLinear
+from kernel_routes.routes.packed_linear import model
 
-HOOKS = linear.HOOKS
+HOOKS = (
+    *linear.HOOKS,
+    *(
+        Hook(f"{method}.create_weights", model.create_weights, ("layer",))
+        for method in linear.METHODS
+    ),
+    Hook(f"{linear.METHODS[1]}.embedding", layer.embedding, ("layer", "input_")),
+)
 
 
-def adopt(route: str, loaded: LoadedModel) -> PackedLinear:
-    return PackedLinear(loaded, linear.find_layers(loaded))
+def claim(loaded: LoadedModel) -> None:
+    model.claim(loaded, linear.find_layers(loaded))
+
+
+def adopt(route: str, loaded: LoadedModel) -> model.PackedLinear:
+    running = model.PackedLinear(loaded, linear.find_layers(loaded))
+    for table in running.tables:
+        table.use_fused_embedding = False
+    return running

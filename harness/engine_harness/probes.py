@@ -1,0 +1,80 @@
+"""What tests and benchmarks measure or force inside a worker, in either engine.
+
+HARNESS_GPU_TURN   A file to lock. Workers then import side by side, and take the GPU in turns.
+HARNESS_GPU_BYTES  The most that torch may hold on the GPU.
+HARNESS_STARVE     A folder. While it holds a file named by a rank, no patch can grow on that rank.
+"""
+
+import fcntl
+import os
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from kernel_routes.engines import route_reports
+from kernel_routes.engines.hooks import Hook, install_on_import
+
+LOADED = r"Harness: loaded in ([\d.]+) s, with a peak of (\d+) bytes, and holds (\d+)"
+_TAKE_GPU = {
+    "vllm": "vllm.v1.worker.gpu_worker:Worker.init_device",
+    "sglang": "sglang.srt.model_executor.model_runner:ModelRunner.__init__",
+}
+_LOAD = {
+    "vllm": "vllm.model_executor.model_loader.base_loader:BaseModelLoader.load_model",
+    "sglang": "sglang.srt.model_loader.loader:DefaultModelLoader.load_model",
+}
+_SETTLE_SECONDS = 2  # The driver frees the last worker's memory after its lock has gone.
+
+
+def _in_turn(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    fcntl.flock(os.open(os.environ["HARNESS_GPU_TURN"], os.O_CREAT), fcntl.LOCK_EX)
+    time.sleep(_SETTLE_SECONDS)
+    return original(*args, **kwargs)
+
+
+def _measure_load(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if limit := os.environ.get("HARNESS_GPU_BYTES"):
+        torch.cuda.set_per_process_memory_fraction(int(limit) / torch.cuda.mem_get_info()[1])
+    torch.cuda.reset_peak_memory_stats()
+    started = time.perf_counter()
+    model = original(*args, **kwargs)
+    torch.cuda.synchronize()
+    seconds, peak = time.perf_counter() - started, torch.cuda.max_memory_reserved()
+    held = sum(_nbytes(parameter) for parameter in model.parameters())
+    print(f"Harness: loaded in {seconds:.3f} s, with a peak of {peak} bytes, and holds {held}")
+    return model
+
+
+def _nbytes(parameter: torch.Tensor) -> int:
+    from kernel_routes.weights.released import values_of
+
+    values = values_of(parameter)
+    return values.packed.nbytes if values and values.packed else parameter.nbytes
+
+
+def _starve(original: Callable[..., None], packed: Any, found: Any) -> None:
+    rank = torch.distributed.get_rank()
+    if (
+        found.nbytes > 1.1 * packed.nbytes
+        and Path(os.environ["HARNESS_STARVE"], str(rank)).exists()
+    ):
+        raise torch.OutOfMemoryError(f"Rank {rank} is being starved.")
+    original(packed, found)
+
+
+def register(engine: str) -> None:
+    hooks = []
+    if "HARNESS_GPU_TURN" in os.environ:
+        hooks += Hook(_TAKE_GPU[engine], _in_turn), Hook(_LOAD[engine], _measure_load)
+    if "HARNESS_STARVE" in os.environ:
+        hooks.append(Hook("kernel_routes.formats.packed:PackedWeight.make_room", _starve))
+    for hook in hooks:
+        install_on_import(hook, required=True)
+
+
+def reports() -> list[dict[str, Any]]:
+    """The plugin's, each with the memory that torch holds on the GPU."""
+    return [report | {"gpu_bytes": torch.cuda.memory_reserved()} for report in route_reports()]

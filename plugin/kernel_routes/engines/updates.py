@@ -1,0 +1,67 @@
+"""Wrappers for the engines' methods that write weights, wipe them, or ask for their storage."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from kernel_routes.engines.hooks import Hook
+from kernel_routes.weights import released, store, values
+from kernel_routes.weights.activity import NOW, updating
+
+Original = Callable[..., Any]
+REFUSAL = "A weight update ran out of memory, so nothing is served until one succeeds."
+
+
+def run(update: Callable[[], Any], *, is_whole: bool) -> Any:
+    """It may write only part of the weights, and behind torch's back. NOW.failure says how it went.
+
+    Copies beside originals wait for the next step, unless the update `is_whole`.
+    """
+    stores, result = store.all_stores(), None
+    with updating():
+        try:
+            result = update()
+        except torch.OutOfMemoryError as error:  # The engine's own, after who knows which writes.
+            if not sum(each.lose_all() for each in stores):
+                raise
+            NOW.failure = f"There is no memory for the update. {error}"
+        finally:
+            for each in stores:
+                each.invalidate()
+        if NOW.updates == 1:
+            values.settle_all()
+            for each in stores if is_whole else ():
+                each.refresh()
+    return result
+
+
+def has_lost_writes() -> bool:
+    return any(each.has_lost_writes() for each in store.all_stores())
+
+
+def before_sleep(original: Original, *args: Any, **kwargs: Any) -> Any:
+    values.settle_all()
+    return original(*args, **kwargs)
+
+
+def after_wake() -> None:
+    for each in store.all_stores():
+        each.notice_wipes()
+
+
+def identifying(original: Original, *args: Any, **kwargs: Any) -> Any:
+    with released.identifying():
+        return original(*args, **kwargs)
+
+
+def _save_file(original: Original, tensors: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
+    """The GPU unpacks one at a time. The host holds a file's worth, as it would anyway."""
+    if any(map(released.values_of, tensors.values())):
+        tensors = {
+            k: t.to("cpu", copy=True) if released.values_of(t) else t for k, t in tensors.items()
+        }
+    return original(tensors, *args, **kwargs)
+
+
+SAVE_FILE = Hook("safetensors.torch:save_file", _save_file, ("tensors",))

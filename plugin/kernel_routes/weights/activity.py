@@ -1,0 +1,52 @@
+"""What this process is doing with its weights, which decides what a use of a freed one means."""
+
+import contextlib
+import contextvars
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+_is_serving = contextvars.ContextVar("is_serving", default=False)
+
+
+@dataclass
+class Activity:
+    # Some loaders write from a pool of threads.
+    lock: threading.RLock = field(default_factory=threading.RLock)
+    changes: int = 0  # Values can turn stale or lose a write only as this rises.
+    updates: int = 0  # How many update calls are under way, one inside another.
+    failure: str | None = None  # Of a write within them, until the outermost reports it.
+    # The engine turns requests away while writes are lost. It may still run empty batches.
+    is_gated: bool = False
+
+    def take_failure(self) -> str | None:
+        failure, self.failure = self.failure, None
+        return failure
+
+
+NOW = Activity()
+
+
+def is_serving() -> bool:
+    return _is_serving.get()
+
+
+@contextlib.contextmanager
+def serving(is_on: bool = True) -> Iterator[None]:
+    """While the model runs, a weight that is read is taken to be read in every step."""
+    token = _is_serving.set(is_on)
+    try:
+        yield
+    finally:
+        _is_serving.reset(token)
+
+
+@contextlib.contextmanager
+def updating() -> Iterator[None]:
+    """Here a write that finds no memory is dropped and noted, so that all ranks stay in step."""
+    NOW.updates += 1
+    try:
+        with serving(False):
+            yield
+    finally:
+        NOW.updates -= 1

@@ -1,0 +1,113 @@
+"""Weights that are packed as they are loaded, on plain torch layers."""
+
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+torch = pytest.importorskip("torch")
+
+from kernel_routes.formats.packed import PackedWeight  # noqa: E402
+from kernel_routes.ops import plain_linear, unpack  # noqa: E402
+from kernel_routes.routes.linear.layer import try_linear  # noqa: E402
+from kernel_routes.weights import loading, released, values  # noqa: E402
+from support.packed_route import X, adopt, new_weight  # noqa: E402
+from support.tensors import assert_same_bits, gaussian  # noqa: E402
+
+
+def blank_layer(shape=(64, 256), device="cpu", claims=True):
+    layer = torch.nn.Module()
+
+    def create():
+        layer.weight = torch.nn.Parameter(torch.zeros(shape, dtype=torch.bfloat16), False)
+
+    with loading.building(torch.device(device)), torch.device(device):
+        loading.create_blank(create, layer, lambda weight: True)
+    if claims:
+        loading.claim(PackedWeight, "weight", layer.weight)
+    return layer
+
+
+def packed_of(layer):
+    return released.values_of(layer.weight).packed
+
+
+@pytest.mark.parametrize("threads", [1, 4])
+@pytest.mark.parametrize("shape", [(192, 256), (3, 64, 256)], ids=str)
+def test_parts_arrive_in_any_order_with_no_more_than_two_weights_unpacked(shape, threads, device):
+    layers = [blank_layer(shape, device) for _ in range(5)]
+    expected = [gaussian(*shape, scale=0.02, seed=i, device=device) for i in range(5)]
+    writes = [(i, part) for i in range(5) for part in range(3)]
+    random.Random(0).shuffle(writes)
+
+    def write(i, part):
+        layers[i].weight.data.chunk(3)[part].copy_(expected[i].chunk(3)[part])
+        held = [released.values_of(layer.weight) for layer in layers]
+        assert threads > 1 or sum(each.has_unpacked_copy for each in held) <= 2
+        assert sum(each.packed.extra_nbytes for each in held) == 0  # No room went to blank rows.
+
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(write, *zip(*writes, strict=True)))
+    values.settle_all()
+    for layer, weight in zip(layers, expected, strict=True):
+        assert_same_bits(unpack(packed_of(layer)), weight)
+
+
+def test_rows_that_never_arrive_are_zeros():
+    layers, expected = [blank_layer() for _ in range(4)], new_weight()
+    expected[40:] = 0
+    for layer in layers[1:]:
+        layer.weight.data[:40].copy_(expected[:40])
+    assert_same_bits(layers[1].weight.clone(), expected)
+    assert adopt(*layers).report().kept == {}
+    assert_same_bits(unpack(packed_of(layers[0])), torch.zeros_like(expected))
+    for layer in layers[1:]:
+        assert_same_bits(unpack(packed_of(layer)), expected)
+
+
+def test_a_weight_that_the_loader_needs_whole_becomes_ordinary_again():
+    reshaped, viewed, addressed, unclaimed = (
+        *(blank_layer() for _ in "abc"),
+        blank_layer(claims=False),
+    )
+    for layer in (reshaped, viewed, addressed, unclaimed):
+        layer.weight.output_dim = 0
+        layer.weight.data.copy_(new_weight())
+    reshaped.weight.data = reshaped.weight.data.unsqueeze(1)
+    view, address = viewed.weight.T[3:], addressed.weight.data_ptr()
+    route = adopt(viewed)
+    loading.restore_unless(torch.nn.ModuleList([addressed, unclaimed]), lambda each: False)
+    for layer in (reshaped, addressed, unclaimed):
+        assert (type(layer.weight), layer.weight.output_dim) == (torch.nn.Parameter, 0)
+        assert_same_bits(layer.weight.data.view(64, 256), new_weight())
+    assert (type(view), addressed.weight.data_ptr()) == (torch.Tensor, address)
+    assert view.data_ptr() == viewed.weight.data_ptr() + 6
+    assert list(route.report().kept.values()) == ["another tensor shares its storage"]
+
+
+@pytest.mark.parametrize("byte", [0, 0x41])
+def test_after_a_sleep_with_no_backup_it_is_zeros_and_takes_an_update(byte, device):
+    layer, x = blank_layer(device=device), X.to(device)
+    layer.weight.data.copy_(new_weight().tril())
+    route = adopt(layer, can_sleep=True)
+    route.store.notice_wipes()
+    assert_same_bits(layer.weight.cpu(), new_weight().tril())
+    packed_of(layer).data.fill_(byte)
+    route.store.notice_wipes()
+    assert not try_linear(layer, x, None).any()
+    layer.weight.data.copy_(new_weight(1))
+    assert_same_bits(try_linear(layer, x, None), plain_linear(x, new_weight(1).to(device)))
+    assert route.report().kept == {}
+
+
+@pytest.mark.gpu
+def test_an_engines_pool_gets_the_packed_buffers_and_no_temporary():
+    pool, weight = torch.cuda.MemPool(), gaussian(8192, 4096, scale=0.02)
+    with torch.cuda.use_mem_pool(pool):
+        layers = [blank_layer(weight.shape, "cuda") for _ in range(4)]
+        before = sum(segment["total_size"] for segment in pool.snapshot())
+        for layer in layers:
+            layer.weight.data.copy_(weight)
+        values.settle_all()
+    assert sum(segment["total_size"] for segment in pool.snapshot()) == before < 3.2 * weight.nbytes
+    assert_same_bits(layers[0].weight.cpu(), weight)
