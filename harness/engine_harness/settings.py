@@ -26,7 +26,10 @@ _SMALL_ON_CPU: dict[str, dict[str, Any]] = {
     },
 }
 _SMALL_ON_GPU: dict[str, dict[str, Any]] = {
-    "vllm": {"gpu_memory_utilization": 0.2, "compilation_config": {"cudagraph_capture_sizes": [4]}},
+    "vllm": {
+        "gpu_memory_utilization": 0.02,
+        "compilation_config": {"cudagraph_capture_sizes": [4]},
+    },
     "sglang": {
         "attention_backend": "triton",
         "sampling_backend": "pytorch",

@@ -39,10 +39,9 @@ class Driver:
         self, prompts: list[list[int]], tokens: int, lora: str | None = None
     ) -> list[list[dict[int, float]]]:
         """For each prompt and greedy step, the five likeliest tokens, the chosen one first."""
-        results = self._run(prompts, tokens, lora, logprobs=5)
-        for error in filter(None, (getattr(result, "error", None) for result in results)):
-            raise error.to_exception()
-        outputs = [result.outputs[0] for result in results]
+        outputs = [result.outputs[0] for result in self._run(prompts, tokens, lora, logprobs=5)]
+        if failed := [o for o in outputs if o.finish_reason == "error" and not o.token_ids]:
+            raise RuntimeError(failed[0].stop_reason)
         return [
             [
                 {chosen: step[chosen].logprob} | {t: p.logprob for t, p in step.items()}

@@ -28,7 +28,7 @@ def test_compute_sanitizer_finds_nothing(tool, workload):
     command += ["--report-api-errors=no"]
     command += [
         f"--kernel-name=kns={name}"
-        for name in ("linear", "gemm", "join", "gated_", "topk", "unpack")
+        for name in ("linear", "gemm", "join", "gated_", "topk", "pack", "lookup")
     ]
     command += [sys.executable, "-m", f"support.{workload}"]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)

@@ -25,7 +25,8 @@ def test_cycles_of_sleep_wake_and_update_equal_cold_starts(
     folders = [checkpoints.write_qwen(tmp_path / "dense", size, 0)]
     folders.append(checkpoints.write_qwen(tmp_path / "pruned", size, 1, edit=prune))
     options = {"enable_memory_saver": True, "enable_weights_cpu_backup": has_backup}
-    options = {"enable_sleep_mode": True} if engine == "vllm" else options
+    if engine == "vllm":  # It asserts that the GPU is emptier asleep, whatever else runs there.
+        options = {"enable_sleep_mode": True, "kv_cache_memory_bytes": 2 << 30}
     with (
         start(folders[0], "packed-linear", skip_tokenizer_init=True, **options) as server,
         start(folders[1], "packed-linear", skip_tokenizer_init=True) as other,

@@ -11,8 +11,10 @@ from kernel_routes.ops import (
     gated_residual_mix,
     pack,
     packed_linear,
+    repack,
     topk,
 )
+from kernel_routes.ops.embedding import packed_embedding
 from support.ffn import output_and_gradients
 from support.gated import weights_for
 from support.tensors import gaussian, weight_with_escapes
@@ -32,6 +34,14 @@ for tokens, rows, columns in ((70, 132, 2560), (300, 36, 512), (40, 33, 77)):
     x, packed = gaussian(tokens, columns, device="cuda"), pack(weight_with_escapes(rows, columns))
     packed = dataclasses.replace(packed, data=packed.data.cuda())
     assert all(f(x, packed).cpu().isfinite().all() for f in (packed_linear, deterministic_linear))
+for rows, columns in ((37, 200), (130, 1024)):
+    weight = gaussian(rows, columns, device="cuda")
+    packed = pack(weight)
+    weight[:, ::2] = 0
+    repack(packed, weight, grow=True)
+    ids = torch.tensor([0, rows - 1, 17], device="cuda")
+    assert torch.equal(packed_embedding(ids, packed).cpu(), weight[ids].cpu())
+    assert packed_linear(weight[:3], packed).cpu().isfinite().all()
 for length in (3, 1001, 9001, 70_001):
     scores = gaussian(2, length, dtype=torch.float32).cuda()
     assert topk(scores, torch.tensor([length, length - 2], device="cuda"), 512).cpu().max() < length

@@ -19,9 +19,8 @@ from kernel_routes.errors import RouteError
 from kernel_routes.weights import released, store, values
 from kernel_routes.weights.activity import NOW, updating
 
-_IS_REFUSING = "_kernel_routes_is_refusing"
 # Their writes go through the model's loaders. Any other may need the weights' storage.
-LOADING_TRANSFERS = ("nccl", "ipc", "sparse_nccl")
+LOADING_TRANSFERS = ("nccl", "ipc")
 
 
 def conclude(worker: Any) -> None:
@@ -38,12 +37,19 @@ def conclude(worker: Any) -> None:
     if group.world_size > 1:
         mine, outcomes = outcomes[0], outcomes * group.world_size
         torch.distributed.all_gather_object(outcomes, mine, group.cpu_group)
-    _follow(outcomes)
+    _follow(outcomes, lambda call: call(worker))
 
 
-def _follow(outcomes: list[tuple[str | None, bool]]) -> None:
+def _end_transfer(worker: Any) -> None:
+    """As the engine does when an update fails, so that the next one can start."""
+    if getattr(worker, "_weight_update_active", False):
+        worker._end_weight_update(refresh=False)
+
+
+def _follow(outcomes: list[tuple[str | None, bool]], on_workers: Original) -> None:
     NOW.is_gated = any(has_lost for _, has_lost in outcomes)
     if failure := next((failure for failure, _ in outcomes if failure), None):
+        on_workers(_end_transfer)
         raise RouteError(f"{failure} {updates.REFUSAL}")
 
 
@@ -57,7 +63,7 @@ def _outcome(worker: Any) -> tuple[str | None, bool]:
 def _call_workers(original: Original, core: Any, *args: Any, **kwargs: Any) -> Any:
     result = original(core, *args, **kwargs)
     if core.vllm_config.parallel_config.distributed_executor_backend != "external_launcher":
-        _follow(original(core, _outcome))
+        _follow(original(core, _outcome), partial(original, core))
     return result
 
 
@@ -70,9 +76,9 @@ def _step(original: Original, core: Any) -> Any:
 
     error, by_client = RequestError("weights_incomplete", updates.REFUSAL, True), defaultdict(list)
     for request in core.scheduler.finish_requests(None, RequestStatus.FINISHED_ERROR):
-        output = EngineCoreOutput(
-            request.request_id, [], finish_reason=FinishReason.ERROR, error=error
-        )
+        output = EngineCoreOutput(request.request_id, [], error=error)
+        # `LLM.generate` passes on only these two.
+        output.finish_reason, output.stop_reason = FinishReason.ERROR, updates.REFUSAL
         by_client[request.client_index].append(output)
     return {client: EngineCoreOutputs(outputs=found) for client, found in by_client.items()}, False
 
