@@ -33,6 +33,11 @@ class Variable(Generic[T]):
     def text(self, environment: Environment | None = None) -> str:
         return _or_process(environment).get(self.name, "").strip() or self.default
 
+    def stamp(self) -> object:
+        """Changes when the text does. os.environ takes a microsecond to miss a name."""
+        encoded = getattr(os.environ, "_data", None)
+        return self.text() if encoded is None else encoded.get(self.name.encode())
+
     def is_set(self, environment: Environment | None = None) -> bool:
         return self.text(environment).lower() not in _OFF
 

@@ -9,6 +9,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from kernel_routes import ops, tiles
 from kernel_routes.cuda import launch
+from kernel_routes.errors import ConfigError
 from kernel_routes.kernels import dispatch
 from kernel_routes.ops import library, pack, packed_linear, repack
 from support import gpus
@@ -68,6 +69,26 @@ def test_another_layout_gets_a_plan_and_checks_of_its_own(tokens, weight, device
     with pytest.raises(ValueError, match=r"bias has shape \[8\]"):
         packed_linear(x, packed, gaussian(8, device=device))
     assert packed_linear(x.requires_grad_(), packed).grad_fn is not None
+
+
+def test_layouts_of_one_size_keep_a_plan_each(weight, device, monkeypatch):
+    x = gaussian(ROWS, COLUMNS, device=device)
+    pairs = [(x, weight), (weight, weight), (x.T.contiguous().T, weight), (x.half(), weight.half())]
+    pairs.append((x.view(2 * ROWS, -1), weight.view(2 * ROWS, -1)))
+    for _ in range(2):
+        for pair in pairs:
+            assert relative_error(ops.plain_linear(*pair), exact_linear(*pair)) < 2**-8
+        monkeypatch.setattr(launch, "prepare", None)
+    with pytest.raises(TypeError, match="but x is"):
+        ops.plain_linear(x, weight.half())
+
+
+def test_a_plan_does_not_outlast_the_tile_setting(weight, device, monkeypatch):
+    x = gaussian(2, COLUMNS, device=device)
+    ops.plain_linear(x, weight)
+    monkeypatch.setenv("KERNEL_ROUTES_TILE", "no tile")
+    with pytest.raises(ConfigError, match="KERNEL_ROUTES_TILE"):
+        ops.plain_linear(x, weight)
 
 
 def test_an_original_whose_storage_moved_is_read_where_it_now_is(weight, device):

@@ -13,7 +13,7 @@ from kernel_routes.cuda.compiler import KernelSpec, cached_cubin
 from kernel_routes.cuda.device import gpu
 from kernel_routes.tiles import HOPPER
 
-Encode = Callable[[int], list[Any]]  # From an address to the words of a descriptor.
+Encode = Callable[[int], bytes]  # From an address to the bytes of a descriptor.
 
 
 class _PrimaryContext:
@@ -111,16 +111,18 @@ def prepare(
     copy = (ctypes.c_uint64 * (ctypes.sizeof(kind) // 8)).from_buffer_copy
     places = [_word_of(kind, field) for field in fields]
     encoders = [
-        (i, _word_of(kind, f), descriptors[f]) for i, f in enumerate(descriptors, len(fields))
+        (i, 8 * _word_of(kind, f), descriptors[f]) for i, f in enumerate(descriptors, len(fields))
     ]
 
     def launch(*addresses: int) -> None:
         words = copy(arguments)
-        for place, address in zip(places, addresses, strict=False):
+        for place, address in zip(places, addresses):  # noqa: B905, as `strict` slows the call.
             words[place] = address
-        for i, place, encode in encoders:
-            encoded = encode(addresses[i])
-            words[place : place + len(encoded)] = encoded
+        if encoders:
+            view = memoryview(words).cast("B")
+            for i, start, encode in encoders:
+                encoded = encode(addresses[i])
+                view[start : start + len(encoded)] = encoded
         kernel.launch(grid, words)
 
     return launch

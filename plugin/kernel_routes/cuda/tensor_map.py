@@ -37,7 +37,7 @@ def _encode(
     lines: int,
     line_bytes: int,
     address: int,
-) -> list[int]:
+) -> bytes:
     driver = bindings.load("driver")
     swizzle = "128B" if line_bytes == _LINE_BYTES else "NONE"
     box = [line_bytes // itemsize, lines, 1][: len(shape)]
@@ -57,4 +57,4 @@ def _encode(
                 driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
             )
         )
-    return list(TensorMap.from_address(encoded.getPtr()))
+    return bytes(TensorMap.from_address(encoded.getPtr()))

@@ -14,7 +14,7 @@ from kernel_routes.cuda.compiler import KernelSpec
 from kernel_routes.formats.tiling import LANES
 from kernel_routes.kernels import gemm
 from kernel_routes.kernels.linear import core_macros
-from kernel_routes.kernels.operands import Matrix, is_aligned, matrix, pointers
+from kernel_routes.kernels.operands import Matrix, allocator, is_aligned, matrix, pointers
 from kernel_routes.tiles import DOWN_SEGMENTS, DOWN_SPLITS, SEGMENTS, Tile, ceil_div
 
 # Takes the weight, its activation, and the product's other two matrices with a row for each token.
@@ -107,9 +107,10 @@ def _prepare_gemm(
     multiply = gemm.prepare_sums(device, x, weight, sums, segments, cluster)
     grid = len(x), ceil_div(arguments.columns, _THREADS)
     run = launch.prepare(finish, device, grid, arguments, "sums", *fields)
+    allocate = allocator(sums)
 
     def fill(weight: Tensor, x: Tensor, first: Tensor, second: Tensor) -> None:
-        sums = x.new_empty(shape, dtype=torch.float32)
+        (sums,) = allocate(x)
         multiply(x, weight, None, sums)
         run(sums.data_ptr(), first.data_ptr(), second.data_ptr())
 

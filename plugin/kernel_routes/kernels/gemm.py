@@ -13,7 +13,7 @@ from kernel_routes.cuda import launch, tensor_map
 from kernel_routes.cuda.compiler import KernelSpec
 from kernel_routes.cuda.tensor_map import TensorMap
 from kernel_routes.errors import RouteError
-from kernel_routes.kernels import join
+from kernel_routes.kernels import join, operands
 from kernel_routes.kernels.operands import Matrix, address_of, is_aligned, matrix, pointers
 from kernel_routes.tiles import HOPPER, TILE_ROWS, Gpu, ceil_div, segment_columns
 
@@ -124,9 +124,11 @@ def prepare_sums(
         grid = ceil_div(rows, _TILE_ROWS) * ceil_div(columns, _BOX_SIDE), splits
         arguments = PortableArguments(matrix(a), matrix(b), product)
         run = launch.prepare(spec, device, grid, arguments, "bias", "a.data", "b.data", "out")
+    needs_copy = 1 not in x.stride() or 1 not in weight.stride()
 
     def fill(x: Tensor, weight: Tensor, bias: Tensor | None, sums: Tensor) -> None:
-        x, weight = _with_a_dense_side(x), _with_a_dense_side(weight)
+        if needs_copy:
+            x, weight = _with_a_dense_side(x), _with_a_dense_side(weight)
         run(address_of(bias), x.data_ptr(), weight.data_ptr(), sums.data_ptr())
 
     return fill
@@ -140,10 +142,10 @@ def prepare(
         return prepare_sums(device, x, weight, out.view(shape), segments, schedule.cluster)
     sums = torch.empty(shape, dtype=torch.float32, device="meta")
     multiply = prepare_sums(device, x, weight, sums, segments, schedule.cluster)
-    finish = join.prepare(device, sums, out, x.dtype)
+    finish, allocate = join.prepare(device, sums, out, x.dtype), operands.allocator(sums)
 
     def fill(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
-        sums = out.new_empty(shape, dtype=torch.float32)
+        (sums,) = allocate(out)
         multiply(x, weight, None, sums)
         finish(sums, bias, out)
 

@@ -102,7 +102,8 @@ def prepare(
     device: int, x: Tensor, weight: StoredWeight, out: Tensor, schedule: Schedule
 ) -> Callable[[Tensor, StoredWeight, Tensor | None, Tensor], None]:
     """x's rows start on 16-byte boundaries, and the weight has a multiple of 4 rows."""
-    x, (rows, columns) = operands.dense_rows(x), weight.shape
+    given, x, (rows, columns) = x, operands.dense_rows(x), weight.shape
+    is_dense = x is given
     row_tiles, column_tiles = tile_counts(rows, columns)
     tiles = torch.empty(row_tiles, column_tiles * TILE_BYTES // 8, dtype=torch.int64, device="meta")
     segment_depth = ceil_div(columns, schedule.segments * TILE_COLUMNS) * TILE_COLUMNS
@@ -122,7 +123,8 @@ def prepare(
     run = launch.prepare(spec, device, (blocks, 1), arguments, *fields, **maps)
 
     def fill(x: Tensor, weight: StoredWeight, bias: Tensor | None, out: Tensor) -> None:
-        x, start, added = operands.dense_rows(x), weight.data.data_ptr(), operands.address_of(bias)
+        x = x if is_dense else operands.dense_rows(x)
+        start, added = weight.data.data_ptr(), operands.address_of(bias)
         run(start, weight.nbytes, added, out.data_ptr(), x.data_ptr(), start + HEADER_BYTES)
 
     return fill

@@ -3,6 +3,7 @@
 import ctypes
 from collections.abc import Callable, Sequence
 from ctypes import c_int, c_void_p
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,7 +17,6 @@ from kernel_routes.kernels.operands import Matrix, StoredMatrix, Weight, matrix
 from kernel_routes.tiles import Tile, ceil_div
 
 MOST_WEIGHTS = 3
-_FIELDS = ("out", "plain.data", "stored.header", "stored.bytes")
 # Takes x, the weights, the bias and the outputs, which are dense, and FP32 or of x's type.
 Fill = Callable[[Tensor, Sequence[Weight], Tensor | None, Sequence[Tensor]], None]
 
@@ -64,32 +64,36 @@ def prepare(
     device: int, x: Tensor, weights: Sequence[Weight], outs: Sequence[Tensor], tile: Tile
 ) -> Fill:
     """One launch, for up to three weights that are plain or in one stored format."""
-    x, kind, blocks = operands.dense_rows(x), None, 0
+    given, x, kind, blocks = x, operands.dense_rows(x), None, 0
+    is_dense = x is given
     arguments, aligned, fields = Arguments(matrix(x)), operands.is_aligned(x), ["x.data", "bias"]
     for i, (weight, out) in enumerate(zip(weights, outs, strict=True)):
-        projection = arguments.projections[i]
+        projection, names = arguments.projections[i], ["out", "plain.data"]
         projection.plain = Matrix(None, 0, *weight.shape)
         if (plain := operands.plain_form(weight)) is not None:
             projection.plain, aligned = matrix(plain), aligned and operands.is_aligned(plain)
         if isinstance(weight, StoredWeight):
             projection.stored, kind = operands.stored_matrix(weight), type(weight)
+            names += "stored.header", "stored.bytes"
         projection.out_is_fp32, projection.first_block = out.dtype == torch.float32, blocks
-        fields += [f"projections.{i}.{name}" for name in _FIELDS]
+        fields += [f"projections.{i}.{name}" for name in names]
         blocks += ceil_div(weight.shape[0], tile.rows)
     spec = kernel_spec(tile, x.dtype, kind, len(weights), aligned=aligned)
     run = launch.prepare(spec, device, (blocks, ceil_div(len(x), tile.tokens)), arguments, *fields)
+    are_plain = [*enumerate(isinstance(weight, Tensor) for weight in weights)]
 
     def fill(
-        x: Tensor, weights: Sequence[Weight], bias: Tensor | None, outs: Sequence[Tensor]
+        x: Tensor, weights: Sequence[Any], bias: Tensor | None, outs: Sequence[Tensor]
     ) -> None:
-        x = operands.dense_rows(x)
-        addresses = [x.data_ptr(), operands.address_of(bias)]
-        for weight, out in zip(weights, outs, strict=False):
-            if isinstance(weight, Tensor):
-                addresses += out.data_ptr(), weight.data_ptr(), 0, 0
+        x = x if is_dense else operands.dense_rows(x)
+        addresses = [x.data_ptr(), 0 if bias is None else bias.data_ptr()]
+        for i, is_plain in are_plain:
+            if is_plain:
+                addresses += outs[i].data_ptr(), weights[i].data_ptr()
             else:
-                original = operands.address_of(weight.original)
-                addresses += out.data_ptr(), original, weight.data.data_ptr(), weight.nbytes
+                data, original = weights[i].data, weights[i].original
+                plain = 0 if original is None else original.data_ptr()
+                addresses += outs[i].data_ptr(), plain, data.data_ptr(), data.numel()
         run(*addresses)
 
     return fill

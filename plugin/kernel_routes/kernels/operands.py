@@ -1,7 +1,10 @@
 """Operands as the kernels take them: bare pointers, so every layout is checked first."""
 
 import ctypes
+from collections.abc import Callable
 from ctypes import c_int, c_int64, c_void_p
+from itertools import starmap
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,6 +13,7 @@ from kernel_routes.formats.stored import DTYPES, PLAIN, StoredWeight, require_st
 from kernel_routes.formats.tiling import tile_counts
 
 Weight = Tensor | StoredWeight
+guards: Any = torch._C._dynamo.guards  # What torch.compile's own code calls. Its stubs lack parts.
 
 
 class Matrix(ctypes.Structure):
@@ -48,6 +52,19 @@ def reader_of(kind: type[StoredWeight] | None) -> tuple[dict[str, int], str]:
 
 def address_of(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
+
+
+def allocator(*examples: Tensor) -> Callable[[Tensor], list[Tensor]]:
+    """Makes empty tensors like these dense ones, on the device of the tensor that it is given."""
+    layouts = [(tuple(each.shape), each.stride(), each.dtype) for each in examples]
+
+    def allocate(beside: Tensor) -> list[Tensor]:
+        # Inductor's way skips the dispatcher, but knows only the current device.
+        if beside.is_cuda and beside.get_device() == torch._C._cuda_getDevice():
+            return [*starmap(guards._empty_strided_cuda, layouts)]
+        return [beside.new_empty(shape, dtype=dtype) for shape, _, dtype in layouts]
+
+    return allocate
 
 
 def is_aligned(rows: Tensor) -> bool:

@@ -14,14 +14,17 @@ from torch.nn import Parameter
 
 from kernel_routes import envs
 from kernel_routes.formats.stored import StoredWeight
+from kernel_routes.kernels.operands import allocator, guards
 
 Run = Callable[..., Any]  # Takes an op's arguments, and returns its result.
 Fill = Callable[..., object]  # Takes the result to fill, and then the arguments.
 
 _LIBRARY = torch.library.Library("kernel_routes", "FRAGMENT")
 _MOST_PLANS = 4096  # Prefill brings a new layout with each batch size.
-_plans: dict[object, Run] = {}
-_SCALARS = (bool, int, str, type(None), torch.dtype)
+_MOST_VARIANTS = 16  # Of layouts that share a key.
+_plans: dict[object, list[tuple[list[Any], Run]]] = {}
+_SCALARS = frozenset((bool, int, str, type(None), torch.dtype))
+_guard = functools.partial(guards.TensorGuards, dynamic_dims_sizes=None, dynamic_dims_strides=None)
 
 
 def is_traced() -> bool:
@@ -34,25 +37,32 @@ def is_traced() -> bool:
     )
 
 
-def _has_memory(kind: type) -> bool:
-    return issubclass(kind, Tensor) and kind.__torch_dispatch__ is Tensor.__torch_dispatch__
-
-
-def _describe_tensor(t: Tensor) -> object:
-    return t.shape, t.stride(), t.dtype, t.device, t.data_ptr() % 16, t.requires_grad, type(t)
-
-
 @functools.cache
-def _describer(kind: Any) -> Callable[[Any], object]:
-    if _has_memory(kind):
-        return _describe_tensor
-    if issubclass(kind, StoredWeight):
-        return lambda w: (w.layout, w.device, w.data.data_ptr() % 16, _layouts((w.original,)))
-    return _layouts if kind in (list, tuple) else type
+def _family(kind: Any) -> type | None:
+    """Tensor is for those with memory of their own."""
+    if issubclass(kind, Tensor):
+        return Tensor if kind.__torch_dispatch__ is Tensor.__torch_dispatch__ else None
+    return StoredWeight if issubclass(kind, StoredWeight) else None
 
 
-def _layouts(values: Sequence[Any]) -> tuple[object, ...]:
-    return tuple([v if type(v) in _SCALARS else _describer(v.__class__)(v) for v in values])
+def _flatten(arguments: Sequence[Any], key: list[object]) -> list[Tensor]:
+    """Adds to the key all but the layouts of the tensors, which it returns for guards to check."""
+    values, tensors = [*arguments], []
+    for value in values:
+        if (kind := type(value)) in _SCALARS:
+            key.append(value)
+        elif kind is list or kind is tuple:
+            key += list, len(value)
+            values += value
+        elif kind is Tensor or (family := _family(value.__class__)) is Tensor:
+            key += Tensor, value.data_ptr() % 16, value.nbytes
+            tensors.append(value)
+        elif family is StoredWeight:
+            key += StoredWeight, value.layout, value.data.device, value.data.data_ptr() % 16
+            values.append(value.original)
+        else:
+            key.append(kind)
+    return tensors
 
 
 def needs_dispatcher(value: Any) -> bool:
@@ -61,7 +71,9 @@ def needs_dispatcher(value: Any) -> bool:
         return any(map(needs_dispatcher, value))
     if isinstance(value, StoredWeight):
         return needs_dispatcher((value.data, value.original))
-    if _has_memory(type(value)) and (type(value) is Tensor or isinstance(value, Parameter)):
+    if _family(value.__class__) is Tensor and (
+        type(value) is Tensor or isinstance(value, Parameter)
+    ):
         return bool(value.is_meta or (value.requires_grad and torch.is_grad_enabled()))
     return type(value) not in _SCALARS
 
@@ -74,19 +86,27 @@ class Plans:
 
     def eagerly(self, *arguments: Any) -> Any:
         """The result, or None if this call must go through the dispatcher."""
-        return None if is_traced() else self.run(*arguments, is_eager=True)
+        return None if is_traced() else self._run(arguments, True)
 
-    def run(self, *arguments: Any, is_eager: bool = False) -> Any:
+    def run(self, *arguments: Any) -> Any:
+        return self._run(arguments, False)
+
+    def _run(self, arguments: Sequence[Any], is_eager: bool) -> Any:
         # Through the engines' classes of parameter, each attribute would cost microseconds.
         with torch._C.DisableTorchFunctionSubclass():
-            key = self, _layouts(arguments), is_eager, torch.is_grad_enabled(), envs.TILE.text()
-            run = _plans.get(key)
-            if run is None:
-                if is_eager and needs_dispatcher(arguments):
-                    return None
-                if len(_plans) >= _MOST_PLANS:
-                    _plans.clear()
-                run = _plans[key] = self._plan(*arguments)
+            parts = [self, is_eager, torch.is_grad_enabled(), envs.TILE.stamp()]
+            tensors = _flatten(arguments, parts)
+            for checks, run in (variants := _plans.get(key := tuple(parts), [])):
+                if all(map(guards.TensorGuards.check, checks, tensors)):
+                    return run(*arguments)
+            if is_eager and needs_dispatcher(arguments):
+                return None
+            if len(_plans) >= _MOST_PLANS:
+                _plans.clear()
+            # Each holds a class, dtype, device, shape, strides and requires_grad. One guard for
+            # all the tensors would refuse a tensor that is passed twice.
+            checks, run = [*map(_guard, tensors)], self._plan(*arguments)
+            _plans[key] = [(checks, run), *variants][:_MOST_VARIANTS]
             return run(*arguments)
 
 
@@ -96,12 +116,12 @@ def planner(outputs: Run, prepare: Callable[..., Fill]) -> Callable[..., Run]:
     def plan(*arguments: Any) -> Run:
         result = outputs(*arguments)
         is_one = isinstance(result, Tensor)
-        kinds = [(out.shape, out.dtype) for out in ([result] if is_one else result)]
-        is_empty = all(0 in shape for shape, _ in kinds)
+        outs = [result] if is_one else result
+        allocate, is_empty = allocator(*outs), not any(out.numel() for out in outs)
         fill = (lambda *_: None) if is_empty else prepare(result, *arguments)
 
         def run(*arguments: Any) -> Any:
-            outs = [arguments[0].new_empty(shape, dtype=dtype) for shape, dtype in kinds]
+            outs = allocate(arguments[0])
             fill(result := outs[0] if is_one else outs, *arguments)
             return result
 

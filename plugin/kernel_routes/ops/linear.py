@@ -95,8 +95,9 @@ def products(
 ) -> list[Tensor]:
     """One for each weight, in FP32 or x's type. `segments` and `constant` are as in `dispatch`."""
     rest = bias, fp32 or [False] * len(weights), segments, constant
-    if outs := _plans.eagerly(x, weights, *rest):
-        return list(outs)
+    outs: list[Tensor] | None = _plans.eagerly(x, weights, *rest)
+    if outs:
+        return outs
     flat: list[tuple[Any, ...]] = []
     for weight in weights:
         operands.check_product(x, weight)  # A weight's bytes do not say what they were packed from.
@@ -135,12 +136,13 @@ def aux_gemv(
     mix the packed format with FP13. `constant_weights` promises that no kernel just ahead on the
     stream writes the weights, so that they can be fetched while it runs.
     """
-    if isinstance(weights, Tensor | StoredWeight):
+    if type(weights) is not list and isinstance(weights, Tensor | StoredWeight):
         raise TypeError("weights must be a list or a tuple, even of one weight.")
     if len(weights) != len(out_dtypes) or not weights:
         raise ValueError(f"Got {len(weights)} weights and {len(out_dtypes)} output types.")
+    fp32 = []
     for dtype in out_dtypes:
-        if dtype not in (torch.float32, x.dtype):
+        fp32.append(dtype == torch.float32)
+        if not fp32[-1] and dtype != x.dtype:
             raise TypeError(f"An output must be float32 or {x.dtype}, as x is; not {dtype}.")
-    fp32 = [dtype == torch.float32 for dtype in out_dtypes]
     return tuple(products(x, list(weights), None, fp32, SEGMENTS, constant_weights))
