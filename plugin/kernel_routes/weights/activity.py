@@ -15,7 +15,8 @@ class Activity:
     lock: threading.RLock = field(default_factory=threading.RLock)
     changes: int = 0  # Values can turn stale or lose a write only as this rises.
     updates: int = 0  # How many update calls are under way, one inside another.
-    failure: str | None = None  # Of a write within them, until the outermost reports it.
+    is_supervised: bool = False  # The engine will ask how the present call went.
+    failure: str | None = None  # Of a write within either, until it is reported.
     # The engine turns requests away while writes are lost. It may still run empty batches.
     is_gated: bool = False
 

@@ -146,7 +146,7 @@ class Values:
         self.lost_rows |= lost_rows
         NOW.changes += 1
         failure = f"There is no memory to update {self.name}. {str(error).partition('. GPU ')[0]}"
-        if not NOW.updates:
+        if not (NOW.updates or NOW.is_supervised):
             raise torch.OutOfMemoryError(failure) from error
         NOW.failure = NOW.failure or failure
 

@@ -60,10 +60,22 @@ def _outcome(worker: Any) -> tuple[str | None, bool]:
     return NOW.take_failure(), NOW.is_gated
 
 
-def _call_workers(original: Original, core: Any, *args: Any, **kwargs: Any) -> Any:
-    result = original(core, *args, **kwargs)
-    if core.vllm_config.parallel_config.distributed_executor_backend != "external_launcher":
-        _follow(original(core, _outcome), partial(original, core))
+def _supervised(method: Any, worker: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Any call may write weights: RL frameworks add methods of their own to the worker."""
+    from vllm.v1.serial_utils import run_method
+
+    NOW.is_supervised = True
+    try:
+        return run_method(worker, method, args, kwargs)
+    finally:
+        NOW.is_supervised = False
+
+
+def _call_workers(original: Original, core: Any, method: Any, *args: Any, **kwargs: Any) -> Any:
+    if core.vllm_config.parallel_config.distributed_executor_backend == "external_launcher":
+        return original(core, method, *args, **kwargs)
+    result = original(core, partial(_supervised, method), *args, **kwargs)
+    _follow(original(core, _outcome), partial(original, core))
     return result
 
 
@@ -132,7 +144,7 @@ _PART, _WHOLE = partial(_update, False), partial(_update, True)
 HOOKS = (
     Hook(f"{_WORKER}.update_weights", _PART),
     *(Hook(f"{_WORKER}.{method}", _WHOLE) for method in ("reload_weights", "finish_weight_update")),
-    Hook(f"{_CORE}.collective_rpc", _call_workers),
+    Hook(f"{_CORE}.collective_rpc", _call_workers, ("method",)),
     *(Hook(f"{_CORE}.{method}", _step) for method in ("step", "step_with_batch_queue")),
     Hook(f"{_WORKER}.sleep", updates.before_sleep),
     Hook(f"{_WORKER}.wake_up", _wake_up, ("tags",)),
