@@ -38,9 +38,7 @@ def calls() -> dict[str, Callable[[], object]]:
         "gated_residual_mix": lambda: ops.gated_residual_mix(lowrank, x, up, 4),
         "topk": lambda scores=parts[0]: ops.topk(scores, lengths, 512),
         "join_partials": lambda: ops.join_partials(parts, x.dtype),
-        "deterministic_ffn, three launches": lambda: ops.deterministic_ffn(
-            x, weight, weight, weight
-        ),
+        "deterministic_ffn, 3 launches": lambda: ops.deterministic_ffn(x, weight, weight, weight),
     }
 
 
