@@ -2,13 +2,15 @@
 
 import random
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import pytest
 
 torch = pytest.importorskip("torch")
 
+from kernel_routes.formats import tiling  # noqa: E402
 from kernel_routes.formats.packed import PackedWeight  # noqa: E402
-from kernel_routes.ops import plain_linear, unpack  # noqa: E402
+from kernel_routes.ops import packed_linear, plain_linear, unpack  # noqa: E402
 from kernel_routes.routes.linear.layer import try_linear  # noqa: E402
 from kernel_routes.weights import loading, released, values  # noqa: E402
 from support.packed_route import X, adopt, new_weight  # noqa: E402
@@ -83,6 +85,61 @@ def test_a_weight_that_the_loader_needs_whole_becomes_ordinary_again():
     assert (type(view), addressed.weight.data_ptr()) == (torch.Tensor, address)
     assert view.data_ptr() == viewed.weight.data_ptr() + 6
     assert list(route.report().kept.values()) == ["another tensor shares its storage"]
+
+
+@pytest.fixture
+def large(monkeypatch):
+    """Small weights count as a head would, and take several bands."""
+    monkeypatch.setattr(values, "_LARGE_BYTES", 0)
+    for name in ("_CPU_BAND_WEIGHTS", "_GPU_BAND_WEIGHTS"):
+        monkeypatch.setattr(tiling, name, 48 * 200)
+
+
+def load_vocabulary(layer, weight):
+    layer.weight[: len(weight)].data.copy_(weight)
+    layer.weight[len(weight) :].data.fill_(0)
+
+
+@pytest.mark.parametrize("vocabulary", [200, 193])
+def test_a_head_is_loaded_and_updated_with_no_unpacked_copy(vocabulary, large, device):
+    layer = blank_layer((200, 200), device)
+    for kind in (torch.clone, torch.tril, torch.Tensor.float):  # Zeros make the patches grow.
+        weight = kind(gaussian(vocabulary, 200, scale=0.02))
+        load_vocabulary(layer, weight)
+        assert not released.values_of(layer.weight).has_unpacked_copy
+        assert (packed_of(layer).extra_nbytes > 0) == (kind is torch.tril) or vocabulary < 200
+        expected = torch.nn.functional.pad(weight.bfloat16(), (0, 0, 0, 200 - vocabulary))
+        assert_same_bits(unpack(packed_of(layer)).cpu(), expected)
+        x = gaussian(2, 200, device=device)
+        assert_same_bits(packed_linear(x, packed_of(layer)), plain_linear(x, expected.to(device)))
+
+
+def test_other_writes_to_a_head_keep_the_rest_of_it(large):
+    writes = (
+        lambda w: w[:197].copy_(gaussian(197, 200, seed=1)),
+        lambda w: w[3:].copy_(gaussian(197, 200, seed=2)),
+        lambda w: w[:, :199].copy_(gaussian(200, 199, seed=3)),
+        lambda w: w.T.copy_(gaussian(200, 200, seed=4)),
+        lambda w: w.copy_(gaussian(1, 200, seed=5)),
+        lambda w: w[190:].fill_(0),
+    )
+    layer, expected = blank_layer((200, 200)), gaussian(200, 200, scale=0.02)
+    load_vocabulary(layer, expected)
+    for write in writes:
+        write(layer.weight.data), write(expected), values.settle_all()
+        assert_same_bits(unpack(packed_of(layer)), expected)
+
+
+def test_a_head_that_finds_no_memory_is_lost_until_it_is_written_again(large, monkeypatch):
+    layer, weight = blank_layer((200, 200)), gaussian(193, 200, scale=0.02)
+    with monkeypatch.context() as patched:
+        patched.setattr(torch, "cat", Mock(side_effect=torch.OutOfMemoryError))
+        with pytest.raises(torch.OutOfMemoryError, match="no memory to update"):
+            load_vocabulary(layer, weight)
+    assert released.values_of(layer.weight).lost_rows
+    load_vocabulary(layer, weight)
+    assert not released.values_of(layer.weight).lost_rows
+    assert_same_bits(unpack(packed_of(layer))[:193], weight)
 
 
 @pytest.mark.parametrize("byte", [0, 0x41])

@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
+from kernel_routes.formats import tiling
 from kernel_routes.formats.fp13 import Fp13Weight
-from kernel_routes.formats.packed import PackedWeight
+from kernel_routes.formats.packed import PackedWeight, choose_base, layout_of
 from kernel_routes.formats.stored import (
     Stored,
     StoredWeight,
@@ -89,6 +90,33 @@ def repack(packed: StoredWeight, weight: Tensor, *, grow: bool = False) -> bool:
     elif not packed.original.is_set_to(weight):
         packed.original.copy_(weight.detach())
     return write(packed, weight, found) is None
+
+
+def can_repack_in_bands(stored: StoredWeight) -> bool:
+    is_matrix = isinstance(stored, PackedWeight) and len(stored.shape) == 2
+    return is_matrix and stored.dtype == torch.bfloat16 and stored.original is None
+
+
+def repack_in_bands(packed: StoredWeight, source: Tensor) -> None:
+    """As `repack` with `grow`, from any device, with no whole copy. Rows it lacks are zeros."""
+    assert isinstance(packed, PackedWeight)
+    base, count, patches = choose_base(source), 0, []
+    tiles, index = packed.sections()[:2]
+    packed.header.zero_()
+    for (rows,), span in tiling.bands(packed.shape, packed.device):
+        band = packed.data.new_zeros(rows.stop - rows.start, packed.shape[1], dtype=packed.dtype)
+        band[: len(source[rows])] = source[rows]
+        worst = Survey(layout_of(*band.shape).nbytes(len(tiles[span]) * tiling.LANES), base=base)
+        piece = allocate(PackedWeight, band, worst, keep_original=False)
+        encode(piece, band, worst)
+        tiles[span], index[span], room = piece.sections()
+        lanes, first = index[span][-1].tolist()
+        patches.append(room[: first + (lanes % 2**32).bit_count()].clone())
+        index[span, 1] += count
+        count += len(patches[-1])
+    packed.make_room(Survey(packed.nbytes, base=base, patch_count=count))
+    torch.cat(patches, out=packed.sections()[2][:count])
+    packed.header.copy_(torch.tensor(packed.header_words(base), dtype=torch.int32, device="cpu"))
 
 
 def follow_original(stored: StoredWeight) -> None:

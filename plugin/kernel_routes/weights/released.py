@@ -49,6 +49,9 @@ def _stand_in(kind: type, values: Values, layout: Tensor) -> Any:
 
 def _write(func: Any, target: "HeldOnlyInPackedForm", args: Any, kwargs: Any) -> Any:
     with NOW.lock, serving(False):
+        is_load = func in (_aten.copy_.default, _aten.fill_.Scalar) and not values_of(args[1])
+        if is_load and target._values_of_weight.write_through(target, args[1]):
+            return target
         is_replaced = func.overloadpacket in _REPLACING or func.namespace == "c10d"
         if target._values_of_weight.open(target, replaces=is_replaced) is None:
             return target

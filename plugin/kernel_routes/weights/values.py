@@ -4,6 +4,8 @@ A read unpacks them. A write goes to an unpacked copy, which is packed again whe
 the room, or the update ends.
 """
 
+import functools
+import os
 import weakref
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -27,6 +29,13 @@ _MOST_OPEN = 2  # Checkpoints alternate between a layer's two stacks of experts.
 _LARGE_BYTES = 256 << 20  # The allocator's cache gets no block of this size to keep.
 _open: "weakref.WeakKeyDictionary[Values, None]" = weakref.WeakKeyDictionary()  # Oldest first.
 _streams = StreamOrder()
+_MOST_PADDING = 1 / 16  # Of a vocabulary's rows.
+
+
+@functools.cache
+def _other_thread(process_id: int) -> ThreadPoolExecutor:
+    """It is kept, since a thread's first CUDA call costs more than packing a layer."""
+    return ThreadPoolExecutor(1, "kernel-routes")
 
 
 def _outside_pools(device: torch.device, work: Callable[[], T]) -> T:
@@ -41,8 +50,7 @@ def _outside_pools(device: torch.device, work: Callable[[], T]) -> T:
         with torch.cuda.device(device), torch.cuda.stream(stream), torch.no_grad():
             return work()
 
-    with ThreadPoolExecutor(1) as other_thread:
-        return other_thread.submit(on_this_stream).result()
+    return _other_thread(os.getpid()).submit(on_this_stream).result()
 
 
 class Values:
@@ -132,9 +140,11 @@ class Values:
     def read(self) -> Tensor:
         if self.packed is None or is_serving():
             return self.restore()
-        return _outside_pools(
-            self.device, lambda: self._unpack() if self._plain is None else self._plain
-        )
+        if self._plain is None:
+            return _outside_pools(self.device, self._unpack)
+        if self.is_on_gpu:
+            _streams.join(self.device)
+        return self._plain
 
     def replace(self, values: Tensor) -> None:
         """As `.data = values` does: whoever holds `values` can go on writing the weight."""
@@ -180,6 +190,37 @@ class Values:
         self._replaced_rows |= written if replaces else 0
         self._packed_version = None
         return self._plain
+
+    def write_through(self, view: Tensor, source: object) -> bool:
+        """Takes a loader's write to a head or an embedding, which is too large to unpack for it.
+
+        That is a tensor for the vocabulary's rows, or 0 for the padding after them.
+        """
+        packed, is_closed = self.packed, self._plain is None and not self._has_filler
+        if not (packed and is_closed and self.nbytes > _LARGE_BYTES):
+            return False
+        is_whole_rows = view.shape[1:] == self.shape[1:] and view.stride() == (self.shape[1], 1)
+        if not (is_whole_rows and view.dtype == self.dtype and packing.can_repack_in_bands(packed)):
+            return False
+        written = rows.spanned_by(view, self.shape[1] * self.dtype.itemsize)
+        padding = rows.every_row(self.shape) & ~written
+        if isinstance(source, Tensor):
+            is_start = view.storage_offset() == 0 and source.shape == view.shape
+            has_little_padding = padding.bit_count() <= _MOST_PADDING * self.shape[0]
+            if not (is_start and has_little_padding) or padding & ~self._blank_rows:
+                return False
+            try:
+                _outside_pools(self.device, lambda: packing.repack_in_bands(packed, source))
+            except torch.OutOfMemoryError as error:
+                self._clear()
+                self._lose(written, error)
+                return True
+            self._header, self._blank_rows = packed.header.tolist(), padding
+        elif not (isinstance(source, int) and source == 0) or written & ~self._blank_rows:
+            return False
+        self.lost_rows &= ~written
+        NOW.changes += 1
+        return True
 
     def invalidate(self) -> None:
         self._packed_version = None
