@@ -94,6 +94,7 @@ def register() -> None:
     from vllm.v1.attention.backends import cpu_attn
 
     torch.ops._C.init_cpu_memory_env = lambda _: None
+    torch.cpu._is_amx_tile_supported = lambda: False  # Or vLLM would call its C++ GEMMs.
     # Older releases need two more. They only look the activation up, and run torch's.
     torch.ops._C.compute_slot_mapping_kernel_impl, torch.ops._C.silu_and_mul = _map_slots, None
     cpu_attn.ops.cpu_attn_get_scheduler_metadata = lambda **_: None

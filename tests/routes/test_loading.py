@@ -87,6 +87,19 @@ def test_a_weight_that_the_loader_needs_whole_becomes_ordinary_again():
     assert list(route.report().kept.values()) == ["another tensor shares its storage"]
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("inference", [False, True])
+def test_a_tensor_of_many_chunks_arrives_whole_on_a_side_stream(inference):
+    layer, weight = blank_layer((9001, 4104), "cuda"), gaussian(9001, 4104, scale=0.02)
+    with torch.inference_mode(inference), torch.cuda.stream(torch.cuda.Stream()):
+        source = weight.clone()
+        layer.weight.data[1:].copy_(source[1:], non_blocking=True)
+        layer.weight.data[:1].copy_(source[:1])
+        source.zero_()
+        values.settle_all()
+    assert_same_bits(layer.weight.cpu(), weight)
+
+
 @pytest.fixture
 def large(monkeypatch):
     """Small weights count as a head would, and take several bands."""

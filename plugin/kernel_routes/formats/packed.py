@@ -52,10 +52,10 @@ layout_of = functools.cache(Layout)
 def choose_base(weight: Tensor) -> int:
     """The start of the window of high bytes that holds most of a sample of the values."""
     sample = weight.flatten(0, -2)[:: ceil_div(weight.numel(), _SAMPLE_WEIGHTS)]
-    magnitudes = sample.bfloat16().view(torch.int16).flatten() & 0x7FFF
-    # Zeros escape from any useful window, so they get no vote.
-    counts = torch.bincount(magnitudes[magnitudes != 0] >> 8, minlength=128)
-    return int(counts.unfold(0, _WINDOW, 1).sum(1).argmax())
+    high_bytes = sample.bfloat16().reshape(-1).contiguous().view(torch.uint8)[1::2]
+    counts = torch.bincount(high_bytes & 0x7F, minlength=128).tolist()
+    counts[0] = 0  # Zeros escape from any useful window, so they get no vote.
+    return max(range(129 - _WINDOW), key=lambda base: sum(counts[base : base + _WINDOW]))
 
 
 def _bytes_by_lane(band: Tensor, base: int) -> tuple[Tensor, Tensor]:

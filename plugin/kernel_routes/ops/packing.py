@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from kernel_routes.cuda import upload
 from kernel_routes.formats import tiling
 from kernel_routes.formats.fp13 import Fp13Weight
 from kernel_routes.formats.packed import PackedWeight, choose_base, layout_of
@@ -105,7 +106,7 @@ def repack_in_bands(packed: StoredWeight, source: Tensor) -> None:
     packed.header.zero_()
     for (rows,), span in tiling.bands(packed.shape, packed.device):
         band = packed.data.new_zeros(rows.stop - rows.start, packed.shape[1], dtype=packed.dtype)
-        band[: len(source[rows])] = source[rows]
+        upload.copy(band[: len(source[rows])], source[rows])
         worst = Survey(layout_of(*band.shape).nbytes(len(tiles[span]) * tiling.LANES), base=base)
         piece = allocate(PackedWeight, band, worst, keep_original=False)
         encode(piece, band, worst)

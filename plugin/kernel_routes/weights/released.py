@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from kernel_routes.cuda import upload
 from kernel_routes.weights.activity import NOW, is_serving, serving
 from kernel_routes.weights.values import Values
 
@@ -56,6 +57,9 @@ def _write(func: Any, target: "HeldOnlyInPackedForm", args: Any, kwargs: Any) ->
         if target._values_of_weight.open(target, replaces=is_replaced) is None:
             return target
         args, kwargs = tree_map_only(HeldOnlyInPackedForm, _plain, (args, kwargs))
+        if func is _aten.copy_.default:
+            upload.copy(*args[:2])
+            return target
         out = func(*args, **kwargs)
         if func.namespace == "c10d":  # The unpacked copy must outlast it.
             torch.distributed.Work.unbox(out[1]).wait()
