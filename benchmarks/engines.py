@@ -42,6 +42,7 @@ ARGUMENTS: dict[str, dict[str, Any]] = {
         "max_total_tokens": 50_000,
         "cuda_graph_bs_decode": GRAPH_SIZES,
         "disable_prefill_cuda_graph": False,
+        "sleep_on_idle": False,
     },
 }
 

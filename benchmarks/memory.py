@@ -55,12 +55,14 @@ def measure(engine: str, model: Path, turn: str, routes: str, mode: str) -> dict
         found["kv_tokens"] = int(re.search(KV_TOKENS[engine], server.log)[1].replace(",", ""))
         for route in (route for report in reports for route in report["routes"].values()):
             found |= {"saved_bytes": -route["extra_bytes"], "notes": route["notes"]}
-        if reports and mode != "sleep":
-            found["run"] = server.call("log_probabilities", random_prompts(1), 8)
+        if reports:
+            found["runs"] = [server.call("log_probabilities", random_prompts(1), 8)]
         if mode == "default":
             started = time.perf_counter()
             server.call("update_from_disk", str(model))
             found["update_seconds"] = round(time.perf_counter() - started, 2)
+            if reports:
+                found["runs"].append(server.call("log_probabilities", random_prompts(1), 8))
     return found
 
 
@@ -75,15 +77,17 @@ def main() -> None:
     with (
         checkpoint(arguments.model) as model,
         tempfile.NamedTemporaryFile() as turn,
-        ThreadPoolExecutor(len(cases)) as pool,
+        # An SGLang worker takes GPU memory while it waits, which would come out of others' caches.
+        ThreadPoolExecutor(1 if arguments.engine == "sglang" else len(cases)) as pool,
     ):
         futures = [pool.submit(measure, arguments.engine, model, turn.name, *c) for c in cases]
         runs = []
         for case, future in zip(cases, futures, strict=True):
             found = {"failure": str(future.exception())} if future.exception() else future.result()
-            runs += [agreement.as_integers(found.pop("run"))] if "run" in found else []
+            runs += map(agreement.as_integers, found.pop("runs", ()))
             print(*case, json.dumps(found), flush=True)
-    print("The limit changes no log-probability:", len(runs) == 2 and runs[0] == runs[1])
+    are_equal = len(runs) == 4 and all(run == runs[0] for run in runs)
+    print("The update, sleep mode and the limit change no log-probability:", are_equal)
 
 
 if __name__ == "__main__":

@@ -22,7 +22,6 @@ _SMALL_ON_CPU: dict[str, dict[str, Any]] = {
         "device": "cpu",
         "attention_backend": "torch_native",
         "disable_overlap_schedule": True,
-        "sleep_on_idle": True,  # An idle server would spin on a core that others need.
     },
 }
 _SMALL_ON_GPU: dict[str, dict[str, Any]] = {
@@ -49,6 +48,7 @@ _SMALL: dict[str, dict[str, Any]] = {
         "max_total_tokens": 1024,
         "max_running_requests": 4,
         "grammar_backend": "none",
+        "sleep_on_idle": True,  # An idle server would spin on a core that others need.
     },
 }
 
