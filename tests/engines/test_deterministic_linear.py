@@ -111,3 +111,23 @@ def test_a_prompt_has_the_same_bits_alone_and_in_a_batch_of_32(serve, engine):
         together = server.call("log_probabilities", prompts, 3)
         assert as_integers(one_at_a_time(server, prompts)) == as_integers(together)
         assert_every_layer_ran(server, 1)
+
+
+@pytest.mark.parametrize("engine", ["sglang"], indirect=True)
+def test_a_gated_delta_nets_inputs_take_the_route_at_every_size(layers, engine):
+    calls = layers.call("count_gdn_calls", [1, 1024, 1025])
+    assert (calls["gdn.in_proj_qkvz"], calls["gdn.in_proj_ba"]) == (3, 3)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("engine", ["sglang"], indirect=True)
+def test_a_head_that_is_torchs_own_embedding_is_served(start, gpu, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    size = {k: v for k, v in checkpoints.TINY.items() if k not in ("architectures", "model_type")}
+    config = transformers.Gemma3TextConfig(**size, layer_types=["full_attention"])
+    transformers.Gemma3ForCausalLM(config).bfloat16().save_pretrained(tmp_path)
+    options = {"skip_tokenizer_init": True, "enable_deterministic_inference": gpu}
+    with start(tmp_path, ROUTE, **options) as server:
+        one_at_a_time(server, prompts_of(5))
+        (report,) = server.call("reports")
+    assert report["routes"][ROUTE]["calls"]["model.embed_tokens"] >= 3

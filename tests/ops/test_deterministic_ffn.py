@@ -1,6 +1,7 @@
 import pytest
 import torch
 from torch.nn.functional import linear, silu
+from torch.nn.utils import prune
 
 from kernel_routes.ops import DeterministicFFN, deterministic_ffn, library
 from kernel_routes.ops.gated_silu import gated_silu, gated_silu_backward
@@ -82,6 +83,50 @@ def test_the_module_refuses_to_skip_an_adapter():
     module.up_proj = Adapted(64, 128, bias=False, dtype=torch.bfloat16)
     with pytest.raises(TypeError, match="skip an adapter"):
         module(gaussian(2, 64))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda layer: prune.l1_unstructured(layer, "weight", 0.5),
+        lambda layer: layer.register_forward_hook(lambda _, __, out: 2 * out),
+        lambda layer: layer.register_full_backward_hook(lambda *_: None),
+    ],
+)
+def test_the_module_refuses_to_skip_a_hook(change):
+    module = DeterministicFFN(64, 128)
+    change(module.down_proj)
+    with pytest.raises(TypeError, match="hooks on down_proj"):
+        module(gaussian(2, 64))
+
+
+def test_the_module_compiles_whole_and_follows_a_parametrization():
+    module, x = DeterministicFFN(64, 128), gaussian(2, 64)
+    assert_same_bits(torch.compile(module, backend="aot_eager", fullgraph=True)(x), module(x))
+    gate, up, down = (weight.detach() for weight in module.parameters())
+    torch.nn.utils.parametrize.register_parametrization(module.up_proj, "weight", torch.nn.ReLU())
+    assert_same_bits(module(x), deterministic_ffn(x, gate, up.relu(), down))
+
+
+@pytest.fixture
+def mesh(tmp_path):
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", world_size=1, rank=0)
+    yield torch.distributed.init_device_mesh("cpu", (1,))
+    torch.distributed.destroy_process_group()
+
+
+def test_fsdp_takes_the_whole_module_and_a_sharded_projection_is_refused(mesh):
+    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+
+    (whole, each, planned), x = (DeterministicFFN(64, 128) for _ in "abc"), gaussian(2, 64)
+    expected = whole(x)
+    assert_same_bits(fully_shard(whole, mesh=mesh)(x), expected)
+    fully_shard(each.up_proj, mesh=mesh)
+    parallelize_module(planned, mesh, {"up_proj": ColwiseParallel()})
+    for module in (each, planned):
+        with pytest.raises(TypeError, match="up_proj's weight is a DTensor"):
+            module(x)
 
 
 def test_compiled_or_under_autocast_it_gives_the_same_bits(device):

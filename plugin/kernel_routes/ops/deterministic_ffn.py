@@ -146,6 +146,26 @@ def deterministic_ffn(
     return out
 
 
+def _require_plain(name: str, layer: nn.Linear) -> None:
+    """The module reads a projection's weight, and never calls it."""
+    if type(layer).forward is not nn.Linear.forward or layer.bias is not None:
+        raise TypeError(
+            f"DeterministicFFN reads only the weight of its {type(layer).__name__}, "
+            "and would skip an adapter or a bias. Merge the adapter into the weight."
+        )
+    if type(layer.weight).__name__ == "DTensor":
+        raise TypeError(
+            f"{name}'s weight is a DTensor. Give DeterministicFFN a tp_group instead of a TP plan, "
+            "and apply fully_shard to the whole module or a parent, not to its projections."
+        )
+    has_forward_hooks = layer._forward_pre_hooks or layer._forward_hooks
+    if has_forward_hooks or layer._backward_pre_hooks or layer._backward_hooks:
+        raise TypeError(
+            f"DeterministicFFN would skip the hooks on {name}, such as torch.nn.utils.prune's. "
+            "Hook the whole module, or change the weight with torch.nn.utils.parametrize."
+        )
+
+
 class DeterministicFFN(nn.Module):
     """`deterministic_ffn` with the parameters of a Transformers Qwen or Llama MLP.
 
@@ -179,12 +199,8 @@ class DeterministicFFN(nn.Module):
         )
 
     def forward(self, x: Tensor) -> Tensor:
-        for layer in (self.gate_proj, self.up_proj, self.down_proj):
-            if type(layer).forward is not nn.Linear.forward or layer.bias is not None:
-                raise TypeError(
-                    f"DeterministicFFN reads only the weight of its {type(layer).__name__}, "
-                    "and would skip an adapter or a bias. Merge the adapter into the weight."
-                )
+        for name in ("gate_proj", "up_proj", "down_proj"):
+            _require_plain(name, getattr(self, name))
         return deterministic_ffn(
             x,
             self.gate_proj.weight,

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from engine_harness.layers.driver import LayersDriver
 from engine_harness.layers.gated.sglang import SglangGatedLayers
+from engine_harness.layers.gdn import sglang as gdn
 from engine_harness.layers.v4.model import COMPRESS_RATIOS, DEVICE, HIDDEN
 
 
@@ -108,6 +109,10 @@ class Driver(LayersDriver):
     def __init__(self, model: str, arguments: dict[str, Any]) -> None:
         os.environ["SGLANG_OPT_FP8_WO_A_GEMM"] = "0"  # Older releases would want an FP8 model.
         set_up(model, arguments)
+
+    def count_gdn_calls(self, batches: list[int]) -> dict[str, int]:
+        with self.gated.mode(invariant=True):
+            return gdn.count_calls(batches)
 
     def build(self) -> list[Any]:
         return build(COMPRESS_RATIOS)

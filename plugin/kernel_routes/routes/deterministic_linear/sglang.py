@@ -1,12 +1,16 @@
 """deterministic-linear in SGLang."""
 
+from collections.abc import Iterator
 from typing import Any
+
+from torch import nn
 
 from kernel_routes.engines.loaded_model import LoadedModel
 from kernel_routes.formats.stored import DTYPES
 from kernel_routes.routes.deterministic_linear import model
 from kernel_routes.routes.deterministic_linear.model import DeterministicLinear
 from kernel_routes.routes.linear import sglang as linear
+from kernel_routes.routes.linear.finding import LinearLayer
 
 HOOKS = linear.HOOKS
 
@@ -29,15 +33,31 @@ def check_settings(runner: Any) -> None:
     model.check_settings(parallel.tp_size, missing_mode, refused)
 
 
+def _close_bypasses(module: Any) -> None:
+    """Fused GEMMs that would take small batches past the layers, in an order of their own."""
+    if fused := getattr(module, "dual_gemm", None):  # On Blackwell.
+        weight = getattr(getattr(module, "gate_up_proj", None), "weight", None)
+        if weight is not None and weight.dtype in DTYPES:
+            fused.mode = None
+    joined = getattr(module, "_fused_in_proj_weight", None)  # A gated delta net's.
+    if joined is not None and joined.dtype in DTYPES:
+        module._fused_in_proj_weight = None
+        module.finalize_fused_in_proj = lambda: None  # Each update would join them again.
+
+
+def _plain_heads(loaded: LoadedModel) -> Iterator[LinearLayer]:
+    """Gemma's tied head is torch's own embedding, which the logits processor multiplies."""
+    heads = {getattr(module, "lm_head", None) for module in loaded.model.modules()}
+    for name, module in loaded.model.named_modules():
+        if module in heads and isinstance(module, nn.Embedding):
+            yield LinearLayer(name, module, None, linear.wants_fp32_logits(loaded))
+
+
 def adopt(route: str, loaded: LoadedModel) -> DeterministicLinear:
     from sglang.srt.layers.linear import RowParallelLinear
     from sglang.srt.runtime_context import get_parallel
 
     for module in loaded.model.modules():
-        # On Blackwell, small batches would bypass an unquantized gate_up_proj.
-        if fused := getattr(module, "dual_gemm", None):
-            weight = getattr(getattr(module, "gate_up_proj", None), "weight", None)
-            if weight is not None and weight.dtype in DTYPES:
-                fused.mode = None
-    tp_group = get_parallel().tp_group
-    return DeterministicLinear(loaded, linear.find_layers(loaded), RowParallelLinear, tp_group)
+        _close_bypasses(module)
+    layers = [*linear.find_layers(loaded), *_plain_heads(loaded)]
+    return DeterministicLinear(loaded, layers, RowParallelLinear, get_parallel().tp_group)

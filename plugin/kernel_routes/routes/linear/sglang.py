@@ -56,10 +56,15 @@ HOOKS = (
 )
 
 
+def wants_fp32_logits(loaded: LoadedModel) -> bool:
+    from sglang.srt.layers.logits_processor import LogitsProcessor
+
+    return any(_wants_fp32(m) for m in loaded.model.modules() if isinstance(m, LogitsProcessor))
+
+
 def find_layers(loaded: LoadedModel) -> Iterator[LinearLayer]:
     from sglang.srt.layers import vocab_parallel_embedding as embedding
     from sglang.srt.layers.linear import LinearBase
-    from sglang.srt.layers.logits_processor import LogitsProcessor
     from sglang.srt.layers.quantization import unquant
 
     classes = LayerClasses(
@@ -68,5 +73,4 @@ def find_layers(loaded: LoadedModel) -> Iterator[LinearLayer]:
         embedding.ParallelLMHead,
         (unquant.UnquantizedLinearMethod, unquant.UnquantizedEmbeddingMethod),
     )
-    processors = [m for m in loaded.model.modules() if isinstance(m, LogitsProcessor)]
-    return finding.find_layers(loaded, classes, fp32_logits=any(map(_wants_fp32, processors)))
+    return finding.find_layers(loaded, classes, fp32_logits=wants_fp32_logits(loaded))

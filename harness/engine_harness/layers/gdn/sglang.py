@@ -1,0 +1,42 @@
+"""The input projections of SGLang's gated delta net, which it joins into one GEMM on a GPU."""
+
+import os
+from types import SimpleNamespace
+
+import torch
+from torch import nn
+
+from engine_harness.adoption import adopt
+from engine_harness.layers.gated.model import DEVICE
+from kernel_routes.engines.session import Session
+
+HIDDEN = 128
+
+
+def _build() -> nn.Module:
+    from sglang.srt.configs.qwen3_5 import Qwen3_5TextConfig
+    from sglang.srt.model_loader.utils import set_default_torch_dtype
+    from sglang.srt.models.qwen3_5 import Qwen3_5GatedDeltaNet
+
+    heads = {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
+    with set_default_torch_dtype(torch.bfloat16), DEVICE:
+        layer = Qwen3_5GatedDeltaNet(Qwen3_5TextConfig(hidden_size=HIDDEN, **heads), 0)
+    weights = layer.in_proj_qkvz.weight.normal_(), layer.in_proj_ba.weight.normal_()
+    layer.finalize_fused_in_proj()
+    if DEVICE.type == "cpu":  # There it joins nothing.
+        layer._fused_in_proj_weight = torch.cat(weights)
+        layer._fused_in_proj_qkvz_width = len(weights[0])
+    return layer
+
+
+@torch.no_grad()
+def count_calls(batches: list[int]) -> dict[str, int]:
+    """Of deterministic-linear, for each layer. An update comes before each batch."""
+    os.environ["KERNEL_ROUTES"] = "deterministic-linear"
+    layer, runner = _build(), SimpleNamespace(device=DEVICE.type)
+    session = Session(runner, "sglang", DEVICE, 0, "the mode")
+    adopt(session, nn.ModuleDict({"gdn": layer}))
+    for tokens in batches:
+        layer.finalize_fused_in_proj()  # As the model's load_weights ends.
+        layer._forward_input_proj(torch.ones(tokens, HIDDEN, dtype=torch.bfloat16, device=DEVICE))
+    return session.snapshot()["routes"]["deterministic-linear"]["calls"]
