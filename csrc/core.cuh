@@ -20,9 +20,10 @@
 
 namespace kernel_routes {
 
-template <class Element, int kSegments, int kRowTiles, int kTokens, int kStages, bool kAligned>
+template <class Element, int kSegments, int kRowTiles, int kTokens, int kStages, bool kAligned,
+          class Inputs = Activations<kTokens, kAligned>>
 class Core {
-  using Inputs = Activations<kTokens, kAligned>;
+  using Source = typename Inputs::Source;
   static constexpr int kGroups = kTokens / 8;
   static constexpr int kSlotBytes = PlainReader<kAligned>::kSlotBytes;
   static constexpr int kStageBytes = kRowTiles * kSlotBytes + Inputs::kSlotBytes;
@@ -35,7 +36,7 @@ class Core {
   static constexpr int kWarpFloats = kWarpBytes / sizeof(float);
 
   // This warp walks that one of K's `segments`: by default, the block walks them all.
-  __device__ Core(const Matrix& x, int row_block, int token_block, int segment = -1, int segments = kSegments)
+  __device__ Core(const Source& x, int row_block, int token_block, int segment = -1, int segments = kSegments)
       : x_(x),
         first_row_(row_block * kRows),
         first_token_(token_block * kTokens),
@@ -177,7 +178,7 @@ class Core {
     }
   }
 
-  const Matrix& x_;
+  const Source& x_;
   int first_row_;
   int first_token_;
   int tokens_;

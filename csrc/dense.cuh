@@ -61,6 +61,7 @@ class DenseRows {
 // Tokens are the tensor cores' narrow operand, in groups of eight.
 template <int kTokens, bool kAligned>
 struct Activations : DenseRows<kTokens, kAligned> {
+  using Source = Matrix;
   using DenseRows<kTokens, kAligned>::DenseRows;
 
   // The operands of steps 2 * half and 2 * half + 1, two words each.

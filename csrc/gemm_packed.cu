@@ -5,10 +5,7 @@
 // a ring.
 // The SPLITS blocks of a cluster take a part of the columns each, and then have one output tile only.
 // A segment is whole tiles. With the segments of core.cuh, the result has its bits.
-#include "boxes.cuh"
-#include "packed.cuh"
-#include "ptx_hopper.cuh"
-#include "ring.cuh"
+#include "register_operand.cuh"
 
 using namespace kernel_routes;
 
@@ -87,108 +84,22 @@ __device__ void produce_tiles(const Arguments& arguments) {
   });
 }
 
-// The lanes hold the index entries of several stages, and the next ones are on their way.
 __device__ void produce_patches(const Arguments& arguments) {
-  constexpr int kTurns = kLanes / kRowTiles, kRounds = 4;
-  const StoredMatrix& weight = arguments.weight;
-  const Patches patches = patches_of(weight);
-  const int row_tile = lane_id() % kRowTiles, turn = lane_id() / kRowTiles;
+  const Patches patches = patches_of(arguments.weight);
   Ring ring;
   Tiles::for_each(arguments.product, [&](int, int row, int split) {
     const Range tiles = tiles_of(arguments.product, split * SEGMENTS, SEGMENTS);
-    const PatchIndex* index = weight.index() + weight.tile_at(row / kTileRows + row_tile, turn);
-    PatchIndex entries[kRounds], next[kRounds];
-    const auto load_next = [&](int first) {
-#pragma unroll
-      for (int i = 0; i < kRounds; ++i) next[i] = first + i * kTurns + turn < tiles.end ? index[first + i * kTurns] : PatchIndex{};
-    };
-    load_next(tiles.begin);
-#pragma unroll 1
-    for (int first = tiles.begin; first < tiles.end; first += kRounds * kTurns) {
-#pragma unroll
-      for (int i = 0; i < kRounds; ++i) {
-        entries[i] = next[i];
-        if (u64(next[i].first) + __popc(next[i].lanes) > patches.capacity) entries[i].lanes = 0;  // See packed.cuh.
-      }
-      load_next(first + kRounds * kTurns);
-#pragma unroll
-      for (int round = 0; round < kRounds; ++round) {
-        const PatchIndex entry = entries[round];
-        const int bytes = __popc(entry.lanes) * sizeof(Words);
-#pragma unroll 1
-        for (int i = 0; i < min(kTurns, tiles.end - first - round * kTurns); ++i, ring.advance()) {
-          shared().empty[ring.stage].wait(ring.parity ^ 1);
-          if (i == turn) {
-            ptx::Barrier& full = shared().full[ring.stage];
-            shared().patched_lanes[ring.stage][row_tile] = entry.lanes;
-            full.arrive_and_expect(bytes);
-            if (bytes) ptx::load_bytes(shared().stages[ring.stage].patches[row_tile], patches.data + entry.first, bytes, full);
-          }
-          __syncwarp();
-        }
-      }
-    }
+    stream_patches<kRowTiles>(shared(), ring, arguments.weight, patches, row / kTileRows + lane_id() % kRowTiles, tiles);
   });
 }
 
-struct Operands {
-  Words steps[kTileSteps];
+// One pair of barriers serves a whole stage.
+struct Reader : PackedTiles<Element> {
+  __device__ void release_tile(int) const {}
+  __device__ void await_activations(const Ring&) const {}
+  // Every lane, or racecheck cannot see its reads end.
+  __device__ void release_activations(int stage) const { shared().empty[stage].arrive(); }
 };
-
-__device__ __forceinline__ PackedTile read_stage(const Ring& ring, int warp) {
-  shared().full[ring.stage].wait(ring.parity);
-  const Stage& stage = shared().stages[ring.stage];
-  const auto& planes = stage.tiles[warp];
-  const u32 lanes = shared().patched_lanes[ring.stage][warp], mine = 1u << lane_id();
-  PackedTile tile{{planes[0][lane_id()], planes[1][lane_id()]}, planes[2][lane_id()], {}};
-  if (lanes & mine) tile.patch = stage.patches[warp][__popc(lanes & (mine - 1))];
-  return tile;
-}
-
-__device__ __forceinline__ void decode(Operands& operands, const PackedTile& tile, u32 base, Range steps) {
-#pragma unroll
-  for (int step = steps.begin; step < steps.end; ++step) ptx::pin(operands.steps[step] = tile.decode<Element>(step, base));
-}
-
-__device__ __forceinline__ void sum_segment(float (&sums)[kSums], Range tiles, int warp, u32 base, Ring& ring) {
-#pragma unroll
-  for (int i = 0; i < kSums; ++i) sums[i] = 0;
-  if (tiles.begin >= tiles.end) return;
-  ptx::pin(sums);
-  int held = -1;  // The stage that the products in flight read.
-  const auto release = [&] {
-    if (held >= 0) shared().empty[held].arrive();  // Every lane, or racecheck cannot see its reads end.
-  };
-  const auto multiply = [&](Operands& current, Operands& next, bool has_next) {
-    const int stage = ring.stage;
-    const u64 x = ptx::describe_operand(shared().stages[stage].x, sizeof(Box));
-    ring.advance();
-    const auto start_step = [&](int step) {
-      ptx::begin_products();
-      ptx::wgmma_from_registers<FP16>(sums, current.steps[step], x + 2 * step);
-      ptx::commit_products();
-    };
-    // A warp waits at each step for the one before it, so the next stage's work goes in between.
-    start_step(0);
-    const PackedTile tile = has_next ? read_stage(ring, warp) : PackedTile{};
-    ptx::wait_for_products<1>();
-    release();
-    start_step(1);
-    decode(next, tile, base, {0, 2});
-    start_step(2);
-    decode(next, tile, base, {2, 4});
-    start_step(3);
-    held = stage;
-    return has_next;
-  };
-  Operands first, second;
-  decode(first, read_stage(ring, warp), base, {0, kTileSteps});
-#pragma unroll 1
-  for (int left = tiles.end - tiles.begin; multiply(first, second, left > 1) && multiply(second, first, left > 2);) left -= 2;
-  ptx::wait_for_products<0>();
-  ptx::pin(sums);
-  release();
-}
 
 // The top of the tree. Says whether this block finishes the warp's rows, and so now has their whole sums.
 __device__ __forceinline__ bool join_splits(float (&sums)[kSums], int warp, int split) {
@@ -232,17 +143,12 @@ __device__ void store(float (&sums)[kSums], const Arguments& arguments, int firs
       if (token + down < tokens && row + across < rows) out[i64(down) * rows + across] = sums[i];
     }
   } else {
-    // Transposed, a thread has one token. It then trades with its neighbour for four consecutive rows.
-    const bool is_odd = lane_id() % 2;
-    const int token = first_token + lane_id() / 4, four = first_row + is_odd * 8 + (lane_id() & 2) * 2;
+    const int token = first_token + lane_id() / 4, four = first_row + first_of_four_rows();
     u16* out = static_cast<u16*>(arguments.out) + i64(token) * rows + four;
 #pragma unroll
     for (int i = 0; i < kSums; i += 4) {
-      const u32 upper = ptx::transpose(Element::round_pair(sums[i], sums[i + 1]));
-      const u32 lower = ptx::transpose(Element::round_pair(sums[i + 2], sums[i + 3]));
-      const u32 traded = __shfl_xor_sync(kAllLanes, is_odd ? upper : lower, 1);
-      if (token + 2 * i < tokens && four < rows)
-        *reinterpret_cast<uint2*>(out + i64(2 * i) * rows) = is_odd ? uint2{traded, lower} : uint2{upper, traded};
+      const uint2 values = round_four_rows<Element>(sums + i);
+      if (token + 2 * i < tokens && four < rows) *reinterpret_cast<uint2*>(out + i64(2 * i) * rows) = values;
     }
   }
 }
@@ -256,7 +162,7 @@ __device__ void consume(const Arguments& arguments, int warp) {
   Tiles::for_each(product, [&](int token, int row, int split) {
     float sums[kSums];
     loop_tree<SEGMENTS>(sums, split * SEGMENTS, [&](float (&leaf)[kSums], int index) {
-      sum_segment(leaf, tiles_of(product, index, 1), warp, header.base, ring);
+      sum_stages<Element>(leaf, shared(), ring, tiles_of(product, index, 1), Reader{{warp, header.base}});
     });
     if constexpr (SPLITS > 1)
       if (!join_splits(sums, warp, split)) return;

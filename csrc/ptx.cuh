@@ -164,6 +164,17 @@ __device__ inline u32 multiply_bf16_pairs(u32 a, u32 b) {
   return out;
 }
 
+// One instruction each, good to about 2^-22.
+__device__ inline float power_of_two(float value) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+
+__device__ inline float reciprocal(float value) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+
 __device__ inline u16 round_to_bf16(float value) {
   u16 out;
   asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(out) : "f"(value));

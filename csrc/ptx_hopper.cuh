@@ -23,6 +23,11 @@ class Barrier {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" :: "r"(address()), "r"(bytes) : "memory");
   }
 
+  // Once this thread's copy_async calls so far have landed.
+  __device__ void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" :: "r"(address()) : "memory");
+  }
+
   // At this barrier's twin in a block of the cluster.
   __device__ void arrive_in(int block) {
     asm volatile("{ .reg .b32 twin; mapa.shared::cluster.u32 twin, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [twin]; }"
@@ -46,6 +51,9 @@ __device__ inline void sync_cluster() {
   arrive_at_cluster<false>();
   wait_for_cluster();
 }
+
+// Among the two warps that give the same number, from 1 to 15.
+__device__ inline void sync_warp_pair(int number) { asm volatile("bar.sync %0, 64;" :: "r"(number) : "memory"); }
 
 __device__ inline void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" :: "l"(&map)); }
 
@@ -106,6 +114,8 @@ __device__ inline void pin(float (&sums)[kCount]) {
   for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(sums[i]) :: "memory");
 }
 
+__device__ inline void pin(u32& value) { asm volatile("" : "+r"(value)); }
+
 __device__ inline void pin(Words& operand) {
   asm volatile("" : "+r"(operand[0]), "+r"(operand[1]), "+r"(operand[2]), "+r"(operand[3]) :: "memory");
 }
@@ -149,15 +159,16 @@ __device__ inline void wgmma_64x128x16(float (&sum)[64], u64 a, u64 b) {
 // Calling `a` and `b` outputs gives them the first operand numbers, whatever the number of sums.
 template <bool kFp16, int kSums>
 __device__ inline void wgmma_from_registers(float (&sum)[kSums], Words& a, u64 b) {
-#define KERNEL_ROUTES_SUMS_32 \
-  "%5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20" \
+#define KERNEL_ROUTES_SUMS_16 "%5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20"
+#define KERNEL_ROUTES_SUMS_32 KERNEL_ROUTES_SUMS_16 \
   ", %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34, %35, %36"
 #define KERNEL_ROUTES_SUMS_64 KERNEL_ROUTES_SUMS_32 \
   ", %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, %52" \
   ", %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, %64, %65, %66, %67, %68"
-#define KERNEL_ROUTES_SUMS_128 KERNEL_ROUTES_SUMS_64 \
+#define KERNEL_ROUTES_SUMS_96 KERNEL_ROUTES_SUMS_64 \
   ", %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, %82, %83, %84" \
-  ", %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, %98, %99, %100" \
+  ", %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, %98, %99, %100"
+#define KERNEL_ROUTES_SUMS_128 KERNEL_ROUTES_SUMS_96 \
   ", %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, %113, %114, %115, %116" \
   ", %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127, %128, %129, %130, %131, %132"
 #define KERNEL_ROUTES_TYPED(type, width, names, ...)                                                             \
@@ -168,8 +179,10 @@ __device__ inline void wgmma_from_registers(float (&sum)[kSums], Words& a, u64 b
     if constexpr (kFp16) KERNEL_ROUTES_TYPED("f16", width, __VA_ARGS__);          \
     else KERNEL_ROUTES_TYPED("bf16", width, __VA_ARGS__);                         \
   }
+  KERNEL_ROUTES_WGMMA(32, KERNEL_ROUTES_SUMS_16, KERNEL_ROUTES_16(0))
   KERNEL_ROUTES_WGMMA(64, KERNEL_ROUTES_SUMS_32, KERNEL_ROUTES_32(0))
   KERNEL_ROUTES_WGMMA(128, KERNEL_ROUTES_SUMS_64, KERNEL_ROUTES_64(0))
+  KERNEL_ROUTES_WGMMA(192, KERNEL_ROUTES_SUMS_96, KERNEL_ROUTES_64(0), KERNEL_ROUTES_32(64))
   KERNEL_ROUTES_WGMMA(256, KERNEL_ROUTES_SUMS_128, KERNEL_ROUTES_64(0), KERNEL_ROUTES_64(64))
 #undef KERNEL_ROUTES_WGMMA
 }

@@ -123,7 +123,7 @@ def _preferred_for_linear(gpu: Gpu, tokens: int, rows: int) -> Tile:
     return Tile(row_tiles, 32, 3 if row_tiles == 2 else 2)
 
 
-def _fitted(gpu: Gpu, tile: Tile) -> Tile:
+def fitted(gpu: Gpu, tile: Tile) -> Tile:
     """Within the table's row, and then within the device's own shared memory."""
     largest = architecture(gpu.arch).largest
     sizes = {
@@ -154,7 +154,7 @@ def for_linear(
         # A small grid then does better on fewer blocks, which leave room for the next launch.
         is_small = tile.tokens == 8 and _row_tiles_per_multiprocessor(gpu, rows) == 2
         tile = replace(tile, early=True, row_tiles=2 if is_small else tile.row_tiles)
-    return _fitted(gpu, tile)
+    return fitted(gpu, tile)
 
 
 def _for_short_walks(
@@ -163,7 +163,7 @@ def _for_short_walks(
     """A deeper ring would leave no room for the next launch's blocks."""
     stages = min(ceil_div(walk, TILE_COLUMNS), 3)
     tile = Tile(1, token_class(tokens), stages, segments=warps)
-    return _fitted(gpu, replace(tile, early=early, cluster=cluster) if gpu.arch >= HOPPER else tile)
+    return fitted(gpu, replace(tile, early=early, cluster=cluster) if gpu.arch >= HOPPER else tile)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -16,6 +16,11 @@ from kernel_routes.cuda import compiler
 from kernel_routes.errors import RouteError
 from kernel_routes.formats.stored import DTYPES
 from kernel_routes.kernels import (
+    expert_dispatch,
+    experts,
+    experts_hopper,
+    experts_sort,
+    experts_sum,
     gated,
     gated_silu,
     gemm,
@@ -27,6 +32,7 @@ from kernel_routes.kernels import (
     topk,
     unpack,
 )
+from kernel_routes.kernels.expert_operands import Activation, Experts, Projection
 from kernel_routes.ops import Fp13Weight, PackedWeight
 from kernel_routes.validate.timing import READ_ALL
 
@@ -100,6 +106,20 @@ def gated_specs_for(gpu):
     return list(specs)
 
 
+def expert_specs_for(gpu, batches=(1, 8192), forms=(PackedWeight,), activation="silu"):
+    specs = {experts_sort.SPEC, experts_sum.kernel_spec(torch.bfloat16)}
+    for tokens, form in itertools.product(batches, forms):
+        x = torch.empty(tokens, 2048, dtype=torch.bfloat16, device="meta")
+        shapes = (128, 1536, 2048), (128, 2048, 768)
+        w13, w2 = (form(x, shape) if form else x.new_empty(shape) for shape in shapes)
+        choice = expert_dispatch.choose(gpu, Experts(x, w13, w2, x[:, :8], x[:, :8]))
+        products = Projection(x, w13, None, Activation(activation)), Projection(x, w2, None, None)
+        for how, product in zip(choice[:2], products, strict=True):
+            kernel = experts if isinstance(how, tiles.Tile) else experts_hopper
+            specs.add(kernel.kernel_spec(how, product))
+    return list(specs)
+
+
 def compile_all(specs, arch):
     """In another process for Volta, since NVRTC 12 cannot be loaded beside NVRTC 13."""
     if arch >= 75 or compiler.nvrtc_version() < (13, 0):
@@ -134,6 +154,7 @@ def test_every_kernel_compiles_fits_and_does_not_spill(gpu, every_tile):
     specs.append(unpack.kernel_spec(PackedWeight, torch.bfloat16))
     specs += [pack.kernel_spec(which, aligned=True) for which in pack.PASSES]
     specs.append(lookup.kernel_spec(torch.bfloat16, torch.int64))
+    specs += expert_specs_for(gpu)
     if gpu.arch == 90:
         schedules = [s for n in (None, 8) for s in gemm_packed.schedules(n)]
         specs += [gemm_packed.kernel_spec(s, torch.bfloat16, fp32=False) for s in schedules]
@@ -142,6 +163,17 @@ def test_every_kernel_compiles_fits_and_does_not_spill(gpu, every_tile):
     assert max(spec.shared_bytes for spec in specs) <= gpu.shared_bytes
     if not every_tile:
         specs = list({spec.name: spec for spec in sorted(specs, key=repr)}.values())
+    assert_no_spills(specs, gpu)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("gpu", GPUS, ids=lambda gpu: f"sm_{gpu.arch}")
+def test_every_kernel_for_experts(gpu):
+    specs = expert_specs_for(gpu, [2**n for n in range(14)], (None, PackedWeight))
+    assert_no_spills({*specs, *expert_specs_for(gpu, activation="gelu")}, gpu)
+
+
+def assert_no_spills(specs, gpu):
     for spec, compiled in zip(specs, compile_all(specs, gpu.arch), strict=True):
         assert compiled.cubin.startswith(b"\x7fELF")
         assert "Performance Loss" not in compiled.log, spec  # wgmma was serialised.

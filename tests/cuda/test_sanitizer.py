@@ -9,11 +9,12 @@ import pytest
 import kernel_routes
 
 TESTS = Path(__file__).parents[1]
+WORKLOADS = ["sanitizer_workload", "sanitizer_gemm_workload", "sanitizer_experts_workload"]
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])
-@pytest.mark.parametrize("workload", ["sanitizer_workload", "sanitizer_gemm_workload"])
+@pytest.mark.parametrize("workload", WORKLOADS)
 def test_compute_sanitizer_finds_nothing(tool, workload):
     if not shutil.which("compute-sanitizer"):
         pytest.skip("needs compute-sanitizer")
@@ -28,7 +29,7 @@ def test_compute_sanitizer_finds_nothing(tool, workload):
     command += ["--report-api-errors=no"]
     command += [
         f"--kernel-name=kns={name}"
-        for name in ("linear", "gemm", "join", "gated_", "topk", "pack", "lookup")
+        for name in ("linear", "gemm", "join", "gated_", "topk", "pack", "lookup", "experts")
     ]
     command += [sys.executable, "-m", f"support.{workload}"]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)

@@ -8,6 +8,7 @@ from kernel_routes.ops.collectives import deterministic_all_reduce, deterministi
 from kernel_routes.ops.deterministic_ffn import DeterministicFFN, deterministic_ffn
 from kernel_routes.ops.deterministic_linear import deterministic_linear
 from kernel_routes.ops.exact_topk import topk
+from kernel_routes.ops.experts import fused_experts
 from kernel_routes.ops.gated_residual import gated_residual_down, gated_residual_mix
 from kernel_routes.ops.gather import all_gather, all_gather_pair
 from kernel_routes.ops.join import join_partials
@@ -27,6 +28,7 @@ __all__ = [
     "deterministic_ffn",
     "deterministic_linear",
     "deterministic_reduce_scatter",
+    "fused_experts",
     "gated_residual_down",
     "gated_residual_mix",
     "join_partials",

@@ -23,7 +23,7 @@ _LIBRARY = torch.library.Library("kernel_routes", "FRAGMENT")
 _MOST_PLANS = 4096  # Prefill brings a new layout with each batch size.
 _MOST_VARIANTS = 16  # Of layouts that share a key.
 _plans: dict[object, list[tuple[list[Any], Run]]] = {}
-_SCALARS = frozenset((bool, int, str, type(None), torch.dtype))
+_SCALARS = frozenset((bool, int, float, str, type(None), torch.dtype))
 _guard = functools.partial(guards.TensorGuards, dynamic_dims_sizes=None, dynamic_dims_strides=None)
 
 

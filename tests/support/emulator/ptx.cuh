@@ -78,6 +78,9 @@ inline u16 round_to_fp16(float value) {
 
 inline u32 round_to_fp16_pair(float first, float second) { return round_to_fp16(first) | round_to_fp16(second) << 16; }
 
+inline float power_of_two(float value) { return std::exp2(value); }
+inline float reciprocal(float value) { return 1 / value; }
+
 inline u16 round_to_bf16(float value) {
   const u32 bits = __builtin_bit_cast(u32, value);
   return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;

@@ -3,6 +3,7 @@
 from kernel_routes.validate.suite.definitions import (
     attention,
     aux_projections,
+    experts,
     gated_residual,
     gdn,
     linear,
@@ -15,6 +16,7 @@ from kernel_routes.validate.suite.family import Family
 
 FAMILIES: tuple[Family, ...] = (
     *linear.FAMILIES,
+    *experts.FAMILIES,
     *aux_projections.FAMILIES,
     *gated_residual.FAMILIES,
     *topk.FAMILIES,

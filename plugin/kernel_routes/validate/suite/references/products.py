@@ -38,3 +38,13 @@ def gated_residual(xn: Tensor, w_down: Tensor, w_up: Tensor) -> Tensor:
     logits = _product(_silu(_product(xn, w_down) / STREAMS), w_up)
     gated = xn.double() / (1 + torch.exp(-logits))
     return gated.reshape(len(xn), STREAMS, -1).mean(1).to(xn.dtype)
+
+
+def experts(x: Tensor, w13: Tensor, w2: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Tensor:
+    out = torch.zeros(x.shape, dtype=torch.float64, device=x.device)
+    for expert in topk_ids[topk_ids >= 0].unique().tolist():
+        is_chosen = topk_ids == expert
+        tokens, shares = is_chosen.any(1), torch.where(is_chosen, topk_weights.double(), 0).sum(1)
+        gate, up = _product(x[tokens], w13[expert]).chunk(2, dim=1)
+        out[tokens] += shares[tokens, None] * _product(_silu(gate) * up, w2[expert])
+    return out.to(x.dtype)

@@ -1,0 +1,56 @@
+// Which expert takes which tokens. A slot is one of a token's top k. experts_sort.cu gives each slot
+// a row, with an expert's rows together, and cuts those into runs that one block can multiply.
+#pragma once
+
+#include "ptx.cuh"
+
+namespace kernel_routes {
+
+constexpr int kNone = -1;
+
+struct alignas(16) Run {
+  int expert;
+  int first_row;
+  int rows;
+};
+
+// Past L1, since later kernels read the routing before they wait for their predecessor.
+template <class T>
+__device__ inline T read_fresh(const T* value) { return *static_cast<const volatile T*>(value); }
+
+struct Routing {
+  const void* ids;
+  const int* expert_map;  // If there is one, it takes an id to an expert of this rank.
+  // With no sort these are null, and each slot is a row and a run.
+  int* run_count;
+  Run* runs;
+  int* row_of_slot;
+  int* token_of_row;
+  int slots, top_k, experts, mapped_ids, ids_are_wide;
+
+  // An id that names no expert here gives kNone.
+  __device__ int expert_of(int slot) const {
+    i64 id = ids_are_wide ? read_fresh(static_cast<const i64*>(ids) + slot) : read_fresh(static_cast<const int*>(ids) + slot);
+    if (expert_map) id = u64(id) < mapped_ids ? read_fresh(expert_map + id) : kNone;
+    return u64(id) < experts ? id : kNone;
+  }
+
+  __device__ Run sorted_run(int index) const {
+    return {read_fresh(&runs[index].expert), read_fresh(&runs[index].first_row), read_fresh(&runs[index].rows)};
+  }
+
+  // Past the last run, one with no rows.
+  __device__ Run run(int index) const {
+    if (!runs) {
+      const int expert = expert_of(index);
+      return {expert, index, expert != kNone};
+    }
+    const Run found = sorted_run(index);
+    return index < read_fresh(run_count) ? found : Run{};
+  }
+
+  __device__ int token_of(int row) const { return runs ? token_of_row[row] : row / top_k; }
+  __device__ int row_of(int slot) const { return runs ? read_fresh(row_of_slot + slot) : expert_of(slot) == kNone ? kNone : slot; }
+};
+
+}  // namespace kernel_routes

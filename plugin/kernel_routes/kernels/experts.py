@@ -1,0 +1,29 @@
+"""csrc/experts.cu, for experts that see few tokens."""
+
+from collections.abc import Callable
+
+from kernel_routes.cuda import launch
+from kernel_routes.cuda.compiler import KernelSpec
+from kernel_routes.formats.tiling import LANES
+from kernel_routes.kernels import operands
+from kernel_routes.kernels.expert_operands import Projection, Routing, product_fields
+from kernel_routes.kernels.linear import core_macros
+from kernel_routes.tiles import Tile
+
+HALVES = 2  # A tile's `segments`: here they count its warps, each of which walks all of K.
+
+
+def kernel_spec(tile: Tile, projection: Projection) -> KernelSpec:
+    macros, reader = operands.reader_of(projection.kind)
+    macros |= core_macros(tile, projection.x.dtype, aligned=True) | projection.macros()
+    sizes = HALVES * LANES, tile.shared_bytes
+    return KernelSpec("experts", tuple(macros.items()), *sizes, reader=reader)
+
+
+def prepare(
+    device: int, projection: Projection, routing: Routing, most_runs: int, tile: Tile
+) -> Callable[..., None]:
+    """The result takes an address for each of `product_fields`."""
+    grid = most_runs * projection.blocks_of_a_run(tile.rows), 1
+    arguments = projection.arguments(routing)
+    return launch.prepare(kernel_spec(tile, projection), device, grid, arguments, *product_fields())

@@ -1,0 +1,59 @@
+"""The experts on the CPU. It rounds where the kernels do, and keeps their invariances."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import gelu
+
+from kernel_routes.formats import stored, tiling
+from kernel_routes.kernels.expert_operands import Activation, Experts
+from kernel_routes.kernels.operands import Weight
+from kernel_routes.kernels.summation import cpu_product
+
+
+def _product(x: Tensor, weight: Weight, bias: Tensor | None, expert: int) -> Tensor:
+    if isinstance(weight, Tensor):
+        values = weight[expert]
+    else:
+        down, across = tiling.tile_counts(*weight.shape[1:])
+        tiles = slice(expert * down * across, (expert + 1) * down * across)
+        values = weight.decode(tiles, stored.read_header(weight)[1])
+    sums = cpu_product(x, values)
+    return sums if bias is None else sums + bias[expert]
+
+
+def _activate(sums: Tensor, activation: Activation) -> Tensor:
+    """In float64: the last bit of a float32 exp depends on the value's place in its tensor."""
+    name, alpha, beta, limit = activation
+    gate, up = sums.double().chunk(2, dim=1)
+    if name != "silu_then_clamp":
+        gate = gate.clamp(max=limit)
+    if name.startswith("gelu"):
+        gate = gelu(gate, approximate="tanh" if name == "gelu_tanh" else "none")
+    else:
+        gate = gate * torch.sigmoid(alpha * gate)
+    if name == "silu_then_clamp":
+        gate = gate.clamp(max=limit)
+    return gate * (up.clamp(-limit, limit) + beta)
+
+
+def _local_ids(call: Experts) -> Tensor:
+    ids = call.topk_ids.long()
+    if call.expert_map is not None:
+        is_mapped = (ids >= 0) & (ids < len(call.expert_map))
+        ids = torch.where(is_mapped, call.expert_map[ids * is_mapped], -1)
+    return torch.where((ids >= 0) & (ids < call.w13.shape[0]), ids, -1)
+
+
+def fill(out: Tensor, call: Experts) -> None:
+    ids = _local_ids(call)
+    rows = out.new_zeros((*ids.shape, out.shape[1]))
+    for expert in ids[ids >= 0].unique().tolist():
+        tokens, choices = (ids == expert).nonzero(as_tuple=True)
+        sums = _product(call.x[tokens], call.w13, call.w13_bias, expert)
+        inner = _activate(sums, call.activation).to(out.dtype)
+        rows[tokens, choices] = _product(inner, call.w2, call.w2_bias, expert).to(out.dtype)
+    weights = torch.where(ids >= 0, call.topk_weights.float(), 0)
+    total = torch.zeros_like(out, dtype=torch.float32)
+    for choice in range(ids.shape[1]):
+        total += weights[:, choice, None] * rows[:, choice]
+    out.copy_(total * call.scale)

@@ -1,0 +1,15 @@
+"""The experts' kernels on ragged shapes, with batches that take each of them."""
+
+from kernel_routes.ops import fused_experts
+from support.experts import batch_for, packed, weights_for
+from support.tensors import gaussian
+
+EXPERTS, HIDDEN, INNER = 3, 592, 80  # The first product goes round the longest ring.
+plain = weights_for(EXPERTS, HIDDEN, INNER, "cuda")
+forms, bias = (plain, packed(plain)), gaussian(EXPERTS, HIDDEN, device="cuda")
+for tokens in (1, 3, 10, 30, 90, 350):
+    x, weights, ids = batch_for(tokens, HIDDEN, EXPERTS, 2, "cuda", skew=2)
+    ids[-1, -1] = -1
+    for w13, w2 in forms:
+        assert fused_experts(x, w13, w2, weights, ids, w2_bias=bias).cpu().isfinite().all()
+print("workload finished")
