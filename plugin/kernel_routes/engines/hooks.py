@@ -74,7 +74,9 @@ def install(hook: Hook) -> None:
     owner, method = resolve(hook)
     original = getattr(owner, method)
     if hook.wrapper not in getattr(original, _WRAPPERS, ()):
-        setattr(owner, method, _wrap(original, hook.wrapper))
+        hooked = _wrap(original, hook.wrapper)
+        is_static = isinstance(inspect.getattr_static(owner, method), staticmethod)
+        setattr(owner, method, staticmethod(hooked) if is_static else hooked)
 
 
 def install_on_import(hook: Hook, *, required: bool) -> None:
