@@ -35,6 +35,10 @@ def register() -> None:
         base._is_cpu = True
         if "HARNESS_LORA" in os.environ:
             _ignore_pinning()
+        if "HARNESS_EXPERT_PARALLEL" in os.environ:
+            from sglang.srt.layers.moe.token_dispatcher import standard
+
+            standard.get_device = lambda: "cpu"  # Where it builds the map to this rank's experts.
     if "HARNESS_REPORTS" in os.environ:
         from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 

@@ -121,6 +121,15 @@ ROUTES = (
         preferred_as="linear_small_batch-packed",
     ),
     Route(
+        "packed-experts",
+        slots=("expert-weights",),
+        contract="expert weights bit for bit; FP32 accumulation",
+        min_arch=90,
+        batch_invariant=True,
+        may_be_in_auto=False,
+        tiled_kernels=(),
+    ),
+    Route(
         DETERMINISTIC,
         slots=("linear", "all-reduce"),
         contract="same output bits for any batch, row position and TP size",

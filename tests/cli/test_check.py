@@ -7,7 +7,10 @@ torch = pytest.importorskip("torch")
 from safetensors.torch import save_file  # noqa: E402
 
 from kernel_routes.cli import main  # noqa: E402
+from kernel_routes.routes.packed_experts import check as packed_experts  # noqa: E402
 from kernel_routes.routes.packed_linear import check as packed_linear  # noqa: E402
+from kernel_routes.validate.checkpoint import open_checkpoint  # noqa: E402
+from support.experts import weights_for  # noqa: E402
 from support.tensors import gaussian  # noqa: E402
 
 SHARDS = [f"model-0000{i}-of-00002.safetensors" for i in (1, 2)]
@@ -59,6 +62,24 @@ def test_of_quantized_deepseek_v4_the_auxiliary_weights_are_checked(tmp_path, ca
 def test_a_sharded_folder(sharded, capsys):
     figures = figures_of(capsys, sharded)
     assert (figures["tensors"], figures["skipped"]) == (3, 1)
+
+
+@pytest.mark.parametrize("is_stacked", [False, True])
+def test_experts_are_checked_one_matrix_at_a_time(tmp_path, monkeypatch, is_stacked):
+    w13, w2 = weights_for(6, 64, 32)
+    stacks = {"gate_up_proj": w13, "down_proj": w2}
+    if not is_stacked:
+        stacks = {"gate_proj": w13[:, :32], "up_proj": w13[:, 32:], "down_proj": w2}
+        stacks = {f"{i}.{n}.weight": w[i].clone() for n, w in stacks.items() for i in range(6)}
+    tensors = {f"layers.0.mlp.experts.{name}": tensor for name, tensor in stacks.items()}
+    save_file(tensors | {"a.weight": gaussian(64, 256)}, tmp_path / "model.safetensors")
+    checkpoint, cpu = open_checkpoint(str(tmp_path)), torch.device("cpu")
+    assert next(packed_linear.check_checkpoint(checkpoint, cpu)).figures["tensors"] == 1
+    round_trip, *products = packed_experts.check_checkpoint(checkpoint, cpu)
+    assert round_trip.figures["matrices"] == (12 if is_stacked else 18)
+    assert [finding.passed for finding in (round_trip, *products)] == [True] * 4
+    monkeypatch.setattr(packed_experts, "unpack", lambda packed: torch.ones(packed.shape))
+    assert not next(packed_experts.check_checkpoint(checkpoint, cpu)).passed
 
 
 def test_a_broken_contract_exits_1(sharded, capsys, monkeypatch):

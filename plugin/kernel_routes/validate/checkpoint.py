@@ -38,15 +38,33 @@ class Checkpoint:
             }
         )
 
-    def read(self, label: str) -> Iterator[tuple[str, Tensor]]:
-        """Yields the BF16 tensors, with a progress bar."""
+    def _walk(self, label: str) -> Iterator[tuple[str, Any]]:
+        """The names of the BF16 tensors, each with its open file, under a progress bar."""
         with tqdm(total=len(self), desc=label, unit=" tensors") as progress:
             for path, dtypes in self.files.items():
                 with safetensors.safe_open(path, "pt") as file:
                     for name, kind in dtypes.items():
                         if kind == "BF16":
-                            yield name, file.get_tensor(name)
+                            yield name, file
                         progress.update()
+
+    def read(self, label: str) -> Iterator[tuple[str, Tensor]]:
+        return ((name, file.get_tensor(name)) for name, file in self._walk(label))
+
+    def read_matrices(self, label: str) -> Iterator[tuple[str, Tensor]]:
+        """The matrices, and those of a stack one by one."""
+        for name, file in self._walk(label):
+            stored = file.get_slice(name)
+            shape = stored.get_shape()
+            if len(shape) == 2 and all(shape):
+                yield name, stored[:]
+            elif len(shape) == 3 and all(shape):
+                yield from ((name, stored[i]) for i in range(shape[0]))
+
+
+def is_of_experts(name: str) -> bool:
+    """Whether a tensor belongs to a mixture's routed experts. One may hold gigabytes."""
+    return bool(re.search(r"\.experts\.|\.block_sparse_moe\.(input|output)_linear\.", name))
 
 
 def _read_json(path: Path) -> dict[str, Any]:

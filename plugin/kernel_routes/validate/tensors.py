@@ -42,14 +42,11 @@ def samples_of(checkpoint: Checkpoint, device: torch.device, rows: int) -> list[
     return list(samples.values())
 
 
-def check_accuracy(
-    product: Callable[[Tensor, Tensor], Tensor], weights: Iterable[Tensor]
-) -> Finding:
+def accuracy_finding(results: Iterable[tuple[Tensor, Tensor, Tensor]]) -> Finding:
+    """From our result, torch's and the exact one, for each case."""
     worst = 0.0
-    for weight, tokens in itertools.product(weights, (16, 40)):
-        x = gaussian(tokens, weight.shape[1], 1, weight.device).to(weight.dtype)
-        exact = x.double() @ weight.double().T
-        error, stock_error = (float((f(x, weight) - exact).norm()) for f in (product, linear))
+    for *found, exact in results:
+        error, stock_error = (float((out - exact).norm()) for out in found)
         ratio = 1 if error == stock_error else error / stock_error if stock_error else math.inf
         worst = math.inf if math.isnan(ratio) else max(worst, ratio)
     return Finding(
@@ -58,3 +55,13 @@ def check_accuracy(
         f"at worst {worst:.3f}x",
         {"error_ratio": worst},
     )
+
+
+def check_accuracy(
+    product: Callable[[Tensor, Tensor], Tensor], weights: Iterable[Tensor]
+) -> Finding:
+    def results(weight: Tensor, tokens: int) -> tuple[Tensor, Tensor, Tensor]:
+        x = gaussian(tokens, weight.shape[1], 1, weight.device).to(weight.dtype)
+        return product(x, weight), linear(x, weight), x.double() @ weight.double().T
+
+    return accuracy_finding(itertools.starmap(results, itertools.product(weights, (16, 40))))

@@ -25,6 +25,11 @@ def building(device: torch.device) -> Iterator[None]:
         _building_on.reset(token)
 
 
+def building_on() -> torch.device | None:
+    """None unless the model that is being built is the one to route."""
+    return _building_on.get()
+
+
 def create_blank(
     create: Callable[[], Any], layer: nn.Module, may_be_packed: Callable[[Tensor], bool]
 ) -> Any:

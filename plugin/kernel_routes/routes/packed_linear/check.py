@@ -18,7 +18,7 @@ from kernel_routes.ops import (
     unpack,
 )
 from kernel_routes.validate import timing
-from kernel_routes.validate.checkpoint import Checkpoint
+from kernel_routes.validate.checkpoint import Checkpoint, is_of_experts
 from kernel_routes.validate.results import Finding, Timing
 from kernel_routes.validate.tensors import check_accuracy, gaussian, same_bits, samples_of
 
@@ -66,6 +66,7 @@ def check(device: torch.device) -> Iterator[Finding]:
 
 
 def check_checkpoint(checkpoint: Checkpoint, device: torch.device) -> Iterator[Finding]:
+    checkpoint = checkpoint.only(lambda name: not is_of_experts(name))
     broken, checked, weights, nbytes = [], 0, 0, 0
     for name, tensor in checkpoint.read("round trip"):
         if tensor.numel() == 0:

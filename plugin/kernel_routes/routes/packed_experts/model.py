@@ -1,0 +1,121 @@
+"""The packed-experts route over a whole model. It takes only layers whose originals it frees."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+import torch
+
+from kernel_routes import envs
+from kernel_routes.cuda.device import arch_name
+from kernel_routes.engines.loaded_model import LoadedModel
+from kernel_routes.engines.report import RouteReport
+from kernel_routes.formats.packed import PackedWeight
+from kernel_routes.ops.experts import shape_obstacle
+from kernel_routes.routes.packed_experts.layer import PARAMETERS, ExpertLayer, ServedExperts
+from kernel_routes.tiles import HOPPER
+from kernel_routes.weights import loading, released
+from kernel_routes.weights.entry import UNWATCHABLE
+from kernel_routes.weights.store import Holding
+
+NAME = "packed-experts"
+# What both engines may ask for.
+LORA = "LoRA is on, and adapters of experts need their plain weights"
+EPLB = "EPLB moves experts between ranks as plain tensors"
+UNGATED = "its experts are not gated"
+WEIGHTED_INPUT = "it applies the router's weights to the experts' input"
+
+
+def first_reason(reasons: dict[str, object]) -> str | None:
+    """The first whose condition holds."""
+    return next((reason for reason, holds in reasons.items() if holds), None)
+
+
+def kernel_obstacle(
+    device: torch.device, dtype: torch.dtype, experts: int, hidden: int, inner: int
+) -> str | None:
+    """What can be told before any weight exists."""
+    if dtype != torch.bfloat16:
+        return f"its weights are {str(dtype).removeprefix('torch.')}, not bfloat16"
+    if (arch := arch_name(device)) not in ("cpu", f"sm_{HOPPER}"):
+        return f"the kernel for large batches needs sm_{HOPPER}, not {arch}"
+    if envs.KEEP_ORIGINAL.get():
+        return f"{envs.KEEP_ORIGINAL.name} is set, and experts are not held twice"
+    return shape_obstacle((experts, 2 * inner, hidden), (experts, hidden, inner))
+
+
+def _obstacle(loaded: LoadedModel, layer: ExpertLayer) -> str | None:
+    if layer.obstacle:
+        return layer.obstacle
+    w13, w2 = (getattr(layer.module, name) for name in PARAMETERS)
+    if reason := shape_obstacle(w13.shape, w2.shape):
+        return reason
+    needs_storage = loaded.storage_user and envs.KEEP_ORIGINAL.get() is None
+    return kernel_obstacle(w2.device, w2.dtype, *w2.shape) or first_reason(
+        {
+            f"{loaded.storage_owner} holds its weights": loaded.storage_owner,
+            f"{loaded.storage_user} needs its weights' storage": needs_storage,
+            "its weights are not contiguous": not (w13.is_contiguous() and w2.is_contiguous()),
+            UNWATCHABLE: w13.is_inference() or w2.is_inference(),
+        }
+    )
+
+
+def _why_not_freed(loaded: LoadedModel, layer: ExpertLayer) -> str | None:
+    """For weights that were not packed as they were loaded."""
+    weights = [getattr(layer.module, name) for name in PARAMETERS]
+    plain = [weight for weight in weights if released.values_of(weight) is None]
+    if plain and loaded.can_sleep:
+        return "it was loaded unpacked into sleep mode's pool, which keeps the memory"
+    return "another tensor shares its storage" if any(map(released.is_aliased, plain)) else None
+
+
+def create_weights(
+    original: Callable[..., Any], method: Any, layer: Any, *args: Any, **kw: Any
+) -> Any:
+    """The wrapper for both engines' unquantized methods."""
+    create = partial(original, method, layer, *args, **kw)
+    return loading.create_blank(create, layer, lambda weight: weight.ndim == 3)
+
+
+def claim(loaded: LoadedModel, layers: Iterable[ExpertLayer]) -> None:
+    """Has the weights packed as they are loaded."""
+    for layer in layers if not loaded.offloads_weights else ():
+        for name in () if _obstacle(loaded, layer) else PARAMETERS:
+            loading.claim(PackedWeight, f"{layer.name}.{name}", getattr(layer.module, name))
+
+
+class PackedExperts:
+    def __init__(self, loaded: LoadedModel, layers: Iterable[ExpertLayer]) -> None:
+        loaded.require_resident_weights()
+        self._declined: dict[str, str] = {}
+        self._served: list[ServedExperts] = []
+        for layer in layers:
+            if reason := _obstacle(loaded, layer) or _why_not_freed(loaded, layer):
+                self._declined[layer.name] = reason
+            else:
+                self._served.append(ServedExperts(layer))
+        # A holding knows a weight by its layer's name, so each parameter has its own.
+        first, second = (
+            loaded.store.hold(PackedWeight, [served.entries[i] for served in self._served])
+            for i in range(len(PARAMETERS))
+        )
+        self._held = Holding(
+            first.bound, first.made + second.made, first.not_made | second.not_made
+        )
+        self._is_on_cpu = loaded.device.type == "cpu"
+        kinds = {
+            (each.entries[1].weight.shape, each.layer.top_k, each.layer.activation.name): each
+            for each in self._served
+        }
+        for served in kinds.values():
+            served.preload()
+
+    def report(self) -> RouteReport:
+        held, notes = self._held, self._held.notes()
+        if self._served and self._is_on_cpu:
+            notes += ("on the CPU this checks the route; it is slower than the stock path",)
+        calls = {served.layer.name: served.calls for served in self._served}
+        # The op reads plain weights too, so a layer whose weight was given back is still served.
+        unpacked = held.declined() | held.read_unpacked()
+        return RouteReport(calls, self._declined, held.nbytes, notes, unpacked, held.kept())
