@@ -8,6 +8,7 @@ from kernel_routes.cuda import launch
 from kernel_routes.kernels import expert_dispatch
 from kernel_routes.kernels.expert_operands import Experts
 from kernel_routes.ops import fused_experts, library, pack, pack_fp13, repack, unpack
+from kernel_routes.validate import stock_experts
 from support import gpus
 from support.experts import batch_for, exact_experts, packed, weights_for
 from support.graphs import capture
@@ -261,3 +262,16 @@ def test_64_changing_routings_through_one_graph(tokens, monkeypatch):
         first, second = replay()
         assert relative_error(first, exact_experts(x, *plain, weights, ids)) < BOUND
         assert_same_bits(second, fused_experts(first, *plain, weights, other_ids))
+
+
+@pytest.mark.gpu
+def test_the_benchmarks_baselines_do_the_whole_work():
+    x, weights, ids = batch_for(700, 256, 4, 2, "cuda", skew=1)
+    plain = weights_for(4, 256, 128, "cuda")
+    outs = [bind(x, weights, ids)() for bind in stock_experts.triton(*plain).values()]
+    for bind in stock_experts.flashinfer_products(*plain):
+        outs.append((bind(x, weights, ids)().view(*ids.shape, -1) * weights[..., None]).sum(1))
+    if not outs:
+        pytest.skip("needs an engine or FlashInfer")
+    exact = exact_experts(x, *plain, weights, ids)
+    assert max(relative_error(out, exact) for out in outs) < 2 * BOUND

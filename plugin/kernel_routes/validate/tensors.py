@@ -42,15 +42,17 @@ def samples_of(checkpoint: Checkpoint, device: torch.device, rows: int) -> list[
     return list(samples.values())
 
 
-def accuracy_finding(results: Iterable[tuple[Tensor, Tensor, Tensor]]) -> Finding:
-    """From our result, torch's and the exact one, for each case."""
+def accuracy_finding(
+    results: Iterable[tuple[Tensor, Tensor, Tensor]], stock: str = "torch"
+) -> Finding:
+    """From our result, the stock one and the exact one, for each case."""
     worst = 0.0
     for *found, exact in results:
         error, stock_error = (float((out - exact).norm()) for out in found)
         ratio = 1 if error == stock_error else error / stock_error if stock_error else math.inf
         worst = math.inf if math.isnan(ratio) else max(worst, ratio)
     return Finding(
-        f"error against float64 is within {_MAX_ERROR_RATIO}x torch's",
+        f"error against float64 is within {_MAX_ERROR_RATIO}x {stock}'s",
         worst <= _MAX_ERROR_RATIO,
         f"at worst {worst:.3f}x",
         {"error_ratio": worst},

@@ -12,7 +12,7 @@ from torch.nn.functional import linear, silu
 from kernel_routes.errors import ConfigError
 from kernel_routes.ops import fused_experts, pack, unpack
 from kernel_routes.ops.experts import shape_obstacle
-from kernel_routes.validate import stock, timing
+from kernel_routes.validate import stock_experts, timing
 from kernel_routes.validate.checkpoint import Checkpoint, is_of_experts
 from kernel_routes.validate.results import Finding, Timing
 from kernel_routes.validate.tensors import accuracy_finding, gaussian, same_bits
@@ -81,6 +81,8 @@ def _check_layer(w13: Tensor, w2: Tensor) -> Iterator[Finding]:
     )
     exact = _by_torch(x.double(), w13, w2, weights, ids)
     yield accuracy_finding([(whole, _by_torch(x, w13, w2, weights, ids), exact)])
+    for name, bind in stock_experts.triton(w13, w2).items():
+        yield accuracy_finding([(whole, bind(x, weights, ids)(), exact)], name)
 
 
 def check(device: torch.device) -> Iterator[Finding]:
@@ -133,8 +135,16 @@ def check_checkpoint(checkpoint: Checkpoint, device: torch.device) -> Iterator[F
         yield from _check_layer(*layer)
 
 
-def _in_turn(kernel: stock.Experts, x: Tensor, routings: Sequence[Routing], turn: int) -> Tensor:
-    return kernel(x, *routings[turn])
+def _in_turn(bind: stock_experts.Experts, x: Tensor, routings: Sequence[Routing]) -> timing.Call:
+    calls = [bind(x, *routing) for routing in routings]
+    return lambda turn: calls[turn]()
+
+
+def _best_tile(times: dict[str, float]) -> dict[str, float]:
+    """Contenders that differ only after "#" count as one."""
+    slowest_first = sorted(times, key=times.__getitem__, reverse=True)
+    best = {name.partition("#")[0]: times[name] for name in slowest_first}
+    return dict(sorted(best.items()))
 
 
 def _bench_model(
@@ -142,13 +152,16 @@ def _bench_model(
 ) -> Iterator[Timing]:
     device = torch.device("cuda")
     w13, w2 = _weights(experts, inner, hidden, device)
-    held, kernels = (pack(w13), pack(w2)), stock.triton_experts(w13, w2, top_k)
-    kernels["packed"] = lambda x, *routing: fused_experts(x, *held, *routing)
+    held, kernels = (pack(w13), pack(w2)), stock_experts.triton(w13, w2)
+    for tile, bind in enumerate(stock_experts.flashinfer_products(w13, w2)):
+        kernels[f"FlashInfer's products#{tile}"] = bind
+    kernels["packed"] = lambda x, *routing: partial(fused_experts, x, *held, *routing)
     for (kind, skew), tokens in itertools.product(_SKEWS.items(), token_counts):
-        x, copies = gaussian(tokens, hidden, 1, device), _ROUTINGS if tokens <= 8 else 2
+        copies = _ROUTINGS if tokens * top_k < experts else 2
+        x = gaussian(tokens, hidden, 1, device)
         routings = [_routing(tokens, experts, top_k, device, skew, i) for i in range(copies)]
-        calls = {label: partial(_in_turn, f, x, routings) for label, f in kernels.items()}
-        chained, spaced = timing.time_all(calls, copies, least_calls=1)
+        calls = {label: _in_turn(bind, x, routings) for label, bind in kernels.items()}
+        chained, spaced = map(_best_tile, timing.time_all(calls, copies, least_calls=1))
         best = min(chained.keys() - {"packed"}, key=chained.__getitem__, default=None)
         yield Timing(f"{name}, {kind}", tokens, True, best, "packed", chained, spaced)
 
