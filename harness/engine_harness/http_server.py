@@ -46,6 +46,8 @@ class HttpServer(Launch):
         *,
         gpu: bool,
         forks: ForkServer | None = None,
+        is_small: bool = True,
+        variables: Mapping[str, str] | None = None,
         **arguments: Any,
     ) -> None:
         port = _free_port()
@@ -53,11 +55,11 @@ class HttpServer(Launch):
         self._headers = {"Content-Type": "application/json"}
         if key := arguments.get("api_key"):
             self._headers["Authorization"] = f"Bearer {key}"
-        arguments = (
-            {"host": "127.0.0.1", "port": port} | settings.small_server(engine, gpu=gpu) | arguments
-        )
+        small = settings.small_server(engine, gpu=gpu) if is_small else {}
+        arguments = {"host": "127.0.0.1", "port": port} | small | arguments
         command = [*_LAUNCHERS[engine], str(model), *_flags(arguments)]
-        super().__init__(engine, command, {"KERNEL_ROUTES": routes}, gpu=gpu, forks=forks)
+        variables = {"KERNEL_ROUTES": routes, **(variables or {})}
+        super().__init__(engine, command, variables, gpu=gpu, forks=forks)
 
     def wait(self) -> None:
         request = urllib.request.Request(f"{self.url}/v1/models", headers=self._headers)

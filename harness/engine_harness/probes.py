@@ -3,6 +3,7 @@
 HARNESS_GPU_TURN   A file to lock. Workers then import side by side, and take the GPU in turns.
 HARNESS_GPU_BYTES  The most that torch may hold on the GPU.
 HARNESS_STARVE     A folder. While it holds a file named by a rank, no patch can grow on that rank.
+HARNESS_SEEDED_WEIGHTS  Dummy weights are those of seeded_weights.py.
 """
 
 import fcntl
@@ -14,6 +15,7 @@ from typing import Any
 
 import torch
 
+from engine_harness import seeded_weights
 from kernel_routes.engines import route_reports
 from kernel_routes.engines.hooks import Hook, install_on_import
 
@@ -71,6 +73,8 @@ def register(engine: str) -> None:
         hooks += Hook(_TAKE_GPU[engine], _in_turn), Hook(_LOAD[engine], _measure_load)
     if "HARNESS_STARVE" in os.environ:
         hooks.append(Hook("kernel_routes.formats.packed:PackedWeight.make_room", _starve))
+    if "HARNESS_SEEDED_WEIGHTS" in os.environ:
+        hooks.append(seeded_weights.HOOKS[engine])
     for hook in hooks:
         install_on_import(hook, required=True)
 

@@ -1,0 +1,78 @@
+"""Fills a model in place of the engines' dummy weights, so that a large one needs no checkpoint.
+
+The engines' own values are uniform and tiny: they would neither pack nor route as trained ones do.
+"""
+
+import json
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from kernel_routes.engines.hooks import Hook
+
+BACKEND = r"Harness: the experts' backend is (.+)"
+_SCALE, _ROW_SPREAD, _COLUMN_SPREAD = 0.015, 0.25, 0.2
+# Or the layers' outputs drown the token out, and all tokens go to the same experts.
+_EMBEDDING_SCALE = 4.0
+
+
+def write_config(folder: Path, config: dict[str, Any]) -> Path:
+    """With a tokenizer that the engines' benchmark clients can use: each id is one word."""
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    vocabulary = {f"w{number}": number for number in range(config["vocab_size"])}
+    tokenizer = Tokenizer(models.WordLevel(vocabulary, unk_token="w0"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    kind = {"tokenizer_class": "PreTrainedTokenizerFast"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(kind))
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def _values(name: str, like: Tensor) -> Tensor:
+    """Gaussian, with a log-normal scale for each row and column."""
+    generator = torch.Generator(like.device).manual_seed(zlib.crc32(name.encode()))
+
+    def normal(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator, device=like.device, dtype=torch.float32)
+
+    *rows, columns = like.shape
+    scale = _EMBEDDING_SCALE if "embed_tokens" in name else _SCALE
+    values = normal(*like.shape).mul_(normal(*rows, 1).mul_(_ROW_SPREAD).exp_())
+    return values.mul_(scale * normal(columns).mul_(_COLUMN_SPREAD).exp_()).to(like.dtype)
+
+
+def _backend_of(module: nn.Module) -> str:
+    method: Any = module.quant_method
+    backend = getattr(method, "unquantized_backend", None) or method.runner.runner_backend
+    return str(backend.value)
+
+
+@torch.no_grad()
+def fill(model: nn.Module) -> None:
+    for name, parameter in model.named_parameters():
+        if parameter.ndim > 1:
+            parameter.copy_(_values(name, parameter))
+        elif "norm" in name:
+            parameter.fill_(1)
+    experts = (module for module in model.modules() if hasattr(module, "w13_weight"))
+    print("Harness: the experts' backend is", ", ".join(set(map(_backend_of, experts))))
+
+
+def _load_in_vllm(_: Callable[..., None], loader: Any, model: nn.Module, *__: Any) -> None:
+    fill(model)
+
+
+HOOKS = {
+    "vllm": Hook(
+        "vllm.model_executor.model_loader.dummy_loader:DummyModelLoader.load_weights", _load_in_vllm
+    ),
+    "sglang": Hook(
+        "sglang.srt.model_loader.loader:initialize_dummy_weights", lambda _, model: fill(model)
+    ),
+}
