@@ -28,11 +28,22 @@ _WITH_SHARED_EXPERT = {
     "topk_group": 1,
     "routed_scaling_factor": 2.5,
 }
+_YARN = {"rope_type": "yarn", "rope_theta": 10000, "factor": 4.0, "mscale": 1.0}
+_YARN |= {"mscale_all_dim": 1.0, "original_max_position_embeddings": 1024}
 FAMILIES: dict[str, dict[str, Any]] = {
     "qwen3_moe": {"num_experts": 8, "moe_intermediate_size": 128, "norm_topk_prob": True},
     "mixtral": {"num_local_experts": 4},
     "granitemoe": {"num_local_experts": 8, "attention_multiplier": 0.125},
     "glm4_moe": _WITH_SHARED_EXPERT | {"head_dim": 64},
+    "deepseek_v3": _WITH_SHARED_EXPERT
+    | {"n_group": 2, "num_key_value_heads": 4, "q_lora_rank": 64, "kv_lora_rank": 512}
+    | {"qk_nope_head_dim": 64, "qk_rope_head_dim": 64, "v_head_dim": 64}
+    | {"rope_parameters": _YARN, "moe_layer_freq": 1, "topk_method": "noaux_tc"}
+    | {"scoring_func": "sigmoid"},
+    # Without its linear attention, which has no kernels for the CPU.
+    "qwen3_5_moe_text": {"num_experts": 8, "moe_intermediate_size": 128, "head_dim": 256}
+    | {"shared_expert_intermediate_size": 128, "layer_types": ["full_attention"] * 2}
+    | {"full_attention_interval": 1},
 }
 
 

@@ -39,6 +39,12 @@ def register() -> None:
             from sglang.srt.layers.moe.token_dispatcher import standard
 
             standard.get_device = lambda: "cpu"  # Where it builds the map to this rank's experts.
+        if "HARNESS_MLA" in os.environ:
+            from sglang.srt.models.deepseek_common import attention_backend_handler as handlers
+
+            # Its torch attention reads every key from the cache, as only the absorbed form may.
+            absorbed = handlers.AttnForwardMethod.MLA
+            handlers.AttentionBackendRegistry.register("torch_native", lambda *_: absorbed)
     if "HARNESS_REPORTS" in os.environ:
         from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 

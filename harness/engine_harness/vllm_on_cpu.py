@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from engine_harness import probes
+from engine_harness import probes, vllm_experts_on_cpu
 
 
 def _write_cache(
@@ -102,5 +102,6 @@ def register() -> None:
     cpu_attn.ops.cpu_attention_with_kv_cache = _attention
     backend = cpu_attn.CPUAttentionBackendImpl
     backend.forward = _zero_in_warm_up(backend.forward)
+    vllm_experts_on_cpu.register()
     if os.environ.get("HARNESS_GPU_COMPILE_MODE"):
         _compile_as_on_a_gpu()

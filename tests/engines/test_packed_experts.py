@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from engine_harness import agreement, moe_checkpoints
+from engine_harness.launch import EngineStoppedError
 
 PROMPTS = [[5, 17, 230, 9, 41], list(range(1, 50))]
 # On the mean, since a rounding may send one token to another expert. It is usually near 2^-9.
@@ -14,6 +15,7 @@ NOISE = 2**-6
 LAYERS = 2
 RANKS = {"vllm": "tensor_parallel_size", "sglang": "tp_size"}
 EXPERT_PARALLEL = {"vllm": {"enable_expert_parallel": True}, "sglang": {"ep_size": 2}}
+WITHOUT_A_GPU = dict.fromkeys(("VLLM_MLA_DISABLE", "HARNESS_MLA", "TRITON_INTERPRET"), "1")
 
 
 @pytest.fixture(autouse=True)
@@ -44,10 +46,15 @@ def reports(server):
     return [report["routes"]["packed-experts"] for report in server.call("reports")]
 
 
+def assert_right(server, model):
+    found = run(server)
+    assert agreement.compare(found, moe_checkpoints.score(model, PROMPTS, found)).mean < NOISE
+    return found
+
+
 def assert_serves(server, model):
     """Each layer takes each step on each rank, from packed weights alone, and is right."""
-    before, found = reports(server), run(server)
-    assert agreement.compare(found, moe_checkpoints.score(model, PROMPTS, found)).mean < NOISE
+    before, found = reports(server), assert_right(server, model)
     for old, new in zip(before, reports(server), strict=True):
         assert (new["declined"], new["kept"], new["unpacked"]) == ({}, {}, {})
         assert len(new["calls"]) == LAYERS
@@ -57,7 +64,9 @@ def assert_serves(server, model):
 
 
 def test_two_ranks_serve_and_an_update_equals_a_cold_start(serve, qwen, gpu):
-    with serve(qwen[0], 2, "packed-experts,packed-linear") as server:
+    """Left alone, vLLM would choose Hopper's default here, which reorders weights at each load."""
+    variables = {"HARNESS_HOPPER_EXPERTS": "1"}
+    with serve(qwen[0], 2, "packed-experts,packed-linear", variables=variables) as server:
         cold = assert_serves(server, qwen[0])
         assert len(reports(server)) == (1 if gpu else 2)
         server.call("update_from_disk", qwen[1])
@@ -76,9 +85,10 @@ def test_expert_parallelism(serve, qwen, engine, gpu):
 
 @pytest.mark.full
 @pytest.mark.parametrize("family", [f for f in moe_checkpoints.FAMILIES if f != "qwen3_moe"])
-def test_other_families(serve, family, tmp_path):
+def test_other_families(serve, family, tmp_path, gpu):
     model = moe_checkpoints.write(tmp_path, family, 0)
-    with serve(model) as server:
+    # Not forked, since Triton reads its variable at import.
+    with serve(model, variables={} if gpu else WITHOUT_A_GPU, forks=None) as server:
         assert_serves(server, model)
 
 
@@ -107,11 +117,49 @@ def test_a_compiled_model_reaches_the_op_and_follows_an_update(serve, qwen, engi
         assert_serves(server, qwen[1])
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("has_backup", [False, True], ids=["discarded", "backed up"])
+def test_sleep_wake_and_update(serve, qwen, engine, has_backup):
+    options = {"enable_memory_saver": True, "enable_weights_cpu_backup": has_backup}
+    if engine == "vllm":  # It asserts that the GPU is emptier asleep.
+        options = {"enable_sleep_mode": True, "kv_cache_memory_bytes": 2 << 30}
+    with serve(qwen[0], **options) as server:
+        cold = assert_serves(server, qwen[0])
+        for _ in range(2):
+            server.call("sleep_and_wake", 1 if has_backup else 2)
+            assert (run(server) == cold) == has_backup
+            server.call("update_from_disk", qwen[1])
+            assert_serves(server, qwen[1])
+            server.call("update_in_session", qwen[0])
+            assert assert_serves(server, qwen[0]) == cold
+
+
+def assert_declines(server, reason):
+    for report in reports(server):
+        assert (report["calls"], report["extra_bytes"]) == ({}, 0)
+        assert [reason in why for why in report["declined"].values()] == [True] * LAYERS
+
+
 @pytest.mark.full
-def test_a_declined_layer_stays_with_the_engine(serve, qwen, engine, gpu):
-    if engine == "vllm" and not gpu:
-        pytest.skip("vLLM's CUDA wheel lacks its own experts for the CPU")
-    with serve(qwen[0], variables={"KERNEL_ROUTES_KEEP_ORIGINAL": "1"}) as server:
-        found, (report,) = run(server), reports(server)
-    assert agreement.compare(found, moe_checkpoints.score(qwen[0], PROMPTS, found)).mean < NOISE
-    assert (report["calls"], report["extra_bytes"], len(report["declined"])) == ({}, 0, LAYERS)
+def test_with_lora_the_experts_stay_with_the_engine(serve, qwen, engine, gpu):
+    options = {"enable_lora": True, "max_lora_rank": 8, "lora_target_modules": ["o_proj"]}
+    if engine == "sglang":
+        options["lora_backend"] = "triton" if gpu else "torch_native"
+    with serve(qwen[0], variables={"HARNESS_HOPPER_EXPERTS": "1"}, **options) as server:
+        assert_declines(server, "LoRA")
+        if gpu or engine == "sglang":  # vLLM's experts take adapters only in Triton.
+            assert_right(server, qwen[0])
+
+
+@pytest.mark.full
+def test_a_declined_layer_gets_the_backend_that_the_engine_would_choose(serve, qwen, engine, gpu):
+    variables = {"KERNEL_ROUTES_KEEP_ORIGINAL": "1"}
+    with serve(qwen[0], variables=variables) as server:
+        assert_declines(server, "KEEP_ORIGINAL")
+        assert_right(server, qwen[0])
+    if engine == "vllm" and not gpu:  # So the first test's stand-in is in effect.
+        with (
+            serve(qwen[0], variables=variables | {"HARNESS_HOPPER_EXPERTS": "1"}) as server,
+            pytest.raises(EngineStoppedError, match="named 'flashinfer'"),
+        ):
+            run(server)
