@@ -19,6 +19,14 @@ _ON = ("1", "true", "on", "yes")
 _OFF = ("0", "false", "off", "no", "none")
 TILED_KERNELS = ("linear", "down", "mix")
 TILE_ROW_COUNTS = (16, 32, 48, 64)
+TRANSPORTS = ("auto", "b12x", "ipc")
+
+
+def unquoted(text: str, *, may_have_comment: bool = True) -> str:
+    """A value as a shell would set it. `docker run --env-file` passes quotes and comments on."""
+    if quoted := re.fullmatch(r"""(["'])(.*?)\1(\s+#.*)?""", text := text.strip()):
+        return quoted[2].strip()
+    return re.split(r"(?:^|\s)#", text)[0].strip() if may_have_comment else text
 
 
 @dataclass(frozen=True)
@@ -29,9 +37,11 @@ class Variable(Generic[T]):
     help: str
     # Whether the value can change what an engine compiles.
     in_compile_key: bool = True
+    is_path: bool = False  # So it may hold a #.
 
     def text(self, environment: Environment | None = None) -> str:
-        return _or_process(environment).get(self.name, "").strip() or self.default
+        text = _or_process(environment).get(self.name)
+        return (text and unquoted(text, may_have_comment=not self.is_path)) or self.default
 
     def stamp(self) -> object:
         """Changes when the text does. os.environ takes a microsecond to miss a name."""
@@ -71,6 +81,12 @@ def _parse_switch(text: str) -> bool:
     if text.lower() not in _ON + _OFF:
         raise ValueError(f"not on or off. {suggestion(text.lower(), _ON + _OFF)}")
     return text.lower() in _ON
+
+
+def _parse_transport(text: str) -> str:
+    if text.lower() not in TRANSPORTS:
+        raise ValueError(f"no such transport. {suggestion(text.lower(), TRANSPORTS)}")
+    return text.lower()
 
 
 def _parse_list(text: str) -> tuple[str, ...]:
@@ -189,12 +205,19 @@ GATHER_TIMEOUT = Variable(
     default="600",
     help="Seconds that the IPC gather waits for a rank, which may still be compiling.",
 )
+GATHER_TRANSPORT = Variable(
+    f"{PREFIX}_GATHER_TRANSPORT",
+    _parse_transport,
+    default="auto",
+    help="The one transport that gather may use: `b12x` or `ipc`. `auto` tries them in turn.",
+)
 CACHE_DIR = Variable(
     f"{PREFIX}_CACHE_DIR",
     _parse_cache_dir,
     default="auto",
     help="Where compiled kernels are kept, or `off`.",
     in_compile_key=False,
+    is_path=True,
 )
 RECORD = Variable(
     f"{PREFIX}_RECORD",
@@ -202,6 +225,7 @@ RECORD = Variable(
     default="off",
     help="A Trace folder into which the engine's first calls are recorded, or `off`.",
     in_compile_key=False,
+    is_path=True,
 )
 # The spellings of 1Cat-vLLM, the V100 fork, for the aux-gemv routes.
 FORK_GEMV, FORK_FUSED, FORK_FP13 = FORK_SWITCHES = tuple(
@@ -228,6 +252,7 @@ _OURS = (
     TILE,
     GATHER_MAX_TOKENS,
     GATHER_TIMEOUT,
+    GATHER_TRANSPORT,
     CACHE_DIR,
     RECORD,
 )

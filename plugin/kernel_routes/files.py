@@ -8,11 +8,16 @@ from pathlib import Path
 
 from kernel_routes.errors import ConfigError
 
+MOST_BYTES = 64 << 20
 
-def read_text(path: Path, *, errors: str = "strict") -> str:
+
+def read_text(path: Path, *, errors: str = "strict", most_bytes: int = MOST_BYTES) -> str:
     """Takes UTF-8, UTF-16 and UTF-32, with a BOM or without, and any line ends."""
     try:
-        raw = path.read_bytes()
+        with path.open("rb") as file:
+            raw = file.read(most_bytes + 1)
+        if len(raw) > most_bytes:
+            raise ConfigError(f"{path} is over the limit of {most_bytes >> 20} MiB.")
         return re.sub(r"\r*\n|\r", "\n", raw.decode(json.detect_encoding(raw), errors))
     except OSError as error:
         raise ConfigError(f"Cannot read {path}: {error.strerror}.") from error

@@ -1,4 +1,6 @@
 import json
+import re
+from pathlib import Path
 
 import pytest
 
@@ -134,3 +136,23 @@ def test_a_bad_checkpoint_gets_its_cause(sharded, damage, message, capsys):
 def test_a_missing_folder_is_not_looked_up_on_the_hub(model, message, capsys):
     assert main(["check", model]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_an_archivers_hidden_files_are_ignored(tmp_path):
+    save_file({"a.weight": gaussian(16, 64)}, tmp_path / "model.safetensors")
+    (tmp_path / "._model.safetensors").write_bytes(b"\0\5\26\7")
+    assert list(open_checkpoint(str(tmp_path)).files) == [tmp_path / "model.safetensors"]
+
+
+def peak_bytes():
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) << 10
+
+
+def test_a_stack_takes_no_more_memory_than_a_matrix(tmp_path):
+    stack = gaussian(8, 1024, 2048)
+    save_file({"a.weight": gaussian(16, 64), "stack": stack}, tmp_path / "model.safetensors")
+    checkpoint = open_checkpoint(str(tmp_path))
+    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+    before = peak_bytes()
+    assert next(packed_linear.check_checkpoint(checkpoint, torch.device("cpu"))).passed
+    assert peak_bytes() - before < 6 * stack.nbytes

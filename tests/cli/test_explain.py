@@ -28,6 +28,8 @@ def test_auto_is_narrowed_by_architecture(capsys, monkeypatch):
         b"\xef\xbb\xbfexport KERNEL_ROUTES='packed-linear'  # it's on\r\n\r\n",
         b'# comment\nHF_TOKEN\nNOTE=it\'s\nKERNEL_ROUTES=off\nKERNEL_ROUTES = "Packed_Linear"\n',
         "KERNEL_ROUTES=packed-linear # on\n".encode("utf-16"),
+        b"export HF_HOME=/data KERNEL_ROUTES=packed-linear NOTE='a b'",
+        b"JAVA_OPTS=-Xmx1g MODE=fast\nKERNEL_ROUTES=packed-linear",
     ],
 )
 def test_env_files_as_people_write_them(content, tmp_path, capsys):
@@ -43,6 +45,9 @@ def test_env_files_as_people_write_them(content, tmp_path, capsys):
         ("\nKERNEL_ROUTES: auto", "line 2"),
         ("KERNEL_ROUTES='auto", "line 1"),
         (None, "Cannot read"),
+        ("HF_HOME=/data KERNEL_ROUTES=auto", "a shell would set KERNEL_ROUTES here"),
+        ("export KERNEL_ROUTES=gather, auto", "a shell would leave 'auto' out"),
+        pytest.param("#" * (2**20 + 1), "over the limit of 1 MiB", id="too large"),
     ],
 )
 def test_bad_settings_exit_2(content, message, tmp_path, capsys):
@@ -50,6 +55,22 @@ def test_bad_settings_exit_2(content, message, tmp_path, capsys):
         (tmp_path / "a.env").write_text(content)
     assert main(["explain", "--env-file", str(tmp_path / "a.env")]) == 2
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("value", ['"packed-linear"', "'packed-linear' # on", "packed-linear # on"])
+def test_a_value_as_docker_passes_it_on_means_what_it_means_in_the_file(
+    value, tmp_path, capsys, monkeypatch
+):
+    (tmp_path / "a.env").write_text(f"KERNEL_ROUTES={value}")
+    assert explain(capsys, "--env-file", tmp_path / "a.env")["active"] == ["packed-linear"]
+    monkeypatch.setenv("KERNEL_ROUTES", value)
+    assert explain(capsys)["active"] == ["packed-linear"]
+
+
+def test_quotes_on_an_engines_own_variable_are_pointed_out(tmp_path, capsys):
+    (tmp_path / "a.env").write_text('VLLM_PLUGINS="kernel_routes"')
+    (warning,) = explain(capsys, "--env-file", tmp_path / "a.env")["warnings"]
+    assert warning.endswith("Write VLLM_PLUGINS=kernel_routes")
 
 
 def test_an_allow_list_that_drops_the_plugin_is_pointed_out(capsys, monkeypatch):

@@ -50,7 +50,7 @@ class Stub(ThreadingHTTPServer):
         self.pages = behaviour.get("pages", {})
 
     def reply(self, path, body):
-        if path != "/v1/completions":
+        if path not in ("/v1/completions", "/v1/chat/completions"):
             pages = {"/v1/models": (200, {"data": self.cards})} | self.pages
             return pages.get(path, (404, {}))
         self.requests.append(body)
@@ -60,6 +60,10 @@ class Stub(ThreadingHTTPServer):
             return 200, {"choices": [{"text": self.text(body["prompt"])}]}
         shift, steps = self.shift(), body["max_tokens"]
         top = {word: -1 - rank - shift for rank, word in enumerate(self.words)}
+        if path == "/v1/chat/completions":
+            listed = [{"token": word, "logprob": value} for word, value in top.items()]
+            content = [listed[0] | {"top_logprobs": listed}] * steps
+            return 200, {"choices": [{"logprobs": {"content": content}}]}
         logprobs = {
             "tokens": [self.words[0]] * steps,
             "token_logprobs": [top[self.words[0]]] * steps,

@@ -73,6 +73,21 @@ def test_both_get_the_users_prompts_greedily(stub, compare):
         assert sent == {("one", 0), ("[3, 4]", 0)}
 
 
+def test_a_chat_is_sent_as_a_chat(stub, compare):
+    messages = [{"role": "user", "content": "Why?"}]
+    Path("p.jsonl").write_text(json.dumps({"messages": messages}))
+    candidate = stub(shift=0.5)
+    assert compare(stub(), candidate, "--prompts=p.jsonl").status == 1
+    assert candidate.requests[-1]["messages"] == messages
+
+
+def test_a_huge_prompt_file_is_refused_by_its_size(stub, compare):
+    with open("p.txt", "wb") as file:
+        file.truncate(5 << 30)
+    found = compare(stub(), stub(), "--prompts=p.txt")
+    assert (found.status, found.err) == (2, "kernel-routes: p.txt is over the limit of 64 MiB.\n")
+
+
 def test_requests_are_in_flight_together(stub, compare):
     together = threading.Barrier(8, timeout=20)
 

@@ -77,3 +77,8 @@ def test_the_documented_variables_are_the_registered_ones():
 )
 def test_allow_lists_are_read_as_each_engine_reads_them(engine, text, allowed):
     assert envs.allows_plugin(engine, {envs.PLUGIN_ALLOW_LISTS[engine]: text}) == allowed
+
+
+def test_a_path_keeps_its_hash_and_loses_its_quotes():
+    for text in ("/data/run #2", '"/data/run #2"'):
+        assert envs.CACHE_DIR.get({envs.CACHE_DIR.name: text}) == Path("/data/run #2")

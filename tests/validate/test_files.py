@@ -34,7 +34,7 @@ WORKLOADS = "workloads/scale/double.jsonl"
         (WORKLOADS, '"rows": 3', '"rows": 2', "workload.inputs.x: ./blob"),
         (WORKLOADS, '"rows": 3', '"tows": 3', "workload.inputs.x: needs the size of rows"),
         (WORKLOADS, '"./blob', '"../blob', "workload.inputs.x.path: ../blob"),
-        (WORKLOADS, '"./blob', '"./absent', "workload.inputs.x.path: cannot read"),
+        (WORKLOADS, '"./blob', '"policy.json", "_": "', "workload.inputs.x.path: cannot read"),
         (WORKLOADS, '"inputs.x"', '"y"', "workload.inputs.x.tensor_key: 'y' is not known"),
         (WORKLOADS, '"type"', '"strides": [1], "type"', "workload.inputs.x.strides: expected 2"),
         ("policy.json", '"atol"', '"atoll"', "double.outputs.y.atoll: is not known here. Did"),
@@ -71,7 +71,13 @@ def test_a_link_may_not_leave_the_folder(doubling, tmp_path, part):
 def test_a_git_lfs_pointer_is_named_as_one(doubling):
     (blob,) = doubling.folder.rglob("*.safetensors")
     blob.write_text("version https://git-lfs.github.com/spec/v1\n")
-    with pytest.raises(FolderError, match="git lfs pull"):
+    (workload,) = read_folder(doubling.folder).problems["double"].workloads
+    assert "git lfs pull" in workload.absent
+
+
+def test_a_folder_with_no_solutions_gets_a_short_message(doubling):
+    (doubling.folder / SOLUTION).unlink()
+    with pytest.raises(FolderError, match=r"has no solutions/\*\.json\.$"):
         read_folder(doubling.folder)
 
 

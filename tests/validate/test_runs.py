@@ -193,3 +193,17 @@ def test_the_help_warns_that_a_folders_code_runs(capsys):
     with pytest.raises(SystemExit):
         main(["validate", "--help"])
     assert "Validating a folder runs its code" in " ".join(capsys.readouterr().out.split())
+
+
+def test_a_workload_with_no_blob_is_not_run_and_its_name_stays_text(
+    doubling, run_validator, tmp_path
+):
+    (blob,) = doubling.folder.rglob("*.safetensors")
+    doubling.workload("double", {"x": torch.ones(5, 4)}, name="five")
+    blob.unlink()
+    (workloads,) = doubling.folder.rglob("*.jsonl")
+    workloads.write_text(workloads.read_text().replace('"three"', r'"\u001b[2Jthree"'))
+    run = run_validator(doubling.folder, tmp_path / "out", "--device=cpu")
+    assert [row["cause"] for row in run.rows] == ["missing_blob", None]
+    assert run.solutions["times-two"]["status"] == "partial"
+    assert r"missing_blob (\x1b[2Jthree)" in run.printed

@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from kernel_routes import __version__
+from kernel_routes import __version__, text
 from kernel_routes.cli import audit, bench, check, compare, explain, validate
 from kernel_routes.errors import KernelRoutesError
 
@@ -30,7 +30,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         status: int = _COMMANDS[arguments.command].run(arguments)
     except (KernelRoutesError, OSError) as error:
-        print(f"kernel-routes: {error}", file=sys.stderr)
+        lines = map(text.printable, f"kernel-routes: {error}".split("\n"))
+        print(*lines, sep="\n", file=sys.stderr)
+        return 2
+    except MemoryError:  # Python's own exit status, 1, would read as a verdict.
+        print("kernel-routes: out of memory.", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130

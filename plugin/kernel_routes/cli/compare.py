@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from kernel_routes import envs
-from kernel_routes.compare import gate, prompts, report
+from kernel_routes.compare import gate, prompt_file, prompts, report
 from kernel_routes.compare.results import BASELINE, CANDIDATE, Results, new_file
 from kernel_routes.compare.server import Server
 from kernel_routes.compare.verdict import DEFAULT_TOLERANCE, Outcome, Verdict
@@ -35,7 +35,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("baseline", metavar="BASELINE_URL", help="the server that you trust")
     add("candidate", metavar="CANDIDATE_URL", help="the server to judge")
-    add("--prompts", type=Path, metavar="F", help="a text or JSON Lines file, one prompt a line")
+    add("--prompts", type=Path, metavar="F", help="a text, JSON, JSON Lines or CSV file")
+    add("--prompt-fields", metavar="LIST", help="the fields or columns that make up a prompt")
     add("--exact", action="store_true", help="demand equal tokens and log-probabilities")
     add("--model", metavar="NAME", help="the model to ask for (default: the first listed)")
     add("--candidate-model", metavar="NAME", help="the candidate's, if it has another name")
@@ -49,12 +50,18 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--json", action="store_true", help="print JSON")
 
 
+def _names(listed: str | None) -> list[str]:
+    return [name.strip() for name in (listed or "").split(",") if name.strip()]
+
+
 def _settings(arguments: argparse.Namespace) -> gate.Settings:
     for name in ("limit", *(name for name, _, _ in _NUMBERS)):
         value = getattr(arguments, name)
         if value is not None and not 0 < value <= _LARGEST_NUMBER:
             raise ConfigError(f"{_flag(name)} must be above 0, and at most {_LARGEST_NUMBER:g}.")
-    tasks = [name.strip() for name in (arguments.tasks or "").split(",") if name.strip()]
+    if arguments.prompt_fields and not arguments.prompts:
+        raise ConfigError("--prompt-fields needs a file, given with --prompts.")
+    tasks = _names(arguments.tasks)
     if not tasks and (arguments.tasks is not None or arguments.limit or arguments.allow_code):
         raise ConfigError("Name at least one task with --tasks, such as gsm8k.")
     values: dict[str, Any] = vars(arguments) | {"tasks": list(dict.fromkeys(tasks))}
@@ -77,7 +84,8 @@ def _decide(results: Results, settings: gate.Settings, chosen: Sequence[prompts.
 
 def run(arguments: argparse.Namespace) -> int:
     settings = _settings(arguments)
-    chosen = prompts.read(arguments.prompts) if arguments.prompts else prompts.BUILT_IN
+    fields = _names(arguments.prompt_fields)
+    chosen = prompt_file.read(arguments.prompts, fields) if arguments.prompts else prompts.BUILT_IN
     baseline_key, candidate_key = envs.api_keys()
     servers = (
         Server(BASELINE, arguments.baseline, baseline_key, arguments.timeout),

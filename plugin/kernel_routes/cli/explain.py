@@ -73,13 +73,14 @@ def _tiles(
 
 
 def run(arguments: argparse.Namespace) -> int:
-    environment = envs.overlay(env_file.read(arguments.env_file) if arguments.env_file else {})
+    profile = env_file.read(arguments.env_file) if arguments.env_file else env_file.Profile()
+    environment = envs.overlay(profile.values)
     engines = [arguments.engine] if arguments.engine else routes.ENGINES
     invariant_mode = envs.vllm_invariant_mode(environment) if "vllm" in engines else None
     own_switches = _switches_of_installed_vllm() if "vllm" in engines else ()
     target = routes.Target(arguments.engine, arguments.arch, invariant_mode, own_switches)
     selection = routes.select(target, environment)
-    warnings = [*selection.warnings] + [
+    warnings = [*profile.warnings, *selection.warnings] + [
         f"{envs.PLUGIN_ALLOW_LISTS[engine]} does not list kernel_routes, so {engine} will not "
         "load the plugin."
         for engine in engines
@@ -112,5 +113,5 @@ def run(arguments: argparse.Namespace) -> int:
     if selection.active:
         print("\nThe loaded model narrows this; the server logs the result after warm-up.")
     for warning in warnings:
-        print(f"warning: {warning}")
+        print(f"warning: {text.printable(warning)}")
     return 0

@@ -111,9 +111,9 @@ def _print(summary: dict[str, Any]) -> None:
     print(text.table(rows), end="\n\n")
     for solution in summary["solutions"]:
         for remark in _remarks(solution):
-            print(remark)
+            print(text.printable(remark))
     if unsolved := summary["definitions_without_solutions"]:
-        print(f"No solutions for: {_one_line(', '.join(unsolved))}")
+        print(f"No solutions for: {text.printable(text.listing(unsolved))}")
     counts = ", ".join(
         f"{n} {name.replace('_', ' ')}" for name, n in summary["counts"].items() if n
     )
@@ -147,7 +147,7 @@ def run(arguments: argparse.Namespace) -> int:
         repeats=arguments.repeats,
         timeout=arguments.timeout,
         progress=lambda step: print(
-            f"{time.monotonic() - started:6.1f} s  {step}", file=sys.stderr
+            f"{time.monotonic() - started:6.1f} s  {text.printable(step)}", file=sys.stderr
         ),
     )
     if arguments.json:

@@ -1,6 +1,5 @@
 """A comparison's summary as tables."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from kernel_routes import text
@@ -14,15 +13,6 @@ _AGREEMENT_ROWS = {
 }
 
 
-def printable(words: str) -> str:
-    """Spells out the characters on which a terminal would act."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in words)
-
-
-def _table(rows: Sequence[Sequence[str]]) -> str:
-    return text.table([[printable(cell) for cell in row] for row in rows])
-
-
 def _runs(summary: dict[str, Any]) -> str:
     times = {name: ms for name, ms in summary["ms_per_token"].items() if ms is not None}
     if not times:
@@ -34,7 +24,7 @@ def _runs(summary: dict[str, Any]) -> str:
             rows.append([label, *(form.format(**each) if each else "" for each in columns)])
         bits = (("yes" if each["equal_bits"] else "no") if each else "" for each in columns)
         rows.append(["equal bits", *bits])
-    return _table(rows)
+    return text.table(rows)
 
 
 def _token(token: str | None) -> str:
@@ -61,7 +51,8 @@ def _scores(summary: dict[str, Any]) -> str:
         ]
         for score in summary["scores"]
     ]
-    return _table([["score", "documents", *estimates, "baseline's spread"], *rows]) if rows else ""
+    heading = ["score", "documents", *estimates, "baseline's spread"]
+    return text.table([heading, *rows]) if rows else ""
 
 
 def render(summary: dict[str, Any]) -> str:
@@ -70,5 +61,5 @@ def render(summary: dict[str, Any]) -> str:
         f"{summary['verdict'].capitalize()}. {summary['reason']}",
         f"The results are in {summary['output']}",
     )
-    parts = _table(servers), _runs(summary), _divergences(summary), _scores(summary)
-    return "\n\n".join(filter(None, (*parts, "\n".join(map(printable, ending)))))
+    parts = text.table(servers), _runs(summary), _divergences(summary), _scores(summary)
+    return "\n\n".join(filter(None, (*parts, "\n".join(map(text.printable, ending)))))

@@ -55,6 +55,17 @@ def _error_text(body: bytes) -> str:
     return body.decode(errors="replace")
 
 
+def _steps(found: Any) -> list[tuple[str, Any, Any]]:
+    """Each token, its log-probability and the likeliest tokens', from a chat or a completion."""
+    if "tokens" in found:
+        tokens = map(str, found["tokens"])
+        return list(zip(tokens, found["token_logprobs"], found["top_logprobs"], strict=True))
+    return [
+        (str(s["token"]), s["logprob"], {top["token"]: top["logprob"] for top in s["top_logprobs"]})
+        for s in found["content"]
+    ]
+
+
 class Server:
     def __init__(self, role: str, url: str, key: str | None, timeout: float) -> None:
         if key and not (key.isascii() and key.isprintable()):
@@ -119,19 +130,23 @@ class Server:
             return False
 
     def _greedy(self, prompt: Prompt, max_tokens: int, **options: Any) -> Any:
-        body = {"model": self.model, "prompt": prompt, "max_tokens": max_tokens, "temperature": 0}
-        return self._request("/v1/completions", body | options)
+        body = {"model": self.model, "max_tokens": max_tokens, "temperature": 0} | options
+        if isinstance(prompt, dict):
+            return self._request("/v1/chat/completions", body | prompt)
+        return self._request("/v1/completions", body | {"prompt": prompt})
 
     def complete(self, prompt: Prompt, max_tokens: int, *, as_ids: bool) -> Completion:
         """`as_ids` has vLLM name tokens by id, which unlike their texts are all distinct."""
-        options = {"return_tokens_as_token_ids": True} if as_ids else {}
+        options: dict[str, Any] = {"logprobs": TOP_TOKENS}
+        if isinstance(prompt, dict):
+            options = {"logprobs": True, "top_logprobs": TOP_TOKENS}
+        options |= {"return_tokens_as_token_ids": True} if as_ids else {}
         started = time.perf_counter()
-        reply = self._greedy(prompt, max_tokens, logprobs=TOP_TOKENS, **options)
+        reply = self._greedy(prompt, max_tokens, **options)
         seconds = time.perf_counter() - started
         try:
-            found = reply["choices"][0]["logprobs"]
-            tokens = [str(token) for token in found["tokens"]]
-            steps = zip(tokens, found["token_logprobs"], found["top_logprobs"], strict=True)
+            steps = _steps(reply["choices"][0]["logprobs"])
+            tokens = [token for token, _, _ in steps]
             likeliest = [
                 {name: float(value) for name, value in (top | {token: chosen}).items()}
                 for token, chosen, top in steps

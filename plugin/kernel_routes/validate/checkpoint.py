@@ -14,9 +14,10 @@ from torch import Tensor
 from tqdm import tqdm
 
 from kernel_routes.errors import CheckpointError
-from kernel_routes.files import is_lfs_pointer
+from kernel_routes.files import is_lfs_pointer, read_text
 
 _INDEX = "model.safetensors.index.json"
+_MOST_JSON_BYTES = 256 << 20  # An index names every expert's tensors.
 _OTHER_FORMATS = {
     ".gguf": "is quantized (GGUF); only unquantized safetensors can be checked",
     ".bin": "holds PyTorch pickle files; save it as safetensors first",
@@ -71,8 +72,8 @@ def _read_json(path: Path) -> dict[str, Any]:
     if not path.exists():
         return {}
     try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
+        content = json.loads(read_text(path, most_bytes=_MOST_JSON_BYTES))
+    except (RecursionError, ValueError) as error:
         raise CheckpointError(f"{path} is truncated or not JSON: {error}") from error
     if not isinstance(content, dict):
         raise CheckpointError(f"{path} does not hold a JSON object.")
@@ -125,7 +126,8 @@ def _shard_names(folder: Path) -> list[str]:
 
 
 def _weight_files(model: str, folder: Path) -> list[Path]:
-    names = set(_shard_names(folder) or (path.name for path in folder.glob("*.safetensors")))
+    # Hidden files are archivers' own, such as macOS's ._model.safetensors.
+    names = set(_shard_names(folder) or (path.name for path in folder.glob("[!.]*.safetensors")))
     for name in list(names):  # Shards state their number, even where the index is lost.
         if match := re.fullmatch(r"(.*-)(\d+)(-of-(\d{1,5})\.safetensors)", name):
             numbers = range(1, int(match[4]) + 1)
@@ -135,7 +137,7 @@ def _weight_files(model: str, folder: Path) -> list[Path]:
         raise CheckpointError(f"{model} is incomplete: {', '.join(missing[:5])} is missing.")
     if not names:
         for suffix, problem in _OTHER_FORMATS.items():
-            if any(folder.glob(f"*{suffix}")):
+            if any(folder.glob(f"[!.]*{suffix}")):
                 raise CheckpointError(f"{model} {problem}.")
         raise CheckpointError(f"{model} holds no .safetensors file.")
     return [folder / name for name in sorted(names)]

@@ -25,6 +25,7 @@ from kernel_routes.validate.tensors import check_accuracy, gaussian, same_bits, 
 # Qwen3-8B: qkv, output, gate and up, down, head.
 SHAPES = ((6144, 4096), (4096, 4096), (24576, 4096), (4096, 12288), (151936, 4096))
 TOKEN_COUNTS = (1, 8, 16, 32, 64, 128, 256, 512, 2048, 8192)
+_ROW_WEIGHTS = 1024
 
 
 def _check_products(weights: Sequence[Tensor]) -> Iterator[Finding]:
@@ -65,13 +66,23 @@ def check(device: torch.device) -> Iterator[Finding]:
     )
 
 
+def _as_matrix(tensor: Tensor) -> Tensor:
+    """A few long rows would be padded to a whole tile's, and packed in one piece."""
+    if tensor.ndim == 2:
+        return tensor
+    values = tensor.flatten()
+    if padding := -len(values) % _ROW_WEIGHTS:
+        values = torch.nn.functional.pad(values, (0, padding))
+    return values.view(-1, _ROW_WEIGHTS)
+
+
 def check_checkpoint(checkpoint: Checkpoint, device: torch.device) -> Iterator[Finding]:
     checkpoint = checkpoint.only(lambda name: not is_of_experts(name))
     broken, checked, weights, nbytes = [], 0, 0, 0
     for name, tensor in checkpoint.read("round trip"):
         if tensor.numel() == 0:
             continue
-        matrix = tensor.to(device).reshape(len(tensor) if tensor.ndim > 1 else 1, -1)
+        matrix = _as_matrix(tensor.to(device))
         packed = pack(matrix)
         checked += 1
         if not same_bits(unpack(packed), matrix):

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from kernel_routes.text import suggestion
+from kernel_routes.text import listing, suggestion
 from kernel_routes.validate.trace.definitions import Definition, read_definitions
 from kernel_routes.validate.trace.documents import (
     FolderError,
@@ -70,7 +70,8 @@ def read_folder(
     policies = read_policies(folder, definitions)
     chosen = _select(definitions, definition_patterns, "definition")
     if not (solutions := _read_solutions(folder, chosen, bool(definition_patterns))):
-        raise FolderError(f"{folder} has no solutions/*.json for {', '.join(sorted(chosen))}.")
+        which = f" for {listing(sorted(chosen))}" if definition_patterns else ""
+        raise FolderError(f"{folder} has no solutions/*.json{which}.")
     selected = [solutions[name] for name in _select(solutions, solution_patterns, "solution")]
     selected.sort(key=lambda solution: (solution.definition, solution.name))
     problems = {

@@ -8,6 +8,7 @@ _NOT_RUN = {
     "language",
     "hardware",
     "missing_dependency",
+    "missing_blob",
     "unsupported",
     "no_reference",
     "no_workloads",

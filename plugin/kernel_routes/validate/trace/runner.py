@@ -49,6 +49,8 @@ def _collect(worker: Worker, outcomes: list[Outcome]) -> None:
 
 
 def _blame_reference(outcome: Outcome) -> None:
+    if outcome.cause == "missing_blob":
+        return
     if outcome.cause not in (None, "missing_dependency"):
         outcome.cause = "reference"
     if outcome.cause is not None:
@@ -107,7 +109,10 @@ class Runner:
             scratch = self._scratch / str(next(self._numbers))
             scratch.mkdir()
             bench = jobs.Bench(problems[name], settings.device, scratch, settings.repeats)
-            outcomes = [Outcome() for _ in problems[name].workloads]
+            outcomes = [
+                Outcome().stop(Fault("missing_blob", each.absent)) if each.absent else Outcome()
+                for each in problems[name].workloads
+            ]
             self._benches[name], self._references[name] = bench, outcomes
             names[worker := self._new_worker()] = name
             work[worker] = functools.partial(jobs.compute_references, bench, _pending(outcomes))

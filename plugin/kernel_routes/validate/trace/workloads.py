@@ -62,6 +62,11 @@ class Workload:
     recorded: dict[str, Stored]
     document: dict[str, Any]
     sha256: str
+    absent: str | None = None  # Which blob was not fetched. It then has no inputs.
+
+
+class _AbsentBlobError(Exception):
+    """Public data sets are often fetched in part."""
 
 
 def load_inputs(definition: Definition, workload: Workload, device: str) -> dict[str, Any]:
@@ -92,8 +97,10 @@ def _stored(node: Node, argument: Argument, axes: Mapping[str, int], folder: Pat
     relative, key = node["path"].text(), node["tensor_key"].text()
     try:
         path = inside(folder, relative.replace("\\", "/"))
+        if not path.exists():
+            raise _AbsentBlobError(f"{relative} is missing")
         if is_lfs_pointer(path):
-            raise FolderError(f"{relative} is a Git LFS pointer. Run `git lfs pull`.")
+            raise _AbsentBlobError(f"{relative} is a Git LFS pointer. Run `git lfs pull`.")
         file = safetensors.safe_open(path, "pt")
     except FolderError as error:
         node["path"].fail(str(error))
@@ -149,18 +156,21 @@ def parse_workload(node: Node, definition: Definition, folder: Path) -> Workload
         if axes.setdefault(axis, size.count()) != size.value:
             size.fail(f"is {axes[axis]} in the definition.")
     given = node["inputs"].fields(definition.inputs)
-    inputs = {
-        name: _source(node["inputs"][name], argument, axes, folder, f"{uuid}/{name}")
-        for name, argument in definition.inputs.items()
-    }
+    try:
+        inputs = {
+            name: _source(node["inputs"][name], argument, axes, folder, f"{uuid}/{name}")
+            for name, argument in definition.inputs.items()
+        }
+        recorded = {
+            name: _stored(item, definition.outputs[name], axes, folder)
+            for name, item in node["outputs"].fields(definition.outputs).items()
+        }
+    except _AbsentBlobError as error:
+        return Workload(uuid, axes, {}, {}, {}, node.value, digest([node.value]), str(error))
     layouts = {
         name: _layout(item, definition.inputs[name], axes)
         for name, item in given.items()
         if {"strides", "storage_offset"} & set(item.fields())
-    }
-    recorded = {
-        name: _stored(item, definition.outputs[name], axes, folder)
-        for name, item in node["outputs"].fields(definition.outputs).items()
     }
     blobs = {s.path: None for s in (*inputs.values(), *recorded.values()) if isinstance(s, Stored)}
     sha256 = digest([node.value, *map(file_digest, blobs)])
