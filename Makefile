@@ -62,8 +62,6 @@ endef
 	$(from_base)
 	$(UV_INSTALL) -r $< -e .
 	$(UV_INSTALL) --no-deps -r $(word 2,$^)
-	@# FlashInfer ships a b12x/__init__.py of its own, so the real package must land last.
-	$(UV_INSTALL) --no-deps --reinstall $$(grep '^b12x==' $(word 2,$^))
 	touch $@
 
 # Only CUDA 12 compiles for Volta.

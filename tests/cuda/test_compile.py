@@ -188,6 +188,11 @@ def test_a_v100_user_under_cuda_13_is_told_what_to_install():
         compiler.compile_kernel(READ_ALL, 70)
 
 
+def test_a_gpu_newer_than_the_compiler_is_told_what_to_install():
+    with pytest.raises(RouteError, match=r"cannot compile for sm_999.*pip install -U nvidia-cuda"):
+        compiler.compile_kernel(READ_ALL, 999)
+
+
 def test_a_compile_error_shows_the_log():
     with pytest.raises(RouteError, match="THREADS"):
         compiler.compile_kernel(compiler.KernelSpec("read_all", (), 1, 0), 90)

@@ -9,6 +9,7 @@ from support.ranks import run_ranks
 
 def assert_all_finished(outputs):
     assert all("every byte arrived" in output for output in outputs), "\n".join(outputs)
+    assert not any("FutureWarning" in output for output in outputs), outputs[0]
 
 
 @pytest.mark.parametrize("size", [2, 4])

@@ -4,7 +4,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from kernel_routes.kernels import linear
 from kernel_routes.ops import deterministic_linear, pack, packed_linear, plain_linear
+from kernel_routes.tiles import Tile
 from support.tensors import (
     assert_same_bits,
     exact_linear,
@@ -132,3 +134,16 @@ def test_compiled_at_512_tokens_and_called_at_one(device):
     for tokens in (512, 1, 9):
         x = gaussian(tokens, 128, device=device)
         assert_same_bits(compiled(x), packed_linear(x, packed))
+
+
+def test_a_batch_past_the_decode_kernels_grid_is_refused_by_name():
+    x, weight = (torch.empty(n, 64, dtype=torch.bfloat16, device="meta") for n in (2_097_121, 16))
+    with pytest.raises(ValueError, match=r"limit is 65,535\. Split the batch"):
+        linear.prepare(0, x, [weight], [x[:, :16]], Tile(1, 32, 2))
+
+
+@pytest.mark.gpu
+def test_a_batch_of_over_two_million_tokens():
+    x, weight = gaussian(3, 64).cuda(), gaussian(16, 64, seed=1).cuda()
+    out = plain_linear(x.repeat(700_000, 1), weight)
+    assert_same_bits(out[-3:], plain_linear(x, weight))

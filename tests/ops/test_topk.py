@@ -41,6 +41,16 @@ def test_the_kernel_in_one_sweep_and_in_several(length, device):
     assert (out[:, 40:] == -7).all()
 
 
+@pytest.mark.usefixtures("emulate_on_the_cpu")
+def test_bounds_past_int32_do_not_wrap_round(device):
+    scores = rows_of_every_kind(100)[:4].to(device)
+    lengths = torch.tensor([2**31, 2**32 + 3, -(2**32) + 50, 100], device=device)
+    starts = torch.tensor([0, -(2**32) + 50, 0, 2**32], device=device)
+    out = torch.empty((4, 40), dtype=torch.int32, device=device)
+    kernel.prepare(0, out, scores, kernel.Schedule(threads=64))(out, scores, lengths, starts)
+    assert torch.equal(out.cpu(), by_sorting(scores, [100, 100, 0, 0], 40))
+
+
 def test_lengths_differ_and_are_cut_at_the_edge(device):
     scores = rows_of_every_kind(70_000).to(device)
     lengths = torch.tensor([70_000, 0, 9000, 600, 33_333, -4, 99_999, 512, 8193, 20_000, 3])

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from kernel_routes.comm import b12x, ipc
-from kernel_routes.comm.gatherer import B12X, GLOO, IPC
+from kernel_routes.comm.gatherer import B12X, GLOO, IPC, Gatherer
 from kernel_routes.cuda.shared_buffer import SharedBuffer
 from kernel_routes.ops import all_gather, all_gather_pair
 from kernel_routes.ops.gather import connection_of
@@ -180,6 +180,16 @@ def check_groups(world, device):
         assert route.find(dcp, x).size == len(ranks)
 
 
+def check_choice_of_transport(device):
+    for choice, expected in (("auto", [B12X, GLOO]), ("b12x", [B12X]), ("IPC", [GLOO])):
+        with mock.patch.dict(os.environ, KERNEL_ROUTES_GATHER_TRANSPORT=choice):
+            assert list(Gatherer(dist.new_group(), device).transports) == expected
+    for finding, expected in ((ipc.LOST_WRITES, []), ("no peer access", [B12X])):
+        refusal = ipc.UnavailableError(f"on rank 1, {finding}")
+        with mock.patch.object(ipc, "connect", side_effect=refusal):
+            assert list(Gatherer(dist.new_group(), torch.device("cuda", 0)).transports) == expected
+
+
 def check_b12x(world, device):
     fp16, bf16, fp32, _ = DTYPES
     with contextlib.ExitStack() as stack:
@@ -209,6 +219,8 @@ def check_b12x(world, device):
             (out,) = gatherer.try_gather([x], 0, token_dim=1)
             assert torch.equal(out, torch.cat([bytes_of(r, x.shape, FP8) for r in range(2)]))
             assert launches[-1] == [12 * 32]
+
+        check_choice_of_transport(device)
 
         import b12x.comm.pcie as pcie
 

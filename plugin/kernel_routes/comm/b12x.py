@@ -146,9 +146,8 @@ class B12xTransport:
 
 
 def _require_support(device: torch.device) -> None:
-    # FlashInfer installs another package under this name.
     if not (importlib.util.find_spec("b12x") and importlib.util.find_spec("b12x.comm")):
-        raise ImportError("the b12x package is not installed")
+        raise ImportError("neither FlashInfer nor b12x is installed")
     if not importlib.import_module("b12x.comm.pcie").is_supported(device):
         raise RuntimeError("b12x does not support these GPUs")
 

@@ -13,6 +13,7 @@ from kernel_routes.comm.agreement import UnavailableError, on_every_rank
 from kernel_routes.comm.payload import Payload, gathered_shape
 from kernel_routes.comm.transport import Transport
 from kernel_routes.cuda.stream_order import StreamOrder
+from kernel_routes.errors import ConfigError
 
 B12X, IPC, GLOO = "B12X", "CUDA IPC", "Gloo"
 
@@ -48,19 +49,29 @@ class Gatherer:
         self.max_tokens = min(on_every_rank(group, envs.gather_max_tokens))
         self.transports: dict[str, GatherTransport] = {}  # In order of preference.
         self._unavailable: dict[str, str] = {}
-        candidates: dict[str, Callable[[], GatherTransport]] = {
-            B12X: lambda: b12x.connect(group, device, self.max_tokens)
-        }
-        if device.type == "cuda":
-            candidates[IPC] = lambda: ipc.connect(group, device.index)
+        choices = set(on_every_rank(group, envs.GATHER_TRANSPORT.get))
+        if len(choices) > 1:
+            raise ConfigError(f"The ranks disagree on {envs.GATHER_TRANSPORT.name}.")
+        (choice,) = choices
+        own = IPC if device.type == "cuda" else GLOO
+        # Ours is set up first whatever the choice, since it tests the links that B12X uses too.
+        if own == IPC:
+            self._connect(IPC, lambda: ipc.connect(group, device.index))
         else:
-            candidates[GLOO] = lambda: OneMessage(Transport(group).gather)
-        for name, connect in candidates.items():
-            try:
-                self.transports[name] = connect()
-            except UnavailableError as error:
-                self._unavailable[name] = str(error)
+            self._connect(GLOO, lambda: OneMessage(Transport(group).gather))
+        if ipc.LOST_WRITES in (reason := self._unavailable.get(IPC, "")):
+            self._unavailable[B12X] = reason
+        elif choice != "ipc":
+            self._connect(B12X, lambda: b12x.connect(group, device, self.max_tokens))
+        order = {"auto": (B12X, own), "b12x": (B12X,), "ipc": (own,)}[choice]
+        self.transports = {name: self.transports[name] for name in order if name in self.transports}
         self.calls = dict.fromkeys(self.transports, 0)
+
+    def _connect(self, name: str, connect: Callable[[], GatherTransport]) -> None:
+        try:
+            self.transports[name] = connect()
+        except UnavailableError as error:
+            self._unavailable[name] = str(error)
 
     def unavailable(self) -> dict[str, str]:
         widths = getattr(self.transports.get(B12X), "declined_widths", {})

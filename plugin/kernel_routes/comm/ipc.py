@@ -19,6 +19,7 @@ from kernel_routes.cuda.shared_buffer import SharedBuffer
 from kernel_routes.tiles import ceil_div
 
 MOST_RANKS = 16
+LOST_WRITES = "writes from peers do not arrive"
 _THREADS, _CHUNK_BYTES = 256, 16 << 10
 _MAILBOX_BYTES = 128 + 2 * _CHUNK_BYTES
 _MAILBOXES = 64  # A block each. Blocks wait for each other, so any GPU must hold them all at once.
@@ -119,7 +120,7 @@ def connect(group: dist.ProcessGroup, device: int) -> IpcTransport:
     def read_greetings() -> None:
         # Some PCIe systems claim peer access, and then drop the writes.
         if buffers[rank].first_words(ranks) != list(range(ranks)):
-            raise RuntimeError("writes from peers do not arrive")
+            raise RuntimeError(LOST_WRITES)
         empty_mailboxes(buffers[rank])
 
     try:

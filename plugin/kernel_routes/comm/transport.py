@@ -4,6 +4,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+# torch 2.13 renamed it, and warns of the old name.
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+
 
 def _bytes(tensor: Tensor) -> Tensor:
     return tensor.reshape(-1).view(torch.uint8)
@@ -26,7 +29,7 @@ class Transport:
         """[size, *x.shape], in the order of the ranks."""
         out = x.new_empty((self.size, *x.shape))
         if x.numel():
-            dist.all_gather_into_tensor(_bytes(out), _bytes(x.contiguous()), self.group)
+            _all_gather(_bytes(out), _bytes(x.contiguous()), self.group)
         return out
 
     def concatenate(self, x: Tensor, dim: int) -> Tensor:

@@ -59,6 +59,12 @@ def require_support(arch: int) -> None:
             "build of torch that supports it (cu126), and beside it: "
             "pip install 'cuda-bindings==12.*' nvidia-cuda-nvrtc-cu12"
         )
+    if arch not in checked(bindings.load("nvrtc").nvrtcGetSupportedArchs()):
+        package = "nvidia-cuda-nvrtc" + ("-cu12" if major == 12 else "")
+        raise RouteError(
+            f"NVRTC {major}.{minor} cannot compile for sm_{arch}. Install a build of torch for a "
+            f"CUDA release that supports this GPU, or a newer NVRTC: pip install -U {package}"
+        )
 
 
 def _options(spec: KernelSpec, arch: int) -> list[str]:

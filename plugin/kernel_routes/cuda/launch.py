@@ -14,6 +14,7 @@ from kernel_routes.cuda.device import gpu
 from kernel_routes.tiles import HOPPER
 
 Encode = Callable[[int], bytes]  # From an address to the bytes of a descriptor.
+_MOST_GRID_ROWS = 65535
 
 
 class _PrimaryContext:
@@ -107,6 +108,11 @@ def prepare(
     **descriptors: Encode,
 ) -> Callable[..., None]:
     """A launch that lacks only addresses: one for each field, such as "x.data", then descriptor."""
+    if grid[1] > _MOST_GRID_ROWS:
+        raise ValueError(
+            f"This call needs {grid[1]:,} rows of blocks in the {spec.name} kernel, and CUDA's "
+            f"limit is {_MOST_GRID_ROWS:,}. Split the batch."
+        )
     kernel, kind = load_kernel(spec, device_index), type(arguments)
     copy = (ctypes.c_uint64 * (ctypes.sizeof(kind) // 8)).from_buffer_copy
     places = [_word_of(kind, field) for field in fields]

@@ -57,6 +57,11 @@ def preload(device: int) -> None:
         launch.load_kernel(kernel_spec(schedule), device)
 
 
+def _as_int32(bounds: Tensor, columns: int) -> Tensor:
+    """A bare cast would wrap a large bound round."""
+    return (bounds if bounds.itemsize == 4 else bounds.clamp(0, columns).int()).contiguous()
+
+
 def prepare(device: int, out: Tensor, scores: Tensor, schedule: Schedule) -> Callable[..., None]:
     strides = dense_rows(scores).stride(0), out.stride(0)
     arguments = Arguments(None, None, None, None, *strides, scores.shape[1], out.shape[1])
@@ -64,8 +69,8 @@ def prepare(device: int, out: Tensor, scores: Tensor, schedule: Schedule) -> Cal
     run = launch.prepare(kernel_spec(schedule), device, grid, arguments, *fields)
 
     def fill(out: Tensor, scores: Tensor, lengths: Tensor, starts: Tensor | None) -> None:
-        scores, lengths = dense_rows(scores), lengths.int().contiguous()
-        starts = None if starts is None else starts.int().contiguous()
+        scores, lengths = dense_rows(scores), _as_int32(lengths, scores.shape[1])
+        starts = None if starts is None else _as_int32(starts, scores.shape[1])
         run(out.data_ptr(), scores.data_ptr(), lengths.data_ptr(), address_of(starts))
 
     return fill
