@@ -12,6 +12,14 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 QWEN3 = {"architectures": ["Qwen3ForCausalLM"], "model_type": "qwen3"}
+QWEN3_MOE = {
+    "architectures": ["Qwen3MoeForCausalLM"],
+    "model_type": "qwen3_moe",
+    "num_hidden_layers": 2,
+    "num_experts": 8,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 128,
+}
 QWEN3_8B = QWEN3 | {
     "hidden_size": 4096,
     "intermediate_size": 12288,
@@ -43,20 +51,29 @@ TINY_LLAMA = TINY | {
 }
 
 
+def _mlp(prefix: str, hidden: int, inner: int) -> dict[str, tuple[int, ...]]:
+    shapes = {"gate": (inner, hidden), "up": (inner, hidden), "down": (hidden, inner)}
+    return {f"{prefix}.{name}_proj.weight": shape for name, shape in shapes.items()}
+
+
 def _shapes(size: dict[str, Any]) -> dict[str, tuple[int, ...]]:
     hidden, inner, head = size["hidden_size"], size["intermediate_size"], size["head_dim"]
     queries, keys = head * size["num_attention_heads"], head * size["num_key_value_heads"]
     attention = {"q": (queries, hidden), "k": (keys, hidden), "v": (keys, hidden)}
     attention["o"] = (hidden, queries)
+    mlp = _mlp("mlp", hidden, inner)
+    if experts := size.get("num_experts"):
+        mlp = {"mlp.gate.weight": (experts, hidden)}
+        for i in range(experts):
+            mlp |= _mlp(f"mlp.experts.{i}", hidden, size["moe_intermediate_size"])
     layer = {
         **{f"self_attn.{name}_proj.weight": shape for name, shape in attention.items()},
-        **{f"mlp.{name}_proj.weight": (inner, hidden) for name in ("gate", "up")},
-        "mlp.down_proj.weight": (hidden, inner),
+        **mlp,
         **{f"{name}_layernorm.weight": (hidden,) for name in ("input", "post_attention")},
     }
     biased = {"qwen2": "qkv", "llama": "qkvo"}.get(size["model_type"], "")
     layer |= {f"self_attn.{name}_proj.bias": attention[name][:1] for name in biased}
-    if size["model_type"] == "qwen3":
+    if size["model_type"].startswith("qwen3"):
         layer |= {f"self_attn.{name}_norm.weight": (head,) for name in "qk"}
     table = size["vocab_size"], hidden
     return {

@@ -8,6 +8,7 @@ from engine_harness.http_server import HttpServer
 from engine_harness.launch import EngineStoppedError
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ROUTE = "packed-linear"
 QUESTION = "What is the capital of France?"
 
 
@@ -28,12 +29,14 @@ def _last_report(log: str) -> str:
 
 def main() -> None:
     gpu = torch.cuda.is_available()
-    with HttpServer("vllm", MODEL, "packed-linear", gpu=gpu) as server:
+    with HttpServer("vllm", MODEL, ROUTE, gpu=gpu) as server:
         device = "GPU" if gpu else "CPU"
         print(f"Starting vLLM on the {device} at {server.url}; this takes a minute or two.")
         try:
             server.wait()
             print(f"\n> {QUESTION}\n{_ask(server)}\n\n{_last_report(server.log)}\n")
+            samples = [line for line in server.metrics() if ROUTE in line]
+            print("From its /metrics:", *samples, "", sep="\n")
         except EngineStoppedError as error:
             raise SystemExit(str(error)) from error
     print("The server has stopped.")

@@ -72,6 +72,13 @@ class HttpServer(Launch):
                 time.sleep(0.25)
         raise self.stopped("The server did not start.")
 
+    def metrics(self) -> list[str]:
+        """The plugin's samples on the engine's /metrics."""
+        request = urllib.request.Request(f"{self.url}/metrics", headers=self._headers)
+        with _LOOPBACK.open(request, timeout=60) as reply:
+            lines = reply.read().decode().splitlines()
+        return [line for line in lines if line.startswith("kernel_routes_")]
+
     def post(self, path: str, body: Mapping[str, Any]) -> Any:
         request = urllib.request.Request(self.url + path, json.dumps(body).encode(), self._headers)
         try:

@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+from kernel_routes import gpus
 from kernel_routes.cli import main
 
 PROFILES = sorted((Path(__file__).parents[2] / "envs").glob("*.env"))
@@ -99,3 +100,29 @@ def test_the_tiles_of_an_architecture_and_where_they_come_from(capsys, monkeypat
     assert "limit on sm_75 is 64 KiB" in capsys.readouterr().err
     monkeypatch.setenv("KERNEL_ROUTES", "gated-residual")  # Its blocks have fewer warps.
     assert sources("sm_75") == {"KERNEL_ROUTES_TILE"}
+
+
+@pytest.mark.parametrize(
+    ("typed", "name"),
+    [
+        ("h100", "H100"),
+        ("NVIDIA H100 80GB HBM3", "H100"),
+        ("H100-PCIe", "H100 PCIe"),
+        ("a100", "A100 80GB"),
+        ("NVIDIA A100-SXM4-40GB", "A100 40GB"),
+        ("a100-40g", "A100 40GB"),
+        ("A10G", "A10G"),
+        ("rtx4090", "4090"),
+        ("NVIDIA RTX 6000 Ada Generation", "6000 Ada"),
+        ("NVIDIA RTX PRO 6000 Blackwell Server Edition", "PRO 6000"),
+    ],
+)
+def test_gpus_as_people_name_them(typed, name):
+    assert gpus.find(typed).name == name
+
+
+def test_an_architecture_may_be_a_gpus_name(capsys):
+    assert explain(capsys, "--arch", "H100") == explain(capsys, "--arch", "sm_90")
+    with pytest.raises(SystemExit):
+        main(["explain", "--arch", "h1000"])
+    assert "Did you mean H100?" in capsys.readouterr().err

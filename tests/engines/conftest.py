@@ -34,7 +34,7 @@ def forks(engine, gpu, pytestconfig):
 def start(engine, gpu, forks):
     def start_engine(model, routes, variables=(), layers=None, forks=forks, **arguments):
         variables = {"KERNEL_ROUTES": routes, **dict(variables)}
-        if arguments.get("tp_size", 1) > 1 and not gpu:
+        if arguments.get("tp_size", 1) * arguments.get("pp_size", 1) > 1 and not gpu:
             variables["SGLANG_CPU_OMP_THREADS_BIND"] = "|".join(
                 map(str, (sorted(os.sched_getaffinity(0)) * 2)[:2])
             )

@@ -34,6 +34,19 @@ def write_model(folder, size, noise=0.0):
     return folder
 
 
+def assert_metrics(server, updates):
+    """These are SGLang's only HTTP servers in the tests, so its /metrics is checked here."""
+    found = {name: float(value) for name, value in map(str.split, server.metrics())}
+
+    def of(name, route="packed-linear"):
+        return found[f'kernel_routes_{name}{{rank="0",replica="0",route="{route}"}}']
+
+    names = "on", "layers_served", "layers_declined", "weight_updates"
+    assert [*map(of, names), of("on", "gather")] == [1, 5, 0, updates, 0]
+    assert of("saved_bytes") > 300_000
+    assert found['kernel_routes_served_share{rank="0",replica="0"}'] > 0.99
+
+
 def test_a_lossless_route_is_admitted_and_perturbed_weights_are_rejected(
     engine, gpu, forks, size, tmp_path, capsys, monkeypatch
 ):
@@ -44,6 +57,7 @@ def test_a_lossless_route_is_admitted_and_perturbed_weights_are_rejected(
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
     monkeypatch.delenv("CANDIDATE_API_KEY", raising=False)
     options |= {"api_key": KEY, "admin_api_key": KEY}  # SGLang updates weights for admins only.
+    options["enable_metrics"] = True
     with (
         HttpServer(engine, model, "off", gpu=gpu, forks=forks, **options) as baseline,
         HttpServer(engine, model, "packed-linear", gpu=gpu, forks=forks, **options) as candidate,
@@ -60,9 +74,12 @@ def test_a_lossless_route_is_admitted_and_perturbed_weights_are_rejected(
         # The report counts the layers whose op has been called.
         assert re.search(r"^packed-linear +5 of 5 +0 ", candidate.log, re.M), candidate.log
         assert "packed-linear" not in baseline.log
+        assert baseline.metrics() == []
+        assert_metrics(candidate, updates=0)
 
         update = {"model_path": str(perturbed), "load_format": "safetensors"}
         candidate.post("/update_weights_from_disk", update)
+        assert_metrics(candidate, updates=1)
         status, shown = compare(f"--candidate-model={perturbed}")  # An update renames the model.
         assert status == 1, shown
         assert "Rejected. The mean gap" in shown

@@ -1,11 +1,14 @@
+import re
 import subprocess
 
 import pytest
 
 from engine_harness import checkpoints, settings
+from engine_harness.http_server import HttpServer
 from engine_harness.launch import find_python
 
 pytestmark = pytest.mark.parametrize("engine", ["vllm"], indirect=True)
+LABELS = '{rank="0",replica="0",route="packed-linear"}'
 
 
 def test_the_demo_serves_over_http_and_prints_the_report(engine, smollm2):
@@ -14,6 +17,18 @@ def test_the_demo_serves_over_http_and_prints_the_report(engine, smollm2):
     assert result.returncode == 0, result.stderr
     for expected in ("Paris", "layers run", "bits a weight", "The server has stopped"):
         assert expected in result.stdout
+    served = re.search(r"packed-linear +\d+ of (\d+)", result.stdout)[1]
+    assert f"kernel_routes_layers_served{LABELS} {served}.0" in result.stdout
+
+
+@pytest.mark.full
+def test_metrics_follow_an_update(engine, gpu, forks, tiny):
+    options = {"variables": {"VLLM_SERVER_DEV_MODE": "1"}, "skip_tokenizer_init": True}
+    with HttpServer(engine, tiny, "packed-linear", gpu=gpu, forks=forks, **options) as server:
+        server.wait()
+        assert f"kernel_routes_weight_updates{LABELS} 0.0" in server.metrics()
+        server.post("/collective_rpc", {"method": "reload_weights"})
+        assert f"kernel_routes_weight_updates{LABELS} 1.0" in server.metrics()
 
 
 @pytest.fixture
@@ -78,7 +93,7 @@ def test_one_compile_cache_serves_the_route_on_off_and_on(start_compiled, qwen3)
             assert ("Directly load" in server.log) == (turn == 2), server.log
 
 
-def test_the_forks_variables_are_left_to_an_engine_that_defines_them(engine, gpu, tmp_path):
+def test_a_forks_variables_are_left_to_it_and_paths_go_to_ray(engine, gpu, tmp_path):
     code = (
         "from vllm.envs import environment_variables as table\n"
         "from kernel_routes import routes\n"
@@ -89,12 +104,19 @@ def test_the_forks_variables_are_left_to_an_engine_that_defines_them(engine, gpu
         "    print('active:', [route.name for route in selection.active])\n"
         "show(), show(), print(table['VLLM_SM70_DSV4_FP13_GEMV']())\n"
         "table['VLLM_SM70_DSV4_FP13_GEMV'] = lambda: True\n"
-        "show()"
+        "show()\n"
+        "import os\n"
+        "from vllm.envs import compile_factors\n"
+        "from vllm.ray.ray_env import get_env_vars_to_copy\n"
+        "paths, key = {'KERNEL_ROUTES_CACHE_DIR', 'KERNEL_ROUTES_RECORD'}, compile_factors()\n"
+        "os.environ.update(dict.fromkeys(paths, '/elsewhere'))\n"
+        "print('sent:', paths <= get_env_vars_to_copy(), 'keyed:', key != compile_factors())"
     )
     environment = settings.environment(engine, tmp_path, gpu=gpu)
     environment["VLLM_SM70_DSV4_FP13_GEMV"] = "yes"
     command = [find_python(engine), "-c", code]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert "active: ['aux-gemv-fp13']\n" * 2 + "yes\n" in result.stdout, result.stderr
-    assert result.stdout.endswith("active: []\n")
+    assert "active: []\n" in result.stdout
+    assert result.stdout.endswith("sent: True keyed: False\n")
     assert "defines VLLM_SM70_DSV4_FP13_GEMV itself" in result.stdout + result.stderr

@@ -45,6 +45,12 @@ def test_native_fp16_runs_exact_with_the_reason_reported(route, reason):
     assert "read unpacked" in line
 
 
+def test_a_few_rows_do_not_shrink_for_their_padding():
+    running, _ = adopt("aux-gemv-packed", CAST[:8].clone())
+    (reason,) = running.report().unpacked.values()
+    assert reason == "it would not shrink: it is padded to tiles"
+
+
 def test_fp13_follows_updates_into_and_out_of_refusal(caplog):
     running, module = adopt("aux-gemv-fp13", NATIVE)
     for weight, expected in ((CAST, unpack(pack_fp13(CAST))), (NATIVE, NATIVE)):

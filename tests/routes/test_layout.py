@@ -19,7 +19,7 @@ LEVELS = [
     "weights ops selection",
     "kernels comm",
     "formats cuda",
-    "tiles envs errors files packages text __init__ __version__",
+    "gpus tiles envs errors files packages text __init__ __version__",
 ]
 LEVEL = {name: i for i, names in enumerate(LEVELS) for name in names.split()}
 

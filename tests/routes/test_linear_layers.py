@@ -30,7 +30,9 @@ def module(kind=nn.Linear, **attributes):
 
 def layers(ties=False, fp32_logits=False, draft=False, **children):
     model = module(nn.Module, **children)
-    loaded = SimpleNamespace(model=model, ties_embeddings=ties, owners={}, has_draft_model=draft)
+    loaded = SimpleNamespace(
+        model=model, ties_embeddings=ties, owners={}, is_last_stage=True, has_draft_model=draft
+    )
     return list(find_layers(loaded, CLASSES, fp32_logits=fp32_logits))
 
 

@@ -7,14 +7,21 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from kernel_routes import envs, packages, routes, text, tiles
+from kernel_routes import envs, gpus, packages, routes, text, tiles
 from kernel_routes.cli import env_file
+
+
+def _card(value: str) -> gpus.Card:
+    try:
+        return gpus.find(value)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def _arch(value: str) -> str:
     match = re.fullmatch(r"(?:sm_?)?(\d{1,2})\.?(\d)[af]?", value.lower())
     if match is None and value.lower() != "cpu":
-        raise argparse.ArgumentTypeError(f"expected cpu or a GPU such as sm_90, not {value!r}")
+        return f"sm_{_card(value).arch}"
     return f"sm_{match[1]}{match[2]}" if match else "cpu"
 
 
@@ -25,7 +32,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "\n".join(["variables:", *listed])
     parser.formatter_class = argparse.RawDescriptionHelpFormatter
     parser.add_argument("--env-file", type=Path, help="variables to lay over the environment")
-    parser.add_argument("--arch", type=_arch, help="narrow to one device, such as sm_90 or cpu")
+    parser.add_argument(
+        "--arch", type=_arch, help="narrow to one device, such as sm_90, h100 or cpu"
+    )
     parser.add_argument("--engine", choices=routes.ENGINES, help="narrow to one engine")
     parser.add_argument("--json", action="store_true", help="print JSON")
 

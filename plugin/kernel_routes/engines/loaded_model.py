@@ -27,6 +27,7 @@ class LoadedModel:
     storage_user: str | None = None  # A feature of the engine that needs the weights' storage.
     storage_owner: str | None = None  # Another process, which freeing them here would not reach.
     has_draft_model: bool = False
+    is_last_stage: bool = True  # Of a pipeline. The others may hold a head, and never use it.
     is_invariant: bool = False  # Every route must then keep its bits in any batch.
     # What the routes that came earlier have taken.
     owners: dict[nn.Module, str] = field(default_factory=dict)

@@ -1,11 +1,11 @@
 """The start-up report: what each route serves, what it declined, and what that costs."""
 
-import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from kernel_routes import text
+from kernel_routes.engines.coverage import Coverage, pattern
 
 _MOST_DETAIL_LINES = 12
 
@@ -20,35 +20,40 @@ class RouteReport:
     unpacked: Mapping[str, str] = field(default_factory=dict)
     # Packed layers that hold their original too -> reason.
     kept: Mapping[str, str] = field(default_factory=dict)
+    # The route only cut its layers' parameters down, by `extra_bytes`. The engine multiplies them.
+    only_shards: bool = False
 
     @property
     def layers_run(self) -> int:
         return sum(count > 0 for count in self.calls.values())
 
 
-def _grouped(label: str, reasons: Mapping[str, str]) -> list[str]:
+def grouped(label: str, reasons: Mapping[str, str]) -> list[str]:
     """One line for all the layers that differ only in their numbers and share a reason."""
-    groups = Counter(
-        (re.sub(r"(?<=\.)\d+(?=\.|$)", "*", name), reason) for name, reason in reasons.items()
-    )
+    groups = Counter((pattern(name), reason) for name, reason in reasons.items())
     lines = [f"  {label} {count} x {name}: {reason}" for (name, reason), count in groups.items()]
     if len(lines) > _MOST_DETAIL_LINES:
         lines[_MOST_DETAIL_LINES:] = [f"  ... and {len(lines) - _MOST_DETAIL_LINES} more kinds"]
     return lines
 
 
-def render(title: str, reports: Mapping[str, RouteReport], left_out: Mapping[str, str]) -> str:
+def render(
+    title: str,
+    reports: Mapping[str, RouteReport],
+    left_out: Mapping[str, str],
+    coverage: Coverage | None = None,
+) -> str:
     rows: list[tuple[object, ...]] = [("route", "layers run", "declined", "memory")]
-    details = []
+    details = coverage.lines() if coverage else []
     for name, report in reports.items():
         run = f"{report.layers_run} of {len(report.calls)}"
         memory = ("+" if report.extra_bytes >= 0 else "") + text.size(report.extra_bytes)
         rows.append((name, run, len(report.declined), memory))
         idle = {layer: "no call has reached the op" for layer, n in report.calls.items() if not n}
         details += [f"{name}: {note}" for note in report.notes]
-        details += _grouped("declined", report.declined)
-        details += _grouped("read unpacked", report.unpacked)
-        details += _grouped("kept the original of", report.kept)
-        details += _grouped("not run yet", idle)
+        details += grouped("declined", report.declined)
+        details += grouped("read unpacked", report.unpacked)
+        details += grouped("kept the original of", report.kept)
+        details += grouped("not run yet", idle)
     details += [f"auto left out {name}: {reason}" for name, reason in left_out.items()]
     return "\n".join([title, *([text.table(rows)] if reports else []), *details])

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import sys
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
@@ -14,8 +15,9 @@ from torch import nn
 from kernel_routes import __version__, envs, selection, tiles
 from kernel_routes.cuda import compiler
 from kernel_routes.cuda.device import arch_name, gpu
-from kernel_routes.engines import hooks, registration, report, updates
+from kernel_routes.engines import coverage, hooks, inventory, metrics, registration, report, updates
 from kernel_routes.engines.loaded_model import LoadedModel
+from kernel_routes.engines.place import Place
 from kernel_routes.engines.report import RouteReport
 from kernel_routes.errors import RouteError
 from kernel_routes.weights import activity, loading
@@ -48,6 +50,10 @@ class Session:
         # An engine that can pack while loading says how it sees a new model, and how updates end.
         self.describe: Callable[[nn.Module], LoadedModel] | None = None
         self.conclude_update: Callable[[], None] = _raise_failure
+        self.place = Place(leads_stage=rank == 0)
+        self.on_change: Callable[[], None] = lambda: None  # Called when `samples` may differ.
+        self._inventory: list[coverage.LayerBytes] = []
+        self._updates: int | None = None  # Counted from the end of the warm-up.
         self._device = device
         self._engine, self._arch, self._rank = engine, arch_name(device), rank
         self._selection = selection.select(registration.target(engine, self._arch, invariant_mode))
@@ -117,6 +123,7 @@ class Session:
                     self._start(route, loaded)
         loading.restore_unless(loaded.model, lambda values: values.on_restore)
         torch.cuda.empty_cache()
+        self._inventory = inventory.take(loaded)
         if not self._running:
             self.log.warning("%s is set, but no route is left to run here.", envs.ROUTES.name)
         elif load_weights := getattr(loaded.model, "load_weights", None):
@@ -142,7 +149,8 @@ class Session:
             raise RouteError("the model has no layer of its kind")
         self._running[route.name] = running
         if not found.calls:
-            self.log.warning("%s found no layer to serve in this model.", route.name)
+            ((reason, _),) = Counter(found.declined.values() or ["it has none"]).most_common(1)
+            self.log.warning("%s found no layer to serve in this model: %s.", route.name, reason)
 
     def extra_bytes(self) -> int:
         return sum(found.extra_bytes for found in self._reports().values())
@@ -159,6 +167,19 @@ class Session:
         # Without CUDA graphs, a warm-up may hold no small batch: the first requests tell more.
         self._steps_to_watch = _STEPS_TO_WATCH
         self.before_step()
+        self._updates = self._updates or 0
+        self.on_change()
+
+    def count_update(self) -> None:
+        if self._updates is not None:
+            self._updates += 1
+            self.on_change()
+
+    def samples(self) -> list[metrics.Sample]:
+        reports, place = self._reports(), {"replica": self.place.replica, "rank": self._rank}
+        labels = {name: str(number) for name, number in place.items()}
+        share = self._coverage(reports).served_share
+        return metrics.samples(labels, reports, share, self._updates or 0)
 
     def snapshot(self) -> dict[str, Any]:
         return {
@@ -167,7 +188,15 @@ class Session:
             "rank": self._rank,
             "routes": {name: dataclasses.asdict(found) for name, found in self._reports().items()},
             "left_out": dict(self._left_out),
+            "model": dataclasses.asdict(self._coverage(self._reports())),
         }
+
+    def _coverage(self, reports: dict[str, RouteReport]) -> coverage.Coverage:
+        whole = [found for found in reports.values() if not found.only_shards]
+        served = {layer for found in whole for layer in found.calls}
+        held = coverage.measure(self._inventory, served, sum(each.extra_bytes for each in whole))
+        cut = sum(found.extra_bytes for found in reports.values() if found.only_shards)
+        return dataclasses.replace(held, weight_bytes=held.weight_bytes - cut)
 
     def _reports(self) -> dict[str, RouteReport]:
         return {name: running.report() for name, running in self._running.items()}
@@ -191,9 +220,13 @@ class Session:
     def _log_report(self) -> None:
         reports = self._reports()
         layers_run = sum(found.layers_run for found in reports.values())
-        if self._rank == 0 and layers_run != self._logged_layers_run:
-            title = f"kernel-routes {__version__} in {self._engine} on {self._arch}, rank 0"
-            self.log.info("%s", report.render(title, reports, self._left_out))
+        if self.place.leads_stage and layers_run != self._logged_layers_run:
+            title = f"kernel-routes {__version__} in {self._engine} on {self._arch}"
+            title += f", rank {self._rank}"
+            if self.place.stages > 1:
+                title += f", pipeline stage {self.place.stage + 1} of {self.place.stages}"
+            shown = report.render(title, reports, self._left_out, self._coverage(reports))
+            self.log.info("%s", shown)
         self._logged_layers_run = layers_run
         if layers_run == sum(len(found.calls) for found in reports.values()):
             self._steps_to_watch = 0
@@ -206,6 +239,14 @@ def session_of(worker: Any) -> Session | None:
 
 def all_sessions() -> list[Session]:
     return list(_sessions)
+
+
+def _count_update() -> None:
+    for session in all_sessions():
+        session.count_update()
+
+
+updates.ON_SUCCESS.append(_count_update)
 
 
 def is_chosen(route: str) -> bool:

@@ -11,6 +11,7 @@ from kernel_routes.weights.activity import NOW, updating
 
 Original = Callable[..., Any]
 REFUSAL = "A weight update ran out of memory, so nothing is served until one succeeds."
+ON_SUCCESS: list[Callable[[], None]] = []  # Called after each outermost update.
 
 
 def run(update: Callable[[], Any], *, is_whole: bool) -> Any:
@@ -33,6 +34,10 @@ def run(update: Callable[[], Any], *, is_whole: bool) -> Any:
             values.settle_all()
             for each in stores if is_whole else ():
                 each.refresh()
+    # SGLang answers a failure, and does not raise it.
+    if not NOW.updates and not NOW.failure and getattr(result, "success", True):
+        for notify in ON_SUCCESS:
+            notify()
     return result
 
 

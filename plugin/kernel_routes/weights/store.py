@@ -115,7 +115,9 @@ class WeightStore:
             elif self._replace(kind, entry, found):
                 continue
             elif found.nbytes >= entry.weight.nbytes and kind.is_lossless:
-                holding.not_made[entry.name] = "it would not shrink: too many values are escapes"
+                is_padded = kind.least_nbytes(*entry.weight.shape) >= entry.weight.nbytes
+                cause = "it is padded to tiles" if is_padded else "too many values are escapes"
+                holding.not_made[entry.name] = f"it would not shrink: {cause}"
             elif found.nbytes > self._room:
                 holding.not_made[entry.name] = no_room
             else:

@@ -7,8 +7,10 @@ from typing import Any
 
 import torch
 
+from kernel_routes.engines import metrics
 from kernel_routes.engines.hooks import Hook
 from kernel_routes.engines.loaded_model import LoadedModel
+from kernel_routes.engines.place import Place
 from kernel_routes.engines.session import Session, all_sessions, build_model, fresh_step, session_of
 from kernel_routes.engines.sglang import updates
 from kernel_routes.engines.updates import run as run_update
@@ -39,7 +41,7 @@ def _storage_user(runner: Any) -> str | None:
 
 def _describe(runner: Any, log: logging.Logger, model: torch.nn.Module) -> LoadedModel:
     from sglang.srt.constants import GPU_MEMORY_TYPE_WEIGHTS
-    from sglang.srt.runtime_context import get_exec, get_model
+    from sglang.srt.runtime_context import get_exec, get_model, get_parallel
 
     offload, drafting = get_exec().offload, runner.spec_algorithm
     has_cache = getattr(get_model(), "weight_cache_mode", "off") != "off"
@@ -56,11 +58,12 @@ def _describe(runner: Any, log: logging.Logger, model: torch.nn.Module) -> Loade
         storage_user=_storage_user(runner),
         storage_owner="the weight cache" if has_cache else None,
         has_draft_model=not (drafting.is_none() or drafting.is_ngram()),
+        is_last_stage=get_parallel().pp_rank == get_parallel().pp_size - 1,
     )
 
 
 def _initialize(original: Callable[..., Any], runner: Any, *args: Any, **kwargs: Any) -> Any:
-    from sglang.srt.runtime_context import get_exec, get_parallel
+    from sglang.srt.runtime_context import get_exec, get_observability, get_parallel
 
     if runner.is_draft_worker:
         return original(runner, *args, **kwargs)
@@ -73,6 +76,10 @@ def _initialize(original: Callable[..., Any], runner: Any, *args: Any, **kwargs:
         rank=parallel.pp_rank * parallel.tp_size + parallel.tp_rank,
         invariant_mode="--enable-deterministic-inference" if is_invariant else None,
     )
+    replica = parallel.dp_rank or 0
+    session.place = Place(parallel.tp_rank == 0, parallel.pp_rank, parallel.pp_size, replica)
+    if get_observability().enable_metrics:  # Its /metrics then gathers every process's.
+        session.on_change = lambda: metrics.publish(session.samples())
     session.describe = partial(_describe, runner, session.log)
     result = original(runner, *args, **kwargs)
     values.settle_all()

@@ -14,10 +14,19 @@ def _join_compile_key() -> None:
     environment_variables[f"_{envs.PREFIX}_SOURCE"] = packages.own_digest
 
 
+def _forward_to_ray() -> None:
+    """vLLM forwards the names in its table, and keys its graphs by what the getters return."""
+    from vllm.envs import environment_variables
+
+    for variable in envs.REGISTRY:
+        if not variable.in_compile_key:
+            environment_variables.setdefault(variable.name, lambda: None)
+
+
 def register() -> None:
     envs.validate()
     is_asked_for = envs.ROUTES.get() or any(switch.is_set() for switch in envs.ROUTE_SWITCHES)
-    if (is_asked_for or envs.RECORD.is_set()) and registration.register(
-        "vllm", envs.vllm_invariant_mode()
-    ):
-        _join_compile_key()
+    if is_asked_for or envs.RECORD.is_set():
+        _forward_to_ray()
+        if registration.register("vllm", envs.vllm_invariant_mode()):
+            _join_compile_key()

@@ -11,8 +11,9 @@ import torch
 from kernel_routes import envs
 from kernel_routes.engines.hooks import Hook
 from kernel_routes.engines.loaded_model import LoadedModel
+from kernel_routes.engines.place import Place
 from kernel_routes.engines.session import Session, all_sessions, build_model, fresh_step, session_of
-from kernel_routes.engines.vllm import updates
+from kernel_routes.engines.vllm import metrics, updates
 from kernel_routes.weights import activity, values
 
 # vLLM profiles activations and graphs only after the weights are settled, so this stands in.
@@ -50,7 +51,17 @@ def _storage_user(config: Any) -> str | None:
     )
 
 
+def _place(worker: Any) -> Place:
+    from vllm.distributed import get_pp_group, get_tp_group
+
+    pipeline, replica = get_pp_group(), worker.parallel_config.data_parallel_rank
+    leads = get_tp_group().rank_in_group == 0
+    return Place(leads, pipeline.rank_in_group, pipeline.world_size, replica)
+
+
 def _describe(worker: Any, log: logging.Logger, model: torch.nn.Module) -> LoadedModel:
+    from vllm.distributed import get_pp_group
+
     config, settings = worker.vllm_config, worker.model_config
     offload, drafting = config.offload_config, config.speculative_config
     return LoadedModel(
@@ -65,6 +76,7 @@ def _describe(worker: Any, log: logging.Logger, model: torch.nn.Module) -> Loade
         storage_user=_storage_user(config),
         storage_owner="the weight cache" if worker.load_config.load_format == "ipc_cache" else None,
         has_draft_model=drafting is not None and drafting.method not in _DRAFTS_WITH_NO_MODEL,
+        is_last_stage=get_pp_group().is_last_rank,
     )
 
 
@@ -82,6 +94,7 @@ def _adopt(worker: Any) -> None:
 
 def _load_model(original: Callable[..., Any], worker: Any, *args: Any, **kwargs: Any) -> Any:
     session = Session(worker, "vllm", worker.device, worker.rank, envs.vllm_invariant_mode())
+    session.place = _place(worker)
     session.describe = partial(_describe, worker, session.log)
     session.conclude_update = partial(updates.conclude, worker)
     return original(worker, *args, **kwargs)
@@ -128,4 +141,5 @@ HOOKS = (
     Hook(f"{_LOADER}:initialize_model", build_model),
     Hook(f"{_LOADER}:process_weights_after_loading", _after_loading),
     *updates.HOOKS,
+    *metrics.HOOKS,
 )

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 
+from kernel_routes.engines import inventory
 from kernel_routes.engines.loaded_model import LoadedModel
 
 # These carry a linear method, but decode multiplies their `.weight` itself.
@@ -26,9 +27,6 @@ _READ_DIRECTLY = frozenset(
 _ALSO_READ_DIRECTLY = frozenset(
     {"kvqr", "qkvr", "wo_ud", "f_b_proj", "routed_expert_up_proj", "v_experts"}
     | {"pre_expert_proj", "post_expert_proj"}
-)
-_ENCODERS = frozenset(
-    {"visual", "vision_tower", "vision_model", "vision_encoder", "audio_tower", "audio_encoder"}
 )
 
 
@@ -53,7 +51,7 @@ class LinearLayer:
 
     @property
     def is_in_encoder(self) -> bool:
-        return bool(_ENCODERS.intersection(self.name.split(".")))
+        return inventory.is_in_encoder(self.name)
 
 
 def _heads(loaded: LoadedModel, classes: LayerClasses) -> set[nn.Module]:
@@ -108,7 +106,7 @@ def _other_reader(
 def find_layers(
     loaded: LoadedModel, classes: LayerClasses, *, fp32_logits: bool
 ) -> Iterator[LinearLayer]:
-    heads = _heads(loaded, classes)
+    heads = _heads(loaded, classes) if loaded.is_last_stage else set()
     # A LoRA wrapper may hold its base layer's weight. Only a head's multiplies that itself.
     modules = [
         module

@@ -141,4 +141,4 @@ class ShardProjections:
     def report(self) -> RouteReport:
         calls = {name: shard.calls for name, shard in self._shards.items()}
         saved = sum(shard.saved_bytes for shard in self._shards.values())
-        return RouteReport(calls, dict(self._declined), -saved)
+        return RouteReport(calls, dict(self._declined), -saved, only_shards=True)
