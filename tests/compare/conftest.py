@@ -3,6 +3,7 @@
 import contextlib
 import json
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
@@ -24,6 +25,9 @@ class Handler(BaseHTTPRequestHandler):
                 self.send_header("Location", reply)
             self.end_headers()
             self.wfile.write(content)
+            while status == 206:  # The body never ends.
+                self.wfile.write(b" ")
+                time.sleep(0.05)
 
     do_GET = do_POST = answer
 
@@ -92,7 +96,9 @@ def compare(tmp_path, monkeypatch, capfd):
     for name in ("OPENAI_API_KEY", "CANDIDATE_API_KEY"):
         monkeypatch.delenv(name, raising=False)
 
-    def run(baseline, candidate, *flags):
+    def run(baseline, candidate, *flags, tolerance=0.125):
+        """Most tests are of a fixed limit, since a stub has no rounding noise of its own."""
+        flags = [f"--tolerance={tolerance}"] * bool(tolerance) + [*flags]
         urls = [getattr(server, "url", server) for server in (baseline, candidate)]
         status = main(["compare", *urls, "--max-tokens=4", *map(str, flags)])
         out, err = capfd.readouterr()

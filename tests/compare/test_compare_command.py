@@ -176,6 +176,12 @@ def test_a_timeout(stub, compare):
     assert len(found.saved["completions"]["baseline"]) == 16
 
 
+def test_a_reply_that_trickles_does_not_outlast_the_timeout(stub, compare):
+    found = compare(stub(), stub(fault=lambda body: (206, b"{")), "--timeout=0.5")
+    assert found.status == 2
+    assert "no answer in 0.5 s" in found.out
+
+
 def test_a_closed_port(stub, compare):
     with socket.socket() as held:
         held.bind(("127.0.0.1", 0))
@@ -196,7 +202,7 @@ def test_an_interrupt_keeps_the_results(stub, tmp_path, ending):
         "import signal; signal.signal(signal.SIGINT, signal.default_int_handler);"
         "import kernel_routes.cli as cli; raise SystemExit(cli.main())"
     )
-    flags = ["--concurrency=1", f"--output={tmp_path}/kept.json"]
+    flags = ["--concurrency=1", "--tolerance=1", f"--output={tmp_path}/kept.json"]
     process = subprocess.Popen([sys.executable, "-c", script, "compare", *urls, *flags])
     assert process.wait(30) == 2
     saved = json.loads((tmp_path / "kept.json").read_text())

@@ -1,29 +1,26 @@
 """The quality gate between real servers. Starts are slow, and SGLang can swap weights over HTTP."""
 
 import re
+from pathlib import Path
 
 import pytest
-import torch
 
-from engine_harness import checkpoints
+from engine_harness import checkpoints, damage
 from engine_harness.http_server import HttpServer
 from kernel_routes.cli import main
 
 pytestmark = pytest.mark.parametrize("engine", ["sglang"], indirect=True)
+SIXTEEN_AT_ONCE = {"max_running_requests": 16, "max_total_tokens": 2048}
 KEY = "made-up-for-this-test"
 
 
-def write_model(folder, size, noise=0.0):
+def write_model(folder, size):
     """With a tokenizer of one token a byte, and fillers for the rest of the vocabulary."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-
-    generator = torch.Generator().manual_seed(1)
 
     def edit(name, weight):
         if name == "lm_head.weight":
             weight *= 8  # Logits then spread as a trained model's do.
-        elif "mlp" in name:
-            weight *= 1 + noise * torch.randn(weight.shape, generator=generator)
 
     checkpoints.write_qwen(folder, size, seed=0, edit=edit)
     names = sorted(pre_tokenizers.ByteLevel.alphabet())
@@ -42,22 +39,23 @@ def assert_metrics(server, updates):
         return found[f'kernel_routes_{name}{{rank="0",replica="0",route="{route}"}}']
 
     names = "on", "layers_served", "layers_declined", "weight_updates"
-    assert [*map(of, names), of("on", "gather")] == [1, 5, 0, updates, 0]
+    assert [*map(of, names), of("on", "gather")] == [1, 25, 0, updates, 0]
     assert of("saved_bytes") > 300_000
     assert found['kernel_routes_served_share{rank="0",replica="0"}'] > 0.99
 
 
-def test_a_lossless_route_is_admitted_and_perturbed_weights_are_rejected(
+def test_a_lossless_route_is_admitted_and_int8_weights_are_rejected(
     engine, gpu, forks, size, tmp_path, capsys, monkeypatch
 ):
     monkeypatch.chdir(tmp_path)
-    model = write_model(tmp_path / "model", size)
-    perturbed = write_model(tmp_path / "perturbed", size, noise=0.2)
+    # Rounding noise takes a few layers to build up.
+    model = write_model(tmp_path / "model", size | {"num_hidden_layers": 6})
+    perturbed = damage.write(tmp_path / "perturbed", model, "int8")
     options = {"served_model_name": "tiny"} | ({"mem_fraction_static": 0.3} if gpu else {})
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
     monkeypatch.delenv("CANDIDATE_API_KEY", raising=False)
     options |= {"api_key": KEY, "admin_api_key": KEY}  # SGLang updates weights for admins only.
-    options["enable_metrics"] = True
+    options |= {"enable_metrics": True, **SIXTEEN_AT_ONCE}
     with (
         HttpServer(engine, model, "off", gpu=gpu, forks=forks, **options) as baseline,
         HttpServer(engine, model, "packed-linear", gpu=gpu, forks=forks, **options) as candidate,
@@ -66,13 +64,15 @@ def test_a_lossless_route_is_admitted_and_perturbed_weights_are_rejected(
         candidate.wait()
 
         def compare(*flags):
-            status = main(["compare", baseline.url, candidate.url, "--max-tokens=4", *flags])
+            sizes = "--max-tokens=16", "--concurrency=16"
+            status = main(["compare", baseline.url, candidate.url, *sizes, *flags])
             return status, capsys.readouterr().out
 
         status, shown = compare()
         assert status == 0, shown
+        assert "would have been caught" in shown
         # The report counts the layers whose op has been called.
-        assert re.search(r"^packed-linear +5 of 5 +0 ", candidate.log, re.M), candidate.log
+        assert re.search(r"^packed-linear +25 of 25 +0 ", candidate.log, re.M), candidate.log
         assert "packed-linear" not in baseline.log
         assert baseline.metrics() == []
         assert_metrics(candidate, updates=0)
@@ -82,4 +82,29 @@ def test_a_lossless_route_is_admitted_and_perturbed_weights_are_rejected(
         assert_metrics(candidate, updates=1)
         status, shown = compare(f"--candidate-model={perturbed}")  # An update renames the model.
         assert status == 1, shown
-        assert "Rejected. The mean gap" in shown
+        assert "Rejected. The repeated error" in shown
+
+
+@pytest.mark.full
+def test_on_a_trained_model_small_damage_is_told_from_another_order_of_summation(
+    engine, gpu, forks, smollm2, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    source = Path(smollm2)
+    models = {kind: damage.write(tmp_path / kind, source, kind) for kind in damage.KINDS}
+    models["reordered"] = damage.write_reordered(tmp_path / "reordered", source)
+    options = {"api_key": KEY, "admin_api_key": KEY, **SIXTEEN_AT_ONCE}
+    options |= {"mem_fraction_static": 0.3} if gpu else {}
+    statuses = {}
+    with (
+        HttpServer(engine, source, "off", gpu=gpu, forks=forks, **options) as baseline,
+        HttpServer(engine, source, "off", gpu=gpu, forks=forks, **options) as candidate,
+    ):
+        baseline.wait()
+        candidate.wait()
+        for kind, model in models.items():
+            candidate.post("/update_weights_from_disk", {"model_path": str(model)})
+            flags = f"--candidate-model={model}", "--concurrency=16"
+            statuses[kind] = main(["compare", baseline.url, candidate.url, *flags])
+    assert statuses == dict.fromkeys(damage.KINDS, 1) | {"reordered": 0}

@@ -13,14 +13,13 @@ from kernel_routes import envs
 from kernel_routes.compare import gate, prompt_file, prompts, report
 from kernel_routes.compare.results import BASELINE, CANDIDATE, Results, new_file
 from kernel_routes.compare.server import Server
-from kernel_routes.compare.verdict import DEFAULT_TOLERANCE, Outcome, Verdict
+from kernel_routes.compare.verdict import Outcome, Verdict
 from kernel_routes.errors import ConfigError, KernelRoutesError
 
 _NUMBERS = (
     ("max_tokens", 32, "tokens to generate for each prompt"),
     ("concurrency", 4, "requests in flight"),
-    ("timeout", 300.0, "seconds to wait for a reply"),
-    ("tolerance", DEFAULT_TOLERANCE, "the mean log-probability gap that is always allowed"),
+    ("timeout", 300.0, "seconds to wait for a whole reply"),
     ("repeats", 3, "runs of the tasks on each server"),
     ("margin", 0.05, "the loss of score that a task's interval must rule out"),
 )
@@ -38,6 +37,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--prompts", type=Path, metavar="F", help="a text, JSON, JSON Lines or CSV file")
     add("--prompt-fields", metavar="LIST", help="the fields or columns that make up a prompt")
     add("--exact", action="store_true", help="demand equal tokens and log-probabilities")
+    add(
+        "--tolerance",
+        type=float,
+        metavar="N",
+        help="allow this mean log-probability gap (default: judge by the baseline's noise)",
+    )
     add("--model", metavar="NAME", help="the model to ask for (default: the first listed)")
     add("--candidate-model", metavar="NAME", help="the candidate's, if it has another name")
     add("--tasks", metavar="LIST", help="lm-eval task names or YAML files, with commas between")
@@ -55,7 +60,7 @@ def _names(listed: str | None) -> list[str]:
 
 
 def _settings(arguments: argparse.Namespace) -> gate.Settings:
-    for name in ("limit", *(name for name, _, _ in _NUMBERS)):
+    for name in ("limit", "tolerance", *(name for name, _, _ in _NUMBERS)):
         value = getattr(arguments, name)
         if value is not None and not 0 < value <= _LARGEST_NUMBER:
             raise ConfigError(f"{_flag(name)} must be above 0, and at most {_LARGEST_NUMBER:g}.")

@@ -41,7 +41,7 @@ def _is_fragment(token: str) -> bool:
     return not token or "\ufffd" in token
 
 
-def _gap(ours: Mapping[str, float], theirs: Mapping[str, float]) -> float | None:
+def step_gap(ours: Mapping[str, float], theirs: Mapping[str, float]) -> float | None:
     gaps = []
     for token in itertools.filterfalse(_is_fragment, {**ours, **theirs}):
         if token in ours and token in theirs:
@@ -68,7 +68,7 @@ def measure(reference: Run, other: Run) -> Agreement:
         matching += common
         # After a fragment the contexts may differ unseen.
         known = next((i for i in range(common) if _is_fragment(ours.tokens[i])), common)
-        steps = map(_gap, ours.likeliest[: known + 1], theirs.likeliest)
+        steps = map(step_gap, ours.likeliest[: known + 1], theirs.likeliest)
         gaps += (gap for gap in steps if gap is not None)
         if ours.tokens != theirs.tokens:
             expected, found = (next(iter(side.tokens[common:]), None) for side in (ours, theirs))

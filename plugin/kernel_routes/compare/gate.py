@@ -2,13 +2,15 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from kernel_routes.compare import verdict
+from kernel_routes.compare import agreement, drift, verdict
 from kernel_routes.compare.prompts import Prompt
 from kernel_routes.compare.results import BASELINE, CANDIDATE, Results
 from kernel_routes.compare.sending import send_all
+from kernel_routes.compare.server import Completion, Server, ServerError
 from kernel_routes.compare.tasks import Tasks
 from kernel_routes.errors import ConfigError
 
@@ -20,7 +22,7 @@ class Settings:
     max_tokens: int
     concurrency: int
     exact: bool
-    tolerance: float
+    tolerance: float | None  # None judges by the baseline's noise.
     tasks: Sequence[str]
     repeats: int
     limit: int | None
@@ -39,6 +41,51 @@ def _choose_models(results: Results, settings: Settings) -> None:
         )
 
 
+def _why_not_scored(servers: Sequence[Server], prompt: Prompt, as_ids: bool) -> str | None:
+    contexts = []
+    for server in servers:
+        try:
+            written = server.complete(prompt, 2, as_ids=as_ids, with_ids=True)
+            server.score(prompt, written, as_ids=as_ids)
+        except ServerError as error:
+            return f"Scoring needs `echo` with `logprobs`. {error}"
+        contexts.append(written.ids and written.ids[: -len(written.tokens)])
+    is_same = not all(contexts) or contexts[0] == contexts[1]
+    return None if is_same else "The servers cut a prompt into different tokens."
+
+
+def _score(results: Results, settings: Settings, prompts: Sequence[Prompt], as_ids: bool) -> None:
+    def score(server: Server, writer: str, index: int) -> Completion | None:
+        return server.score(prompts[index], results.runs[writer][index], as_ids=as_ids)
+
+    for writer, server in itertools.product((BASELINE, CANDIDATE), results.servers):
+        run = results.scorings[writer, server.role] = {}
+        send, label = functools.partial(score, server, writer), f"{server.role} scores the {writer}"
+        for index, scored in send_all(send, range(len(prompts)), settings.concurrency, label):
+            if scored:
+                run[index] = scored
+        results.save()
+
+
+def _write(
+    results: Results, settings: Settings, prompts: Sequence[Prompt], as_ids: bool, scores: bool
+) -> None:
+    baseline, candidate = results.servers
+    plan = [(name, baseline, settings.concurrency) for name in (BASELINE, "baseline again")]
+    if not (settings.exact or scores):
+        # Another batch size changes the order of summation, as a route does.
+        other = 1 if settings.concurrency > 1 else 4
+        plan.append((f"baseline, {other} at a time", baseline, other))
+    for name, server, concurrency in (*plan, (CANDIDATE, candidate, settings.concurrency)):
+        send = functools.partial(
+            server.complete, max_tokens=settings.max_tokens, as_ids=as_ids, with_ids=scores
+        )
+        run = results.runs[name] = {}
+        for index, completion in send_all(send, prompts, concurrency, name):
+            run[index] = completion
+        results.save()
+
+
 def _compare_tokens(
     results: Results, settings: Settings, prompts: Sequence[Prompt]
 ) -> verdict.Verdict:
@@ -47,21 +94,24 @@ def _compare_tokens(
     as_ids = baseline.engine == candidate.engine == "vllm"
     for server in results.servers:  # Warms up, and finds a broken candidate early.
         server.complete(prompts[0], min(2, settings.max_tokens), as_ids=as_ids)
-    plan = [(name, baseline, settings.concurrency) for name in (BASELINE, "baseline again")]
-    if not settings.exact:
-        # Another batch size changes the order of summation, as a route does.
-        other = 1 if settings.concurrency > 1 else 4
-        plan.append((f"baseline, {other} at a time", baseline, other))
-    for name, server, concurrency in (*plan, (CANDIDATE, candidate, settings.concurrency)):
-        send = functools.partial(server.complete, max_tokens=settings.max_tokens, as_ids=as_ids)
-        run = results.runs[name] = {}
-        for index, completion in send_all(send, prompts, concurrency, name):
-            run[index] = completion
-        results.save()
+    by_noise = not settings.exact and settings.tolerance is None
+    obstacle = _why_not_scored(results.servers, prompts[0], as_ids) if by_noise else None
+    _write(results, settings, prompts, as_ids, scores=by_noise and not obstacle)
     *noise, measured = results.agreements().values()
     if settings.exact:
         return verdict.on_bits(measured, noise)
-    return verdict.on_gaps(measured, noise, settings.tolerance)
+    if settings.tolerance is not None:
+        return verdict.on_gaps(measured, noise, settings.tolerance)
+    if obstacle:
+        return verdict.without_noise(measured, noise, obstacle)
+    _score(results, settings, prompts, as_ids)
+    ours, theirs = results.texts(BASELINE), results.texts(CANDIDATE)
+    noise.append(agreement.measure(ours.written, ours.as_rescored()))
+    try:
+        results.drift = drift.measure(ours, theirs)
+    except drift.CannotTellError as error:
+        return verdict.without_noise(measured, noise, str(error))
+    return verdict.on_drift(results.drift, measured, noise)
 
 
 def _compare_scores(results: Results, settings: Settings, tasks: Tasks) -> list[verdict.Verdict]:

@@ -4,6 +4,7 @@ from typing import Any
 
 from kernel_routes import text
 
+_ESTIMATE = "{mean:.4f} +/- {half_width:.4f}"
 _AGREEMENT_ROWS = {
     "matching prompts": "{matching_prompts}/{prompts}",
     "matching tokens": "{matching_tokens}/{tokens}",
@@ -27,6 +28,16 @@ def _runs(summary: dict[str, Any]) -> str:
     return text.table(rows)
 
 
+def _drift(summary: dict[str, Any]) -> str:
+    if not (drift := summary["drift"]):
+        return ""
+    heading = f"scored: {drift['steps']} steps of {drift['prompts']} prompts"
+    rows = [[heading, "mean gap"], ["the baseline's noise", f"{drift['noise']:.4f}"]]
+    for name in ("repeated_error", "extra_noise"):
+        rows.append([name.replace("_", " "), _ESTIMATE.format(**drift[name])])
+    return text.table(rows)
+
+
 def _token(token: str | None) -> str:
     return "the end" if token is None else repr(token)
 
@@ -46,7 +57,7 @@ def _scores(summary: dict[str, Any]) -> str:
         [
             score["name"],
             str(score["documents"]),
-            *("{mean:.4f} +/- {half_width:.4f}".format(**score[name]) for name in estimates),
+            *(_ESTIMATE.format(**score[name]) for name in estimates),
             f"{score['baseline_spread']:.4f}",
         ]
         for score in summary["scores"]
@@ -61,5 +72,11 @@ def render(summary: dict[str, Any]) -> str:
         f"{summary['verdict'].capitalize()}. {summary['reason']}",
         f"The results are in {summary['output']}",
     )
-    parts = text.table(servers), _runs(summary), _divergences(summary), _scores(summary)
+    parts = (
+        text.table(servers),
+        _runs(summary),
+        _divergences(summary),
+        _drift(summary),
+        _scores(summary),
+    )
     return "\n\n".join(filter(None, (*parts, "\n".join(map(text.printable, ending)))))

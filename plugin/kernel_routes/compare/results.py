@@ -10,6 +10,7 @@ from typing import Any
 
 from kernel_routes import files
 from kernel_routes.compare import agreement, scores
+from kernel_routes.compare.drift import Drift, Texts
 from kernel_routes.compare.server import Completion, Server
 from kernel_routes.compare.verdict import Outcome, Verdict
 from kernel_routes.errors import ConfigError
@@ -41,6 +42,9 @@ class Results:
     settings: dict[str, Any]
     verdict: Verdict = field(default=Verdict(Outcome.UNDECIDED, "The comparison did not finish."))
     runs: dict[str, dict[int, Completion]] = field(default_factory=dict)
+    # By the server that wrote the tokens, and the one that scored them.
+    scorings: dict[tuple[str, str], dict[int, Completion]] = field(default_factory=dict)
+    drift: Drift | None = None
     task_runs: dict[str, list[scores.TaskRun]] = field(
         default_factory=lambda: {BASELINE: [], CANDIDATE: []}
     )
@@ -53,6 +57,10 @@ class Results:
             if name != BASELINE and run
         }
 
+    def texts(self, writer: str) -> Texts:
+        other = CANDIDATE if writer == BASELINE else BASELINE
+        return Texts(self.runs[writer], self.scorings[writer, writer], self.scorings[writer, other])
+
     def scores(self) -> list[scores.Score]:
         return scores.compare(self.task_runs[BASELINE], self.task_runs[CANDIDATE])
 
@@ -63,15 +71,17 @@ class Results:
             "servers": {each.role: {"url": each.url, "model": each.model} for each in self.servers},
             "settings": self.settings,
             "agreement": {name: asdict(each) for name, each in self.agreements().items()},
+            "drift": self.drift and asdict(self.drift),
             "ms_per_token": {name: _ms_per_token(run) for name, run in self.runs.items()},
             "scores": [asdict(score) for score in self.scores()],
             "output": str(self.path),
         }
 
     def save(self) -> None:
+        scorings = {f"{by} scores the {writer}": run for (writer, by), run in self.scorings.items()}
         completions = {
             name: [{"prompt": index + 1, **vars(run[index])} for index in sorted(run)]
-            for name, run in self.runs.items()
+            for name, run in (self.runs | scorings).items()
         }
         everything = self.summary() | {"completions": completions, "task_runs": self.task_runs}
         files.publish(self.path, json.dumps(everything).encode() + b"\n")

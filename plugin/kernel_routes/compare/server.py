@@ -7,8 +7,11 @@ import contextlib
 import http.client
 import json
 import math
+import socket
+import threading
 import time
 import urllib.parse
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +19,10 @@ from kernel_routes.compare.prompts import Prompt
 from kernel_routes.errors import ConfigError, KernelRoutesError
 
 TOP_TOKENS = 5
+# Scoring holds a row of logits for every token, for which the engines reserve no memory.
+MOST_SCORED_TOKENS = 1024
+_CHARACTERS_A_TOKEN = 4
+_MOST_REPLY_BYTES = 64 << 20
 _MOST_STOPS = 4  # vLLM refuses more, and HumanEval has five.
 _CONNECTIONS = {"http": http.client.HTTPConnection, "https": http.client.HTTPSConnection}
 
@@ -30,6 +37,7 @@ class Completion:
     # For each step, the likeliest tokens' log-probabilities, the chosen one's among them.
     likeliest: list[dict[str, float]]
     seconds: float
+    ids: list[int] | None = None  # The prompt's and then these tokens', if the server gave them.
 
 
 def _split_url(role: str, url: str) -> urllib.parse.SplitResult:
@@ -53,6 +61,37 @@ def _error_text(body: bytes) -> str:
         error = reply.get("error", reply)
         return str(error if isinstance(error, str) else error["message"])
     return body.decode(errors="replace")
+
+
+@contextlib.contextmanager
+def _deadline(link: http.client.HTTPConnection, seconds: float) -> Iterator[None]:
+    """For the whole exchange. A socket's own timeout starts again with every byte."""
+    started = time.monotonic()
+    link.connect()
+    connection, has_passed = link.sock, threading.Event()
+
+    def cut() -> None:
+        has_passed.set()
+        with contextlib.suppress(OSError):
+            socket.socket.shutdown(connection, socket.SHUT_RDWR)  # Below any TLS layer.
+
+    timer = threading.Timer(seconds - (time.monotonic() - started), cut)
+    timer.daemon = True
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+        if has_passed.is_set():
+            raise TimeoutError
+
+
+def _ids(reply: Any, count: int) -> list[int] | None:
+    """Each engine puts a chat's in a place of its own."""
+    choice = reply["choices"][0]
+    prompt = choice.get("prompt_token_ids") or reply.get("prompt_token_ids")
+    written = choice.get("token_ids") or choice.get("response_token_ids")
+    return [*prompt, *written] if prompt and written and len(written) == count else None
 
 
 def _steps(found: Any) -> list[tuple[str, Any, Any]]:
@@ -87,14 +126,17 @@ class Server:
         method, content = ("POST", json.dumps(body).encode()) if body else ("GET", None)
         connect = _CONNECTIONS[self._address.scheme]
         try:
-            with contextlib.closing(connect(self._address.netloc, timeout=self._timeout)) as link:
+            link = connect(self._address.netloc, timeout=self._timeout)
+            with contextlib.closing(link), _deadline(link, self._timeout):
                 link.request(method, self._address.path + path, content, headers)
                 reply = link.getresponse()
-                answer = reply.read()
+                answer = reply.read(_MOST_REPLY_BYTES + 1)
         except TimeoutError:
             raise self._error(f"gave no answer in {self._timeout:g} s; see --timeout.") from None
         except (OSError, ValueError, http.client.HTTPException) as error:
             raise self._error("could not be reached:", error) from None
+        if len(answer) > _MOST_REPLY_BYTES:
+            raise self._error(f"answered {path} with over {_MOST_REPLY_BYTES >> 20} MiB.")
         if reply.status in (401, 403):
             raise self._error(
                 f"refused access (HTTP {reply.status}). Set OPENAI_API_KEY, and "
@@ -135,27 +177,55 @@ class Server:
             return self._request("/v1/chat/completions", body | prompt)
         return self._request("/v1/completions", body | {"prompt": prompt})
 
-    def complete(self, prompt: Prompt, max_tokens: int, *, as_ids: bool) -> Completion:
-        """`as_ids` has vLLM name tokens by id, which unlike their texts are all distinct."""
+    def _logged(
+        self, prompt: Prompt, max_tokens: int, last: int = 0, **switches: bool
+    ) -> Completion:
+        """Keeps the `last` so many steps, or with 0 all."""
         options: dict[str, Any] = {"logprobs": TOP_TOKENS}
         if isinstance(prompt, dict):
             options = {"logprobs": True, "top_logprobs": TOP_TOKENS}
-        options |= {"return_tokens_as_token_ids": True} if as_ids else {}
+        options |= {name: True for name, is_on in switches.items() if is_on}
         started = time.perf_counter()
         reply = self._greedy(prompt, max_tokens, **options)
         seconds = time.perf_counter() - started
         try:
-            steps = _steps(reply["choices"][0]["logprobs"])
-            tokens = [token for token, _, _ in steps]
+            steps = _steps(reply["choices"][0]["logprobs"])[-last:]
             likeliest = [
                 {name: float(value) for name, value in (top | {token: chosen}).items()}
                 for token, chosen, top in steps
             ]
+            ids = _ids(reply, len(steps))
         except (LookupError, TypeError, ValueError):
             raise self._error("gave no usable log-probabilities:", reply) from None
         if not all(math.isfinite(value) for step in likeliest for value in step.values()):
             raise self._error("gave a log-probability that is NaN or infinite.")
-        return Completion(tokens, likeliest, seconds)
+        return Completion([token for token, _, _ in steps], likeliest, seconds, ids)
+
+    def complete(
+        self, prompt: Prompt, max_tokens: int, *, as_ids: bool, with_ids: bool = False
+    ) -> Completion:
+        """`as_ids` has vLLM name tokens by id, which unlike their texts are all distinct."""
+        return self._logged(
+            prompt, max_tokens, return_tokens_as_token_ids=as_ids, return_token_ids=with_ids
+        )
+
+    def score(self, prompt: Prompt, written: Completion, *, as_ids: bool) -> Completion | None:
+        """The same steps, in one prefill. None if these very tokens cannot be put to it."""
+        given, count = written.tokens[:-1], len(written.tokens)
+        whole: str | list[int]
+        if written.ids:
+            whole, length = written.ids[:-1], len(written.ids)
+        elif isinstance(prompt, str):
+            whole = prompt + "".join(given)
+            length = len(whole) // _CHARACTERS_A_TOKEN
+        else:
+            return None
+        if not given or length > MOST_SCORED_TOKENS:
+            return None
+        scored = self._logged(whole, 1, count, echo=True, return_tokens_as_token_ids=as_ids)
+        # Text may be cut into other tokens the second time.
+        is_same = len(scored.tokens) == count and (written.ids or scored.tokens[:-1] == given)
+        return scored if is_same else None
 
     def text(self, prompt: str, max_tokens: int, stops: list[str]) -> str:
         reply = self._greedy(prompt, max_tokens, stop=stops[:_MOST_STOPS] or None)

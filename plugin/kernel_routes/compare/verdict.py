@@ -5,15 +5,21 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from kernel_routes.compare.agreement import Agreement
-from kernel_routes.compare.scores import Score
+from kernel_routes.compare.drift import Drift
+from kernel_routes.compare.scores import CONFIDENCE, Estimate, Score
 
 # The spacing of BF16 logits between 16 and 32, where a trained model's largest lie.
 DEFAULT_TOLERANCE = 0.125
+_EQUAL = "Every token and log-probability is equal."
 _NOISE_FACTOR = 2
+_MOST_NOISE = _NOISE_FACTOR * DEFAULT_TOLERANCE
 _OUTLIER_FACTOR = 8
 _STRAY_SHARE = 0.1
 _LEAST_STEPS = 16
 _LEAST_DOCUMENTS = 10
+# As shares of the baseline's noise. A lossless change shows a few percent, since the first layers
+# and the prompt round alike in decode and in prefill.
+_ALLOWED_ERROR, _ALLOWED_EXTRA_NOISE = 0.1, 0.2
 
 
 class Outcome(enum.IntEnum):
@@ -48,7 +54,7 @@ def on_bits(candidate: Agreement, noise: Sequence[Agreement]) -> Verdict:
         )
     if not candidate.equal_bits:
         return Verdict(Outcome.REJECTED, "The baseline repeats its bits; the candidate's differ.")
-    return _admit_on_evidence(candidate, "Every token and log-probability is equal.")
+    return _admit_on_evidence(candidate, _EQUAL)
 
 
 def on_gaps(candidate: Agreement, noise: Sequence[Agreement], tolerance: float) -> Verdict:
@@ -71,7 +77,7 @@ def on_gaps(candidate: Agreement, noise: Sequence[Agreement], tolerance: float) 
     if excesses:
         return Verdict(Outcome.REJECTED, " ".join(excesses))
     baseline_strays = max(each.strays for each in noise)
-    if mean_noise > _NOISE_FACTOR * DEFAULT_TOLERANCE and mean_noise > tolerance:
+    if mean_noise > _MOST_NOISE and mean_noise > tolerance:
         return Verdict(
             Outcome.UNDECIDED,
             f"The baseline's mean gap from itself is {mean_noise:.3g}, which would hide a fault.",
@@ -83,6 +89,51 @@ def on_gaps(candidate: Agreement, noise: Sequence[Agreement], tolerance: float) 
         )
     reason = f"The mean gap is {candidate.mean_gap:.3g}, within the limit of {mean_limit:.3g}."
     return _admit_on_evidence(candidate, reason)
+
+
+def without_noise(candidate: Agreement, noise: Sequence[Agreement], cause: str) -> Verdict:
+    """Only equal bits or a gross change can then be told."""
+    if candidate.equal_bits:
+        return _admit_on_evidence(candidate, _EQUAL)
+    coarse = on_gaps(candidate, noise, DEFAULT_TOLERANCE)
+    if coarse.outcome is not Outcome.ADMITTED:
+        return coarse
+    return Verdict(
+        Outcome.UNDECIDED,
+        f"{cause} So a mean gap of {candidate.mean_gap:.3g} cannot be told from rounding. "
+        "--tolerance sets a fixed limit instead.",
+    )
+
+
+def _on_estimate(name: str, found: Estimate, allowed: float, noise: float) -> Verdict:
+    mean, width = found.mean / noise, found.half_width / noise
+    if mean - width > allowed:
+        return Verdict(
+            Outcome.REJECTED,
+            f"The {name} is {mean:.0%} of the baseline's noise, and with {CONFIDENCE:.0%} "
+            f"confidence over the {allowed:.0%} that rounding may explain.",
+        )
+    if mean + width > 2 * allowed:
+        return Verdict(
+            Outcome.UNDECIDED,
+            f"The {name} may be {mean + width:.0%} of the baseline's noise, and admission needs "
+            f"{2 * allowed:.0%} at most. Give more prompts, or raise --max-tokens.",
+        )
+    return Verdict(
+        Outcome.ADMITTED,
+        f"Any {name} over {2 * allowed * noise:.2g}, which is {2 * allowed:.0%} of the baseline's "
+        f"noise, would have been caught with {CONFIDENCE:.0%} confidence.",
+    )
+
+
+def on_drift(drift: Drift, candidate: Agreement, noise: Sequence[Agreement]) -> Verdict:
+    verdicts = [
+        _on_estimate("repeated error", drift.repeated_error, _ALLOWED_ERROR, drift.noise),
+        _on_estimate("extra noise", drift.extra_noise, _ALLOWED_EXTRA_NOISE, drift.noise),
+    ]
+    # Means would hide a rare fault, and scoring would not show a wrong choice of token.
+    coarse = on_gaps(candidate, noise, min(_NOISE_FACTOR * drift.noise, _MOST_NOISE))
+    return combined(verdicts if coarse.outcome is Outcome.ADMITTED else [*verdicts, coarse])
 
 
 def on_score(score: Score, margin: float) -> Verdict:
