@@ -1,9 +1,10 @@
 """Every variable that the plugin reads. No other module touches os.environ."""
 
+import contextlib
 import functools
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -268,6 +269,21 @@ PLUGIN_ALLOW_LISTS = {"vllm": "VLLM_PLUGINS", "sglang": "SGLANG_PLUGINS"}
 def overlay(values: Mapping[str, str | None]) -> Environment:
     """The process's environment with these values laid over it. None changes nothing."""
     return {**os.environ, **{name: text for name, text in values.items() if text is not None}}
+
+
+@contextlib.contextmanager
+def applied(environment: Environment) -> Iterator[None]:
+    """Has the process take our variables from an overlay, for a while."""
+    before = {v.name: os.environ.get(v.name) for v in REGISTRY if v.name in environment}
+    os.environ.update({name: environment[name] for name in before})
+    try:
+        yield
+    finally:
+        for name, text in before.items():
+            if text is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = text
 
 
 def vllm_invariant_mode(environment: Environment | None = None) -> str | None:

@@ -1,4 +1,4 @@
-"""GPUs by the names that people use, from their makers' data sheets."""
+"""GPUs by the names that people use."""
 
 import re
 from dataclasses import dataclass, replace
@@ -12,7 +12,7 @@ class Card:
     name: str
     arch: int
     multiprocessors: int
-    memory_gib: float  # What CUDA sees, to the nearest half.
+    memory_gib: float | None  # About what CUDA sees. None for a bare architecture.
 
     @property
     def gpu(self) -> Gpu:

@@ -33,6 +33,7 @@ class Route:
     family: str | None = None  # Routes of one family share their code.
     tiled_kernels: tuple[str, ...] = ("linear",)
     builds_on: str | None = None  # It has no op of its own, and needs this route.
+    is_model_specific: bool = False  # Otherwise it has a plan.py, for `explain` and `compile`.
     fixes_order: bool = False  # It asks every route for invariance, and promises every layer.
 
     def ahead_in(self, target: "Target") -> tuple[tuple[str, str], ...]:
@@ -47,7 +48,7 @@ class Route:
         return (self.family or self.name).replace("-", "_")
 
     def load(self, part: str) -> ModuleType:
-        """Imports an engine's hook module, or "check", from that folder."""
+        """Imports an engine's hook module, "check" or "plan", from that folder."""
         return importlib.import_module(f"kernel_routes.routes.{self.module}.{part}")
 
 
@@ -62,6 +63,7 @@ def _aux_gemv(kind: str, contract: str, preferred_as: str | None = None) -> Rout
         preferred_as=preferred_as,
         may_be_in_auto=preferred_as is not None,
         family=_AUX_GEMV,
+        is_model_specific=True,
     )
 
 
@@ -85,6 +87,7 @@ ROUTES = (
         may_be_in_auto=False,
         tiled_kernels=(),
         builds_on=_GATHER,
+        is_model_specific=True,
     ),
     _aux_gemv("split", "exact weights, one launch per projection"),
     _aux_gemv("exact", "one launch, same bits as aux-gemv-split"),
@@ -99,6 +102,7 @@ ROUTES = (
         measured_ahead_if_invariant=_ON_HOPPER,
         preferred_as="gated_residual-gated",
         tiled_kernels=("down", "mix"),
+        is_model_specific=True,
     ),
     Route(
         "exact-topk",
@@ -109,6 +113,7 @@ ROUTES = (
         measured_ahead=_ON_HOPPER,
         measured_ahead_if_invariant=(("vllm", "sm_90"),),
         preferred_as="qsa_topk-exact",
+        is_model_specific=True,
         tiled_kernels=(),
     ),
     Route(

@@ -9,7 +9,7 @@ from engine_harness import checkpoints, damage
 from engine_harness.http_server import HttpServer
 from kernel_routes.cli import main
 
-pytestmark = pytest.mark.parametrize("engine", ["sglang"], indirect=True)
+IN_SGLANG = pytest.mark.parametrize("engine", ["sglang"], indirect=True)
 SIXTEEN_AT_ONCE = {"max_running_requests": 16, "max_total_tokens": 2048}
 KEY = "made-up-for-this-test"
 
@@ -20,7 +20,7 @@ def write_model(folder, size):
 
     def edit(name, weight):
         if name == "lm_head.weight":
-            weight *= 8  # Logits then spread as a trained model's do.
+            weight *= 128 / size["hidden_size"] ** 0.5  # Logits then spread as trained ones do.
 
     checkpoints.write_qwen(folder, size, seed=0, edit=edit)
     names = sorted(pre_tokenizers.ByteLevel.alphabet())
@@ -44,6 +44,7 @@ def assert_metrics(server, updates):
     assert found['kernel_routes_served_share{rank="0",replica="0"}'] > 0.99
 
 
+@IN_SGLANG
 def test_a_lossless_route_is_admitted_and_int8_weights_are_rejected(
     engine, gpu, forks, size, tmp_path, capsys, monkeypatch
 ):
@@ -85,6 +86,7 @@ def test_a_lossless_route_is_admitted_and_int8_weights_are_rejected(
         assert "Rejected. The repeated error" in shown
 
 
+@IN_SGLANG
 @pytest.mark.full
 def test_on_a_trained_model_small_damage_is_told_from_another_order_of_summation(
     engine, gpu, forks, smollm2, tmp_path, monkeypatch
@@ -108,3 +110,35 @@ def test_on_a_trained_model_small_damage_is_told_from_another_order_of_summation
             flags = f"--candidate-model={model}", "--concurrency=16"
             statuses[kind] = main(["compare", baseline.url, candidate.url, *flags])
     assert statuses == dict.fromkeys(damage.KINDS, 1) | {"reordered": 0}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("engine", ["vllm"], indirect=True)
+def test_on_a_gpu_auto_is_admitted_and_int8_weights_are_rejected(
+    engine, gpu, tmp_path, monkeypatch
+):
+    """At a real model's widths, since they decide which kernels the stock engine takes."""
+    monkeypatch.chdir(tmp_path)
+    size = checkpoints.QWEN3_8B | {"num_hidden_layers": 6, "vocab_size": 2048}
+    model = write_model(tmp_path / "model", size)
+    options = {"served_model_name": "model", "max_model_len": 256, "max_num_seqs": 16}
+    options |= {"max_num_batched_tokens": 1024, "no_enable_prefix_caching": True}
+    options |= {"variables": {"VLLM_SERVER_DEV_MODE": "1"}}
+    with (
+        HttpServer(engine, model, "off", gpu=gpu, **options) as baseline,
+        HttpServer(engine, model, "auto", gpu=gpu, **options) as candidate,
+    ):
+        update = {"weights_path": str(damage.write(tmp_path / "int8", model, "int8"))}
+        baseline.wait()
+        candidate.wait()
+
+        def compare(name, concurrency):
+            flags = f"--concurrency={concurrency}", f"--output={name}-{concurrency}.json"
+            return main(["compare", baseline.url, candidate.url, *flags])
+
+        lossless = [compare("auto", concurrency) for concurrency in (4, 16)]
+        candidate.post("/collective_rpc", {"method": "reload_weights", "kwargs": update})
+        rounded = [compare("int8", concurrency) for concurrency in (4, 16)]
+        labels = '{rank="0",replica="0",route="packed-linear"}'
+        assert f"kernel_routes_weight_updates{labels} 1.0" in candidate.metrics()
+    assert (lossless, rounded) == ([0, 0], [1, 1])

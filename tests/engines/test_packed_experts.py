@@ -8,6 +8,7 @@ import torch
 
 from engine_harness import agreement, moe_checkpoints
 from engine_harness.launch import EngineStoppedError
+from support.forecasts import assert_foreseen
 
 PROMPTS = [[5, 17, 230, 9, 41], list(range(1, 50))]
 # On the mean, since a rounding may send one token to another expert. It is usually near 2^-9.
@@ -69,6 +70,7 @@ def test_two_ranks_serve_and_an_update_equals_a_cold_start(serve, qwen, gpu):
     with serve(qwen[0], 2, "packed-experts,packed-linear", variables=variables) as server:
         cold = assert_serves(server, qwen[0])
         assert len(reports(server)) == (1 if gpu else 2)
+        assert_foreseen(server.call("reports")[0], qwen[0], 1 if gpu else 2)
         server.call("update_from_disk", qwen[1])
         assert_serves(server, qwen[1])
         server.call("update_in_session", qwen[0])

@@ -7,6 +7,7 @@ import pytest
 
 from engine_harness import agreement, checkpoints
 from engine_harness.launch import other_release
+from support.forecasts import assert_foreseen
 
 PROMPTS = [[5, 17, 230, 9, 41], [700, 3, 88]]
 LONG_PROMPT = [list(range(1, 70))]
@@ -65,6 +66,11 @@ def test_every_layer_runs_on_every_rank_and_agrees_with_stock(servers):
         assert min(found["calls"].values()) > 0
         assert (found["declined"], found["kept"]) == ({}, {})
     assert servers.stock.call("reports") == []
+
+
+def test_explain_foresees_each_rank(servers, files):
+    for report in servers.updated.call("reports"):
+        assert_foreseen(report, files.real, servers.ranks)
 
 
 def test_a_large_batch_is_served_from_the_packed_weights(servers):

@@ -5,6 +5,7 @@ import re
 import pytest
 
 from engine_harness import checkpoints
+from support.forecasts import assert_foreseen
 
 PROMPTS = [[5, 17, 230, 9, 41]]
 FULL = pytest.mark.full
@@ -30,6 +31,7 @@ def test_a_tied_head_counts_once_and_ngram_drafts_do_not_keep_it(start, engine, 
     assert report["model"]["weight_bytes"] == pytest.approx(stored, rel=0.002)
     assert report["model"]["routed_bytes"] == pytest.approx(0.78 * stored, rel=0.03)
     assert report["model"]["served_share"] > 0.99
+    assert_foreseen(report, model)
 
 
 @pytest.mark.parametrize("engine", ["sglang", pytest.param("vllm", marks=FULL)], indirect=True)

@@ -4,6 +4,7 @@ import pytest
 
 from engine_harness import settings
 from engine_harness.launch import EngineStoppedError, find_python
+from support.forecasts import assert_foreseen
 
 LOAD_PLUGINS = {
     "vllm": "from vllm.plugins import load_general_plugins as load",
@@ -67,5 +68,6 @@ def test_a_trained_model_says_the_same_with_the_route_on_and_off(start, smollm2)
         assert len(found["calls"]) + len(found["declined"]) == 4 * 30 + 1
         assert found["declined"] == {} or report["arch"] != "cpu"
         assert found["kept"] == {}
+        assert_foreseen(report, smollm2)
         assert min(found["calls"].values()) > 0
         assert f"packed-linear  {len(found['calls'])} of {len(found['calls'])}" in routed.log

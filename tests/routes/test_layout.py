@@ -15,7 +15,7 @@ LEVELS = [
     "cli",
     "tools",
     "routes transformers",
-    "engines validate compare",
+    "engines validate compare planning",
     "weights ops selection",
     "kernels comm",
     "formats cuda",
@@ -48,3 +48,5 @@ def test_a_routes_folder_holds_its_hooks_and_its_check(route):
         assert list(inspect.signature(module.adopt).parameters) == ["route", "loaded"]
     if not route.builds_on:
         assert {"check", "bench"} <= vars(route.load("check")).keys()
+    if not route.is_model_specific:
+        assert {"forecast", "preload"} <= vars(route.load("plan")).keys()

@@ -5,11 +5,12 @@ import sys
 from collections.abc import Sequence
 
 from kernel_routes import __version__, text
-from kernel_routes.cli import audit, bench, check, compare, explain, validate
+from kernel_routes.cli import audit, bench, check, compare, compile, explain, validate
 from kernel_routes.errors import KernelRoutesError
 
 _COMMANDS = {
     "explain": explain,
+    "compile": compile,
     "check": check,
     "bench": bench,
     "validate": validate,

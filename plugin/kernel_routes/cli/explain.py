@@ -1,28 +1,13 @@
-"""Show which routes this environment selects, and why. Exits 2 on bad or conflicting flags."""
+"""Show which routes this environment selects, and why, and what they would gain on a model."""
 
 import argparse
 import json
-import re
 from collections.abc import Collection
-from pathlib import Path
 from typing import Any
 
-from kernel_routes import envs, gpus, packages, routes, text, tiles
-from kernel_routes.cli import env_file
-
-
-def _card(value: str) -> gpus.Card:
-    try:
-        return gpus.find(value)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
-
-
-def _arch(value: str) -> str:
-    match = re.fullmatch(r"(?:sm_?)?(\d{1,2})\.?(\d)[af]?", value.lower())
-    if match is None and value.lower() != "cpu":
-        return f"sm_{_card(value).arch}"
-    return f"sm_{match[1]}{match[2]}" if match else "cpu"
+from kernel_routes import envs, routes, text, tiles
+from kernel_routes.cli import model_report, target
+from kernel_routes.errors import ConfigError
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -31,11 +16,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.epilog = "\n".join(["variables:", *listed])
     parser.formatter_class = argparse.RawDescriptionHelpFormatter
-    parser.add_argument("--env-file", type=Path, help="variables to lay over the environment")
     parser.add_argument(
-        "--arch", type=_arch, help="narrow to one device, such as sm_90, h100 or cpu"
+        "model", nargs="?", metavar="MODEL", help="a hub name or a folder: forecast its gain"
     )
-    parser.add_argument("--engine", choices=routes.ENGINES, help="narrow to one engine")
+    target.configure(parser)
     parser.add_argument("--json", action="store_true", help="print JSON")
 
 
@@ -47,13 +31,6 @@ def _reason(route: routes.Route, selection: routes.Selection) -> str:
         places = ", ".join(f"{engine} on {arch}" for engine, arch in measured)
         return f"picked by auto for {places}{'' if route.measured_ahead else ', if invariant'}"
     return selection.left_out.get(route.name, f"not in {envs.ROUTES.name}")
-
-
-def _switches_of_installed_vllm() -> tuple[str, ...]:
-    """Reads vLLM's variables as text, since importing it takes seconds."""
-    path = packages.source_of("vllm.envs")
-    source = path.read_bytes() if path else b""
-    return tuple(switch.name for switch in envs.ROUTE_SWITCHES if switch.name.encode() in source)
 
 
 def _tiles(
@@ -81,18 +58,22 @@ def _tiles(
     return described
 
 
+def _forecast(request: target.Request) -> dict[str, Any]:
+    from kernel_routes.tools import forecast
+
+    with envs.applied(request.environment):
+        return forecast.summary(request.plan())
+
+
 def run(arguments: argparse.Namespace) -> int:
-    profile = env_file.read(arguments.env_file) if arguments.env_file else env_file.Profile()
-    environment = envs.overlay(profile.values)
-    engines = [arguments.engine] if arguments.engine else routes.ENGINES
-    invariant_mode = envs.vllm_invariant_mode(environment) if "vllm" in engines else None
-    own_switches = _switches_of_installed_vllm() if "vllm" in engines else ()
-    target = routes.Target(arguments.engine, arguments.arch, invariant_mode, own_switches)
-    selection = routes.select(target, environment)
-    warnings = [*profile.warnings, *selection.warnings] + [
+    if arguments.model is None and (arguments.tp or arguments.dtype):
+        raise ConfigError("--tp and --dtype need a MODEL.")
+    request = target.Request(arguments)
+    environment, selection = request.environment, request.selection
+    warnings = request.warnings + [
         f"{envs.PLUGIN_ALLOW_LISTS[engine]} does not list kernel_routes, so {engine} will not "
         "load the plugin."
-        for engine in engines
+        for engine in request.engines
         if selection.active and not envs.allows_plugin(engine, environment)
     ]
     described = [
@@ -106,21 +87,27 @@ def run(arguments: argparse.Namespace) -> int:
         }
         for route in routes.ROUTES
     ]
-    chosen = _tiles(arguments.arch, environment, selection.tiled_kernels or envs.TILED_KERNELS)
+    chosen = _tiles(request.arch, environment, selection.tiled_kernels or envs.TILED_KERNELS)
+    model = request.config and _forecast(request)
     if arguments.json:
         active = [route.name for route in selection.active]
         summary = {"active": active, "routes": described, "tiles": chosen, "warnings": warnings}
-        print(json.dumps(summary, indent=2))
+        print(json.dumps(summary | ({"model": model} if model else {}), indent=2))
         return 0
     rows = [
         (r["name"], "on" if r["active"] else "off", r["contract"], r["reason"]) for r in described
     ]
+    if model:  # Only what bears on it.
+        general = {route.name for route in routes.ROUTES if not route.is_model_specific}
+        rows = [row for row in rows if row[0] in general]
     print(text.table([("route", "state", "contract", "why"), *rows]))
-    if chosen:
+    if model:
+        print(f"\n{model_report.render(model)}")
+    elif chosen:
         heading = ("kernel", "tokens up to", "rows x tokens x stages", "shared KiB", "from")
         print(f"\n{text.table([heading, *(list(tile.values()) for tile in chosen)])}")
-    if selection.active:
-        print("\nThe loaded model narrows this; the server logs the result after warm-up.")
+    if selection.active and not model:
+        print("\nThe model narrows this: name it, or read the server's log after warm-up.")
     for warning in warnings:
         print(f"warning: {text.printable(warning)}")
     return 0

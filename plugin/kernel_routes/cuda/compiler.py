@@ -102,9 +102,13 @@ def compile_kernel(spec: KernelSpec, arch: int) -> Compiled:
         nvrtc.nvrtcDestroyProgram(program)
 
 
-def cached_cubin(spec: KernelSpec, arch: int) -> bytes:
+def cache_key(spec: KernelSpec, arch: int) -> str:
     identity = repr((sources_of(spec), _options(spec, arch), nvrtc_version()))
-    key = f"{spec.name}-sm_{arch}-{hashlib.sha256(identity.encode()).hexdigest()[:32]}"
+    return f"{spec.name}-sm_{arch}-{hashlib.sha256(identity.encode()).hexdigest()[:32]}"
+
+
+def cached_cubin(spec: KernelSpec, arch: int) -> bytes:
+    key = cache_key(spec, arch)
     cubin = cache.read(key)
     if cubin is None:
         cubin = compile_kernel(spec, arch).cubin

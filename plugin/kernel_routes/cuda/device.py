@@ -5,11 +5,14 @@ from typing import Any
 
 import torch
 
+from kernel_routes.cuda import rehearsal
 from kernel_routes.tiles import Gpu
 
 
 @functools.cache
 def gpu(index: int) -> Gpu:
+    if index in rehearsal.BY_INDEX:
+        return rehearsal.BY_INDEX[index].gpu
     properties: Any = torch.cuda.get_device_properties(index)
     return Gpu(
         arch=10 * properties.major + properties.minor,
@@ -20,7 +23,9 @@ def gpu(index: int) -> Gpu:
 
 def index_of(tensor: torch.Tensor) -> int | None:
     """The GPU whose kernels serve it. None asks for the CPU path."""
-    return tensor.get_device() if tensor.is_cuda else None
+    if tensor.is_cuda:
+        return tensor.get_device()
+    return rehearsal.CURRENT_INDEX.get() if tensor.is_meta else None
 
 
 def arch_name(device: torch.device) -> str:

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from kernel_routes import text
@@ -28,12 +28,15 @@ class Coverage:
     unserved: dict[str, float]  # What the rest is -> its share, the largest first.
 
     def lines(self) -> list[str]:
-        sizes = f"{text.size(self.routed_bytes)}, from {text.size(self.weight_bytes)}"
-        return [
-            f"routes serve {self.served_share:.1%} of the weight bytes read for one token; "
-            f"weights take {sizes}",
-            *(f"  no route serves {share:.1%}: {what}" for what, share in self.unserved.items()),
-        ]
+        sizes = f"weights take {text.size(self.routed_bytes)}, from {text.size(self.weight_bytes)}"
+        return [sizes, *describe(self.served_share, self.unserved)]
+
+
+def describe(served_share: float, unserved: Mapping[str, float]) -> list[str]:
+    return [
+        f"routes serve {served_share:.1%} of the weight bytes read for one token",
+        *(f"  no route serves {share:.1%}: {what}" for what, share in unserved.items()),
+    ]
 
 
 def pattern(name: str) -> str:

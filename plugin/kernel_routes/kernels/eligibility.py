@@ -14,6 +14,7 @@ from kernel_routes.formats.packed import PackedWeight
 from kernel_routes.tiles import HOPPER, TILE_ROWS, Gpu
 
 _SHORTEST_ROWS = ((256, 0), (2048, 576), (4096, 1024), (32767, 2048), (math.inf, 1024))  # N, K
+_UNALIGNED = "its rows are not contiguous multiples of 16 bytes"
 
 
 def _fills_the_gpu_at_32_tokens(device: Gpu, rows: int, columns: int) -> bool:
@@ -39,16 +40,25 @@ def max_tokens(weight: Tensor) -> int:
     return max_tokens_on(gpu(weight.device.index), *weight.shape)
 
 
+def shape_obstacle(device: Gpu | None, dtype: torch.dtype, rows: int, columns: int) -> str | None:
+    """What can be told before a weight exists. A device of None is the CPU."""
+    if dtype != torch.bfloat16:
+        return f"its weight is {str(dtype).removeprefix('torch.')}, not bfloat16"
+    if columns % 8:
+        return _UNALIGNED
+    if PackedWeight.least_nbytes(rows, columns) >= rows * columns * dtype.itemsize:
+        return "it would not shrink: it is padded to tiles of 16 rows and 64 columns"
+    if device and max_tokens_on(device, rows, columns) == 0:
+        return f"the stock kernel is as fast on {rows} x {columns}"
+    return None
+
+
 def obstacle(weight: Tensor) -> str | None:
     """Why a weight of this kind is left to the stock kernel, whatever its values."""
-    if weight.dtype != torch.bfloat16:
-        return f"its weight is {str(weight.dtype).removeprefix('torch.')}, not bfloat16"
     if weight.ndim != 2 or weight.numel() == 0 or weight.device.type == "meta":
         return "its weight is not a matrix in memory"
-    if not weight.is_contiguous() or weight.shape[1] % 8 or weight.storage_offset() % 8:
-        return "its rows are not contiguous multiples of 16 bytes"
-    if PackedWeight.least_nbytes(*weight.shape) >= weight.nbytes:
-        return "it would not shrink: it is padded to tiles of 16 rows and 64 columns"
-    if max_tokens(weight) == 0:
-        return f"the stock kernel is as fast on {weight.shape[0]} x {weight.shape[1]}"
-    return None
+    device = gpu(weight.device.index) if weight.device.type == "cuda" else None
+    is_aligned = weight.is_contiguous() and weight.storage_offset() % 8 == 0
+    return shape_obstacle(device, weight.dtype, *weight.shape) or (
+        None if is_aligned else _UNALIGNED
+    )

@@ -48,11 +48,14 @@ def check_settings(tp_size: int, missing_mode: str | None, refused: Mapping[str,
         )
 
 
+def moe_obstacle(name: str) -> str | None:
+    """A shared expert runs on a side stream, where a collective can deadlock."""
+    return "it belongs to a MoE layer" if "shared_expert" in name else None
+
+
 def _obstacle(layer: LinearLayer) -> str | None:
-    if layer.obstacle:
-        return layer.obstacle
-    if "shared_expert" in layer.name:  # It runs on a side stream, where a collective can deadlock.
-        return "it belongs to a MoE layer"
+    if reason := layer.obstacle or moe_obstacle(layer.name):
+        return reason
     weight = layer.module.weight
     if weight.dtype not in DTYPES:
         return f"its weight is {str(weight.dtype).removeprefix('torch.')}"

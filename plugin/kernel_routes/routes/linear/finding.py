@@ -10,6 +10,7 @@ from torch import nn
 from kernel_routes.engines import inventory
 from kernel_routes.engines.loaded_model import LoadedModel
 
+BYPASSED = "decode reads its weight without calling the layer"
 # These carry a linear method, but decode multiplies their `.weight` itself.
 _READ_DIRECTLY = frozenset(
     {
@@ -66,11 +67,15 @@ def _heads(loaded: LoadedModel, classes: LayerClasses) -> set[nn.Module]:
     return heads
 
 
+def is_read_directly(name: str) -> bool:
+    return bool(_READ_DIRECTLY.intersection(name.split(".")))
+
+
 def _is_bypassed(name: str, module: Any, model: nn.Module) -> bool:
     parent, _, attribute = name.rpartition(".")
     dual_gemm = getattr(model.get_submodule(parent), "dual_gemm", None)  # SGLang, on Blackwell.
     return bool(
-        _READ_DIRECTLY.intersection(name.split("."))
+        is_read_directly(name)
         or getattr(module, "_use_min_latency_gemm", False)  # vLLM, for DeepSeek V3.
         or (attribute == "gate_up_proj" and getattr(dual_gemm, "mode", None) is not None)
     )
@@ -82,7 +87,7 @@ def _obstacle(name: str, module: Any, model: nn.Module, classes: LayerClasses) -
     if all(apply is not getattr(plain, "apply", None) for plain in classes.plain_methods):
         return f"it has a method of its own, {method.__name__}"
     if _is_bypassed(name, module, model):
-        return "decode reads its weight without calling the layer"
+        return BYPASSED
     if not isinstance(module._parameters.get("weight"), nn.Parameter):
         return "it holds no weight of its own"
     return None

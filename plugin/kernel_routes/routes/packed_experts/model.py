@@ -35,9 +35,13 @@ def kernel_obstacle(
     device: torch.device, dtype: torch.dtype, experts: int, hidden: int, inner: int
 ) -> str | None:
     """What can be told before any weight exists."""
+    return obstacle_on(arch_name(device), dtype, experts, hidden, inner)
+
+
+def obstacle_on(arch: str, dtype: torch.dtype, experts: int, hidden: int, inner: int) -> str | None:
     if dtype != torch.bfloat16:
         return f"its weights are {str(dtype).removeprefix('torch.')}, not bfloat16"
-    if (arch := arch_name(device)) not in ("cpu", f"sm_{HOPPER}"):
+    if arch not in ("cpu", f"sm_{HOPPER}"):
         return f"the kernel for large batches needs sm_{HOPPER}, not {arch}"
     if envs.KEEP_ORIGINAL.get():
         return f"{envs.KEEP_ORIGINAL.name} is set, and experts are not held twice"

@@ -12,7 +12,7 @@ from kernel_routes.formats.packed import PackedWeight
 from kernel_routes.kernels import dispatch, eligibility
 from kernel_routes.routes.linear.finding import LinearLayer
 from kernel_routes.routes.linear.layer import RoutedLinear, routed
-from kernel_routes.tiles import HOPPER, SEGMENTS
+from kernel_routes.tiles import HOPPER, SEGMENTS, Gpu
 from kernel_routes.weights import loading, released
 from kernel_routes.weights.entry import UNWATCHABLE, Entry
 
@@ -29,6 +29,15 @@ def _obstacle(layer: LinearLayer) -> str | None:
     return UNWATCHABLE if layer.module.weight.is_inference() else None
 
 
+def frees_by_default(device: Gpu | None) -> bool:
+    return device is None or device.arch == HOPPER
+
+
+def scratch_bytes(rows: int, columns: int) -> int:
+    """What a large batch unpacks a freed weight into."""
+    return 2 * min(rows, dispatch.band_rows(rows, columns)) * columns
+
+
 def _why_keep(loaded: LoadedModel, layer: LinearLayer) -> str | None:
     keep, device = envs.KEEP_ORIGINAL.get(), layer.module.weight.device
     if keep:
@@ -37,7 +46,7 @@ def _why_keep(loaded: LoadedModel, layer: LinearLayer) -> str | None:
         return f"{loaded.storage_owner} holds it"
     if keep is None and loaded.storage_user:
         return f"{loaded.storage_user} needs its storage"
-    if keep is None and device.type == "cuda" and gpu(device.index).arch != HOPPER:
+    if keep is None and device.type == "cuda" and not frees_by_default(gpu(device.index)):
         return f"large batches were timed on sm_90 only; {envs.KEEP_ORIGINAL.name}=0 frees it"
     return layer.other_reader
 
@@ -90,7 +99,7 @@ class PackedLinear:
         if held.made and held.made[0].weight.device.type == "cpu":
             notes += ("on the CPU this checks the route; it is slower than the stock path",)
         elif shapes := [entry.weight.shape for entry in held.served() if entry.values]:
-            scratch = max(2 * min(n, dispatch.band_rows(n, k)) * k for n, k in shapes)
+            scratch = max(scratch_bytes(*shape) for shape in shapes)
             notes += (
                 f"the KV cache gains that less up to {text.size(scratch)} of scratch for large "
                 f"batches, and up to {text.size(len(shapes) * _ALLOCATOR_STEP)} of rounding",

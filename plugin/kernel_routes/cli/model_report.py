@@ -1,0 +1,46 @@
+"""The forecast of `explain MODEL`, as text."""
+
+from collections import Counter
+from typing import Any
+
+from kernel_routes import text
+from kernel_routes.engines import coverage, report
+
+
+def _memory(model: dict[str, Any]) -> str:
+    estimates, sides = model["estimates"], ("stock", "routed")
+    rows = [
+        ["on each rank", *sides],
+        ["weights", text.size(model["weight_bytes"]), text.size(model["routed_bytes"])],
+    ]
+    if estimates["fits"]["stock"] is not None:
+        before, after = (estimates["kv_tokens"][side] for side in sides)
+        rows.append(["fits (estimate)", *("yes" if estimates["fits"][s] else "no" for s in sides)])
+        rows.append(
+            ["KV cache tokens (estimate)", f"{before:,}", f"{after:,} ({after - before:+,})"]
+        )
+    return text.table(rows)
+
+
+def _layers(name: str, route: dict[str, Any]) -> list[str]:
+    kinds = Counter(map(coverage.pattern, route["served"]))
+    return [
+        f"{name} serves {len(route['served'])} layers, and declines {len(route['declined'])}",
+        *(f"  serves {count} x {kind}" for kind, count in kinds.items()),
+        *report.grouped("declines", route["declined"]),
+    ]
+
+
+def render(model: dict[str, Any]) -> str:
+    heading = "{name} ({model_type}) in {engine} on {device}, TP {tp}".format_map(model)
+    routes = {name: r for name, r in model["routes"].items() if r["served"] or r["declined"]}
+    layers = [line for name, route in routes.items() for line in _layers(name, route)]
+    speedup = model["estimates"]["decode_speedup"]
+    parts = (
+        "\n".join(map(text.printable, [heading, *model["notes"]])),
+        "\n".join([*layers, *coverage.describe(model["served_share"], model["unserved"])]),
+        _memory(model),
+        f"Estimate: reading fewer bytes makes decode at most {speedup:.2f}x as fast, at batch 1. "
+        "Larger batches gain less.",
+    )
+    return "\n\n".join(parts)

@@ -1,0 +1,1 @@
+"""A model as a server would hold it, worked out from its config alone."""

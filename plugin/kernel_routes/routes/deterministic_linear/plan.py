@@ -1,0 +1,42 @@
+"""deterministic-linear on a planned model."""
+
+from collections.abc import Iterator
+
+import torch
+
+from kernel_routes.cuda.compiler import KernelSpec
+from kernel_routes.errors import RouteError
+from kernel_routes.kernels import dispatch, join, summation
+from kernel_routes.planning.model import Forecast, PlannedModel
+from kernel_routes.routes.deterministic_linear.model import check_settings, moe_obstacle
+from kernel_routes.routes.linear.plan import find_layers
+
+
+def forecast(route: str, model: PlannedModel) -> Forecast:
+    check_settings(model.ranks, None, {})
+    found = Forecast()
+    for layer, obstacle in find_layers(model):
+        if reason := obstacle or moe_obstacle(layer.name):
+            found.declined[layer.name] = reason
+            continue
+        try:
+            summation.segments_of_shard(layer.shapes[0][1], layer.shards)
+        except ValueError as error:
+            raise RouteError(f"{layer.name}: {error} Use TP 1.") from None
+        stored = model.stored.get(layer.name)
+        found.served[layer.name] = stored.nbytes if stored else layer.nbytes
+    return found
+
+
+def preload(model: PlannedModel, found: Forecast) -> Iterator[KernelSpec]:
+    kinds = {
+        (layer.shapes[0], layer.shards, layer.name in model.stored): layer.name
+        for layer in model.layers
+        if layer.name in found.served
+    }
+    for (shape, shards, _), name in kinds.items():
+        segments = summation.segments_of_shard(shape[1], shards)
+        dispatch.preload(model.stored.get(name) or model.plain(shape), segments, fp32=shards > 1)
+        for parts in (1, shards):
+            for fp16 in (False, model.dtype == torch.float16):
+                yield join.kernel_spec(parts, fp16=fp16)

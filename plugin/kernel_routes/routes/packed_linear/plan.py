@@ -1,0 +1,41 @@
+"""packed-linear on a planned model."""
+
+from collections.abc import Iterator
+
+import torch
+
+from kernel_routes import envs
+from kernel_routes.cuda.compiler import KernelSpec
+from kernel_routes.kernels import dispatch, eligibility, lookup
+from kernel_routes.planning.model import Forecast, PlannedModel
+from kernel_routes.routes.linear.plan import find_layers
+from kernel_routes.routes.packed_linear.model import frees_by_default, scratch_bytes
+from kernel_routes.tiles import SEGMENTS
+
+
+def forecast(route: str, model: PlannedModel) -> Forecast:
+    found, keep = Forecast(), envs.KEEP_ORIGINAL.get()
+    keep = not frees_by_default(model.gpu) if keep is None else keep
+    for layer, obstacle in find_layers(model):
+        (shape,) = layer.shapes
+        packed = model.packed(shape, keep_original=keep)
+        if reason := obstacle or eligibility.shape_obstacle(model.gpu, model.dtype, *shape):
+            found.declined[layer.name] = reason
+        elif keep and packed.nbytes > model.room_for_copies:
+            found.declined[layer.name] = f"past the bound ({envs.MAX_EXTRA_MEMORY.name})"
+        else:
+            model.stored[layer.name], found.served[layer.name] = packed, packed.nbytes
+            found.extra_bytes += packed.nbytes - (0 if keep else layer.nbytes)
+            if keep:
+                model.room_for_copies -= packed.nbytes
+            else:
+                found.scratch_bytes = max(found.scratch_bytes, scratch_bytes(*shape))
+    return found
+
+
+def preload(model: PlannedModel, found: Forecast) -> Iterator[KernelSpec]:
+    for weight in {model.stored[name].shape: model.stored[name] for name in found.served}.values():
+        dispatch.preload(weight, SEGMENTS if model.is_invariant else None)
+        yield from model.packing_kernels()
+    if any(layer.is_tied and layer.name in found.served for layer in model.layers):
+        yield from (lookup.kernel_spec(model.dtype, ids) for ids in (torch.int32, torch.int64))
