@@ -5,7 +5,7 @@ A tile changes speed, and never a bit.
 
 import functools
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from kernel_routes import envs
 from kernel_routes.errors import ConfigError
@@ -20,7 +20,6 @@ DOWN_SEGMENTS, DOWN_SPLITS = 32, 8
 HOPPER = 90  # The first with dependent launches and clusters.
 TOKEN_COUNTS = (8, 16, 32)
 MAX_DECODE_TOKENS = TOKEN_COUNTS[-1]  # Larger batches have kernels of their own.
-_MOST_SHARED_BYTES = 227 * 1024
 
 
 @dataclass(frozen=True)
@@ -40,6 +39,7 @@ class Tile:
     segments: int = SEGMENTS  # Of this block, which may hold a subtree. Each has a warp.
     early: bool = False  # Fetches plain weights while the previous kernel still runs.
     cluster: int = 0  # How many blocks meet in one's shared memory, if any do.
+    gpu_shared_bytes: int = field(default=227 * 1024, compare=False, repr=False)
 
     def __str__(self) -> str:
         return f"{self.rows}x{self.tokens}x{self.stages}"
@@ -57,7 +57,7 @@ class Tile:
     def resident_blocks(self) -> int:
         """How many blocks the compiler must leave registers for, on one multiprocessor."""
         by_registers = {1: 3 if self.variant >= 80 else 2, 2: 2}.get(self.row_tiles, 1)
-        return max(1, min(by_registers, _MOST_SHARED_BYTES // self.shared_bytes))
+        return max(1, min(by_registers, self.gpu_shared_bytes // self.shared_bytes))
 
 
 @dataclass(frozen=True)
@@ -129,7 +129,7 @@ def fitted(gpu: Gpu, tile: Tile) -> Tile:
     sizes = {
         n: min(getattr(tile, n), getattr(largest, n)) for n in ("row_tiles", "tokens", "stages")
     }
-    tile = replace(tile, variant=largest.variant, **sizes)
+    tile = replace(tile, variant=largest.variant, gpu_shared_bytes=gpu.shared_bytes, **sizes)
     while tile.shared_bytes > gpu.shared_bytes:
         if tile.row_tiles > 1 and tile.stages <= 2:
             tile = replace(tile, row_tiles=tile.row_tiles - 1)

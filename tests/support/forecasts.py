@@ -8,7 +8,8 @@ import pytest
 
 from kernel_routes.cli import main
 
-_SYNONYMS = {"block_sparse_moe": "mlp", "attn": "", "self_attn": "", "router": "gate"}
+_SYNONYMS = {"block_sparse_moe": "mlp", "router": "gate"}
+_SYNONYMS |= dict.fromkeys(("attn", "self_attn", "routed_experts", "base_layer"), "")
 
 
 def explained(model, *flags):
@@ -19,7 +20,7 @@ def explained(model, *flags):
 
 def _names(layers):
     """Without what differs between the engines."""
-    parts = (name.removesuffix(".routed_experts").split(".") for name in layers)
+    parts = (name.split(".") for name in layers)
     names = (".".join(filter(None, map(_SYNONYMS.get, name, name))) for name in parts)
     return sorted("lm_head" if name == "model.embed_tokens" else name for name in names)
 

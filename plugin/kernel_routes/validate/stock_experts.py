@@ -60,7 +60,8 @@ def triton(w13: Tensor, w2: Tensor) -> dict[str, Experts]:
 
 def _tile_tables(ids: Tensor, tile_tokens: int) -> list[Tensor]:
     """As FlashInfer's sort: each tile's expert and end, each row's slot, and how many tiles."""
-    flat, tiles, slots = ids.flatten().cpu(), [], []
+    flat, tiles = ids.flatten().cpu(), []
+    slots: list[int] = []
     for expert in flat.unique().tolist():
         for part in (flat == expert).nonzero().flatten().split(tile_tokens):
             tiles.append((expert, len(slots) + len(part)))
