@@ -7,6 +7,7 @@
 // the gate rows and the up rows of the same outputs. In the second they are neighbours.
 #pragma once
 
+#include "activations.cuh"
 #include "elements.cuh"
 #include "routing.cuh"
 #include "stored.cuh"
@@ -17,8 +18,6 @@ using Element = Choose<FP16, Fp16, Bf16>;
 
 enum Activation { kNoActivation, kSilu, kSiluThenClamp, kGelu, kGeluTanh };
 constexpr bool kGated = ACTIVATION != kNoActivation;
-
-__device__ inline float fast_sigmoid(float value) { return ptx::reciprocal(1 + ptx::power_of_two(value * -1.44269504f)); }
 
 // Unlike fminf, it keeps a NaN.
 __device__ inline float at_most(float value, float limit) { return value > limit ? limit : value; }
@@ -52,7 +51,7 @@ struct ExpertProduct {
     if constexpr (ACTIVATION == kGelu)
       gate *= 0.5f * (1 + erff(gate * 0.70710678f));
     else if constexpr (ACTIVATION == kGeluTanh)
-      gate *= fast_sigmoid(1.59576912f * gate * (1 + 0.044715f * gate * gate));
+      gate *= gelu_tanh_share(gate);
     else
       gate *= fast_sigmoid(alpha * gate);
     if constexpr (ACTIVATION == kSiluThenClamp) gate = at_most(gate, limit);

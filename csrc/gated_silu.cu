@@ -1,4 +1,5 @@
 // silu(gate) * up, rounded where Transformers rounds, or with BACKWARD its two gradients.
+#include "activations.cuh"
 #include "elements.cuh"
 
 using namespace kernel_routes;
@@ -19,25 +20,14 @@ struct alignas(16) Chunk {
   u16 values[VALUES];
 };
 
-template <class Input, class Output>
-__device__ void compute(Input input, Output output) {
-  const float gate = Element::widen(input(0)), up = Element::widen(input(1));
-  const float denominator = 1 + expf(-gate), silu = Element::widen(Element::round(gate / denominator));
-  output(0) = Element::round(silu * up);
-  if constexpr (BACKWARD) {
-    const float gradient = Element::widen(input(2)), sigmoid = 1 / denominator;
-    output(1) = Element::round(gradient * up * (sigmoid * (1 + gate * (1 - sigmoid))));
-    output(2) = Element::round(gradient * silu);
-  }
-}
-
 extern "C" __global__ void __launch_bounds__(THREADS) gated_silu(const __grid_constant__ Arguments arguments) {
   const i64 first = (i64(blockIdx.x) * THREADS + threadIdx.x) * VALUES;
   ptx::wait_for_previous_kernel();
   ptx::let_next_kernel_start();
   if (first + VALUES > arguments.count) {
     for (i64 i = first; i < arguments.count; ++i)
-      compute([&](int t) { return arguments.inputs[t][i]; }, [&](int t) -> u16& { return arguments.outputs[t][i]; });
+      gated_product<Element, false, BACKWARD>([&](int t) { return arguments.inputs[t][i]; },
+                                              [&](int t) -> u16& { return arguments.outputs[t][i]; });
     return;
   }
   Chunk inputs[kInputs], outputs[kOutputs];
@@ -45,7 +35,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) gated_silu(const __grid_co
   for (int t = 0; t < kInputs; ++t) inputs[t] = *reinterpret_cast<const Chunk*>(arguments.inputs[t] + first);
 #pragma unroll
   for (int i = 0; i < VALUES; ++i)
-    compute([&](int t) { return inputs[t].values[i]; }, [&](int t) -> u16& { return outputs[t].values[i]; });
+    gated_product<Element, false, BACKWARD>([&](int t) { return inputs[t].values[i]; },
+                                            [&](int t) -> u16& { return outputs[t].values[i]; });
 #pragma unroll
   for (int t = 0; t < kOutputs; ++t) *reinterpret_cast<Chunk*>(arguments.outputs[t] + first) = outputs[t];
 }

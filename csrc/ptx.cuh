@@ -52,6 +52,9 @@ __device__ inline void let_next_kernel_start() {
 #endif
 }
 
+// Safe before that wait, whoever writes there: L2 is where their writes land.
+__device__ inline void prefetch_to_l2(const void* global) { asm volatile("prefetch.global.L2 [%0];" :: "l"(global)); }
+
 // A flag in memory that other GPUs map. Whoever acquires it sees the writes before its release.
 __device__ inline void release_to_peer(u64* flag, u64 value) {
   asm volatile("st.release.sys.global.u64 [%0], %1;" :: "l"(flag), "l"(value) : "memory");

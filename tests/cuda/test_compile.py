@@ -16,6 +16,7 @@ from kernel_routes.cuda import compiler
 from kernel_routes.errors import RouteError
 from kernel_routes.formats.stored import DTYPES
 from kernel_routes.kernels import (
+    act_and_mul,
     expert_dispatch,
     experts,
     experts_hopper,
@@ -29,6 +30,7 @@ from kernel_routes.kernels import (
     linear,
     lookup,
     pack,
+    rms_norm,
     topk,
     unpack,
 )
@@ -120,6 +122,13 @@ def expert_specs_for(gpu, batches=(1, 8192), forms=(PackedWeight,), activation="
     return list(specs)
 
 
+def norm_activation_specs(widths, activations, dtype=torch.bfloat16, aligned=True):
+    return [rms_norm.kernel_spec(dtype, width, aligned=aligned) for width in widths] + [
+        act_and_mul.kernel_spec(dtype, gelu_tanh=gelu_tanh, backward=backward, aligned=aligned)
+        for gelu_tanh, backward in activations
+    ]
+
+
 def compile_all(specs, arch):
     """In another process for Volta, since NVRTC 12 cannot be loaded beside NVRTC 13."""
     if arch >= 75 or compiler.nvrtc_version() < (13, 0):
@@ -154,7 +163,7 @@ def test_every_kernel_compiles_fits_and_does_not_spill(gpu, every_tile):
     specs.append(unpack.kernel_spec(PackedWeight, torch.bfloat16))
     specs += [pack.kernel_spec(which, aligned=True) for which in pack.PASSES]
     specs.append(lookup.kernel_spec(torch.bfloat16, torch.int64))
-    specs += expert_specs_for(gpu)
+    specs += expert_specs_for(gpu) + norm_activation_specs([4096], [(False, False)])
     if gpu.arch == 90:
         schedules = [s for n in (None, 8) for s in gemm_packed.schedules(n)]
         specs += [gemm_packed.kernel_spec(s, torch.bfloat16, fp32=False) for s in schedules]
@@ -171,6 +180,17 @@ def test_every_kernel_compiles_fits_and_does_not_spill(gpu, every_tile):
 def test_every_kernel_for_experts(gpu):
     specs = expert_specs_for(gpu, [2**n for n in range(14)], (None, PackedWeight))
     assert_no_spills({*specs, *expert_specs_for(gpu, activation="gelu")}, gpu)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("gpu", GPUS, ids=lambda gpu: f"sm_{gpu.arch}")
+def test_every_kernel_for_norms_and_activations(gpu):
+    widths = 8, 128, 576, 1152, 8192, 16384, rms_norm.MOST_COLUMNS
+    activations = list(itertools.product((False, True), repeat=2))
+    specs = norm_activation_specs([1001], activations, aligned=False)
+    for dtype in DTYPES:
+        specs += norm_activation_specs(widths, activations, dtype)
+    assert_no_spills(specs, gpu)
 
 
 def assert_no_spills(specs, gpu):

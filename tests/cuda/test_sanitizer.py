@@ -9,7 +9,8 @@ import pytest
 import kernel_routes
 
 TESTS = Path(__file__).parents[1]
-WORKLOADS = ["sanitizer_workload", "sanitizer_gemm_workload", "sanitizer_experts_workload"]
+WORKLOADS = [f"sanitizer_{kind}workload" for kind in ("", "gemm_", "experts_", "norm_")]
+KERNELS = "linear gemm join gated_ topk pack lookup experts rms_norm act_and_mul"
 
 
 @pytest.mark.gpu
@@ -27,10 +28,7 @@ def test_compute_sanitizer_finds_nothing(tool, workload):
     command = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1"]
     # cuda-bindings probes for entry points that a driver may lack. The plugin checks its own calls.
     command += ["--report-api-errors=no"]
-    command += [
-        f"--kernel-name=kns={name}"
-        for name in ("linear", "gemm", "join", "gated_", "topk", "pack", "lookup", "experts")
-    ]
+    command += [f"--kernel-name=kns={name}" for name in KERNELS.split()]
     command += [sys.executable, "-m", f"support.{workload}"]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-4000:] + result.stderr[-4000:]

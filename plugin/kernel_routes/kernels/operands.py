@@ -85,6 +85,13 @@ def plain_form(weight: Weight) -> Tensor | None:
     return weight if isinstance(weight, Tensor) else weight.original
 
 
+def check_input(x: Tensor) -> None:
+    if x.dtype not in DTYPES:
+        raise TypeError(f"x must be bfloat16 or float16, not {x.dtype}.")
+    if x.ndim == 0:
+        raise ValueError("x must have at least one dimension.")
+
+
 def check_operand(name: str, tensor: Tensor, shape: tuple[int, ...], x: Tensor) -> None:
     if tensor.dtype != x.dtype:
         raise TypeError(f"{name} is {tensor.dtype}, but x is {x.dtype}.")
@@ -108,10 +115,7 @@ def check_product(x: Tensor, weight: Weight, bias: Tensor | None = None) -> None
         raise TypeError(f"A weight must be a tensor or packed, not a {type(weight).__name__}.")
     if not isinstance(weight, Tensor) and weight.dtype != x.dtype:
         raise TypeError(f"The weight was packed from {weight.dtype}, but x is {x.dtype}.")
-    if x.dtype not in DTYPES:
-        raise TypeError(f"x must be bfloat16 or float16, not {x.dtype}.")
-    if x.ndim == 0:
-        raise ValueError("x must have at least one dimension.")
+    check_input(x)
     if len(weight.shape) != 2 or 0 in weight.shape:
         raise ValueError(f"weight must be a non-empty matrix, not of shape {list(weight.shape)}.")
     rows, columns = weight.shape

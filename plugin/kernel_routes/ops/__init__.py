@@ -4,6 +4,7 @@ from kernel_routes.formats.fp13 import Fp13Weight
 from kernel_routes.formats.packed import PackedWeight, PatchOverflowError
 from kernel_routes.formats.stored import UnfitWeightError
 from kernel_routes.ops import aliases  # noqa: F401
+from kernel_routes.ops.activation import gelu_tanh_and_mul, silu_and_mul
 from kernel_routes.ops.collectives import deterministic_all_reduce, deterministic_reduce_scatter
 from kernel_routes.ops.deterministic_ffn import DeterministicFFN, deterministic_ffn
 from kernel_routes.ops.deterministic_linear import deterministic_linear
@@ -13,6 +14,7 @@ from kernel_routes.ops.gated_residual import gated_residual_down, gated_residual
 from kernel_routes.ops.gather import all_gather, all_gather_pair
 from kernel_routes.ops.join import join_partials
 from kernel_routes.ops.linear import aux_gemv, packed_linear, plain_linear
+from kernel_routes.ops.norm import rms_norm
 from kernel_routes.ops.packing import pack, pack_fp13, repack, unpack
 
 __all__ = [
@@ -31,12 +33,15 @@ __all__ = [
     "fused_experts",
     "gated_residual_down",
     "gated_residual_mix",
+    "gelu_tanh_and_mul",
     "join_partials",
     "pack",
     "pack_fp13",
     "packed_linear",
     "plain_linear",
     "repack",
+    "rms_norm",
+    "silu_and_mul",
     "topk",
     "unpack",
 ]

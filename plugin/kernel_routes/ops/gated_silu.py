@@ -7,19 +7,29 @@ from kernel_routes.formats.stored import DTYPES
 from kernel_routes.kernels import gated_silu as kernel
 from kernel_routes.ops import library
 
+_GELU_LINEAR, _GELU_CUBIC = 1.59576912, 0.044715
+
 
 def cpu_sigmoid(x: Tensor) -> Tensor:
     """In FP32. Torch's vector and scalar loops differ in the last bit, which float64 can spare."""
     return x.double().sigmoid().float()
 
 
-def _on_cpu(gate: Tensor, up: Tensor, gradient: Tensor | None) -> list[Tensor]:
-    sigmoid, wide_gate = cpu_sigmoid(gate), gate.float()
-    silu = (wide_gate * sigmoid).to(gate.dtype)
+def on_cpu(
+    gate: Tensor, up: Tensor, gradient: Tensor | None, *, gelu_tanh: bool = False
+) -> list[Tensor]:
+    """csrc/activations.cuh's `gated_product`."""
+    wide = gate.float()
+
+    def stretched(cubic: float) -> Tensor:
+        return _GELU_LINEAR * wide * (1 + cubic * wide * wide) if gelu_tanh else wide
+
+    share = cpu_sigmoid(stretched(_GELU_CUBIC))
+    activated = (wide * share).to(gate.dtype)
     if gradient is None:
-        return [silu * up]
-    slope = sigmoid * (1 + wide_gate * (1 - sigmoid))
-    return [silu * up, (gradient.float() * up * slope).to(gate.dtype), gradient * silu]
+        return [activated * up]
+    slope = share * (1 + stretched(3 * _GELU_CUBIC) * (1 - share))
+    return [activated * up, (gradient.float() * up * slope).to(gate.dtype), gradient * activated]
 
 
 def _outputs(gate: Tensor, up: Tensor, gradient: Tensor | None) -> list[Tensor]:
@@ -31,7 +41,7 @@ def _outputs(gate: Tensor, up: Tensor, gradient: Tensor | None) -> list[Tensor]:
 
 def _prepare(outs: list[Tensor], gate: Tensor, up: Tensor, gradient: Tensor | None) -> library.Fill:
     if (device := devices.index_of(gate)) is None:
-        return lambda outs, *inputs: [*map(Tensor.copy_, outs, _on_cpu(*inputs))]
+        return lambda outs, *inputs: [*map(Tensor.copy_, outs, on_cpu(*inputs))]
     fill = kernel.prepare(device, gate, backward=gradient is not None)
     count = 2 if gradient is None else 3
     return lambda outs, *inputs: fill(*outs, *inputs[:count])

@@ -9,6 +9,7 @@ from kernel_routes.validate.suite.definitions import (
     linear,
     moe_routing,
     movement,
+    norm_activation,
     sparse_attention,
     topk,
 )
@@ -17,6 +18,7 @@ from kernel_routes.validate.suite.family import Family
 FAMILIES: tuple[Family, ...] = (
     *linear.FAMILIES,
     *experts.FAMILIES,
+    *norm_activation.FAMILIES,
     *aux_projections.FAMILIES,
     *gated_residual.FAMILIES,
     *topk.FAMILIES,
