@@ -66,6 +66,7 @@ def _zero_in_warm_up(forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 def _compile_as_on_a_gpu() -> None:
     """The CPU platform's own mode never loads the compile cache, which would hide a stale one."""
+    from vllm.compilation.passes import pass_manager
     from vllm.compilation.passes.utility.fix_functionalization import FixFunctionalizationPass
     from vllm.platforms.cpu import CpuPlatform
 
@@ -79,6 +80,7 @@ def _compile_as_on_a_gpu() -> None:
 
     CpuPlatform.check_and_update_config = staticmethod(update_but_keep_mode)
     FixFunctionalizationPass.__call__ = lambda *_: None  # It names ops that only CUDA has.
+    pass_manager.AllReduceFusionPass = pass_manager.NoOpEliminationPass  # So does this one.
 
 
 def platform() -> str | None:

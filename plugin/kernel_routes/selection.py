@@ -135,6 +135,15 @@ ROUTES = (
         tiled_kernels=(),
     ),
     Route(
+        "norm-activation",
+        slots=("norm", "activation"),
+        contract="RMSNorm and the gated activation, with the same bits for any batch",
+        min_arch=70,
+        batch_invariant=True,
+        may_be_in_auto=False,
+        tiled_kernels=(),
+    ),
+    Route(
         DETERMINISTIC,
         slots=("linear", "all-reduce"),
         contract="same output bits for any batch, row position and TP size",

@@ -61,7 +61,11 @@ def test_a_whole_model_agrees_with_transformers(start, engine, tiny, gpu):
         (steps,) = server.call("log_probabilities", [prompt], 3)
         (report,) = server.call("reports")
     assert sorted(report["routes"]) == sorted(REPEATABLE.split(","))
-    assert layers_run(report["routes"]) == {"packed-linear": 5, "deterministic-linear": 5}
+    assert layers_run(report["routes"]) == {
+        "packed-linear": 5,
+        "deterministic-linear": 5,
+        "norm-activation": 4,
+    }
     for step in steps:
         expected = model(torch.tensor([prompt])).logits[0, -1].log_softmax(-1)
         assert max(abs(value - expected[token]) for token, value in step.items()) < 2**-5

@@ -54,12 +54,12 @@ def ask(server):
     return server.call("log_probabilities", [list(range(1, 70))], 3)
 
 
-def assert_each_step_reaches_the_op(server):
+def assert_each_step_reaches_the_op(server, route="packed-linear", layers=5):
     """Compiled at 128 tokens, then given a prompt and two decode steps."""
     before = server.call("reports")
     ask(server)
-    old, new = (r[0]["routes"]["packed-linear"]["calls"] for r in (before, server.call("reports")))
-    assert sorted(new[name] - old[name] for name in new) == [3] * 5
+    old, new = (r[0]["routes"][route]["calls"] for r in (before, server.call("reports")))
+    assert sorted(new[name] - old[name] for name in new) == [3] * layers
 
 
 def assert_it_follows_updates(server, first, other):
@@ -73,8 +73,9 @@ def test_a_traced_model_reaches_the_op_and_follows_updates(start_compiled, qwen3
     """Without Inductor, whose C++ takes a minute to build."""
     if gpu:
         pytest.skip("on a GPU, the other tests' servers are compiled")
-    with start_compiled("packed-linear", backend="eager") as server:
+    with start_compiled("packed-linear,norm-activation", backend="eager") as server:
         assert_each_step_reaches_the_op(server)
+        assert_each_step_reaches_the_op(server, "norm-activation", 6)
         assert_it_follows_updates(server, *qwen3)
         assert "Dynamo bytecode transform" in server.log, server.log
 

@@ -20,7 +20,7 @@ def explained(model, *flags):
 
 def _names(layers):
     """Without what differs between the engines."""
-    parts = (name.split(".") for name in layers)
+    parts = (name.removesuffix(".act").split(".") for name in layers)
     names = (".".join(filter(None, map(_SYNONYMS.get, name, name))) for name in parts)
     return sorted("lm_head" if name == "model.embed_tokens" else name for name in names)
 

@@ -15,6 +15,8 @@ _SPARSE = ("mixtral", "granitemoe", "gpt_oss", "qwen3_moe", "glm4_moe")
 _LATENT = ("deepseek_v2", "deepseek_v3")
 _HYBRID = ("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text")
 FAMILIES = (*_DENSE, *_TIED_BY_DEFAULT, *_SPARSE, *_LATENT, *_HYBRID)
+_GEMMA = ("gemma2", "gemma3_text")
+_WITH_HEAD_NORMS = ("qwen3", "qwen3_vl_text", "qwen3_moe", "gemma3_text", *_HYBRID)
 _VOCABULARY_STEP = 64
 _MOST_BLOCKS = 1024
 _V3_LATENT = (2112, 7168)  # vLLM has a kernel of its own for this shape.
@@ -26,6 +28,8 @@ class Kind(enum.Enum):
     HEAD = enum.auto()
     TABLE = enum.auto()  # An embedding that is not the head.
     EXPERTS = enum.auto()
+    NORM = enum.auto()
+    ACTIVATION = enum.auto()  # Of an MLP. It has no weight.
     OTHER = enum.auto()  # The model multiplies it in a way that no route sees.
 
 
@@ -36,7 +40,7 @@ class Layer:
     shapes: tuple[tuple[int, ...], ...]  # Experts have two: gate and up, then down.
     shards: int = 1  # The ranks that share its K.
     top_k: int = 0
-    activation: str = ""  # Of experts, by Transformers' name.
+    activation: str = ""  # Of experts or an MLP, by Transformers' name.
     is_tied: bool = False
     bits: int = 16
 
@@ -74,15 +78,32 @@ class Builder:
     def _out(self, name: str, columns: int) -> Layer:
         return Layer(name, Kind.LINEAR, ((self._hidden, columns),), self._ranks)
 
+    def _norm(self, name: str, width: int | None = None) -> Layer:
+        return Layer(name, Kind.NORM, ((width or self._hidden,),))
+
+    def _stream_norms(self) -> Iterator[Layer]:
+        places = ["input", "post_attention"]
+        if self._config.model_type in _GEMMA:
+            places += "pre_feedforward", "post_feedforward"
+        elif self._config.model_type == "olmo2":
+            places[0] = "post_feedforward"
+        return (self._norm(f"{place}_layernorm") for place in places)
+
     def _attention(self) -> Iterator[Layer]:
         config, heads = self._config, self._share("num_attention_heads")
         all_heads = heads * self._ranks
         width = config.count("head_dim", default=self._hidden // all_heads)
-        shared = max(1, config.count("num_key_value_heads", default=all_heads) // self._ranks)
+        all_shared = config.count("num_key_value_heads", default=all_heads)
+        shared = max(1, all_shared // self._ranks)
         queries = heads * (2 if config.model_type in _HYBRID else 1)  # Each has a gate there.
         self.kv_bytes += 4 * shared * width
         yield self._in("self_attn.qkv_proj", (queries + 2 * shared) * width)
         yield self._out("self_attn.o_proj", heads * width)
+        if config.model_type in _WITH_HEAD_NORMS or config.values.get("use_qk_norm"):
+            yield from (self._norm(f"self_attn.{x}_norm", width) for x in "qk")
+        elif config.model_type == "olmo2":  # Over all heads at once.
+            yield self._norm("self_attn.q_norm", all_heads * width)
+            yield self._norm("self_attn.k_norm", all_shared * width)
 
     def _latent_attention(self) -> Iterator[Layer]:
         count, heads = self._config.count, self._share("num_attention_heads")
@@ -93,10 +114,12 @@ class Builder:
             name = "fused_qkv_a_proj_with_mqa" if self._is_sglang else "fused_qkv_a_proj"
             fused = self._in(f"self_attn.{name}", query + latent + rotary)
             yield replace(fused, kind=Kind.OTHER) if _V3_LATENT in fused.shapes else fused
+            yield self._norm("self_attn.q_a_layernorm", query)
             yield self._in("self_attn.q_b_proj", heads * (plain + rotary), query)
         else:
             yield self._in("self_attn.q_proj", heads * (plain + rotary))
             yield self._in("self_attn.kv_a_proj_with_mqa", latent + rotary)
+        yield self._norm("self_attn.kv_a_layernorm", latent)
         yield self._in("self_attn.kv_b_proj", heads * (plain + value), latent)
         yield self._out("self_attn.o_proj", heads * value)
 
@@ -121,6 +144,9 @@ class Builder:
 
     def _mlp(self, prefix: str, inner: int) -> Iterator[Layer]:
         yield self._in(f"{prefix}.gate_up_proj", 2 * inner)
+        is_gemma = self._config.model_type in _GEMMA
+        named = "gelu_pytorch_tanh" if is_gemma else self._config.values.get("hidden_act", "silu")
+        yield Layer(f"{prefix}.act_fn", Kind.ACTIVATION, (), activation=str(named))
         yield self._out(f"{prefix}.down_proj", inner)
 
     def _router(self, experts: int) -> Layer:
@@ -169,12 +195,13 @@ class Builder:
         if not is_tied:
             yield Layer("model.embed_tokens", Kind.TABLE, table)
         for index in range(blocks):
-            for layer in (*self._mixer(index), *self._feed_forward(index)):
+            for layer in (*self._stream_norms(), *self._mixer(index), *self._feed_forward(index)):
                 name, bits = f"model.layers.{index}.{layer.name}", layer.bits
-                if quantization and layer.name != "mlp.gate" and quantization.covers(name):
+                is_exempt = layer.name == "mlp.gate" or layer.kind is Kind.NORM
+                if quantization and not is_exempt and quantization.covers(name):
                     bits = quantization.bits
                 yield replace(layer, name=name, bits=bits)
-        yield Layer("model.norms", Kind.OTHER, ((2 * blocks + 1, self._hidden),))
+        yield self._norm("model.norm")
         head = Layer("lm_head", Kind.HEAD, table, is_tied=bool(is_tied))
         if self._is_sglang and config.model_type == "gemma3_text":  # A whole nn.Embedding.
             head = Layer(head.name, Kind.OTHER, ((config.count("vocab_size"), self._hidden),))

@@ -34,6 +34,7 @@ class PlannedModel:
     gpu: Gpu | None  # None is the CPU.
     is_invariant: bool
     room_for_copies: float  # What is left of KERNEL_ROUTES_MAX_EXTRA_MEMORY.
+    engine: str
     # What the routes that came earlier have made of a linear layer's weight.
     stored: dict[str, StoredWeight] = field(default_factory=dict)
 

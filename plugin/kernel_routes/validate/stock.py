@@ -1,8 +1,9 @@
 """The engines' own kernels, for benchmarks that run where an engine is installed."""
 
+import contextlib
 import importlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -29,6 +30,40 @@ def vllm_topk(rows: int, k: int, device: torch.device) -> Callable[[Tensor, Tens
     return lambda scores, lengths: module._topk(
         scores, lengths, k, 1, out, workspace, "auto", False
     )
+
+
+class Glue(NamedTuple):
+    """What lies between a layer's products."""
+
+    add_norm: Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]  # x, residual, weight
+    activate: Callable[[Tensor], Tensor]
+
+
+def _glue_of(add_norm: Callable[..., Any], activate: Callable[..., Any], eps: float) -> Glue:
+    """From a norm that works in place, and an activation that takes its output and then x."""
+
+    def in_place(x: Tensor, residual: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+        add_norm(x, residual, weight, eps)
+        return x, residual
+
+    def into_new(x: Tensor) -> Tensor:
+        activate(out := x.new_empty((len(x), x.shape[1] // 2)), x)
+        return out
+
+    return Glue(in_place, into_new)
+
+
+def glue(eps: float) -> dict[str, Glue]:
+    """By name, that of each engine which is installed."""
+    found = {}
+    with contextlib.suppress(ImportError):
+        add_norm = importlib.import_module("vllm._custom_ops").fused_add_rms_norm
+        found["vLLM"] = _glue_of(add_norm, torch.ops._C.silu_and_mul, eps)
+    with contextlib.suppress(ImportError):
+        add_norm = importlib.import_module("sglang.srt.layers.layernorm").fused_add_rmsnorm
+        activate = importlib.import_module("sglang.srt.layers.activation").silu_and_mul
+        found["SGLang"] = _glue_of(add_norm, lambda out, x: activate(x, out), eps)
+    return found
 
 
 def sglang_kernel(module: str, name: str) -> Any:

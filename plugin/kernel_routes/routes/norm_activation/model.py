@@ -1,0 +1,133 @@
+"""The norm-activation route over a whole model, the same way in both engines."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from kernel_routes.cuda import launch
+from kernel_routes.engines import inventory
+from kernel_routes.engines.loaded_model import LoadedModel
+from kernel_routes.engines.report import RouteReport
+from kernel_routes.formats.stored import DTYPES
+from kernel_routes.kernels.rms_norm import MOST_COLUMNS
+from kernel_routes.routes.norm_activation.layer import RoutedActivation, RoutedNorm
+
+QUANTIZED = "its block is quantized, and the engine may fuse it with an input's quantization"
+
+OF_QUERIES_AND_KEYS = ("q_norm", "k_norm")
+
+
+@dataclass(frozen=True)
+class LayerClasses:
+    """An engine's classes."""
+
+    linear: type[nn.Module]
+    norm: type[nn.Module]
+    zero_centered_norms: tuple[type[nn.Module], ...]
+    silu: type[nn.Module]
+    gelu: type[nn.Module]
+
+
+@dataclass(frozen=True)
+class Found:
+    name: str
+    module: Any
+    parent: Any
+    is_norm: bool
+
+    @property
+    def is_of_queries_or_keys(self) -> bool:
+        return self.name.rpartition(".")[2] in OF_QUERIES_AND_KEYS
+
+    @property
+    def is_of_the_stream(self) -> bool:
+        """A norm of the residual stream, as opposed to one inside attention."""
+        return self.is_norm and not {"self_attn", "attn"}.intersection(self.name.split("."))
+
+
+def _find_layers(model: nn.Module, classes: LayerClasses) -> Iterator[Found]:
+    """By name too, so that the report has the kinds that the route does not know."""
+    for name, module in model.named_modules():
+        kind = type(module).__name__
+        is_norm = isinstance(module, classes.norm) or "RMSNorm" in kind
+        if is_norm or isinstance(module, (classes.silu, classes.gelu)) or kind.endswith("AndMul"):
+            path = name.split(".")[:-1]
+            parent = model.get_submodule(".".join(path))
+            if not is_norm and len([*parent.children()]) == 1:  # Only a wrapper.
+                parent = model.get_submodule(".".join(path[:-1]))
+            yield Found(name, module, parent, is_norm)
+
+
+def _has_math_of_its_own(module: nn.Module, classes: LayerClasses) -> bool:
+    """A subclass that overrides only `forward` either calls the route, or never reaches it."""
+    for kind in type(module).__mro__:
+        if kind in (classes.norm, *classes.zero_centered_norms, classes.silu, classes.gelu):
+            return False
+        if any(name.startswith(("forward_", "_forward_impl", "_norm")) for name in vars(kind)):
+            break
+    return True
+
+
+def _is_quantized(block: nn.Module, linear: type[nn.Module]) -> bool:
+    """Its own linear layers, and not those of a list of other blocks."""
+    if isinstance(block, linear):
+        weight = getattr(block, "weight", None)
+        return weight is None or weight.dtype not in (*DTYPES, torch.float32)
+    children = (child for child in block.children() if not isinstance(child, nn.ModuleList))
+    return any(_is_quantized(child, linear) for child in children)
+
+
+def _norm_obstacle(norm: Any) -> str | None:
+    if not getattr(norm, "has_weight", True):
+        return "it has no weight"
+    if getattr(norm, "variance_size_override", None) is not None:
+        return "it takes the variance of part of a row"
+    if norm.weight.dtype not in DTYPES:
+        return f"its weight is {str(norm.weight.dtype).removeprefix('torch.')}"
+    return f"it has over {MOST_COLUMNS} columns" if len(norm.weight) > MOST_COLUMNS else None
+
+
+def _obstacle(found: Found, classes: LayerClasses, dtype: torch.dtype | None) -> str | None:
+    module = found.module
+    if inventory.is_in_encoder(found.name):
+        return "it is in an encoder"
+    if _has_math_of_its_own(module, classes):
+        return f"{type(module).__name__} has a forward of its own"
+    if not found.is_of_queries_or_keys and _is_quantized(found.parent, classes.linear):
+        return QUANTIZED
+    if found.is_norm:
+        return _norm_obstacle(module)
+    if isinstance(module, classes.gelu) and module.approximate != "tanh":
+        return "its GELU is not the tanh form"
+    return None if dtype else "the model is neither bfloat16 nor float16"
+
+
+class NormActivation:
+    def __init__(
+        self, loaded: LoadedModel, classes: LayerClasses, engines_own: Callable[[Found], str | None]
+    ) -> None:
+        """`engines_own` gives the reason, if any, for which the engine must keep a layer."""
+        self._served: dict[str, RoutedNorm | RoutedActivation] = {}
+        self._declined: dict[str, str] = {}
+        device, dtypes = loaded.device, (p.dtype for p in loaded.model.parameters())
+        dtype = next((dtype for dtype in dtypes if dtype in DTYPES), None)
+        for found in _find_layers(loaded.model, classes):
+            module = found.module
+            if reason := _obstacle(found, classes, dtype) or engines_own(found):
+                self._declined[found.name] = reason
+            elif found.is_norm:
+                eps = module.variance_epsilon if hasattr(module, "variance_epsilon") else module.eps
+                zero_centered = isinstance(module, classes.zero_centered_norms)
+                self._served[found.name] = RoutedNorm(module, device, eps, zero_centered)
+            elif dtype:
+                is_gelu = isinstance(module, classes.gelu)
+                self._served[found.name] = RoutedActivation(module, dtype, device, is_gelu)
+        for layer in self._served.values() if device.type == "cuda" else ():
+            launch.load_kernel(layer.kernel_spec(), device.index)
+
+    def report(self) -> RouteReport:
+        calls = {name: layer.calls for name, layer in self._served.items()}
+        return RouteReport(calls, dict(self._declined), 0)

@@ -1,0 +1,47 @@
+"""norm-activation on a planned model."""
+
+from collections.abc import Iterator
+
+from kernel_routes.cuda.compiler import KernelSpec
+from kernel_routes.kernels import act_and_mul, rms_norm
+from kernel_routes.planning.layers import Kind, Layer
+from kernel_routes.planning.model import Forecast, PlannedModel
+from kernel_routes.routes.norm_activation.model import OF_QUERIES_AND_KEYS, QUANTIZED
+from kernel_routes.routes.norm_activation.vllm import fused_by
+
+_GELU_TANH = "gelu_pytorch_tanh"
+
+
+def _obstacle(layer: Layer, model: PlannedModel, quantized: list[str]) -> str | None:
+    block = layer.name.rpartition(".")[0]
+    is_inside = "self_attn" in layer.name
+    feeds_a_layer = block != "model" and not layer.name.endswith(OF_QUERIES_AND_KEYS)
+    if feeds_a_layer and any(name.startswith(f"{block}.") for name in quantized):
+        return QUANTIZED
+    if layer.kind is Kind.ACTIVATION:
+        is_known = layer.activation in ("silu", "swish", _GELU_TANH)
+        return None if is_known else f"its activation is {layer.activation}"
+    # By default, on Hopper and on sm_100 to sm_103.
+    fuses = model.engine == "vllm" and model.gpu and 90 <= model.gpu.arch < 110
+    if fuses and model.ranks > 1 and not (model.is_invariant or is_inside):
+        return fused_by("fuse_allreduce_rms")
+    return None
+
+
+def forecast(route: str, model: PlannedModel) -> Forecast:
+    found = Forecast()
+    quantized = [layer.name for layer in model.of_kind(Kind.LINEAR) if layer.bits < 16]
+    for layer in model.of_kind(Kind.NORM, Kind.ACTIVATION):
+        if reason := _obstacle(layer, model, quantized):
+            found.declined[layer.name] = reason
+        else:
+            found.served[layer.name] = layer.nbytes
+    return found
+
+
+def preload(model: PlannedModel, found: Forecast) -> Iterator[KernelSpec]:
+    """For declined layers too, since a flag such as --enforce-eager hands them to the route."""
+    for layer in model.of_kind(Kind.NORM):
+        yield rms_norm.kernel_spec(model.dtype, layer.shapes[0][0])
+    for layer in model.of_kind(Kind.ACTIVATION):
+        yield act_and_mul.kernel_spec(model.dtype, gelu_tanh=layer.activation == _GELU_TANH)

@@ -1,0 +1,83 @@
+"""norm-activation in vLLM. Its Transformers backend builds the same classes."""
+
+import copy
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from torch import fx, nn
+
+from kernel_routes.engines.hooks import Hook
+from kernel_routes.engines.loaded_model import LoadedModel
+from kernel_routes.routes.norm_activation import layer
+from kernel_routes.routes.norm_activation.model import Found, LayerClasses, NormActivation
+
+_LAYERS = "vllm.model_executor.layers"
+_ALL_REDUCE_PASSES = ("fuse_allreduce_rms", "enable_sp")
+_ROPE_PASSES = ("enable_qk_norm_rope_fusion",)
+
+
+def _compile(
+    original: Callable[..., Any], backend: Any, graph: fx.GraphModule, *args: Any, **kwargs: Any
+) -> Any:
+    from kernel_routes.routes.norm_activation.graph import fuse_adds
+
+    fuse_adds(graph)
+    return original(backend, graph, *args, **kwargs)
+
+
+HOOKS = (
+    *(
+        Hook(f"{_LAYERS}.layernorm:{name}.forward", layer.forward)
+        for name in ("RMSNorm", "GemmaRMSNorm")
+    ),
+    *(
+        Hook(f"{_LAYERS}.activation:{name}.forward", layer.forward)
+        for name in ("SiluAndMul", "GeluAndMul")
+    ),
+    Hook(
+        "vllm.compilation.backends:VllmBackend.__call__",
+        _compile,
+        ("graph",),
+        is_imported_late=True,
+    ),
+)
+
+
+def fused_by(name: str) -> str:
+    return f"vLLM's {name} pass may fuse it with " + (
+        "RoPE" if name in _ROPE_PASSES else "an all-reduce"
+    )
+
+
+def _engines_own(config: Any, found: Found) -> str | None:
+    """The passes match vLLM's own norm, and would not find ours."""
+    from vllm.config import CompilationMode
+
+    compilation, passes = config.compilation_config, tuple[str, ...]()
+    if compilation.mode != CompilationMode.VLLM_COMPILE:
+        return None
+    if found.is_of_queries_or_keys:
+        passes = _ROPE_PASSES
+    elif found.is_of_the_stream and config.parallel_config.tensor_parallel_size > 1:
+        passes = _ALL_REDUCE_PASSES
+    return next((fused_by(p) for p in passes if getattr(compilation.pass_config, p, False)), None)
+
+
+def _unshare(model: nn.Module, kinds: tuple[type, ...]) -> None:
+    """vLLM's registry hands one activation to all layers, and to any draft model."""
+    for parent in list(model.modules()):
+        for name, child in list(parent.named_children()):
+            if type(child) in kinds:
+                setattr(parent, name, copy.copy(child))
+
+
+def adopt(route: str, loaded: LoadedModel) -> NormActivation:
+    from vllm.config import get_current_vllm_config
+    from vllm.model_executor.layers.activation import GeluAndMul, SiluAndMul
+    from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
+    from vllm.model_executor.layers.linear import LinearBase
+
+    _unshare(loaded.model, (SiluAndMul, GeluAndMul))
+    classes = LayerClasses(LinearBase, RMSNorm, (GemmaRMSNorm,), SiluAndMul, GeluAndMul)
+    return NormActivation(loaded, classes, partial(_engines_own, get_current_vllm_config()))
