@@ -35,6 +35,7 @@ class Route:
     builds_on: str | None = None  # It has no op of its own, and needs this route.
     is_model_specific: bool = False  # Otherwise it has a plan.py, for `explain` and `compile`.
     fixes_order: bool = False  # It asks every route for invariance, and promises every layer.
+    needs: tuple[str, ...] = ()  # Naming it names these too.
 
     def ahead_in(self, target: "Target") -> tuple[tuple[str, str], ...]:
         if target.invariant_mode:
@@ -142,6 +143,17 @@ ROUTES = (
         batch_invariant=True,
         may_be_in_auto=False,
         tiled_kernels=(),
+    ),
+    Route(
+        "deterministic-experts",
+        slots=("experts", "expert-routing"),
+        contract="same output bits for any batch, row position and expert-parallel size",
+        min_arch=80,
+        batch_invariant=True,
+        may_be_in_auto=False,
+        tiled_kernels=(),
+        fixes_order=True,
+        needs=(DETERMINISTIC,),  # For the gate, and for its checks of the engine's settings.
     ),
     Route(
         DETERMINISTIC,
@@ -296,6 +308,9 @@ def select(
         elif names := ", ".join(switch.name for switch in switches if switch.is_set(environment)):
             warnings.append(f"This engine defines {names} itself, so the plugin leaves that to it.")
             engines_own[Route(f"the engine's own {slot} path", (slot,), "", 0, False)] = names
+    for route in list(named):
+        for name in route.needs:
+            named.setdefault(find(name, table), route.name)
     _refuse_conflicts(named | engines_own, excluded)
     if any(route.name == _GATHER for route in named):
         envs.gather_max_tokens(environment)  # Raises for a bad value.

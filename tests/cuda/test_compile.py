@@ -20,8 +20,10 @@ from kernel_routes.kernels import (
     expert_dispatch,
     experts,
     experts_hopper,
+    experts_route,
     experts_sort,
     experts_sum,
+    experts_tree,
     gated,
     gated_silu,
     gemm,
@@ -110,6 +112,10 @@ def gated_specs_for(gpu):
 
 def expert_specs_for(gpu, batches=(1, 8192), forms=(PackedWeight,), activation="silu"):
     specs = {experts_sort.SPEC, experts_sum.kernel_spec(torch.bfloat16)}
+    specs |= {
+        experts_tree.kernel_spec(torch.bfloat16),
+        experts_route.kernel_spec(torch.float32, 512),
+    }
     for tokens, form in itertools.product(batches, forms):
         x = torch.empty(tokens, 2048, dtype=torch.bfloat16, device="meta")
         shapes = (128, 1536, 2048), (128, 2048, 768)

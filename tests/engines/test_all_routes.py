@@ -6,7 +6,7 @@ import torch
 
 from kernel_routes.routes import ROUTES
 
-SHARED = [r.name for r in ROUTES if r.batch_invariant and r.name != "deterministic-linear"]
+SHARED = [r.name for r in ROUTES if r.batch_invariant and not r.fixes_order]
 # The one pair that cannot combine, so there are two largest sets.
 FAST, REPEATABLE = (
     ",".join([*SHARED, last]) for last in ("aux-gemv-packed", "deterministic-linear")

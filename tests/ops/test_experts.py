@@ -25,13 +25,6 @@ ACTIVATIONS = {
 }
 
 
-@pytest.fixture(params=["cpu", "emulated", pytest.param("cuda", marks=pytest.mark.gpu)])
-def where(request, monkeypatch):
-    if request.param == "emulated":
-        gpus.emulate(monkeypatch)
-    return "cuda" if request.param == "cuda" else "cpu"
-
-
 def operands(device, tokens=3):
     x, weights, ids = batch_for(tokens, HIDDEN, EXPERTS, TOP_K, device)
     return x, *weights_for(EXPERTS, HIDDEN, INNER, device), weights, ids

@@ -19,6 +19,7 @@ from kernel_routes.kernels import (
     experts_hopper,
     experts_sort,
     experts_sum,
+    experts_tree,
     operands,
 )
 from kernel_routes.kernels.expert_operands import Experts, Projection, weight_addresses
@@ -89,7 +90,10 @@ def prepare(device: int | None, call: Experts, choice: Choice | None = None) -> 
     x, between = _aligned(call.x), call.x.new_empty((routing.slots, inner), device="meta")
     first = prepare_product(Projection(x, call.w13, call.w13_bias, call.activation), choice.first)
     second = prepare_product(Projection(between, call.w2, call.w2_bias, None), choice.second)
-    add_up = experts_sum.prepare(device, routing, x, call.scale)
+    if call.segments:
+        add_up = experts_tree.prepare(device, routing, call)
+    else:
+        add_up = experts_sum.prepare(device, routing, x, call.scale)
     # One allocation holds the results of both products, and the sort's tables.
     sizes = [between.nbytes, routing.slots * hidden * x.itemsize]
     sizes += experts_sort.table_bytes(routing, run_rows)

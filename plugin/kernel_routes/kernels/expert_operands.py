@@ -22,6 +22,10 @@ class Activation(NamedTuple):
     beta: float = 0.0
     limit: float = math.inf
 
+    @classmethod
+    def of(cls, name: str, alpha: float, beta: float, limit: float | None) -> "Activation":
+        return cls(name, float(alpha), float(beta), math.inf if limit is None else float(limit))
+
 
 class Experts(NamedTuple):
     """The op's arguments."""
@@ -36,6 +40,8 @@ class Experts(NamedTuple):
     w2_bias: Tensor | None = None
     activation: Activation = Activation()
     scale: float = 1.0
+    segments: int = 0  # Of the tree over these experts' ids. With none, slots are summed in order.
+    fp32: bool = False  # The tree's result is not rounded.
 
 
 class Routing(ctypes.Structure):
@@ -90,6 +96,15 @@ class Projection(NamedTuple):
         product.bias_is_fp32 = self.bias is not None and self.bias.dtype == torch.float32
         _, product.alpha, product.beta, product.limit = self.activation or Activation()
         return product
+
+
+def local_ids(call: Experts) -> Tensor:
+    """Each slot's place in the weights, or -1."""
+    ids = call.topk_ids.long()
+    if call.expert_map is not None:
+        is_mapped = (ids >= 0) & (ids < len(call.expert_map))
+        ids = torch.where(is_mapped, call.expert_map[ids * is_mapped], -1)
+    return torch.where((ids >= 0) & (ids < call.w13.shape[0]), ids, -1)
 
 
 def routing_of(call: Experts) -> Routing:

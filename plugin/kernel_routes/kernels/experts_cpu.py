@@ -5,9 +5,9 @@ from torch import Tensor
 from torch.nn.functional import gelu
 
 from kernel_routes.formats import stored, tiling
-from kernel_routes.kernels.expert_operands import Activation, Experts
+from kernel_routes.kernels.expert_operands import Activation, Experts, local_ids
 from kernel_routes.kernels.operands import Weight
-from kernel_routes.kernels.summation import cpu_product
+from kernel_routes.kernels.summation import cpu_product, join
 
 
 def _product(x: Tensor, weight: Weight, bias: Tensor | None, expert: int) -> Tensor:
@@ -36,23 +36,29 @@ def _activate(sums: Tensor, activation: Activation) -> Tensor:
     return gate * (up.clamp(-limit, limit) + beta)
 
 
-def _local_ids(call: Experts) -> Tensor:
-    ids = call.topk_ids.long()
-    if call.expert_map is not None:
-        is_mapped = (ids >= 0) & (ids < len(call.expert_map))
-        ids = torch.where(is_mapped, call.expert_map[ids * is_mapped], -1)
-    return torch.where((ids >= 0) & (ids < call.w13.shape[0]), ids, -1)
+def _sum_by_tree(call: Experts, ids: Tensor, weights: Tensor, rows: Tensor) -> Tensor:
+    sums = rows.new_zeros((call.segments, *call.x.shape), dtype=torch.float32)
+    tokens = torch.arange(len(ids))
+    for experts, choices in zip(*ids.T.sort(dim=0, stable=True), strict=True):
+        segments = experts.clamp(min=0) * call.segments // call.w13.shape[0]
+        sums[segments, tokens] += (
+            call.scale * weights[tokens, choices, None] * rows[tokens, choices]
+        )
+    return join(sums)
 
 
 def fill(out: Tensor, call: Experts) -> None:
-    ids = _local_ids(call)
-    rows = out.new_zeros((*ids.shape, out.shape[1]))
+    ids = local_ids(call)
+    rows = call.x.new_zeros((*ids.shape, out.shape[1]))
     for expert in ids[ids >= 0].unique().tolist():
         tokens, choices = (ids == expert).nonzero(as_tuple=True)
         sums = _product(call.x[tokens], call.w13, call.w13_bias, expert)
-        inner = _activate(sums, call.activation).to(out.dtype)
-        rows[tokens, choices] = _product(inner, call.w2, call.w2_bias, expert).to(out.dtype)
+        inner = _activate(sums, call.activation).to(rows.dtype)
+        rows[tokens, choices] = _product(inner, call.w2, call.w2_bias, expert).to(rows.dtype)
     weights = torch.where(ids >= 0, call.topk_weights.float(), 0)
+    if call.segments:
+        out.copy_(_sum_by_tree(call, ids, weights, rows))
+        return
     total = torch.zeros_like(out, dtype=torch.float32)
     for choice in range(ids.shape[1]):
         total += weights[:, choice, None] * rows[:, choice]

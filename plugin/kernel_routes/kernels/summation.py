@@ -35,6 +35,14 @@ def join(partials: Tensor) -> Tensor:
     return partials[0]
 
 
+def join_any(terms: Tensor) -> Tensor:
+    """`join` for any number of terms. Zeros at the end change nothing."""
+    while len(terms) > 1:
+        pairs = terms[0:-1:2] + terms[1::2]
+        terms = torch.cat((pairs, terms[-1:])) if len(terms) % 2 else pairs
+    return terms[0] + 0.0
+
+
 def _by_position(matrix: Tensor, segments: int) -> Tensor:
     """[rows, K] -> FP32 [position in segment, segment, rows]"""
     rows, columns = matrix.shape

@@ -6,6 +6,7 @@ from kernel_routes.formats.stored import UnfitWeightError
 from kernel_routes.ops import aliases  # noqa: F401
 from kernel_routes.ops.activation import gelu_tanh_and_mul, silu_and_mul
 from kernel_routes.ops.collectives import deterministic_all_reduce, deterministic_reduce_scatter
+from kernel_routes.ops.deterministic_experts import deterministic_experts
 from kernel_routes.ops.deterministic_ffn import DeterministicFFN, deterministic_ffn
 from kernel_routes.ops.deterministic_linear import deterministic_linear
 from kernel_routes.ops.exact_topk import topk
@@ -16,6 +17,7 @@ from kernel_routes.ops.join import join_partials
 from kernel_routes.ops.linear import aux_gemv, packed_linear, plain_linear
 from kernel_routes.ops.norm import rms_norm
 from kernel_routes.ops.packing import pack, pack_fp13, repack, unpack
+from kernel_routes.ops.routing import deterministic_routing
 
 __all__ = [
     "DeterministicFFN",
@@ -27,9 +29,11 @@ __all__ = [
     "all_gather_pair",
     "aux_gemv",
     "deterministic_all_reduce",
+    "deterministic_experts",
     "deterministic_ffn",
     "deterministic_linear",
     "deterministic_reduce_scatter",
+    "deterministic_routing",
     "fused_experts",
     "gated_residual_down",
     "gated_residual_mix",

@@ -1,6 +1,5 @@
 """A mixture of gated experts, on plain or packed weights and at any batch size."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +12,7 @@ from kernel_routes.formats.stored import DTYPES, PLAIN, StoredWeight
 from kernel_routes.kernels import expert_dispatch, operands
 from kernel_routes.kernels.expert_operands import ACTIVATIONS, Activation, Experts
 from kernel_routes.kernels.experts_sort import MOST_EXPERTS
+from kernel_routes.kernels.experts_tree import MOST_CHOICES
 from kernel_routes.kernels.operands import Weight
 from kernel_routes.ops import library
 from kernel_routes.tiles import TILE_ROWS
@@ -52,12 +52,13 @@ def _check_weights(x: Tensor, w13: Weight, w2: Weight) -> None:
 
 
 def _call(*arguments: Any) -> Experts:
-    *tensors, name, alpha, beta, limit, scale = arguments
-    return Experts._make((*tensors, Activation(name, alpha, beta, limit), scale))
+    *tensors, name, alpha, beta, limit, scale, segments, fp32 = arguments
+    return Experts._make((*tensors, Activation(name, alpha, beta, limit), scale, segments, fp32))
 
 
 def _outputs(*arguments: Any) -> Tensor:
-    x, w13, w2, topk_weights, ids, expert_map, w13_bias, w2_bias, activation, _ = _call(*arguments)
+    call = _call(*arguments)
+    x, w13, w2, topk_weights, ids, expert_map, w13_bias, w2_bias, activation, *_ = call
     _check_weights(x, w13, w2)
     if x.ndim != 2 or ids.ndim != 2 or ids.shape[1] == 0:
         shapes = f"{list(x.shape)} and {list(ids.shape)}"
@@ -76,7 +77,9 @@ def _outputs(*arguments: Any) -> Tensor:
         raise ValueError("alpha scales the sigmoid of SiLU, and GELU has none.")
     if not activation.limit > 0:
         raise ValueError(f"limit must be positive, not {activation.limit}.")
-    return x.new_empty(x.shape)
+    if call.segments and ids.shape[1] > MOST_CHOICES:
+        raise ValueError(f"A token may have up to {MOST_CHOICES} experts, not {ids.shape[1]}.")
+    return x.new_empty(x.shape, dtype=torch.float32 if call.fp32 else x.dtype)
 
 
 def _prepare(_: Tensor, *arguments: Any) -> library.Fill:
@@ -123,9 +126,11 @@ def _fake(
     beta: float,
     limit: float,
     scale: float,
+    segments: int,
+    fp32: bool,
 ) -> Tensor:
     tensors = topk_weights, topk_ids, expert_map, w13_bias, w2_bias
-    scalars = activation, alpha, beta, limit, scale
+    scalars = activation, alpha, beta, limit, scale, segments, fp32
     return _outputs(*_joined(x, w13, w2, formats, shape, *tensors, *scalars))
 
 
@@ -137,6 +142,18 @@ def _readable(weight: Weight) -> Weight:
     if isinstance(weight, StoredWeight) and weight.original is not None:
         return weight.original
     return weight
+
+
+def run(call: Experts) -> Tensor:
+    x, w13, w2 = call.x, _readable(call.w13), _readable(call.w2)
+    rest = *call[3:8], *call.activation, *call[9:]
+    out: Tensor = _plans.eagerly(x, w13, w2, *rest)
+    if out is None:
+        _check_weights(x, w13, w2)  # A weight's bytes do not say what they were packed from.
+        data = [w if isinstance(w, Tensor) else w.data for w in (w13, w2)]
+        formats = [PLAIN if isinstance(w, Tensor) else w.format_number for w in (w13, w2)]
+        out = _OP(x, *data, formats, w2.shape, *rest)
+    return out
 
 
 def fused_experts(
@@ -165,13 +182,5 @@ def fused_experts(
     "gelu_tanh" or "silu", which is g * sigmoid(alpha * g). "silu_then_clamp" limits f's result
     instead of its input.
     """
-    w13, w2 = _readable(w13), _readable(w2)
-    scalars = alpha, beta, math.inf if limit is None else limit, scale
-    rest = topk_weights, topk_ids, expert_map, w13_bias, w2_bias, activation, *map(float, scalars)
-    out: Tensor = _plans.eagerly(x, w13, w2, *rest)
-    if out is None:
-        _check_weights(x, w13, w2)  # A weight's bytes do not say what they were packed from.
-        data = [w if isinstance(w, Tensor) else w.data for w in (w13, w2)]
-        formats = [PLAIN if isinstance(w, Tensor) else w.format_number for w in (w13, w2)]
-        out = _OP(x, *data, formats, w2.shape, *rest)
-    return out
+    tensors = x, w13, w2, topk_weights, topk_ids, expert_map, w13_bias, w2_bias
+    return run(Experts(*tensors, Activation.of(activation, alpha, beta, limit), float(scale)))

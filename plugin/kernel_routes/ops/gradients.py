@@ -8,13 +8,13 @@ from kernel_routes.kernels.operands import as_rows
 from kernel_routes.ops.linear import products
 
 
+def is_wanted(*operands: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in operands)
+
+
 def is_inference(*operands: Tensor | None) -> bool:
     """Whether neither autograd nor autocast has a part in a call."""
-    if torch._C._is_any_autocast_enabled():
-        return False
-    return not (
-        torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in operands)
-    )
+    return not (torch._C._is_any_autocast_enabled() or is_wanted(*operands))
 
 
 def autocast(operand: Tensor) -> Tensor:

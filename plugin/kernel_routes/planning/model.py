@@ -37,6 +37,7 @@ class PlannedModel:
     engine: str
     # What the routes that came earlier have made of a linear layer's weight.
     stored: dict[str, StoredWeight] = field(default_factory=dict)
+    packed_experts: dict[str, int] = field(default_factory=dict)  # Layer -> bytes.
 
     def of_kind(self, *kinds: Kind) -> Iterator[Layer]:
         return (layer for layer in self.layers if layer.kind in kinds)

@@ -5,9 +5,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from kernel_routes.comm.transport import Transport
 from kernel_routes.engines.loaded_model import LoadedModel
 from kernel_routes.engines.report import RouteReport
 from kernel_routes.errors import RouteError
@@ -16,24 +15,10 @@ from kernel_routes.kernels import dispatch, summation
 from kernel_routes.ops import join_partials
 from kernel_routes.routes.linear.finding import LinearLayer
 from kernel_routes.routes.linear.layer import RoutedLinear, routed
+from kernel_routes.routes.linear.ranks import EngineTransport
 from kernel_routes.selection import DETERMINISTIC
 
 _EXPERT_CLASSES = frozenset({"FusedMoE", "RoutedExperts"})
-
-
-class EngineTransport(Transport):
-    """Gathers through the engine's own collective, which it has made safe in CUDA graphs."""
-
-    def __init__(self, coordinator: Any) -> None:
-        super().__init__(coordinator.device_group)
-        self._coordinator = coordinator
-
-    def can_exchange(self) -> bool:
-        return not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
-
-    def gather(self, x: Tensor) -> Tensor:
-        gathered: Tensor = self._coordinator.all_gather(x.contiguous(), dim=0)
-        return gathered.view(self.size, *x.shape)
 
 
 def check_settings(tp_size: int, missing_mode: str | None, refused: Mapping[str, object]) -> None:

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernel_routes.comm.transport import Transport
 from kernel_routes.kernels.operands import Weight
 from kernel_routes.ops import collectives, join_partials, library, unpack
 from kernel_routes.ops.embedding import packed_embedding
 from kernel_routes.ops.linear import products
+from kernel_routes.routes.linear.ranks import EngineTransport
 from kernel_routes.tiles import MAX_DECODE_TOKENS
 from kernel_routes.weights.entry import Entry
 
@@ -37,7 +37,7 @@ class RoutedLinear:
         self.max_tokens = 0  # Past this, the engine's kernel is faster on an original that is kept.
         self.segments: int | None = None  # The order, as in kernels/dispatch.py.
         self.takes_every_call = False  # Otherwise the engine takes what the stored form cannot.
-        self.transport: Transport | None = None  # Joins the ranks that share K, in that order.
+        self.transport: EngineTransport | None = None  # Joins the ranks that share K.
         self.key = torch.zeros(1, dtype=torch.uint8, device=module.weight.device)
         _by_key[self.key.data_ptr()] = self
         setattr(module, _ATTRIBUTE, self)
@@ -130,11 +130,7 @@ def embedding(original: Any, method: Any, layer: Any, input_: Tensor) -> Tensor:
 
 
 def try_linear(module: Any, x: Tensor, bias: Tensor | None) -> Tensor | None:
-    """What a linear method returns, or None if this call is the engine's.
-
-    The engine will sum a row-parallel layer's result across ranks, wherever the model chooses to.
-    If that sum is ours, rank 0 has all of it and the others zeros, which is exact in any order.
-    """
+    """What a linear method returns, or None if this call is the engine's."""
     layer = find(module)
     if layer is None or layer.transport is None:
         return None if layer is None else layer.whole_output(x, bias)
@@ -143,7 +139,7 @@ def try_linear(module: Any, x: Tensor, bias: Tensor | None) -> Tensor | None:
     assert out is not None
     if has_bias:
         out = join_partials(out.unsqueeze(0), x.dtype, bias)
-    return out if layer.transport.rank == 0 else out.zero_()
+    return layer.transport.share_of(out)
 
 
 def apply(original: Any, method: Any, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import torch
@@ -48,12 +48,14 @@ def _routing(
     return scores.softmax(-1).to(device), ids.int().to(device)
 
 
-def _weights(experts: int, inner: int, hidden: int, device: torch.device) -> tuple[Tensor, Tensor]:
+def example_weights(
+    experts: int, inner: int, hidden: int, device: torch.device
+) -> tuple[Tensor, Tensor]:
     w13 = gaussian(experts * 2 * inner, hidden, 0.02, device).view(experts, -1, hidden)
     return w13, gaussian(experts * hidden, inner, 0.02, device).view(experts, hidden, -1)
 
 
-def _by_torch(x: Tensor, w13: Tensor, w2: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
+def by_torch(x: Tensor, w13: Tensor, w2: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
     """In x's type, rounded where both engines' Triton kernels round."""
     wide = torch.promote_types(x.dtype, torch.float32)
     out = torch.zeros_like(x, dtype=wide)
@@ -79,14 +81,14 @@ def _check_layer(w13: Tensor, w2: Tensor) -> Iterator[Finding]:
         all(same_bits(part, whole[-len(part) :]) for part in parts),
         f"1 to {len(x)} tokens",
     )
-    exact = _by_torch(x.double(), w13, w2, weights, ids)
-    yield accuracy_finding([(whole, _by_torch(x, w13, w2, weights, ids), exact)])
+    exact = by_torch(x.double(), w13, w2, weights, ids)
+    yield accuracy_finding([(whole, by_torch(x, w13, w2, weights, ids), exact)])
     for name, bind in stock_experts.triton(w13, w2).items():
         yield accuracy_finding([(whole, bind(x, weights, ids)(), exact)], name)
 
 
 def check(device: torch.device) -> Iterator[Finding]:
-    w13, w2 = _weights(5, 80, 336, device)
+    w13, w2 = example_weights(5, 80, 336, device)
     for weight in (w13, w2):
         weight[:, 1] = 0
         weight[:, ::7, ::97] *= 2**-20
@@ -148,14 +150,15 @@ def _best_tile(times: dict[str, float]) -> dict[str, float]:
 
 
 def _bench_model(
-    name: str, experts: int, top_k: int, inner: int, hidden: int, token_counts: Sequence[int]
+    op: Callable[..., Tensor], name: str, sizes: Sequence[int], token_counts: Sequence[int]
 ) -> Iterator[Timing]:
+    experts, top_k, inner, hidden = sizes
     device = torch.device("cuda")
-    w13, w2 = _weights(experts, inner, hidden, device)
+    w13, w2 = example_weights(experts, inner, hidden, device)
     held, kernels = (pack(w13), pack(w2)), stock_experts.triton(w13, w2)
     for tile, bind in enumerate(stock_experts.flashinfer_products(w13, w2)):
         kernels[f"FlashInfer's products#{tile}"] = bind
-    kernels["packed"] = lambda x, *routing: partial(fused_experts, x, *held, *routing)
+    kernels["packed"] = lambda x, *routing: partial(op, x, *held, *routing)
     for (kind, skew), tokens in itertools.product(_SKEWS.items(), token_counts):
         copies = _ROUTINGS if tokens * top_k < experts else 2
         x = gaussian(tokens, hidden, 1, device)
@@ -167,7 +170,10 @@ def _bench_model(
 
 
 def bench(
-    route: str, shapes: Sequence[tuple[int, int]], token_counts: Sequence[int]
+    route: str,
+    shapes: Sequence[tuple[int, int]],
+    token_counts: Sequence[int],
+    op: Callable[..., Tensor] = fused_experts,
 ) -> Iterator[Timing]:
     """A shape is that of an expert's gate matrix, in a layer of 128 experts with top 8."""
     models = {f"{inner}x{hidden}": (128, 8, inner, hidden) for inner, hidden in shapes} or MODELS
@@ -175,4 +181,4 @@ def bench(
         if reason := shape_obstacle((experts, 2 * inner, hidden), (experts, hidden, inner)):
             raise ConfigError(f"{route} cannot be timed: {reason}.")
     for name, sizes in models.items():
-        yield from _bench_model(name, *sizes, token_counts or TOKEN_COUNTS)
+        yield from _bench_model(op, name, sizes, token_counts or TOKEN_COUNTS)

@@ -1,6 +1,5 @@
 """A served layer of experts, and the op through which an engine's graph reaches it."""
 
-import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,15 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kernel_routes.engines.layer_keys import layer_of, new_key
 from kernel_routes.kernels import expert_dispatch
 from kernel_routes.kernels.expert_operands import Activation, Experts
-from kernel_routes.ops import fused_experts, library
+from kernel_routes.ops import collectives, deterministic_experts, fused_experts, library
+from kernel_routes.routes.linear.ranks import EngineTransport
+from kernel_routes.tiles import SEGMENTS
 from kernel_routes.weights.entry import Entry
 
 PARAMETERS = ("w13_weight", "w2_weight")  # Both engines' names.
 _ATTRIBUTE = "_kernel_routes_experts"
-# As for linear layers, a compiled graph names a layer by the address of a one-byte tensor.
-_by_key: "weakref.WeakValueDictionary[int, ServedExperts]" = weakref.WeakValueDictionary()
 
 
 @dataclass(frozen=True)
@@ -36,11 +36,12 @@ class ExpertLayer:
 class ServedExperts:
     def __init__(self, layer: ExpertLayer) -> None:
         self.layer, self.calls = layer, 0
+        self.shards: int | None = None  # As for deterministic_experts. None sums in slot order.
+        self.transport: EngineTransport | None = None  # Joins the ranks' sums, in that order.
         self.entries = [Entry(layer.name, layer.module, None, name) for name in PARAMETERS]
         self._scalars: dict[str, Any] = layer.activation._asdict() | {"scale": layer.scale}
         self._scalars["activation"] = self._scalars.pop("name")
-        self._key = torch.zeros(1, dtype=torch.uint8, device=self.entries[0].weight.device)
-        _by_key[self._key.data_ptr()] = self
+        self._key = new_key(self, self.entries[0].weight.device)
         setattr(layer.module, _ATTRIBUTE, self)
 
     def _operands(self) -> dict[str, Any]:
@@ -53,15 +54,17 @@ class ServedExperts:
         x = torch.empty(1, w2.shape[1], dtype=w2.dtype, device=w2.device)
         ids = x.new_empty((1, self.layer.top_k), dtype=torch.int32)
         batch: dict[str, Any] = {"x": x, "topk_weights": ids.float(), "topk_ids": ids}
-        expert_dispatch.preload(
-            Experts(**batch, **self._operands(), activation=self.layer.activation)
-        )
+        call = Experts(**batch, **self._operands(), activation=self.layer.activation)
+        expert_dispatch.preload(call._replace(segments=SEGMENTS if self.shards else 0))
 
     def run(self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Tensor:
         self.calls += 1
-        return fused_experts(
-            x, topk_weights=topk_weights, topk_ids=topk_ids, **self._operands(), **self._scalars
-        )
+        operands = self._operands() | self._scalars
+        operands |= {"topk_weights": topk_weights, "topk_ids": topk_ids}
+        if self.transport is None:
+            return (deterministic_experts if self.shards else fused_experts)(x, **operands)
+        partial = deterministic_experts(x, **operands, shards=self.shards)
+        return self.transport.share_of(collectives.all_reduce(partial, self.transport, x.dtype))
 
     def __call__(self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Tensor:
         if torch.compiler.is_compiling():
@@ -80,5 +83,5 @@ def _output(x: Tensor, key: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> T
 
 
 _OP = library.register(
-    "routed_experts", lambda x, key, *routing: _by_key[key.data_ptr()].run(x, *routing), _output
+    "routed_experts", lambda x, key, *routing: layer_of(key).run(x, *routing), _output
 )

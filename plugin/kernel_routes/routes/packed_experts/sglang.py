@@ -37,10 +37,8 @@ def _apply(original: Callable[..., Any], method: Any, layer: Any, dispatch_outpu
     return StandardCombineInput(hidden_states=out)
 
 
-HOOKS = (
-    Hook(f"{_METHOD}.create_weights", model.create_weights, ("layer",)),
-    Hook(f"{_METHOD}.apply", _apply, ("layer", "dispatch_output")),
-)
+APPLY = Hook(f"{_METHOD}.apply", _apply, ("layer", "dispatch_output"))
+HOOKS = (Hook(f"{_METHOD}.create_weights", model.create_weights, ("layer",)), APPLY)
 
 
 def _server_obstacle() -> str | None:
@@ -81,7 +79,7 @@ def _obstacle(module: Any, plain_layer: Any, plain_method: Any) -> str | None:
     )
 
 
-def _find_layers(loaded: LoadedModel) -> Iterator[ExpertLayer]:
+def find_layers(loaded: LoadedModel) -> Iterator[ExpertLayer]:
     from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
     from sglang.srt.layers.quantization.unquant import UnquantizedFusedMoEMethod
 
@@ -100,8 +98,8 @@ def _find_layers(loaded: LoadedModel) -> Iterator[ExpertLayer]:
 
 
 def claim(loaded: LoadedModel) -> None:
-    model.claim(loaded, _find_layers(loaded))
+    model.claim(loaded, find_layers(loaded))
 
 
 def adopt(route: str, loaded: LoadedModel) -> model.PackedExperts:
-    return model.PackedExperts(loaded, _find_layers(loaded))
+    return model.PackedExperts(loaded, find_layers(loaded))

@@ -53,7 +53,7 @@ def config_obstacle(config: Any) -> str | None:
     )
 
 
-def _sizes(config: Any) -> tuple[int, int, int]:
+def sizes(config: Any) -> tuple[int, int, int]:
     """Without any backend's padding."""
     inner = config.intermediate_size_per_partition_unpadded
     return config.num_local_experts, config.hidden_dim, inner
@@ -69,18 +69,22 @@ def _hooks_fit() -> bool:
     return True
 
 
-def _select_backend(original: Callable[..., Any], moe_config: Any) -> Any:
+def triton_backend() -> tuple[Any, type]:
     from vllm.model_executor.layers.fused_moe.oracle import unquantized as oracle
 
+    triton = oracle.UnquantizedMoeBackend.TRITON
+    (experts,) = oracle.backend_to_kernel_cls(triton)
+    return triton, experts
+
+
+def _select_backend(original: Callable[..., Any], moe_config: Any) -> Any:
     config = moe_config
     device = loading.building_on()
     if device is None or not session.is_chosen(model.NAME) or not _hooks_fit():
         return original(config)
-    if config_obstacle(config) or model.kernel_obstacle(device, config.in_dtype, *_sizes(config)):
+    if config_obstacle(config) or model.kernel_obstacle(device, config.in_dtype, *sizes(config)):
         return original(config)
-    triton = oracle.UnquantizedMoeBackend.TRITON
-    (experts,) = oracle.backend_to_kernel_cls(triton)
-    return triton, experts
+    return triton_backend()
 
 
 def _replace_parameter(
@@ -106,15 +110,19 @@ def _apply(
     return served(x, topk_weights, topk_ids)
 
 
+SELECT_BACKEND = f"{_MODULE}:select_unquantized_moe_backend"
+APPLY = Hook(f"{_METHOD}.apply", _apply, ("layer", "x", "topk_weights", "topk_ids"))
 HOOKS = (
-    Hook(f"{_MODULE}:select_unquantized_moe_backend", _select_backend, ("moe_config",)),
+    Hook(SELECT_BACKEND, _select_backend, ("moe_config",)),
     Hook(f"{_MODULE}:replace_parameter", _replace_parameter, ("layer", "param_name", "new_tensor")),
     Hook(f"{_METHOD}.create_weights", model.create_weights, ("layer",)),
-    Hook(f"{_METHOD}.apply", _apply, ("layer", "x", "topk_weights", "topk_ids")),
+    APPLY,
 )
 
 
-def _obstacle(module: Any, plain_layer: Any, plain_method: Any) -> str | None:
+def _obstacle(
+    module: Any, plain_layer: Any, plain_method: Any, kernel_obstacle: Callable[..., str | None]
+) -> str | None:
     method = module.quant_method
     if module.moe_config.is_lora_enabled:  # It replaces the method.
         return model.LORA
@@ -125,7 +133,7 @@ def _obstacle(module: Any, plain_layer: Any, plain_method: Any) -> str | None:
     w2, backend = module.w2_weight, method.unquantized_backend
     return (
         config_obstacle(module.moe_config)
-        or model.kernel_obstacle(w2.device, w2.dtype, *_sizes(module.moe_config))
+        or kernel_obstacle(w2.device, w2.dtype, *sizes(module.moe_config))
         or model.first_reason(
             {
                 model.WEIGHTED_INPUT: module.apply_router_weight_on_input,
@@ -135,14 +143,16 @@ def _obstacle(module: Any, plain_layer: Any, plain_method: Any) -> str | None:
     )
 
 
-def _find_layers(loaded: LoadedModel) -> Iterator[ExpertLayer]:
+def find_layers(
+    loaded: LoadedModel, kernel_obstacle: Callable[..., str | None] = model.kernel_obstacle
+) -> Iterator[ExpertLayer]:
     from vllm.model_executor.layers.fused_moe import RoutedExperts, UnquantizedFusedMoEMethod
 
     for name, module in loaded.model.named_modules():
         if not isinstance(module, RoutedExperts):
             continue
         config = module.moe_config
-        if reason := _obstacle(module, RoutedExperts, UnquantizedFusedMoEMethod):
+        if reason := _obstacle(module, RoutedExperts, UnquantizedFusedMoEMethod, kernel_obstacle):
             yield ExpertLayer(name, module, reason)
         elif activation := activation_of(config):
             keys = ("expert_map", *(("w13_bias", "w2_bias") if config.has_bias else ()))
@@ -151,8 +161,8 @@ def _find_layers(loaded: LoadedModel) -> Iterator[ExpertLayer]:
 
 
 def claim(loaded: LoadedModel) -> None:
-    model.claim(loaded, _find_layers(loaded))
+    model.claim(loaded, find_layers(loaded))
 
 
 def adopt(route: str, loaded: LoadedModel) -> model.PackedExperts:
-    return model.PackedExperts(loaded, _find_layers(loaded))
+    return model.PackedExperts(loaded, find_layers(loaded))

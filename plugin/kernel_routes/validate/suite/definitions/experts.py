@@ -45,6 +45,7 @@ EXPERTS = Family(
     solutions=(
         Solution("packed", experts.packed, prepares=True),
         Solution("plain", experts.plain),
+        Solution("deterministic", experts.deterministic),
         third_party("vllm_triton", experts.vllm_triton, "vllm"),
     ),
     workloads=_workloads,

@@ -49,6 +49,7 @@ ROUTING = Family(
         "diagnostic": {"outputs": {"ids": {"ties": "reference"}}},
     },
     solutions=(
+        Solution("deterministic", selection.deterministic_routing),
         Solution("torch", selection.torch_routing),
         third_party("sglang_triton", selection.sglang_routing, "sglang"),
         third_party("vllm", selection.vllm_routing, "vllm"),

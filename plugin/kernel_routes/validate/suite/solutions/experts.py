@@ -18,6 +18,13 @@ def plain(x: Tensor, w13: Tensor, w2: Tensor, topk_weights: Tensor, topk_ids: Te
     return ops.fused_experts(x, w13, w2, topk_weights, topk_ids)
 
 
+def deterministic(
+    x: Tensor, w13: Tensor, w2: Tensor, topk_weights: Tensor, topk_ids: Tensor
+) -> Tensor:
+    w13, w2 = dense(w13, w2)
+    return ops.deterministic_experts(x, w13, w2, topk_weights, topk_ids)
+
+
 def vllm_triton(
     x: Tensor, w13: Tensor, w2: Tensor, topk_weights: Tensor, topk_ids: Tensor
 ) -> Tensor:

@@ -40,6 +40,12 @@ def torch_routing(
     return weights, experts.int()
 
 
+def deterministic_routing(
+    hidden_states: Tensor, gating_output: Tensor, topk: int, renormalize: bool
+) -> tuple[Tensor, Tensor]:
+    return ops.deterministic_routing(gating_output, topk, renormalize)
+
+
 def sglang_routing(
     hidden_states: Tensor, gating_output: Tensor, topk: int, renormalize: bool
 ) -> tuple[Tensor, Tensor]:

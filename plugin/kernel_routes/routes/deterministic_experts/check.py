@@ -1,0 +1,55 @@
+"""The contract and the benchmark of deterministic-experts."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from kernel_routes.kernels.summation import SHARD_COUNTS
+from kernel_routes.ops import deterministic_experts, deterministic_routing, join_partials, pack
+from kernel_routes.routes.packed_experts import check as experts
+from kernel_routes.validate.results import Finding, Timing
+from kernel_routes.validate.tensors import accuracy_finding, gaussian, same_bits
+
+_EXPERTS, _TOP_K = 16, 6
+
+
+def in_shards(
+    x: Tensor, w13: Tensor, w2: Tensor, weights: Tensor, ids: Tensor, shards: int
+) -> Tensor:
+    """What that many expert-parallel ranks compute."""
+    held = len(w2) // shards
+    parts = [
+        deterministic_experts(x, *own, weights, ids - rank * held, shards=shards)
+        for rank, own in enumerate(zip(w13.split(held), w2.split(held), strict=True))
+    ]
+    return join_partials(torch.stack(parts), x.dtype)
+
+
+def check(device: torch.device) -> Iterator[Finding]:
+    w13, w2 = experts.example_weights(_EXPERTS, 32, 80, device)
+    sizes = (1, 5, 70, 900) if device.type == "cuda" else (1, 5, 12)
+    x, logits = (gaussian(sizes[-1], width, 1, device) for width in (80, _EXPERTS))
+    logits[0] = 0
+    weights, ids = deterministic_routing(logits, _TOP_K)
+    yield Finding("ties go to the lower expert", ids[0].tolist() == [*range(_TOP_K)])
+    whole = deterministic_experts(x, w13, w2, weights, ids)
+    parts = (
+        deterministic_experts(x[-n:], w13, w2, *deterministic_routing(logits[-n:], _TOP_K))
+        for n in sizes
+    )
+    is_same = all(same_bits(part, whole[-len(part) :]) for part in parts)
+    yield Finding("a token has the same bits in any batch", is_same, f"1 to {len(x)} tokens")
+    is_same = all(same_bits(in_shards(x, w13, w2, weights, ids, n), whole) for n in SHARD_COUNTS)
+    yield Finding("1, 2, 4 and 8 ranks give the same bits", is_same)
+    packed = deterministic_experts(x, pack(w13), pack(w2), weights, ids)
+    yield Finding("packed and plain experts give the same bits", same_bits(packed, whole))
+    stock, exact = (experts.by_torch(t, w13, w2, weights, ids) for t in (x, x.double()))
+    yield accuracy_finding([(whole, stock, exact)])
+
+
+def bench(
+    route: str, shapes: Sequence[tuple[int, int]], token_counts: Sequence[int]
+) -> Iterator[Timing]:
+    """On packed weights, and against the engines' default kernels."""
+    return experts.bench(route, shapes, token_counts, deterministic_experts)

@@ -1,0 +1,47 @@
+"""deterministic-experts in SGLang."""
+
+from functools import partial
+from typing import Any
+
+from kernel_routes.engines.loaded_model import LoadedModel
+from kernel_routes.routes.deterministic_experts import model
+from kernel_routes.routes.packed_experts import sglang as experts
+from kernel_routes.routes.packed_experts.layer import ExpertLayer
+
+HOOKS = (experts.APPLY,)
+
+
+def _router(block: Any, module: Any) -> model.Router | None:
+    """SGLang lets a model bring its own routing function, so this takes no hook."""
+    from sglang.srt.layers.moe.topk import TopK
+
+    found = [child.topk_config for child in block.children() if type(child) is TopK]
+    if len(found) != 1:
+        return None
+    (config,) = found
+    is_plain = config.scoring_func == "softmax" and not (
+        config.use_grouped_topk
+        or config.custom_routing_function
+        or config.correction_bias is not None
+        or config.num_shared_topk_slots
+        or config.apply_routed_scaling_factor_on_output
+    )
+    replace_by = partial(setattr, config, "custom_routing_function")
+    return model.Router(module.num_experts, config.renormalize, replace_by) if is_plain else None
+
+
+def _place(loaded: LoadedModel, layer: ExpertLayer) -> model.Placement:
+    module, why_uneven = layer.module, None
+    if module.moe_tp_size > 1:
+        why_uneven = model.cut(f"--ep-size {module.moe_tp_size * module.moe_ep_size}")
+    elif module.num_experts != module.w2_weight.shape[0] * module.moe_ep_size:
+        why_uneven = model.UNEVEN  # Each rank also holds the fused shared experts.
+    block = loaded.model.get_submodule(layer.name.rpartition(".")[0])
+    return model.Placement(_router(block, module), why_uneven)
+
+
+def adopt(route: str, loaded: LoadedModel) -> model.DeterministicExperts:
+    from sglang.srt.runtime_context import get_parallel
+
+    layers, ranks = experts.find_layers(loaded), get_parallel().tp_group
+    return model.DeterministicExperts(loaded, layers, partial(_place, loaded), ranks)

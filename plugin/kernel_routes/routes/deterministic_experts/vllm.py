@@ -1,0 +1,88 @@
+"""deterministic-experts in vLLM."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from kernel_routes.engines import session
+from kernel_routes.engines.hooks import Hook
+from kernel_routes.engines.loaded_model import LoadedModel
+from kernel_routes.routes.deterministic_experts import model
+from kernel_routes.routes.packed_experts import vllm as experts
+from kernel_routes.routes.packed_experts.layer import ExpertLayer
+
+_ROUTERS = "vllm.model_executor.layers.fused_moe.router"
+_ATTRIBUTE = "_kernel_routes_router"
+_OTHER_ROUTING = ("use_grouped_topk", "custom_routing_function", "e_score_correction_bias")
+
+
+def _select_backend(original: Callable[..., Any], moe_config: Any) -> Any:
+    config = moe_config
+    if not session.is_chosen(model.NAME) or experts.config_obstacle(config):
+        return original(config)
+    if model.kernel_obstacle(None, config.in_dtype, *experts.sizes(config)):
+        return original(config)
+    return experts.triton_backend()
+
+
+def _compute_routing(
+    original: Callable[..., Any],
+    router: Any,
+    hidden_states: Tensor,
+    router_logits: Tensor,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    if (served := getattr(router, _ATTRIBUTE, None)) is None:
+        return original(router, hidden_states, router_logits, *args, **kwargs)
+    return served(router_logits)
+
+
+_SOFTMAX_ROUTERS = {"FusedTopKRouter": "fused_topk_router", "CPURouter": "cpu_router"}
+HOOKS = (
+    Hook(experts.SELECT_BACKEND, _select_backend, ("moe_config",)),
+    experts.APPLY,
+    *(
+        Hook(
+            f"{_ROUTERS}.{module}:{kind}._compute_routing",
+            _compute_routing,
+            ("hidden_states", "router_logits"),
+        )
+        for kind, module in _SOFTMAX_ROUTERS.items()
+    ),
+)
+
+
+def _router(router: Any) -> model.Router | None:
+    if type(router).__name__ not in _SOFTMAX_ROUTERS or router.scoring_func != "softmax":
+        return None
+    settings = (getattr(router, name, None) for name in _OTHER_ROUTING)
+    if any(value is not None and value is not False for value in settings):
+        return None
+    replace_by = partial(setattr, router, _ATTRIBUTE)
+    return model.Router(router.global_num_experts, router.renormalize, replace_by)
+
+
+def _why_uneven(module: Any) -> str | None:
+    parallel, held = module.moe_config.moe_parallel_config, module.w2_weight.shape[0]
+    if parallel.tp_size > 1:
+        return model.cut("--enable-expert-parallel")
+    if module.expert_map is None:
+        return None
+    places, first = module.expert_map.tolist(), parallel.ep_rank * held
+    is_even = len(places) == held * parallel.ep_size and places[first:][:held] == [*range(held)]
+    return None if is_even else model.UNEVEN
+
+
+def _place(loaded: LoadedModel, layer: ExpertLayer) -> model.Placement:
+    runner = loaded.model.get_submodule(layer.name.rpartition(".")[0])
+    return model.Placement(_router(runner.router), _why_uneven(layer.module))
+
+
+def adopt(route: str, loaded: LoadedModel) -> model.DeterministicExperts:
+    from vllm.distributed import get_tp_group
+
+    layers = experts.find_layers(loaded, model.kernel_obstacle)
+    return model.DeterministicExperts(loaded, layers, partial(_place, loaded), get_tp_group())
