@@ -29,6 +29,16 @@ QWEN3_8B = QWEN3 | {
     "head_dim": 128,
     "vocab_size": 151936,
 }
+QWEN3_4B = QWEN3_8B | {"hidden_size": 2560, "intermediate_size": 9728, "tie_word_embeddings": True}
+QWEN3_30B_A3B = (QWEN3_8B | QWEN3_MOE) | {
+    "hidden_size": 2048,
+    "num_hidden_layers": 48,
+    "num_key_value_heads": 4,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+    "norm_topk_prob": True,
+}
 # Qwen2, for its biases.
 TINY = {
     "architectures": ["Qwen2ForCausalLM"],
@@ -43,12 +53,8 @@ TINY = {
 }
 # On a GPU, packed-linear declines layers as narrow as TINY's.
 SMALL = TINY | {"hidden_size": 640, "intermediate_size": 640, "num_attention_heads": 10}
-TINY_LLAMA = TINY | {
-    "architectures": ["LlamaForCausalLM"],
-    "model_type": "llama",
-    "num_hidden_layers": 2,
-    "attention_bias": True,
-}
+LLAMA = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "attention_bias": True}
+TINY_LLAMA = TINY | LLAMA | {"num_hidden_layers": 2}
 
 
 def _mlp(prefix: str, hidden: int, inner: int) -> dict[str, tuple[int, ...]]:

@@ -24,12 +24,11 @@ class Driver:
             model_path=model,
             host="127.0.0.1",
             log_level="info",
-            disable_radix_cache=True,
-            **arguments,
+            **{"disable_radix_cache": True} | arguments,
         )
 
-    def _run(self, tokens: int, **request: Any) -> Any:
-        sampling = {"temperature": 0, "max_new_tokens": tokens, "ignore_eos": True}
+    def _run(self, tokens: int, temperature: float = 0, **request: Any) -> Any:
+        sampling = {"temperature": temperature, "max_new_tokens": tokens, "ignore_eos": True}
         return self._engine.generate(sampling_params=sampling, **request)
 
     def _wait_until_idle(self) -> None:
@@ -65,6 +64,22 @@ class Driver:
             ]
             for output in outputs
         ]
+
+    def sample(
+        self, prompts: list[list[int]], tokens: int, temperature: float = 1.0
+    ) -> list[list[tuple[int, float]]]:
+        """For each prompt, the sampled tokens and their log-probabilities."""
+        outputs = self._run(tokens, temperature, input_ids=prompts, return_logprob=True)
+        steps = (output["meta_info"]["output_token_logprobs"] for output in outputs)
+        return [[(token, value) for value, token, _ in each] for each in steps]
+
+    def score(self, ids: list[int]) -> list[float]:
+        """The log-probabilities of a prompt's own tokens, from its second."""
+        output = self._run(1, input_ids=ids, return_logprob=True, logprob_start_len=0)
+        return [value for value, *_ in output["meta_info"]["input_token_logprobs"][1:]]
+
+    def clear_prefix_cache(self) -> None:
+        self._wait_until_idle()
 
     def seconds_for(self, prompts: list[list[int]], tokens: int) -> float:
         started = time.perf_counter()

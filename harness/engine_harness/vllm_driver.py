@@ -19,15 +19,14 @@ class Driver:
     def __init__(self, model: str, arguments: dict[str, Any]) -> None:
         self._llm = LLM(
             model,
-            enable_prefix_caching=False,
             worker_extension_cls="engine_harness.vllm_worker.Extension",
-            **known_arguments(arguments),
+            **{"enable_prefix_caching": False} | known_arguments(arguments),
         )
 
     def _run(self, prompts: list[Any], tokens: int, lora: str | None = None, **extra: Any) -> Any:
         return self._llm.generate(
             [p if isinstance(p, str) else {"prompt_token_ids": p} for p in prompts],
-            SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True, **extra),
+            SamplingParams(max_tokens=tokens, ignore_eos=True, **{"temperature": 0} | extra),
             lora_request=LoRARequest("adapter", 1, lora) if lora else None,
             use_tqdm=False,
         )
@@ -49,6 +48,30 @@ class Driver:
             ]
             for output in outputs
         ]
+
+    def sample(
+        self, prompts: list[list[int]], tokens: int, temperature: float = 1.0
+    ) -> list[list[tuple[int, float]]]:
+        """For each prompt, the sampled tokens and their log-probabilities."""
+        results = self._run(prompts, tokens, temperature=temperature, logprobs=0)
+        outputs = [result.outputs[0] for result in results]
+        return [
+            [
+                (t, step[t].logprob)
+                for t, step in zip(output.token_ids, output.logprobs, strict=True)
+            ]
+            for output in outputs
+        ]
+
+    def score(self, ids: list[int]) -> list[float]:
+        """The log-probabilities of a prompt's own tokens, from its second."""
+        (result,) = self._run([ids], 1, prompt_logprobs=0)
+        return [
+            step[t].logprob for t, step in zip(ids[1:], result.prompt_logprobs[1:], strict=True)
+        ]
+
+    def clear_prefix_cache(self) -> None:
+        self._llm.reset_prefix_cache()
 
     def seconds_for(self, prompts: list[list[int]], tokens: int) -> float:
         started = time.perf_counter()

@@ -1,5 +1,6 @@
 """Lets vLLM's published (CUDA) wheel run on the CPU, by standing in for its C++ CPU ops."""
 
+import functools
 import inspect
 import os
 from collections.abc import Callable
@@ -57,6 +58,7 @@ def _map_slots(
 def _zero_in_warm_up(forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """With no metadata vLLM leaves the output unwritten, and NaNs crash Triton's interpreter."""
 
+    @functools.wraps(forward)
     def wrapped(*args: Any, **kwargs: Any) -> Tensor:
         call = inspect.signature(forward).bind(*args, **kwargs).arguments
         return call["output"].zero_() if call["attn_metadata"] is None else forward(*args, **kwargs)

@@ -290,6 +290,12 @@ def vllm_invariant_mode(environment: Environment | None = None) -> str | None:
     return VLLM_BATCH_INVARIANT.name if VLLM_BATCH_INVARIANT.get(environment) else None
 
 
+def default_to_vllm_invariant_mode() -> None:
+    """For this process and those that it starts. A value that the user has set stays."""
+    if not os.environ.get(VLLM_BATCH_INVARIANT.name):
+        os.environ[VLLM_BATCH_INVARIANT.name] = "1"
+
+
 def gather_max_tokens(environment: Environment | None = None) -> int:
     limit = GATHER_MAX_TOKENS.get(environment)
     return min(limit, DCP_MAX_TOKENS.get(environment) or limit)

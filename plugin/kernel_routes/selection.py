@@ -3,7 +3,7 @@
 import importlib
 import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from types import ModuleType
 
 from kernel_routes import envs, text
@@ -36,6 +36,7 @@ class Route:
     is_model_specific: bool = False  # Otherwise it has a plan.py, for `explain` and `compile`.
     fixes_order: bool = False  # It asks every route for invariance, and promises every layer.
     needs: tuple[str, ...] = ()  # Naming it names these too.
+    prefers: tuple[str, ...] = ()  # And turns these on, unless they are excluded or cannot run.
 
     def ahead_in(self, target: "Target") -> tuple[tuple[str, str], ...]:
         if target.invariant_mode:
@@ -164,6 +165,18 @@ ROUTES = (
         may_be_in_auto=False,
         fixes_order=True,
     ),
+    Route(
+        "on-policy",
+        slots=("attention", "log-softmax"),
+        contract="the server's log-probabilities are a patched trainer's",
+        min_arch=90,
+        batch_invariant=True,
+        may_be_in_auto=False,
+        tiled_kernels=(),
+        fixes_order=True,
+        needs=("norm-activation", "deterministic-experts", DETERMINISTIC),
+        prefers=("packed-linear", "packed-experts"),
+    ),
 )
 
 
@@ -183,6 +196,7 @@ class Selection:
     named: Mapping[str, str]  # Route name -> what set it. Such a route runs, or stops the server.
     left_out: Mapping[str, str]  # Route name -> why `auto` passed it over.
     warnings: tuple[str, ...]
+    preferred: Mapping[str, str] = field(default_factory=dict)  # Route name -> which prefers it.
 
     @property
     def tiled_kernels(self) -> set[str]:
@@ -314,15 +328,19 @@ def select(
     _refuse_conflicts(named | engines_own, excluded)
     if any(route.name == _GATHER for route in named):
         envs.gather_max_tokens(environment)  # Raises for a bad value.
-    for route in (route for route in named if route.fixes_order):
-        target = replace(target, invariant_mode=route.name)
+    if first := next((route for route in named if route.fixes_order), None):
+        target = replace(target, invariant_mode=first.name)
     for route, source in named.items():
         if reason := obstacle(route, target):
             raise RouteError(f"{route.name}, set by {source}, cannot run: {reason}.")
 
     chosen, left_out = [*named, *engines_own], {}
+    preferred = {name: route.name for route in named for name in route.prefers}
+    for route in (find(name, table) for name in preferred):
+        if route not in {*named, *excluded} and not obstacle(route, target):
+            chosen.append(route)
     for route in table if "auto" in items else ():
-        if route in named or not route.may_be_in_auto:
+        if route in chosen or not route.may_be_in_auto:
             continue
         if route in excluded:
             left_out[route.name] = f"{envs.ROUTES.name} excludes it"
@@ -335,4 +353,4 @@ def select(
     if items and not active:
         warnings.append(f"{envs.ROUTES.name}={','.join(items)} selects no route here.")
     sources = {route.name: source for route, source in named.items()}
-    return Selection(active, sources, left_out, tuple(warnings))
+    return Selection(active, sources, left_out, tuple(warnings), preferred)

@@ -30,9 +30,11 @@ from kernel_routes.kernels import (
     gemm_packed,
     join,
     linear,
+    logsumexp,
     lookup,
     pack,
     rms_norm,
+    rope,
     topk,
     unpack,
 )
@@ -170,6 +172,7 @@ def test_every_kernel_compiles_fits_and_does_not_spill(gpu, every_tile):
     specs += [pack.kernel_spec(which, aligned=True) for which in pack.PASSES]
     specs.append(lookup.kernel_spec(torch.bfloat16, torch.int64))
     specs += expert_specs_for(gpu) + norm_activation_specs([4096], [(False, False)])
+    specs += [kernel.kernel_spec(torch.bfloat16) for kernel in (logsumexp, rope)]
     if gpu.arch == 90:
         schedules = [s for n in (None, 8) for s in gemm_packed.schedules(n)]
         specs += [gemm_packed.kernel_spec(s, torch.bfloat16, fp32=False) for s in schedules]

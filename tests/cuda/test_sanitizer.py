@@ -9,8 +9,8 @@ import pytest
 import kernel_routes
 
 TESTS = Path(__file__).parents[1]
-WORKLOADS = [f"sanitizer_{kind}workload" for kind in ("", "gemm_", "experts_", "norm_")]
-KERNELS = "linear gemm join gated_ topk pack lookup experts rms_norm act_and_mul"
+WORKLOADS = [f"sanitizer_{kind}workload" for kind in ("", "gemm_", "experts_", "norm_", "policy_")]
+KERNELS = "linear gemm join gated_ topk pack lookup experts rms_norm act_and_mul rope logsumexp"
 
 
 @pytest.mark.gpu

@@ -59,7 +59,7 @@ def test_nothing_is_silently_on_or_off(seed):
             is_on = route in selection.active
             if route.name in items:
                 assert is_on
-            elif is_on and route.name not in selection.named:
+            elif is_on and route.name not in {*selection.named, *selection.preferred}:
                 assert ("auto" in items, target.arch) == (True, "sm_90")
                 assert route.name != "aux-gemv-fp13"
             elif not is_on and "auto" in items and route.may_be_in_auto:

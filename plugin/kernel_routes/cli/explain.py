@@ -26,6 +26,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def _reason(route: routes.Route, selection: routes.Selection) -> str:
     if source := selection.named.get(route.name):
         return f"named in {source}" if source == envs.ROUTES.name else f"set by {source}"
+    if route in selection.active and route.name in selection.preferred:
+        return f"turned on by {selection.preferred[route.name]}"
     if route in selection.active:
         measured = route.measured_ahead or route.measured_ahead_if_invariant
         places = ", ".join(f"{engine} on {arch}" for engine, arch in measured)

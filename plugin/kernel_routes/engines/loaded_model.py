@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from kernel_routes.engines.report import RouteReport
 from kernel_routes.errors import RouteError
 from kernel_routes.weights.store import WeightStore, memory_bound
 
@@ -31,6 +32,7 @@ class LoadedModel:
     is_invariant: bool = False  # Every route must then keep its bits in any batch.
     # What the routes that came earlier have taken.
     owners: dict[nn.Module, str] = field(default_factory=dict)
+    reports: dict[str, Callable[[], RouteReport]] = field(default_factory=dict)
 
     @functools.cached_property
     def store(self) -> WeightStore:

@@ -59,6 +59,8 @@ def _hook_routes(engine: str, invariant_mode: str | None) -> bool:
         hooks.install_on_import(hook, required=not hook.optional)
     # A route's hooks do nothing until it adopts a model. The worker insists on them first.
     for route in selection.active:
+        if configure := getattr(route.load(engine), "configure", None):
+            configure()
         for hook in route.load(engine).HOOKS:
             hooks.install_on_import(hook, required=False)
     return True

@@ -137,6 +137,11 @@ class Session:
             self.conclude_update()
         return result
 
+    def _came_with_another(self, route: selection.Route) -> bool:
+        """Then it is no news that the model has no layer for it."""
+        source = self._selection.named.get(route.name) or self._selection.preferred.get(route.name)
+        return any(source == other.name for other in self._selection.active)
+
     def _start(self, route: selection.Route, loaded: LoadedModel) -> None:
         needed = [hook.module for hook in self._hooks_of(route) if not hook.is_imported_late]
         if any(module not in sys.modules for module in needed):
@@ -145,9 +150,11 @@ class Session:
             hooks.install(hook)
         running = route.load(self._engine).adopt(route.name, loaded)
         found = running.report()
+        if not (found.calls or found.declined) and self._came_with_another(route):
+            return
         if not (found.calls or found.declined or route.name in self._selection.named):
             raise RouteError("the model has no layer of its kind")
-        self._running[route.name] = running
+        self._running[route.name], loaded.reports[route.name] = running, running.report
         if not found.calls:
             ((reason, _),) = Counter(found.declined.values() or ["it has none"]).most_common(1)
             self.log.warning("%s found no layer to serve in this model: %s.", route.name, reason)

@@ -11,6 +11,7 @@ from kernel_routes.formats.packed import PackedWeight, layout_of
 from kernel_routes.formats.stored import StoredWeight
 from kernel_routes.formats.tiling import LANES
 from kernel_routes.kernels import pack, unpack
+from kernel_routes.planning.config import Config
 from kernel_routes.planning.layers import Kind, Layer
 from kernel_routes.tiles import Gpu
 
@@ -28,6 +29,7 @@ class Forecast:
 
 @dataclass
 class PlannedModel:
+    config: Config
     layers: Sequence[Layer]
     dtype: torch.dtype
     ranks: int

@@ -78,7 +78,9 @@ def plan(
     is_invariant |= any(route.fixes_order for route in selection.active)
     bound = math.inf if room is None else memory_bound(room, 0)
     gpu = card.gpu if card else None
-    model = PlannedModel(layers, getattr(torch, dtype), ranks, gpu, is_invariant, bound, engine)
+    model = PlannedModel(
+        config, layers, getattr(torch, dtype), ranks, gpu, is_invariant, bound, engine
+    )
     deployment = Deployment(config, engine, card, model, builder.kv_bytes, notes)
     # No family that is known has a model-specific route's layers.
     for route in (route for route in selection.active if not route.is_model_specific):

@@ -1,0 +1,38 @@
+"""Which models have the same computation on the server and in the trainer."""
+
+from typing import Any
+
+from kernel_routes.routes.on_policy import rotary
+
+FAMILIES = {"llama": "Llama", "qwen2": "Qwen2", "qwen3": "Qwen3", "qwen3_moe": "Qwen3-MoE"}
+# What only the engines read from a config, and its value in a model that Transformers runs alike.
+_ENGINES_OWN = {
+    "is_causal": True,
+    "dual_chunk_attention_config": None,
+    "shared_expert_intermediate_size": 0,
+    "logit_scale": 1,
+    "final_logit_softcapping": None,
+    "rope_is_neox_style": True,
+}
+
+
+def family_obstacle(model_type: object) -> str | None:
+    if model_type in FAMILIES:
+        return None
+    return f"its type is {model_type}, and the matched ones are {', '.join(FAMILIES.values())}"
+
+
+def obstacle(config: Any) -> str | None:
+    """Why a model of this Transformers config cannot be matched, if it cannot."""
+    if reason := family_obstacle(getattr(config, "model_type", None)):
+        return reason
+    if getattr(config, "quantization_config", None):
+        return "it is quantized"
+    if config.hidden_act != "silu":
+        return f"its activation is {config.hidden_act}, not silu"
+    if getattr(config, "sliding_window", None) and getattr(config, "use_sliding_window", True):
+        return "its attention has a sliding window"
+    for name, usual in _ENGINES_OWN.items():
+        if getattr(config, name, usual) not in (usual, None):
+            return f"its config sets {name}, which only the engines read"
+    return rotary.obstacle(config)

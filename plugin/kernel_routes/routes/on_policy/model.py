@@ -1,0 +1,109 @@
+"""The on-policy route over a whole model. Whatever it cannot match stops the server."""
+
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kernel_routes import selection
+from kernel_routes.cuda.device import arch_name
+from kernel_routes.engines.loaded_model import LoadedModel
+from kernel_routes.engines.report import RouteReport
+from kernel_routes.errors import RouteError
+from kernel_routes.formats.stored import DTYPES
+from kernel_routes.ops.log_softmax import log_softmax
+from kernel_routes.ops.rope import rope
+from kernel_routes.routes.on_policy import families, flash, layer, rotary
+
+NAME = "on-policy"
+LOG_SOFTMAX, CPU_ATTENTION = "log-softmax", "attention on the CPU"
+_running: "weakref.WeakSet[OnPolicy]" = weakref.WeakSet()
+
+
+def check_settings(
+    config: Any, dtype: torch.dtype, device: torch.device, refused: Mapping[str, object]
+) -> None:
+    """`refused` names each feature that a trainer has no part for, and says whether it is on."""
+    reason = families.obstacle(config)
+    if dtype not in DTYPES:
+        reason = reason or f"it runs in {str(dtype).removeprefix('torch.')}: add --dtype bfloat16"
+    if reason := reason or flash.obstacle(arch_name(device), rotary.head_size(config)):
+        raise RouteError(f"A trainer cannot match this model: {reason}.")
+    if features := [name for name, is_on in refused.items() if is_on]:
+        raise RouteError(f"A trainer cannot match a server with {' or '.join(features)}.")
+
+
+def attention_blocks(loaded: LoadedModel) -> Iterator[tuple[str, Any]]:
+    for name, module in loaded.model.named_modules():
+        if name.endswith(".self_attn"):
+            if not all(hasattr(module, part) for part in ("qkv_proj", "attn", "o_proj")):
+                raise RouteError(f"{name} is a {type(module).__name__}, whose parts are unknown.")
+            yield name, module
+
+
+def _require_every_layer(name: str, report: RouteReport) -> None:
+    for declined, reason in report.declined.items():
+        raise RouteError(f"{name} leaves {declined} to the engine: {reason}.")
+    for note in report.notes if selection.find(name).fixes_order else ():
+        raise RouteError(f"{name}: {note}.")
+
+
+class OnPolicy:
+    def __init__(
+        self,
+        loaded: LoadedModel,
+        engine: str,
+        config: Any,
+        length: int,
+        describe: Callable[[Any], tuple[Callable[..., Any], int, int]],
+    ) -> None:
+        """`describe` gives an attention block's new forward, and this rank's heads and KV heads."""
+        needs = selection.find(NAME).needs
+        self._parts = {name: loaded.reports[name] for name in needs if name in loaded.reports}
+        for name, report in self._parts.items():
+            _require_every_layer(name, report())
+        dtype, device = next(loaded.model.parameters()).dtype, loaded.device
+        table = rotary.table(rotary.Rotary.of(config), length, dtype, device)
+        self._blocks = {
+            name: layer.serve(module, *describe(module), table)
+            for name, module in attention_blocks(loaded)
+        }
+        if len(self._blocks) != config.num_hidden_layers:
+            raise RouteError(
+                f"Only {len(self._blocks)} of the model's attention blocks were found."
+            )
+        self.calls = {LOG_SOFTMAX: 0} | ({CPU_ATTENTION: 0} if device.type == "cpu" else {})
+        if device.type == "cuda":
+            for heads in {(block.heads, block.kv_heads) for block in self._blocks.values()}:
+                flash.require_one_order(engine, *heads, table)
+        row = table[:1]  # These compile their kernels.
+        rope(row, row, row.new_zeros(1, dtype=torch.int64), table)
+        for logits in (row, row.float()):
+            log_softmax(logits)
+        _running.add(self)
+
+    def log_softmax(self, logits: Tensor, ids: Tensor | None = None) -> Tensor:
+        self.calls[LOG_SOFTMAX] += 1
+        if self.calls[LOG_SOFTMAX] == 1:
+            self._require_every_call()
+        return log_softmax(logits, ids)
+
+    def _require_every_call(self) -> None:
+        """A whole step precedes the first log-probability, so each layer must have been reached."""
+        for name, report in (self._parts | {NAME: self.report}).items():
+            if idle := [layer for layer, calls in report().calls.items() if not calls]:
+                raise RouteError(
+                    f"{NAME} cannot match a trainer: the engine ran {', '.join(idle[:3])} by a "
+                    f"path of its own, past {name}."
+                )
+
+    def report(self) -> RouteReport:
+        calls = {name: block.calls for name, block in self._blocks.items()}
+        return RouteReport(calls | self.calls, {}, 0)
+
+
+def running() -> OnPolicy | None:
+    """For hooks that are handed no layer."""
+    return next(iter(_running), None)

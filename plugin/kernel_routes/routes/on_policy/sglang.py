@@ -1,0 +1,148 @@
+"""on-policy in SGLang."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from kernel_routes.engines.hooks import Hook
+from kernel_routes.engines.loaded_model import LoadedModel
+from kernel_routes.errors import RouteError
+from kernel_routes.kernels import attention_cpu
+from kernel_routes.routes.linear.sglang import wants_fp32_logits
+from kernel_routes.routes.on_policy import layer, model
+
+Original = Callable[..., Any]
+_SPARE_POSITIONS = 64  # The overlapped scheduler runs a step past a request's end.
+
+
+def _resolve_arguments(original: Original, arguments: Any) -> Any:
+    """Other defaults depend on the mode. The CPU has no such mode."""
+    if arguments.device != "cpu" and not getattr(arguments, "_resolution_finished", False):
+        arguments.enable_deterministic_inference = True
+    return original(arguments)
+
+
+def _forward(module: Any, positions: Tensor, hidden_states: Tensor, forward_batch: Any) -> Tensor:
+    return layer.find(module).run(module, hidden_states, positions, forward_batch)
+
+
+class _OurLogSoftmax(TorchFunctionMode):
+    """SGLang calls torch's in the middle of its long methods."""
+
+    def __init__(self, route: model.OnPolicy) -> None:
+        super().__init__()
+        self._route = route
+
+    def __torch_function__(
+        self, function: Original, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if function in (torch.log_softmax, torch.nn.functional.log_softmax):
+            return self._route.log_softmax(args[0])
+        return function(*args, **(kwargs or {}))
+
+
+def _scoring(original: Original, *args: Any, **kwargs: Any) -> Any:
+    if (route := model.running()) is None:
+        return original(*args, **kwargs)
+    with _OurLogSoftmax(route):
+        return original(*args, **kwargs)
+
+
+def _score_prompt(original: Original, processor: Any, *args: Any, **kwargs: Any) -> Any:
+    if model.running():
+        processor.enable_fast_input_logprobs = False  # As in the invariant mode.
+    return _scoring(original, processor, *args, **kwargs)
+
+
+def _sample(
+    original: Original,
+    sampler: Any,
+    logits_output: Any,
+    sampling_info: Any,
+    return_logprob: bool,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    args = sampler, logits_output, sampling_info, return_logprob, *args
+    if not return_logprob or (route := model.running()) is None:
+        return original(*args, **kwargs)
+    sampler.enable_deterministic = True  # Or it would take the log of its probabilities.
+    calls = route.calls[model.LOG_SOFTMAX]
+    tokens = _scoring(original, *args, **kwargs)
+    if route.calls[model.LOG_SOFTMAX] == calls:
+        raise RouteError(f"{model.NAME} cannot match a trainer: this sampler has no log-softmax.")
+    return tokens
+
+
+def _attend(original: Original, backend: Any, *args: Any, **kwargs: Any) -> Any:
+    if (route := model.running()) is None:
+        return original(backend, *args, **kwargs)
+    route.calls[model.CPU_ATTENTION] += 1
+    query, output, keys, values, slots, requests, lengths, *rest = args
+    is_decode = original.__name__.endswith("decode")
+    counts = [1] * len(lengths) if is_decode else rest[1].tolist()
+    parts = (x[: sum(counts)].split(counts) for x in (query, output))
+    for request, length, q, out in zip(requests, lengths, *parts, strict=True):
+        held = slots[request, :length]
+        out.copy_(attention_cpu.attend(q, keys[held], values[held], kwargs["scaling"]))
+    return output
+
+
+_CPU_BACKEND = "sglang.srt.layers.attention.torch_native_backend:TorchNativeAttnBackend"
+_PAGED = ("query", "output", "k_cache", "v_cache", "req_to_token", "req_pool_indices", "seq_lens")
+_SCORES = "sglang.srt.layers.logprob_processor"
+HOOKS = (
+    Hook("sglang.srt.server_args:ServerArgs.resolve_once", _resolve_arguments),
+    Hook(
+        "sglang.srt.layers.sampler:Sampler.forward",
+        _sample,
+        ("logits_output", "sampling_info", "return_logprob"),
+    ),
+    Hook(f"{_SCORES}:InputLogprobProcessor.forward", _score_prompt),
+    Hook(f"{_SCORES}:OutputLogprobProcessor.compute_logprobs_only", _scoring),
+    Hook(f"{_CPU_BACKEND}._run_sdpa_forward_decode", _attend, _PAGED),
+    Hook(
+        f"{_CPU_BACKEND}._run_sdpa_forward_extend",
+        _attend,
+        (*_PAGED, "extend_prefix_lens", "extend_seq_lens"),
+    ),
+)
+
+
+def check_settings(runner: Any) -> None:
+    from sglang.srt import runtime_context as context
+
+    settings, cache = context.get_exec(), context.get_model().kv_cache_dtype
+    backend = "fa3" if runner.device == "cuda" else "torch_native"
+    dtype = runner.model_config.dtype
+    is_plain_cache = cache == "auto" or (cache in ("bf16", "bfloat16") and dtype == torch.bfloat16)
+    refused = {
+        "quantization": runner.model_config.quantization,
+        f"--kv-cache-dtype {cache}": not is_plain_cache,
+        f"another --attention-backend than {backend}": set(context.attention_backends())
+        != {backend},
+        "--rl-on-policy-target": settings.deterministic.rl_on_policy_target,
+        "--enable-nvidia-megakernel": settings.kernel.enable_nvidia_megakernel,
+        "--enable-torch-compile": settings.graph.enable_torch_compile,
+        "LoRA": context.get_lora().enable_lora or context.get_lora().lora_paths,
+        "speculative decoding": not runner.spec_algorithm.is_none(),
+        "pipeline parallelism": context.get_parallel().pp_size > 1,
+    }
+    model.check_settings(runner.model_config.hf_config, dtype, torch.device(runner.device), refused)
+
+
+def _describe(module: Any) -> tuple[Original, int, int]:
+    return _forward, module.attn.tp_q_head_num, module.attn.tp_k_head_num
+
+
+def adopt(route: str, loaded: LoadedModel) -> model.OnPolicy:
+    from sglang.srt.runtime_context import process_model_config
+
+    if wants_fp32_logits(loaded):
+        raise RouteError("A trainer cannot match a server with FP32 logits.")
+    settings = process_model_config()
+    length = settings.context_len + _SPARE_POSITIONS
+    return model.OnPolicy(loaded, "sglang", settings.hf_config, length, _describe)

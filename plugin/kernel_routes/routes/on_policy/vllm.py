@@ -1,0 +1,154 @@
+"""on-policy in vLLM."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kernel_routes import envs
+from kernel_routes.engines import hooks
+from kernel_routes.engines.hooks import Hook
+from kernel_routes.engines.loaded_model import LoadedModel
+from kernel_routes.errors import RouteError
+from kernel_routes.kernels import attention_cpu
+from kernel_routes.routes.on_policy import layer, model
+
+Original = Callable[..., Any]
+
+
+def configure() -> None:
+    """Before vLLM builds its config, which depends on the mode. The CPU has no such mode."""
+    from vllm.platforms import current_platform
+
+    if current_platform.is_cuda():
+        envs.default_to_vllm_invariant_mode()
+
+
+def _forward(module: Any, positions: Tensor, hidden_states: Tensor) -> Tensor:
+    return layer.find(module).run(module, hidden_states, positions)
+
+
+def _forward_in_transformers(
+    module: Any, hidden_states: Tensor, position_ids: Tensor, **_: Any
+) -> tuple[Tensor, None]:
+    """vLLM runs Llama and Qwen2 on Transformers' classes, as a batch of one."""
+    return layer.find(module).run(module, hidden_states[0], position_ids[0])[None], None
+
+
+def _token_logprobs(original: Original, logits: Tensor, token_ids: Tensor) -> Any:
+    route = model.running()
+    return route.log_softmax(logits, token_ids) if route else original(logits, token_ids)
+
+
+def _apply_temperature(
+    original: Original, logits: Tensor, expanded_idx_mapping: Tensor, temperature: Tensor
+) -> None:
+    """Triton's division is not correctly rounded."""
+    if model.running() is None:
+        original(logits, expanded_idx_mapping, temperature)
+    else:
+        of_rows = temperature[expanded_idx_mapping, None]
+        logits.div_(of_rows.where(of_rows != 0, 1))
+
+
+def _write_cache(
+    original: Original,
+    impl: Any,
+    block: Any,
+    key: Tensor,
+    value: Tensor,
+    cache: Tensor,
+    slots: Tensor,
+) -> None:
+    """As [blocks, heads, tokens, key then value]. vLLM's own layout depends on the processor."""
+    if model.running() is None:
+        original(impl, block, key, value, cache, slots)
+        return
+    (real,), size = (slots >= 0).nonzero(as_tuple=True), cache.shape[2]
+    cache[slots[real] // size, :, slots[real] % size] = torch.cat((key[real], value[real]), dim=2)
+
+
+def _attend(original: Original, impl: Any, *args: Any, output: Tensor, **kwargs: Any) -> Any:
+    if (route := model.running()) is None:
+        return original(impl, *args, output=output, **kwargs)
+    _, query, _, _, cache, batch = args
+    route.calls[model.CPU_ATTENTION] += 1
+    if batch is None:  # A warm-up.
+        return output.zero_()
+    starts, size = batch.query_start_loc.tolist(), cache.shape[2]
+    for request, length in enumerate(batch.seq_lens.tolist()):
+        rows, positions = slice(*starts[request : request + 2]), torch.arange(length)
+        if rows.start < rows.stop:
+            held = cache[batch.block_table[request, positions // size], :, positions % size]
+            key, value = held.chunk(2, dim=2)
+            output[rows] = attention_cpu.attend(query[rows], key, value, impl.scale)
+    return output
+
+
+def _on_one_device(target: str, wrapper: Original, *parameters: str) -> Hook:
+    """`adopt` insists on those of the device in use."""
+    return Hook(f"vllm.v1.{target}", wrapper, parameters, optional=True, is_imported_late=True)
+
+
+_SCORES = _token_logprobs, "logits", "token_ids"
+_CPU_BACKEND = "attention.backends.cpu_attn:CPUAttentionBackendImpl"
+_HOOKS_ON = {
+    "cuda": (
+        _on_one_device("worker.gpu.sample.logprob:compute_token_logprobs", *_SCORES),
+        _on_one_device("worker.gpu.sample.prompt_logprob:compute_token_logprobs", *_SCORES),
+        _on_one_device(
+            "worker.gpu.sample.states:apply_temperature",
+            _apply_temperature,
+            *("logits", "expanded_idx_mapping", "temperature"),
+        ),
+    ),
+    "cpu": (
+        _on_one_device("worker.cpu.logprob:compute_token_logprobs", *_SCORES),
+        _on_one_device(
+            f"{_CPU_BACKEND}.do_kv_cache_update",
+            _write_cache,
+            *("layer", "key", "value", "kv_cache", "slot_mapping"),
+        ),
+        _on_one_device(
+            f"{_CPU_BACKEND}.forward",
+            _attend,
+            *("layer", "query", "key", "value", "kv_cache", "attn_metadata", "output"),
+        ),
+    ),
+}
+HOOKS = (*_HOOKS_ON["cuda"], *_HOOKS_ON["cpu"])
+
+
+def check_settings(worker: Any) -> None:
+    config, settings = worker.vllm_config, worker.model_config
+    cache = config.cache_config.cache_dtype
+    refused = {
+        "quantization": settings.quantization,
+        f"--kv-cache-dtype {cache}": cache
+        not in ("auto", str(settings.dtype).removeprefix("torch.")),
+        "a head_dtype of its own": settings.head_dtype != settings.dtype,
+        "LoRA": config.lora_config,
+        "speculative decoding": config.speculative_config,
+        "pipeline parallelism": config.parallel_config.pipeline_parallel_size > 1,
+    }
+    model.check_settings(settings.hf_config, settings.dtype, worker.device, refused)
+    for hook in _HOOKS_ON[worker.device.type]:
+        hooks.resolve(hook)
+
+
+def _describe(module: Any) -> tuple[Original, int, int]:
+    kernel, device = module.attn.impl, module.o_proj.weight.device
+    version = getattr(kernel, "vllm_flash_attn_version", None)
+    if device.type == "cuda" and (type(kernel).__name__, version) != ("FlashAttentionImpl", 3):
+        raise RouteError("A trainer matches FlashAttention 3: add --attention-backend FLASH_ATTN.")
+    is_vllms = type(module).__module__.startswith("vllm.")
+    forward: Original = _forward if is_vllms else _forward_in_transformers
+    return forward, module.attn.num_heads, module.attn.num_kv_heads
+
+
+def adopt(route: str, loaded: LoadedModel) -> model.OnPolicy:
+    from vllm.config import get_current_vllm_config
+
+    settings = get_current_vllm_config().model_config
+    return model.OnPolicy(loaded, "vllm", settings.hf_config, settings.max_model_len, _describe)

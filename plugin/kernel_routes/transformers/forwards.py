@@ -1,0 +1,112 @@
+"""What a patched model's modules run in place of their own forward methods."""
+
+import contextvars
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from kernel_routes import ops
+from kernel_routes.errors import RouteError
+from kernel_routes.formats.stored import DTYPES
+from kernel_routes.ops import gradients
+from kernel_routes.ops.rope import rope
+from kernel_routes.routes.on_policy import rotary
+from kernel_routes.transformers import attention
+from kernel_routes.transformers.sequences import Sequences
+
+# If set, the head gives what this makes of its input and weight. Only there is FSDP's whole.
+INSTEAD_OF_LOGITS = contextvars.ContextVar[Callable[[Tensor, Tensor], Tensor] | None](
+    "instead_of_logits", default=None
+)
+
+
+def _whole(weight: Tensor) -> Tensor:
+    if hasattr(weight, "device_mesh"):
+        raise RouteError(
+            "A patched model cannot multiply a DTensor. Shard it with fully_shard, not a TP plan."
+        )
+    return weight
+
+
+def before_decoder(
+    engine: str, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Finds the sequences once. Transformers hands the keyword on to each attention block."""
+    names = list(inspect.signature(type(module).forward).parameters)[1:]
+    kwargs = dict(zip(names, args, strict=False)) | kwargs
+    if any(kwargs.get(name) is not None for name in ("cache", "past_key_values")):
+        raise RouteError("A patched model scores whole sequences. Sample from the server instead.")
+    if (tokens := kwargs.get("inputs_embeds")) is not None:
+        kwargs["inputs_embeds"] = gradients.autocast(tokens)
+    elif (tokens := kwargs.get("input_ids")) is None:
+        return (), kwargs  # Transformers has the message for this.
+    attention.require_kernel(engine, tokens.device, rotary.head_size(module.config))
+    if kwargs.get("sequences") is None:
+        mask, positions = kwargs.get("attention_mask"), kwargs.get("position_ids")
+        kwargs["sequences"] = Sequences(tokens, mask, positions)
+    ready_mask = tokens.new_empty((0, 0, 0, 0))  # With four dimensions, no mask is built.
+    return (), kwargs | {"attention_mask": ready_mask, "use_cache": False}
+
+
+def embedding(module: nn.Embedding, ids: Tensor) -> Tensor:
+    """The residual stream has the server's type from the start."""
+    out = gradients.autocast(nn.Embedding.forward(module, ids))
+    if out.dtype not in DTYPES:
+        raise TypeError(
+            f"The server runs in bfloat16 or float16, and this model in {out.dtype}. Load it in "
+            "the server's type, or call it under torch.autocast."
+        )
+    return out
+
+
+def linear(module: nn.Linear, x: Tensor) -> Tensor:
+    return ops.deterministic_linear(x, _whole(module.weight), module.bias)
+
+
+def head(module: nn.Linear, x: Tensor) -> Tensor:
+    instead = INSTEAD_OF_LOGITS.get()
+    return linear(module, x) if instead is None else instead(x, _whole(module.weight))
+
+
+def norm(module: Any, x: Tensor) -> Tensor:
+    return ops.rms_norm(x, module.weight, module.variance_epsilon)
+
+
+def mlp(module: Any, x: Tensor) -> Any:
+    halves = torch.cat((module.gate_proj(x), module.up_proj(x)), dim=-1)
+    return module.down_proj(ops.silu_and_mul(halves))
+
+
+def router(module: Any, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    logits = ops.deterministic_linear(x.flatten(0, -2), _whole(module.weight))
+    return logits, *ops.deterministic_routing(logits, module.top_k, module.norm_topk_prob)
+
+
+def experts(module: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+    return ops.deterministic_experts(x, _whole(module.gate_up_proj), module.down_proj, weights, ids)
+
+
+def self_attention(
+    engine: str,
+    angles: rotary.Rotary,
+    module: Any,
+    hidden_states: Tensor,
+    *,
+    sequences: Sequences,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    if module.training and module.attention_dropout:
+        raise RouteError("The server has no attention_dropout. Set it to 0.")
+    x, by_head = sequences.real_rows(hidden_states), (-1, module.head_dim)
+    q, k, v = module.q_proj(x), module.k_proj(x), module.v_proj(x)
+    if hasattr(module, "q_norm"):
+        q = module.q_norm(q.unflatten(1, by_head)).flatten(1)
+        k = module.k_norm(k.unflatten(1, by_head)).flatten(1)
+    length = 1 << max(sequences.lengths).bit_length()
+    q, k = rope(q, k, sequences.positions, rotary.table(angles, length, q.dtype, q.device))
+    q, k, v = (rows.unflatten(1, by_head) for rows in (q, k, v))
+    out = attention.attend(q, k, v, sequences, module.scaling, engine)
+    return sequences.padded(module.o_proj(out.flatten(1)), hidden_states), None

@@ -1,0 +1,63 @@
+"""The head and the log-softmax as one step, which holds only a band of the logits at a time."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from kernel_routes.ops import gradients
+from kernel_routes.ops.linear import products
+from kernel_routes.ops.log_softmax import normalized, normalizers
+
+MOST_LOGITS = 1 << 26
+_BAND_STEP = 128  # Bands of whole steps keep the products on their fast kernels.
+
+
+def _logits(x: Tensor, weight: Tensor, temperature: float) -> Tensor:
+    (logits,) = products(x, [weight])
+    if temperature == 1:
+        return logits
+    # On a GPU, torch would multiply by the reciprocal of a plain number.
+    return logits / x.new_full((1,), temperature, dtype=torch.float32)
+
+
+class _Scores(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, targets: Tensor, temperature: float) -> Tensor:
+        """By bands of tokens, since a row's sum takes all of it."""
+        chosen, found = (x.new_empty((len(x), n), dtype=torch.float32) for n in (1, 2))
+        step = max(1, MOST_LOGITS // len(weight))
+        for start in range(0, len(x), step):
+            band = slice(start, start + step)
+            logits = _logits(x[band], weight, temperature)
+            chosen[band], found[band] = logits.gather(1, targets[band]), normalizers(logits)
+        ctx.save_for_backward(x, weight, targets, found)
+        ctx.temperature = temperature
+        return normalized(chosen, found)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        """By bands of the vocabulary, so that the weight's gradient is rounded only once."""
+        x, weight, targets, found = ctx.saved_tensors
+        of_x = torch.zeros_like(x, dtype=torch.float32)
+        of_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
+        step = max(1, MOST_LOGITS // max(1, len(x)) // _BAND_STEP) * _BAND_STEP
+        for start in range(0, len(weight), step):
+            rows, columns = weight[start : start + step], targets - start
+            shares = normalized(_logits(x, rows, ctx.temperature), found).exp_()
+            is_here = (columns >= 0) & (columns < len(rows))
+            shares.scatter_add_(1, columns * is_here, -is_here.float())
+            of_logits = shares.mul_(-gradient / ctx.temperature).to(x.dtype)
+            of_x += products(of_logits, [rows.T], fp32=[True])[0]
+            if of_weight is not None:
+                of_weight[start : start + step] = gradients.sum_over_tokens(of_logits, x)
+        return of_x.to(x.dtype), of_weight, None, None
+
+
+def scores(x: Tensor, weight: Tensor, targets: Tensor, temperature: float) -> Tensor:
+    """Each row's FP32 log-probability of its target. Both are [tokens, 1]."""
+    x, weight = gradients.autocast(x), gradients.autocast(weight)
+    out: Tensor = _Scores.apply(x, weight, targets, temperature)
+    return out

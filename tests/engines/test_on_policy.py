@@ -1,0 +1,220 @@
+"""Real servers' sampled log-probabilities against a patched trainer's, bit for bit."""
+
+import random
+
+import pytest
+import torch
+
+from engine_harness import checkpoints
+from engine_harness.launch import EngineStoppedError
+from engine_harness.rollouts import Rollouts
+from kernel_routes.transformers import patch, token_logprobs
+from support.tensors import assert_same_bits
+
+transformers = pytest.importorskip("transformers")
+
+# Heads of 128, as a GPU needs.
+_SIZE = checkpoints.TINY | {"num_hidden_layers": 2, "num_attention_heads": 4, "head_dim": 128}
+_LLAMA3_ROPE = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0, "low_freq_factor": 1.0}
+_LLAMA3_ROPE |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 64}
+SIZES = {
+    "llama": _SIZE | checkpoints.LLAMA | {"hidden_size": 512, "rope_parameters": _LLAMA3_ROPE},
+    "qwen2": _SIZE | {"hidden_size": 512},
+    "qwen3": _SIZE | checkpoints.QWEN3 | {"tie_word_embeddings": True},
+    "qwen3_moe": _SIZE | checkpoints.QWEN3_MOE | {"num_experts_per_tok": 4, "norm_topk_prob": True},
+}
+WHOLE_SIZES = {
+    "Qwen3-4B": checkpoints.QWEN3_4B,
+    "Qwen3-30B-A3B": checkpoints.QWEN3_30B_A3B | {"num_hidden_layers": 4},
+}
+
+
+@pytest.fixture(autouse=True)
+def needs_hopper(gpu):
+    if gpu and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("on a GPU, the route needs sm_90")
+
+
+@pytest.fixture
+def place(gpu):
+    return "cuda" if gpu else "cpu"
+
+
+@pytest.fixture
+def serve(start, engine, gpu):
+    def start_server(model, ranks=1, routes="on-policy", variables=(), chunk=32, **options):
+        """With prefix caching, and prompts that are cut into chunks."""
+        ranks, variables = 1 if gpu else ranks, {"HARNESS_EXPERT_PARALLEL": "1", **dict(variables)}
+        whole_experts = options.pop("whole_experts", False)
+        if engine == "vllm":
+            usual = {"tensor_parallel_size": ranks, "enable_expert_parallel": whole_experts}
+            usual |= {"enable_prefix_caching": True, "max_num_batched_tokens": chunk}
+            usual |= {"logprobs_mode": "processed_logprobs", "block_size": 32}
+        else:
+            usual = {"tp_size": ranks, "ep_size": ranks if whole_experts else 1}
+            usual |= {"disable_radix_cache": False, "chunked_prefill_size": chunk}
+            usual |= {"attention_backend": "fa3"} if gpu else {}
+        return start(model, routes, variables, skip_tokenizer_init=True, **usual | options)
+
+    return start_server
+
+
+def load(folder, place):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
+    return model.to(place)
+
+
+def prompts_of(*lengths):
+    """They share their starts, which a prefix cache finds."""
+    generator = random.Random(0)
+    shared = generator.choices(range(1000), k=max(lengths))
+    return [shared[: length - 3] + generator.choices(range(1000), k=3) for length in lengths]
+
+
+def assert_matches(server, model, prompts, tokens, temperature=1.0):
+    batch = Rollouts.sample(server, prompts, tokens, temperature, model.device)
+    scores = token_logprobs(model, batch.input_ids, batch.attention_mask, temperature)
+    assert (batch.differing(scores), len(batch.logprobs)) == (0, len(prompts) * tokens)
+    return batch, scores
+
+
+def assert_stock_differs(folder, batch):
+    with torch.no_grad():
+        logits = load(folder, batch.input_ids.device)(batch.input_ids).logits[:, :-1]
+    scores = torch.stack(
+        [
+            row.float().log_softmax(-1).gather(1, ids[1:, None])[:, 0]
+            for row, ids in zip(logits, batch.input_ids, strict=True)
+        ]
+    )
+    assert batch.differing(scores) > len(batch.logprobs) / 2
+    assert (scores[batch.is_sampled] - batch.logprobs).abs().mean() < 0.1
+
+
+def assert_every_layer_ran(server, ranks, *routes):
+    reports = server.call("reports")
+    assert len(reports) == ranks
+    for report in reports:
+        assert set(report["routes"]) >= {"on-policy", "norm-activation", *routes}
+        for name, found in report["routes"].items():
+            assert all(found["calls"].values()), (name, found["calls"])
+        assert sum("self_attn" in name for name in report["routes"]["on-policy"]["calls"]) > 1
+    return reports
+
+
+def step_and_push(server, model, batch, scores, folder):
+    before = model.lm_head.weight.detach().clone()
+    scores[batch.is_sampled].mean().backward()
+    for parameter in model.parameters():
+        parameter.data.add_(parameter.grad.sign(), alpha=1e-3)
+    model.zero_grad()
+    assert not torch.equal(model.lm_head.weight, before)
+    model.save_pretrained(folder)
+    server.call("update_from_disk", str(folder))
+    server.call("clear_prefix_cache")
+
+
+@pytest.mark.parametrize(
+    "family",
+    [
+        "qwen3",
+        "qwen3_moe",
+        pytest.param("llama", marks=pytest.mark.full),
+        pytest.param("qwen2", marks=pytest.mark.full),
+    ],
+)
+def test_a_server_on_two_ranks_equals_a_trainer_on_one(serve, engine, family, place, gpu, tmp_path):
+    folder, is_moe = checkpoints.write_qwen(tmp_path / "0", SIZES[family], 0), "moe" in family
+    with serve(folder, 2, whole_experts=is_moe) as server:
+        model, prompts = patch(load(folder, place), engine), prompts_of(4, 41, 38)
+        batch, scores = assert_matches(server, model, prompts, 5)
+        assert_stock_differs(folder, batch)
+        assert_matches(server, model, prompts[1:], 2, temperature=0.7)  # From the prefix cache.
+        prompt = batch.input_ids[1].tolist()
+        assert_same_bits(torch.tensor(server.call("score", prompt)), scores[1].detach().cpu())
+        step_and_push(server, model, batch, scores, tmp_path / "1")
+        assert_matches(server, model, prompts[:2], 2)
+        routes = ["packed-experts", "deterministic-experts"] if is_moe else []
+        report, *_ = assert_every_layer_ran(server, 1 if gpu else 2, "packed-linear", *routes)
+        assert ("deterministic-experts" in report["routes"]) == is_moe
+
+
+def test_smollm2(serve, engine, smollm2, gpu):
+    # Without packing, which would take the CPU most of the time.
+    with serve(smollm2, routes="on-policy,-packed-linear") as server:
+        if gpu:
+            assert_stops(server, "its head size is 64")
+            return
+        with torch.no_grad():
+            assert_matches(server, patch(load(smollm2, "cpu"), engine), [[504, 3575, 282]], 3)
+        assert_every_layer_ran(server, 1)
+
+
+def assert_stops(server, reason):
+    with pytest.raises(EngineStoppedError):
+        server.call("reports")
+    assert reason in server.log
+
+
+def test_a_model_that_cannot_be_matched_stops_the_server(serve, tmp_path):
+    rope = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}
+    with serve(
+        checkpoints.write_qwen(tmp_path, SIZES["qwen3"] | {"rope_parameters": rope}, 0)
+    ) as server:
+        assert_stops(server, "its RoPE type is dynamic")
+
+
+@pytest.mark.full
+def test_experts_that_are_cut_across_ranks_stop_the_server(serve, engine, gpu, tmp_path):
+    if gpu:
+        pytest.skip("NCCL does not take two ranks on one GPU")
+    with serve(checkpoints.write_qwen(tmp_path, SIZES["qwen3_moe"], 0), 2) as server:
+        assert_stops(
+            server, "add --enable-expert-parallel" if engine == "vllm" else "add --ep-size 2"
+        )
+
+
+@pytest.mark.full
+def test_fp32_logits_stop_the_server(serve, engine, tmp_path):
+    options = {"hf_overrides": {"head_dtype": "float32"}}
+    options = options if engine == "vllm" else {"enable_fp32_lm_head": True}
+    with serve(checkpoints.write_qwen(tmp_path, SIZES["qwen3"], 0), **options) as server:
+        assert_stops(server, "cannot match a server with")
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+@pytest.mark.parametrize("engine", ["vllm"], indirect=True)
+def test_a_compiled_model_matches_too(serve, family, place, gpu, tmp_path):
+    folder = checkpoints.write_qwen(tmp_path / "model", SIZES[family], 0)
+    variables = {"VLLM_CACHE_ROOT": str(tmp_path), "HARNESS_GPU_COMPILE_MODE": "1"}
+    variables["VLLM_USE_BREAKABLE_CUDAGRAPH"] = "0"
+    compilation = {"mode": 3, "custom_ops": ["none"], "cudagraph_mode": "NONE"}
+    options = {"enforce_eager": False, "compilation_config": compilation}
+    with serve(folder, variables=variables, **options) as server:
+        assert_matches(server, patch(load(folder, place)), prompts_of(4, 41), 4)
+        assert_every_layer_ran(server, 1)
+        assert "Dynamo bytecode transform" in server.log
+
+
+@pytest.mark.gpu
+@pytest.mark.full
+@pytest.mark.parametrize("shape", WHOLE_SIZES)
+def test_4096_tokens_at_a_real_shape_through_three_updates(serve, engine, shape, tmp_path):
+    folder = checkpoints.write_qwen(tmp_path / "first", WHOLE_SIZES[shape], 0, "cuda")
+    options = {"context_length": 1024, "max_total_tokens": 16384, "max_running_requests": 24}
+    options |= {"cuda_graph_bs_decode": [1, 8, 24], "mem_fraction_static": 0.3}
+    if engine == "vllm":  # Fewer places than prompts, so that prefill and decode share batches.
+        options = {"max_model_len": 1024, "max_num_seqs": 24, "kv_cache_memory_bytes": 3 << 30}
+        options["compilation_config"] = {"cudagraph_capture_sizes": [1, 8, 24]}
+    with serve(folder, chunk=256, **options) as server:
+        server.call("reports")  # It measures the free memory first.
+        model, prompts = patch(load(folder, "cuda"), engine), prompts_of(*range(5, 389, 12))
+        model.train().activation_checkpointing_enable()
+        for step in range(4):
+            batch, scores = assert_matches(server, model, prompts, 128)
+            if step == 0:
+                assert_stock_differs(folder, batch)
+            if step < 3:
+                step_and_push(server, model, batch, scores, tmp_path / "next")
+        assert_every_layer_ran(server, 1, "packed-linear")

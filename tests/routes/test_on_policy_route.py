@@ -1,0 +1,67 @@
+"""What on-policy turns on, and what it refuses, with no engine."""
+
+import json
+import os
+from types import SimpleNamespace
+
+import pytest
+
+from kernel_routes import envs
+from kernel_routes.cli import main
+from kernel_routes.errors import ConfigError, RouteError
+from kernel_routes.routes import Target, select
+
+NEEDED = {"on-policy", "norm-activation", "deterministic-experts", "deterministic-linear"}
+
+
+def active(routes, arch="sm_90"):
+    return {route.name for route in select(Target("vllm", arch), {"KERNEL_ROUTES": routes}).active}
+
+
+def test_it_turns_on_what_it_needs_and_packing_unless_that_is_excluded():
+    assert active("on-policy") == NEEDED | {"packed-linear", "packed-experts"}
+    assert active("on-policy,auto,-packed-linear,-packed-experts") >= NEEDED
+    assert active("on-policy,-packed-linear") == NEEDED | {"packed-experts"}
+    assert active("deterministic-experts") == {"deterministic-experts", "deterministic-linear"}
+    with pytest.raises(ConfigError, match="on-policy turns norm-activation on"):
+        active("on-policy,-norm-activation")
+    with pytest.raises(RouteError, match=r"on-policy.*sm_90 or later"):
+        active("on-policy", "sm_80")
+
+
+@pytest.mark.parametrize(("before", "after"), [("", "1"), ("0", "0")])
+def test_vllms_invariant_mode_is_only_a_default(before, after, monkeypatch):
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", before)
+    envs.default_to_vllm_invariant_mode()
+    assert os.environ["VLLM_BATCH_INVARIANT"] == after
+
+
+@pytest.mark.parametrize(("head", "status"), [(128, 0), (64, 2)])
+def test_explain_foresees_a_head_size_that_is_refused(head, status, tmp_path, monkeypatch, capsys):
+    checkpoints = pytest.importorskip("engine_harness.checkpoints")
+    size = checkpoints.QWEN3_30B_A3B | {"head_dim": head, "dtype": "bfloat16"}
+    (tmp_path / "config.json").write_text(json.dumps(size))
+    monkeypatch.setenv("KERNEL_ROUTES", "on-policy")
+    assert main(["explain", str(tmp_path), "--gpu", "h100"]) == status
+    printed = capsys.readouterr()
+    assert ("its head size is 64" in printed.err) == bool(status)
+    assert ("deterministic-experts serves 48 layers" in printed.out) != bool(status)
+
+
+def test_a_layer_that_no_call_has_reached_stops_the_first_log_probability():
+    torch = pytest.importorskip("torch")
+    from kernel_routes.engines.report import RouteReport
+    from kernel_routes.routes.on_policy.model import OnPolicy
+
+    def start(report):
+        rope = {"rope_type": "default", "rope_theta": 1e4}
+        config = SimpleNamespace(rope_parameters=rope, head_dim=16, num_hidden_layers=0)
+        reports = {"norm-activation": lambda: report}
+        model = torch.nn.Linear(1, 1, dtype=torch.bfloat16)
+        loaded = SimpleNamespace(model=model, device=torch.device("cpu"), reports=reports)
+        return OnPolicy(loaded, "vllm", config, 8, None, None)
+
+    with pytest.raises(RouteError, match="leaves q_norm to the engine: it is fused"):
+        start(RouteReport({}, {"q_norm": "it is fused"}, 0))
+    with pytest.raises(RouteError, match="ran k_norm by a path of its own, past norm-activation"):
+        start(RouteReport({"q_norm": 1, "k_norm": 0}, {}, 0)).log_softmax(torch.zeros(1, 4))

@@ -1,0 +1,30 @@
+"""Tiny Transformers models of the families that can be patched."""
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+_SIZE = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "vocab_size": 300}
+_SIZE |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.08}
+FAMILIES = {
+    "llama": {"attention_bias": True, "mlp_bias": True},
+    "qwen2": {"tie_word_embeddings": True},
+    "qwen3": {},
+    # With every expert chosen, no rounding can send a token elsewhere.
+    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 32}
+    | {"mlp_only_layers": [1], "norm_topk_prob": True},
+}
+
+
+def tiny_model(family, device="cpu", **changes):
+    torch.manual_seed(0)
+    settings = _SIZE | {"head_dim": 16 if device == "cpu" else 128} | FAMILIES.get(family, {})
+    config = AutoConfig.for_model(family, **settings | changes)
+    model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    for parameter in model.parameters():
+        if parameter.ndim == 1:  # Norms and biases start as constants.
+            parameter.data += 0.1 * torch.randn_like(parameter)
+    return model.to(device)
+
+
+def token_ids(*shape, device="cpu"):
+    return torch.randint(300, shape, generator=torch.Generator().manual_seed(1)).to(device)
