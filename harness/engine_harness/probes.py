@@ -4,11 +4,14 @@ HARNESS_GPU_TURN   A file to lock. Workers then import side by side, and take th
 HARNESS_GPU_BYTES  The most that torch may hold on the GPU.
 HARNESS_STARVE     A folder. While it holds a file named by a rank, no patch can grow on that rank.
 HARNESS_SEEDED_WEIGHTS  Dummy weights are those of seeded_weights.py.
+HARNESS_COLLECTIVES  Reports count the calls of each kind of collective.
 """
 
 import fcntl
+import functools
 import os
 import time
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -28,6 +31,12 @@ _LOAD = {
     "vllm": "vllm.model_executor.model_loader.base_loader:BaseModelLoader.load_model",
     "sglang": "sglang.srt.model_loader.loader:DefaultModelLoader.load_model",
 }
+_COLLECTIVES = {
+    "all-reduce": "torch.distributed:all_reduce",
+    "all-to-all": "torch.distributed:all_to_all_single",
+    "own gather": "kernel_routes.comm.gatherer:Gatherer.try_gather_into",
+}
+_collectives = Counter[str]()
 _SETTLE_SECONDS = 2  # The driver frees the last worker's memory after its lock has gone.
 
 
@@ -67,6 +76,14 @@ def _starve(original: Callable[..., None], packed: Any, found: Any) -> None:
     original(packed, found)
 
 
+def _count(kind: str, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    _collectives[kind] += 1
+    return original(*args, **kwargs)
+
+
+_COUNTERS = [Hook(target, functools.partial(_count, kind)) for kind, target in _COLLECTIVES.items()]
+
+
 def register(engine: str) -> None:
     hooks = []
     if "HARNESS_GPU_TURN" in os.environ:
@@ -75,10 +92,13 @@ def register(engine: str) -> None:
         hooks.append(Hook("kernel_routes.formats.packed:PackedWeight.make_room", _starve))
     if "HARNESS_SEEDED_WEIGHTS" in os.environ:
         hooks.append(seeded_weights.HOOKS[engine])
+    if "HARNESS_COLLECTIVES" in os.environ:
+        hooks += _COUNTERS
     for hook in hooks:
         install_on_import(hook, required=True)
 
 
 def reports() -> list[dict[str, Any]]:
-    """The plugin's, each with the memory that torch holds on the GPU."""
-    return [report | {"gpu_bytes": torch.cuda.memory_reserved()} for report in route_reports()]
+    """The plugin's, each with the memory that torch holds on the GPU, and the collectives."""
+    probed = {"gpu_bytes": torch.cuda.memory_reserved(), "collectives": dict(_collectives)}
+    return [report | probed for report in route_reports()]

@@ -1,6 +1,7 @@
 """Real servers' sampled log-probabilities against a patched trainer's, bit for bit."""
 
 import random
+from collections import Counter
 
 import pytest
 import torch
@@ -102,6 +103,13 @@ def assert_every_layer_ran(server, ranks, *routes):
     return reports
 
 
+def collectives_of(server, model, prompt):
+    """In one step. Each of the two layers has two sums, and the embedding has an all-reduce."""
+    before = Counter(server.call("reports")[0]["collectives"])
+    assert_matches(server, model, [prompt], 1)
+    return Counter(server.call("reports")[0]["collectives"]) - before
+
+
 def step_and_push(server, model, batch, scores, folder):
     before = model.lm_head.weight.detach().clone()
     scores[batch.is_sampled].mean().backward()
@@ -125,8 +133,10 @@ def step_and_push(server, model, batch, scores, folder):
 )
 def test_a_server_on_two_ranks_equals_a_trainer_on_one(serve, engine, family, place, gpu, tmp_path):
     folder, is_moe = checkpoints.write_qwen(tmp_path / "0", SIZES[family], 0), "moe" in family
-    with serve(folder, 2, whole_experts=is_moe) as server:
+    with serve(folder, 2, variables={"HARNESS_COLLECTIVES": "1"}, whole_experts=is_moe) as server:
         model, prompts = patch(load(folder, place), engine), prompts_of(4, 41, 38)
+        if not gpu:
+            assert collectives_of(server, model, prompts[0]) == {"own gather": 4, "all-reduce": 1}
         batch, scores = assert_matches(server, model, prompts, 5)
         assert_stock_differs(folder, batch)
         assert_matches(server, model, prompts[1:], 2, temperature=0.7)  # From the prefix cache.
@@ -137,6 +147,17 @@ def test_a_server_on_two_ranks_equals_a_trainer_on_one(serve, engine, family, pl
         routes = ["packed-experts", "deterministic-experts"] if is_moe else []
         report, *_ = assert_every_layer_ran(server, 1 if gpu else 2, "packed-linear", *routes)
         assert ("deterministic-experts" in report["routes"]) == is_moe
+
+
+@pytest.mark.full
+def test_a_long_prefill_sums_in_two_steps(serve, engine, gpu, tmp_path):
+    if gpu:
+        pytest.skip("NCCL does not take two ranks on one GPU")
+    folder = checkpoints.write_qwen(tmp_path, SIZES["qwen3_moe"] | {"hidden_size": 1152}, 0)
+    options = {"variables": {"HARNESS_COLLECTIVES": "1"}, "whole_experts": True, "chunk": 128}
+    with serve(folder, 2, **options) as server:
+        found = collectives_of(server, patch(load(folder, "cpu"), engine), *prompts_of(117))
+    assert found == {"all-to-all": 4, "own gather": 4, "all-reduce": 1}
 
 
 def test_smollm2(serve, engine, smollm2, gpu):

@@ -56,13 +56,13 @@ class FusedMoE(nn.Module): ...
 
 
 @pytest.fixture
-def adopt(monkeypatch):
-    monkeypatch.setattr(route, "EngineTransport", lambda _: SimpleNamespace(size=2, rank=0))
-
+def adopt():
     def start(layers, *others):
         model = nn.ModuleList([*(layer.module for layer in layers), *others])
         loaded = SimpleNamespace(model=model, owners={}, log=logging.getLogger("route"))
-        return route.DeterministicLinear(loaded, layers, Row, None).report()
+        return route.DeterministicLinear(
+            loaded, layers, Row, SimpleNamespace(size=2, rank=0)
+        ).report()
 
     return start
 

@@ -44,7 +44,9 @@ class OneMessage:
 class Gatherer:
     """Every rank of the group makes one, and then makes the same calls in the same order."""
 
-    def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
+    def __init__(
+        self, group: dist.ProcessGroup, device: torch.device, *, may_use_b12x: bool = True
+    ) -> None:
         self.size, self._order = group.size(), StreamOrder()
         self.max_tokens = min(on_every_rank(group, envs.gather_max_tokens))
         self.transports: dict[str, GatherTransport] = {}  # In order of preference.
@@ -61,7 +63,7 @@ class Gatherer:
             self._connect(GLOO, lambda: OneMessage(Transport(group).gather))
         if ipc.LOST_WRITES in (reason := self._unavailable.get(IPC, "")):
             self._unavailable[B12X] = reason
-        elif choice != "ipc":
+        elif choice != "ipc" and may_use_b12x:
             self._connect(B12X, lambda: b12x.connect(group, device, self.max_tokens))
         order = {"auto": (B12X, own), "b12x": (B12X,), "ipc": (own,)}[choice]
         self.transports = {name: self.transports[name] for name in order if name in self.transports}

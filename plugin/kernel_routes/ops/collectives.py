@@ -14,7 +14,7 @@ from kernel_routes.comm.transport import Transport
 from kernel_routes.ops import gradients, join
 
 # Up to here one collective beats two, though it moves more bytes.
-_MOST_GATHERED_BYTES = 1 << 20
+MOST_GATHERED_BYTES = 1 << 20
 
 
 def reduce_scatter(
@@ -28,7 +28,7 @@ def reduce_scatter(
 def all_reduce(
     partial: Tensor, transport: Transport, dtype: torch.dtype, bias: Tensor | None = None
 ) -> Tensor:
-    if partial.nbytes * transport.size <= _MOST_GATHERED_BYTES or not transport.can_exchange():
+    if partial.nbytes * transport.size <= MOST_GATHERED_BYTES or not transport.can_exchange():
         return join.join_partials(transport.gather(partial), dtype, bias)
     rows = partial.reshape(-1, partial.shape[-1])
     padding = -len(rows) % transport.size

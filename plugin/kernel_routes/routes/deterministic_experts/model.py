@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
@@ -36,6 +35,7 @@ class Placement:
 
     router: Router | None
     why_uneven: str | None  # Unless each rank of the TP group holds its own range of whole experts.
+    skips_all_reduce: bool = False  # A hook keeps the engine from summing the result again.
 
 
 def cut(cure: str) -> str:
@@ -64,11 +64,11 @@ class DeterministicExperts:
         loaded: LoadedModel,
         layers: Iterable[ExpertLayer],
         place: Callable[[ExpertLayer], Placement],
-        tp_coordinator: Any,
+        transport: EngineTransport,
     ) -> None:
         self._served: dict[str, ServedExperts | ServedRouter] = {}
         self._declined: dict[str, str] = {}
-        transport, caveats, kinds = EngineTransport(tp_coordinator), Counter[str](), {}
+        caveats, kinds = Counter[str](), {}
         for layer in layers:
             if reason := _obstacle(layer):
                 self._declined[layer.name] = reason
@@ -77,6 +77,7 @@ class DeterministicExperts:
             served = self._served[layer.name] = find(layer.module) or ServedExperts(layer)
             served.shards = 1 if placement.why_uneven else transport.size
             served.transport = transport if transport.size > 1 else None
+            served.gives_total = placement.skips_all_reduce
             loaded.owners[layer.module] = NAME
             kinds[w2.shape, served.entries[1].stored is None, layer.top_k] = served
             if placement.why_uneven:

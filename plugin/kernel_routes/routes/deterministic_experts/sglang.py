@@ -5,6 +5,7 @@ from typing import Any
 
 from kernel_routes.engines.loaded_model import LoadedModel
 from kernel_routes.routes.deterministic_experts import model
+from kernel_routes.routes.linear.sglang import tp_transport
 from kernel_routes.routes.packed_experts import sglang as experts
 from kernel_routes.routes.packed_experts.layer import ExpertLayer
 
@@ -41,7 +42,5 @@ def _place(loaded: LoadedModel, layer: ExpertLayer) -> model.Placement:
 
 
 def adopt(route: str, loaded: LoadedModel) -> model.DeterministicExperts:
-    from sglang.srt.runtime_context import get_parallel
-
-    layers, ranks = experts.find_layers(loaded), get_parallel().tp_group
+    layers, ranks = experts.find_layers(loaded), tp_transport(loaded)
     return model.DeterministicExperts(loaded, layers, partial(_place, loaded), ranks)

@@ -10,10 +10,11 @@ from kernel_routes.engines import session
 from kernel_routes.engines.hooks import Hook
 from kernel_routes.engines.loaded_model import LoadedModel
 from kernel_routes.routes.deterministic_experts import model
+from kernel_routes.routes.linear.vllm import tp_transport
 from kernel_routes.routes.packed_experts import vllm as experts
-from kernel_routes.routes.packed_experts.layer import ExpertLayer
+from kernel_routes.routes.packed_experts.layer import ExpertLayer, find
 
-_ROUTERS = "vllm.model_executor.layers.fused_moe.router"
+_PACKAGE = "vllm.model_executor.layers.fused_moe"
 _ATTRIBUTE = "_kernel_routes_router"
 _OTHER_ROUTING = ("use_grouped_topk", "custom_routing_function", "e_score_correction_bias")
 
@@ -40,13 +41,30 @@ def _compute_routing(
     return served(router_logits)
 
 
+def _reduce(
+    original: Callable[..., Tensor],
+    runner: Any,
+    states: Tensor,
+    trunc_size: int | None,
+    output_is_reduced: bool | None = None,
+) -> Tensor:
+    served = find(runner.routed_experts)
+    has_total = served is not None and served.gives_total
+    return original(runner, states, trunc_size, has_total or output_is_reduced)
+
+
 _SOFTMAX_ROUTERS = {"FusedTopKRouter": "fused_topk_router", "CPURouter": "cpu_router"}
 HOOKS = (
     Hook(experts.SELECT_BACKEND, _select_backend, ("moe_config",)),
     experts.APPLY,
+    Hook(
+        f"{_PACKAGE}.runner.moe_runner:MoERunner._maybe_reduce_final_output",
+        _reduce,
+        ("states", "trunc_size", "output_is_reduced"),
+    ),
     *(
         Hook(
-            f"{_ROUTERS}.{module}:{kind}._compute_routing",
+            f"{_PACKAGE}.router.{module}:{kind}._compute_routing",
             _compute_routing,
             ("hidden_states", "router_logits"),
         )
@@ -77,12 +95,13 @@ def _why_uneven(module: Any) -> str | None:
 
 
 def _place(loaded: LoadedModel, layer: ExpertLayer) -> model.Placement:
-    runner = loaded.model.get_submodule(layer.name.rpartition(".")[0])
-    return model.Placement(_router(runner.router), _why_uneven(layer.module))
+    runner: Any = loaded.model.get_submodule(layer.name.rpartition(".")[0])
+    # Otherwise the all-reduce also sums another part, or is the model's own.
+    is_alone = runner.shared_experts is None and runner.routed_output_transform is None
+    skips_all_reduce = is_alone and not runner.moe_config.skip_final_all_reduce
+    return model.Placement(_router(runner.router), _why_uneven(layer.module), skips_all_reduce)
 
 
 def adopt(route: str, loaded: LoadedModel) -> model.DeterministicExperts:
-    from vllm.distributed import get_tp_group
-
     layers = experts.find_layers(loaded, model.kernel_obstacle)
-    return model.DeterministicExperts(loaded, layers, partial(_place, loaded), get_tp_group())
+    return model.DeterministicExperts(loaded, layers, partial(_place, loaded), tp_transport(loaded))

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 import torch
 from torch import nn
@@ -72,11 +71,11 @@ class DeterministicLinear:
         loaded: LoadedModel,
         layers: Iterable[LinearLayer],
         row_parallel: type[nn.Module],
-        tp_coordinator: Any,
+        transport: EngineTransport,
     ) -> None:
         self._served: dict[str, RoutedLinear] = {}
         self._declined: dict[str, str] = {}
-        transport, kinds = EngineTransport(tp_coordinator), {}
+        kinds = {}
         for layer in layers:
             if layer.module in loaded.owners:  # Only an invariant route can run beside this one.
                 continue

@@ -1,18 +1,35 @@
 """deterministic-linear in SGLang."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
+from kernel_routes.engines.hooks import Hook
 from kernel_routes.engines.loaded_model import LoadedModel
 from kernel_routes.formats.stored import DTYPES
 from kernel_routes.routes.deterministic_linear import model
 from kernel_routes.routes.deterministic_linear.model import DeterministicLinear
+from kernel_routes.routes.linear import ranks
 from kernel_routes.routes.linear import sglang as linear
 from kernel_routes.routes.linear.finding import LinearLayer
 
-HOOKS = linear.HOOKS
+# Models that hand each layer's result to the all-reduce as it is. Others add to it in place first.
+_SUM_UNTOUCHED = ("LlamaForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM", "Qwen3MoeForCausalLM")
+
+
+def _all_reduce(
+    original: Callable[..., Tensor], coordinator: Any, input_: Tensor, *args: Any, **kw: Any
+) -> Tensor:
+    """Spares the collective where every rank already has the sum."""
+    transport = None if torch.compiler.is_compiling() else ranks.find(coordinator)
+    known = None if transport is None else transport.known_sum(input_)
+    return original(coordinator, input_, *args, **kw) if known is None else known
+
+
+_GROUP = "sglang.srt.distributed.parallel_state:GroupCoordinator"
+HOOKS = (*linear.HOOKS, Hook(f"{_GROUP}.all_reduce", _all_reduce, ("input_",)))
 
 
 def check_settings(runner: Any) -> None:
@@ -55,9 +72,10 @@ def _plain_heads(loaded: LoadedModel) -> Iterator[LinearLayer]:
 
 def adopt(route: str, loaded: LoadedModel) -> DeterministicLinear:
     from sglang.srt.layers.linear import RowParallelLinear
-    from sglang.srt.runtime_context import get_parallel
 
     for module in loaded.model.modules():
         _close_bypasses(module)
     layers = [*linear.find_layers(loaded), *_plain_heads(loaded)]
-    return DeterministicLinear(loaded, layers, RowParallelLinear, get_parallel().tp_group)
+    transport = linear.tp_transport(loaded)
+    transport.remembers_sums = type(loaded.model).__name__ in _SUM_UNTOUCHED
+    return DeterministicLinear(loaded, layers, RowParallelLinear, transport)

@@ -69,9 +69,8 @@ def check_settings(worker: Any) -> None:
 
 
 def adopt(route: str, loaded: LoadedModel) -> DeterministicLinear:
-    from vllm.distributed import get_tp_group
     from vllm.model_executor.layers.linear import RowParallelLinear
 
     return DeterministicLinear(
-        loaded, linear.find_layers(loaded), RowParallelLinear, get_tp_group()
+        loaded, linear.find_layers(loaded), RowParallelLinear, linear.tp_transport(loaded)
     )

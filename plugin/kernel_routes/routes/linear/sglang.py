@@ -10,6 +10,7 @@ from kernel_routes.engines.loaded_model import LoadedModel
 from kernel_routes.routes.linear import finding
 from kernel_routes.routes.linear.finding import LayerClasses, LinearLayer
 from kernel_routes.routes.linear.layer import apply, find, try_linear
+from kernel_routes.routes.linear.ranks import EngineTransport, transport_of
 
 Original = Callable[..., Tensor]
 LINEAR_METHOD = "sglang.srt.layers.quantization.unquant:UnquantizedLinearMethod"
@@ -24,7 +25,7 @@ def _apply_with_addend(
     stock: Original, method: Any, layer: Any, x: Tensor, addend: Tensor, bias: Tensor | None = None
 ) -> Tensor:
     out = try_linear(layer, x, bias)
-    return stock(method, layer, x, addend, bias) if out is None else out.add_(addend)
+    return stock(method, layer, x, addend, bias) if out is None else out + addend
 
 
 def _apply_into(
@@ -54,6 +55,18 @@ HOOKS = (
     Hook(f"{LINEAR_METHOD}.apply_into", _apply_into, ("layer", "x", "output", "bias")),
     Hook(_HEAD, _compute_lm_head, ("hidden_states", "lm_head")),
 )
+
+
+def tp_transport(loaded: LoadedModel) -> EngineTransport:
+    from sglang.srt.runtime_context import get_parallel
+
+    group = get_parallel().tp_group
+
+    def exchange(out: Tensor, x: Tensor) -> None:
+        group._all_to_all_single(out.flatten(), x.flatten())
+
+    has_exchange = hasattr(group, "_all_to_all_single")
+    return transport_of(group, loaded.device, exchange if has_exchange else None)
 
 
 def wants_fp32_logits(loaded: LoadedModel) -> bool:

@@ -38,6 +38,7 @@ class ServedExperts:
         self.layer, self.calls = layer, 0
         self.shards: int | None = None  # As for deterministic_experts. None sums in slot order.
         self.transport: EngineTransport | None = None  # Joins the ranks' sums, in that order.
+        self.gives_total = False  # On every rank. Otherwise the engine's all-reduce follows.
         self.entries = [Entry(layer.name, layer.module, None, name) for name in PARAMETERS]
         self._scalars: dict[str, Any] = layer.activation._asdict() | {"scale": layer.scale}
         self._scalars["activation"] = self._scalars.pop("name")
@@ -64,7 +65,8 @@ class ServedExperts:
         if self.transport is None:
             return (deterministic_experts if self.shards else fused_experts)(x, **operands)
         partial = deterministic_experts(x, **operands, shards=self.shards)
-        return self.transport.share_of(collectives.all_reduce(partial, self.transport, x.dtype))
+        total = collectives.all_reduce(partial, self.transport, x.dtype)
+        return total if self.gives_total else self.transport.share_of(total)
 
     def __call__(self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Tensor:
         if torch.compiler.is_compiling():
