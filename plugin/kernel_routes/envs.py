@@ -228,6 +228,14 @@ RECORD = Variable(
     in_compile_key=False,
     is_path=True,
 )
+FINGERPRINTS = Variable(
+    f"{PREFIX}_FINGERPRINTS",
+    _parse_folder,
+    default="off",
+    help="A folder in which on-policy keeps each op's fingerprints for first_difference, or `off`.",
+    in_compile_key=False,
+    is_path=True,
+)
 # The spellings of 1Cat-vLLM, the V100 fork, for the aux-gemv routes.
 FORK_GEMV, FORK_FUSED, FORK_FP13 = FORK_SWITCHES = tuple(
     Variable(f"VLLM_SM70_DSV4_{name}", _parse_switch, default="0", help=text)
@@ -256,6 +264,7 @@ _OURS = (
     GATHER_TRANSPORT,
     CACHE_DIR,
     RECORD,
+    FINGERPRINTS,
 )
 REGISTRY: tuple[Variable[Any], ...] = (*_OURS, *ROUTE_SWITCHES, DCP_MAX_TOKENS)
 

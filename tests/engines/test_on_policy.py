@@ -1,5 +1,6 @@
 """Real servers' sampled log-probabilities against a patched trainer's, bit for bit."""
 
+import json
 import random
 from collections import Counter
 
@@ -9,7 +10,8 @@ import torch
 from engine_harness import checkpoints
 from engine_harness.launch import EngineStoppedError
 from engine_harness.rollouts import Rollouts
-from kernel_routes.transformers import patch, token_logprobs
+from kernel_routes.routes.on_policy import fingerprints
+from kernel_routes.transformers import first_difference, patch, token_logprobs
 from support.tensors import assert_same_bits
 
 transformers = pytest.importorskip("transformers")
@@ -110,6 +112,35 @@ def collectives_of(server, model, prompt):
     return Counter(server.call("reports")[0]["collectives"]) - before
 
 
+def assert_differences_are_found(server, model, folder):
+    server.call("sample", [list(range(40))], 2)
+    assert first_difference(model, folder) is None
+    ranks, broken = len(list(folder.glob("rank-*"))), 0
+    for name, parameter in model.named_parameters():
+        if name.startswith(("model.layers.0", "model.embed_tokens")) or name.endswith("bias"):
+            continue
+        saved = parameter.detach().clone()
+        # In the rows that the last rank holds.
+        parameter.data[-(len(parameter) // 2) :] *= 1.5
+        found = first_difference(model, folder)
+        parameter.data.copy_(saved)
+        assert found.op == name.rpartition(".")[0]
+        assert found.rank == (
+            ranks - 1
+            if found.op.endswith(("k_proj", "v_proj", "q_proj", "gate_proj", "up_proj"))
+            else 0
+        )
+        broken += 1
+    assert broken >= 10
+    # And every op of the trainer's had a fingerprint to be compared with.
+    points = set()
+    stop = fingerprints.watch(model, lambda name, _: points.add(name))
+    token_logprobs(model, torch.ones(1, 2, dtype=torch.int64, device=model.device))
+    stop()
+    step = json.loads(fingerprints.file_of(folder, 0).read_text().splitlines()[0])
+    assert points == set(step["points"])
+
+
 def step_and_push(server, model, batch, scores, folder):
     before = model.lm_head.weight.detach().clone()
     scores[batch.is_sampled].mean().backward()
@@ -133,10 +164,14 @@ def step_and_push(server, model, batch, scores, folder):
 )
 def test_a_server_on_two_ranks_equals_a_trainer_on_one(serve, engine, family, place, gpu, tmp_path):
     folder, is_moe = checkpoints.write_qwen(tmp_path / "0", SIZES[family], 0), "moe" in family
-    with serve(folder, 2, variables={"HARNESS_COLLECTIVES": "1"}, whole_experts=is_moe) as server:
+    variables = {"HARNESS_COLLECTIVES": "1"}
+    if not gpu:  # There it would rule CUDA graphs out.
+        variables["KERNEL_ROUTES_FINGERPRINTS"] = str(tmp_path)
+    with serve(folder, 2, variables=variables, whole_experts=is_moe) as server:
         model, prompts = patch(load(folder, place), engine), prompts_of(4, 41, 38)
         if not gpu:
             assert collectives_of(server, model, prompts[0]) == {"own gather": 4, "all-reduce": 1}
+            assert_differences_are_found(server, model, tmp_path)
         batch, scores = assert_matches(server, model, prompts, 5)
         assert_stock_differs(folder, batch)
         assert_matches(server, model, prompts[1:], 2, temperature=0.7)  # From the prefix cache.
@@ -158,6 +193,17 @@ def test_a_long_prefill_sums_in_two_steps(serve, engine, gpu, tmp_path):
     with serve(folder, 2, **options) as server:
         found = collectives_of(server, patch(load(folder, "cpu"), engine), *prompts_of(117))
     assert found == {"all-to-all": 4, "own gather": 4, "all-reduce": 1}
+
+
+@pytest.mark.gpu
+def test_differences_are_found_in_an_eager_server(serve, engine, tmp_path):
+    folder = checkpoints.write_qwen(tmp_path / "model", SIZES["qwen3_moe"], 0)
+    variables = {"KERNEL_ROUTES_FINGERPRINTS": str(tmp_path)}
+    with serve(folder, variables=variables) as server:
+        assert_stops(server, "sees no op inside a graph")
+    options = {"enforce_eager" if engine == "vllm" else "disable_decode_cuda_graph": True}
+    with serve(folder, variables=variables, **options) as server:
+        assert_differences_are_found(server, patch(load(folder, "cuda"), engine), tmp_path)
 
 
 def test_smollm2(serve, engine, smollm2, gpu):

@@ -8,8 +8,8 @@ import pytest
 torch = pytest.importorskip("torch")
 pytest.importorskip("transformers")
 
-from kernel_routes.errors import RouteError  # noqa: E402
-from kernel_routes.transformers import head, patch, token_logprobs  # noqa: E402
+from kernel_routes.errors import ConfigError, RouteError  # noqa: E402
+from kernel_routes.transformers import first_difference, head, patch, token_logprobs  # noqa: E402
 from support.ranks import run_ranks  # noqa: E402
 from support.tensors import assert_same_bits, relative_error  # noqa: E402
 from support.trainers import FAMILIES, tiny_model, token_ids  # noqa: E402
@@ -185,3 +185,19 @@ def test_bad_calls_are_refused():
     ):
         with pytest.raises(ValueError, match=message):
             token_logprobs(model, **{"input_ids": ids} | arguments)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (None, "Start the server with KERNEL_ROUTES_FINGERPRINTS"),
+        ("", "does not hold one whole request"),
+        ('{"ranks": 1, "ids": [7], "positions": [32], "points": {}}', "not in the prefix cache"),
+        ('{"ids": [7', "is not a server's fingerprints"),
+    ],
+)
+def test_fingerprints_that_cannot_be_used_are_refused(content, message, tmp_path):
+    if content is not None:
+        (tmp_path / "rank-0.jsonl").write_text(content)
+    with pytest.raises(ConfigError, match=message):
+        first_difference(patch(tiny_model("qwen3")), tmp_path)

@@ -13,7 +13,7 @@ from kernel_routes.errors import RouteError
 from kernel_routes.formats.stored import DTYPES
 from kernel_routes.ops import gradients
 from kernel_routes.ops.rope import rope
-from kernel_routes.routes.on_policy import rotary
+from kernel_routes.routes.on_policy import fingerprints, rotary
 from kernel_routes.transformers import attention
 from kernel_routes.transformers.sequences import Sequences
 
@@ -102,11 +102,13 @@ def self_attention(
         raise RouteError("The server has no attention_dropout. Set it to 0.")
     x, by_head = sequences.real_rows(hidden_states), (-1, module.head_dim)
     q, k, v = module.q_proj(x), module.k_proj(x), module.v_proj(x)
+    fingerprints.note(module, q_proj=q, k_proj=k, v_proj=v)
     if hasattr(module, "q_norm"):
         q = module.q_norm(q.unflatten(1, by_head)).flatten(1)
         k = module.k_norm(k.unflatten(1, by_head)).flatten(1)
     length = 1 << max(sequences.lengths).bit_length()
     q, k = rope(q, k, sequences.positions, rotary.table(angles, length, q.dtype, q.device))
+    fingerprints.note(module, q_rope=q, k_rope=k)
     q, k, v = (rows.unflatten(1, by_head) for rows in (q, k, v))
     out = attention.attend(q, k, v, sequences, module.scaling, engine)
     return sequences.padded(module.o_proj(out.flatten(1)), hidden_states), None

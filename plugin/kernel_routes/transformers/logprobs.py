@@ -5,15 +5,13 @@ import math
 import torch
 from torch import Tensor, nn
 
-from kernel_routes.errors import RouteError
 from kernel_routes.transformers import forwards, head
-from kernel_routes.transformers.patching import engine_of
+from kernel_routes.transformers.patching import require_patched
 from kernel_routes.transformers.sequences import Sequences
 
 
 def _check(model: nn.Module, input_ids: Tensor, temperature: float) -> None:
-    if not isinstance(model, nn.Module) or engine_of(model) is None:
-        raise RouteError("This model would not match a server. Call patch(model) first.")
+    require_patched(model)
     if not isinstance(input_ids, Tensor) or input_ids.dtype not in (torch.int32, torch.int64):
         raise TypeError("input_ids must be a tensor of int32 or int64.")
     if input_ids.ndim != 2 or input_ids.numel() == 0:

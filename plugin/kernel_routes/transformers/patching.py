@@ -48,9 +48,14 @@ def _forward_for(name: str, module: nn.Module, family: str) -> Forward | None:
     raise RouteError(f"{name or 'The model'} cannot match a server: it is a {kind.__qualname__}.")
 
 
-def engine_of(model: nn.Module) -> str | None:
+def _engine_of(model: nn.Module) -> str | None:
     """For a patched model, or a wrapper such as DistributedDataParallel around one."""
     return next((vars(m)[_ENGINE] for m in model.modules() if _ENGINE in vars(m)), None)
+
+
+def require_patched(model: nn.Module) -> None:
+    if not isinstance(model, nn.Module) or _engine_of(model) is None:
+        raise RouteError("This model would not match a server. Call patch(model) first.")
 
 
 def patch(model: Model, engine: str = "vllm") -> Model:
@@ -63,7 +68,7 @@ def patch(model: Model, engine: str = "vllm") -> Model:
         raise ValueError(f"Unknown engine {engine!r}. {text.suggestion(str(engine), ENGINES)}")
     if not isinstance(model, nn.Module) or not hasattr(model, "config"):
         raise TypeError(f"model must be a Transformers model, not a {type(model).__name__}.")
-    if (earlier := engine_of(model)) is not None:
+    if (earlier := _engine_of(model)) is not None:
         if earlier != engine:
             raise RouteError(f"This model is already patched for {earlier}.")
         return model

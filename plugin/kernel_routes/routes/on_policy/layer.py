@@ -9,6 +9,7 @@ from torch import Tensor
 from kernel_routes.engines.layer_keys import layer_of, new_key
 from kernel_routes.ops import library
 from kernel_routes.ops.rope import rope
+from kernel_routes.routes.on_policy import fingerprints
 
 _ATTRIBUTE = "_kernel_routes_attention"
 
@@ -35,6 +36,7 @@ class ServedAttention:
     def run(self, module: Any, x: Tensor, positions: Tensor, *for_kernel: Any) -> Tensor:
         widths = [n * self.head_size for n in (self.heads, self.kv_heads, self.kv_heads)]
         q, k, v = _value(module.qkv_proj(x)).split(widths, dim=1)
+        fingerprints.note(module, positions=positions, q_proj=q, k_proj=k, v_proj=v)
         if hasattr(module, "q_norm"):
             q = module.q_norm(q.unflatten(1, (self.heads, self.head_size))).flatten(1)
             k = module.k_norm(k.unflatten(1, (self.kv_heads, self.head_size))).flatten(1)
@@ -42,6 +44,7 @@ class ServedAttention:
             q, k = _OP(q, k, positions, self._key)
         else:
             q, k = self.rotate(q, k, positions)
+        fingerprints.note(module, q_rope=q, k_rope=k)
         return _value(module.o_proj(module.attn(q, k, v, *for_kernel)))
 
 

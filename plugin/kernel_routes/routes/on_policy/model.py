@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernel_routes import selection
+from kernel_routes import envs, selection
+from kernel_routes.comm.transport import Transport
 from kernel_routes.cuda.device import arch_name
 from kernel_routes.engines.loaded_model import LoadedModel
 from kernel_routes.engines.report import RouteReport
@@ -15,7 +16,7 @@ from kernel_routes.errors import RouteError
 from kernel_routes.formats.stored import DTYPES
 from kernel_routes.ops.log_softmax import log_softmax
 from kernel_routes.ops.rope import rope
-from kernel_routes.routes.on_policy import families, flash, layer, rotary
+from kernel_routes.routes.on_policy import families, fingerprints, flash, layer, rotary
 
 NAME = "on-policy"
 LOG_SOFTMAX, CPU_ATTENTION = "log-softmax", "attention on the CPU"
@@ -33,6 +34,11 @@ def check_settings(
         raise RouteError(f"A trainer cannot match this model: {reason}.")
     if features := [name for name, is_on in refused.items() if is_on]:
         raise RouteError(f"A trainer cannot match a server with {' or '.join(features)}.")
+
+
+def check_fingerprints(missing_flag: str | None) -> None:
+    if missing_flag and envs.FINGERPRINTS.get():
+        raise RouteError(f"{envs.FINGERPRINTS.name} sees no op inside a graph: add {missing_flag}.")
 
 
 def attention_blocks(loaded: LoadedModel) -> Iterator[tuple[str, Any]]:
@@ -57,6 +63,7 @@ class OnPolicy:
         engine: str,
         config: Any,
         length: int,
+        ranks: Transport,
         describe: Callable[[Any], tuple[Callable[..., Any], int, int]],
     ) -> None:
         """`describe` gives an attention block's new forward, and this rank's heads and KV heads."""
@@ -82,12 +89,16 @@ class OnPolicy:
         rope(row, row, row.new_zeros(1, dtype=torch.int64), table)
         for logits in (row, row.float()):
             log_softmax(logits)
+        folder = envs.FINGERPRINTS.get()
+        self._writer = folder and fingerprints.Writer(loaded.model, folder, ranks.rank, ranks.size)
         _running.add(self)
 
     def log_softmax(self, logits: Tensor, ids: Tensor | None = None) -> Tensor:
         self.calls[LOG_SOFTMAX] += 1
         if self.calls[LOG_SOFTMAX] == 1:
             self._require_every_call()
+        if self._writer:
+            self._writer.take_logits(logits)
         return log_softmax(logits, ids)
 
     def _require_every_call(self) -> None:

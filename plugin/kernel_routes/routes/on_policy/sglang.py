@@ -11,7 +11,7 @@ from kernel_routes.engines.hooks import Hook
 from kernel_routes.engines.loaded_model import LoadedModel
 from kernel_routes.errors import RouteError
 from kernel_routes.kernels import attention_cpu
-from kernel_routes.routes.linear.sglang import wants_fp32_logits
+from kernel_routes.routes.linear.sglang import tp_transport, wants_fp32_logits
 from kernel_routes.routes.on_policy import layer, model
 
 Original = Callable[..., Any]
@@ -114,6 +114,7 @@ HOOKS = (
 
 def check_settings(runner: Any) -> None:
     from sglang.srt import runtime_context as context
+    from sglang.srt.model_executor.cuda_graph_config import cuda_graph_fully_disabled
 
     settings, cache = context.get_exec(), context.get_model().kv_cache_dtype
     backend = "fa3" if runner.device == "cuda" else "torch_native"
@@ -132,6 +133,9 @@ def check_settings(runner: Any) -> None:
         "pipeline parallelism": context.get_parallel().pp_size > 1,
     }
     model.check_settings(runner.model_config.hf_config, dtype, torch.device(runner.device), refused)
+    is_eager = runner.device != "cuda" or cuda_graph_fully_disabled()
+    flags = "--disable-decode-cuda-graph --disable-prefill-cuda-graph"
+    model.check_fingerprints(None if is_eager else flags)
 
 
 def _describe(module: Any) -> tuple[Original, int, int]:
@@ -145,4 +149,6 @@ def adopt(route: str, loaded: LoadedModel) -> model.OnPolicy:
         raise RouteError("A trainer cannot match a server with FP32 logits.")
     settings = process_model_config()
     length = settings.context_len + _SPARE_POSITIONS
-    return model.OnPolicy(loaded, "sglang", settings.hf_config, length, _describe)
+    return model.OnPolicy(
+        loaded, "sglang", settings.hf_config, length, tp_transport(loaded), _describe
+    )

@@ -12,6 +12,7 @@ from kernel_routes.engines.hooks import Hook
 from kernel_routes.engines.loaded_model import LoadedModel
 from kernel_routes.errors import RouteError
 from kernel_routes.kernels import attention_cpu
+from kernel_routes.routes.linear.vllm import tp_transport
 from kernel_routes.routes.on_policy import layer, model
 
 Original = Callable[..., Any]
@@ -133,6 +134,7 @@ def check_settings(worker: Any) -> None:
         "pipeline parallelism": config.parallel_config.pipeline_parallel_size > 1,
     }
     model.check_settings(settings.hf_config, settings.dtype, worker.device, refused)
+    model.check_fingerprints(None if settings.enforce_eager else "--enforce-eager")
     for hook in _HOOKS_ON[worker.device.type]:
         hooks.resolve(hook)
 
@@ -151,4 +153,5 @@ def adopt(route: str, loaded: LoadedModel) -> model.OnPolicy:
     from vllm.config import get_current_vllm_config
 
     settings = get_current_vllm_config().model_config
-    return model.OnPolicy(loaded, "vllm", settings.hf_config, settings.max_model_len, _describe)
+    length, ranks = settings.max_model_len, tp_transport(loaded)
+    return model.OnPolicy(loaded, "vllm", settings.hf_config, length, ranks, _describe)
