@@ -1,4 +1,4 @@
-"""Qwen3-30B-A3B's shape under the engine's own benchmark client, with routes and without.
+"""A whole model's shape under the engine's own benchmark client, with routes and without.
 
     python benchmarks/serving.py vllm --json vllm.json
 
@@ -20,27 +20,12 @@ from memory import KV_TOKENS
 from serving_clients import Client, Load
 from whole_model import random_prompts, setting
 
-from engine_harness import agreement, seeded_weights
+from engine_harness import agreement, checkpoints, seeded_weights
 from engine_harness.http_server import HttpServer
 from kernel_routes import text
 
-QWEN3_30B_A3B = {
-    "architectures": ["Qwen3MoeForCausalLM"],
-    "model_type": "qwen3_moe",
-    "dtype": "bfloat16",
-    "num_hidden_layers": 48,
-    "hidden_size": 2048,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 4,
-    "head_dim": 128,
-    "num_experts": 128,
-    "num_experts_per_tok": 8,
-    "moe_intermediate_size": 768,
-    "norm_topk_prob": True,
-    "vocab_size": 151936,
-    "max_position_embeddings": 8192,
-    "tie_word_embeddings": False,
-}
+SHAPES = {"Qwen3-30B-A3B": checkpoints.QWEN3_30B_A3B, "Qwen3-4B": checkpoints.QWEN3_4B}
+_SERVED = {"dtype": "bfloat16", "max_position_embeddings": 8192, "tie_word_embeddings": False}
 LOADS = (
     Load(1, 3, 1024, 128),
     Load(16, 32, 1024, 128),
@@ -122,6 +107,7 @@ def summarize(stock: dict[str, Any], routed: dict[str, Any]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("engine", choices=sorted(NO_PREFIX_CACHE))
+    parser.add_argument("--shape", choices=SHAPES, default="Qwen3-30B-A3B")
     parser.add_argument("--routes", default="auto", help="the value of KERNEL_ROUTES")
     parser.add_argument("--arguments", type=json.loads, default={}, help="for both, as JSON")
     parser.add_argument("--json", type=Path, metavar="FILE", help="the results and the logs")
@@ -129,7 +115,7 @@ def main() -> None:
     engine, results = options.engine, {}
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        model = seeded_weights.write_config(folder, QWEN3_30B_A3B)
+        model = seeded_weights.write_config(folder, _SERVED | SHAPES[options.shape])
         servers = {}
         for name, routes in (("routed", options.routes), ("stock", "off")):
             own = stack.enter_context(contextlib.ExitStack())

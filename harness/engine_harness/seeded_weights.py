@@ -61,7 +61,7 @@ def fill(model: nn.Module) -> None:
         elif "norm" in name:
             parameter.fill_(1)
     experts = (module for module in model.modules() if hasattr(module, "w13_weight"))
-    print("Harness: the experts' backend is", ", ".join(set(map(_backend_of, experts))))
+    print("Harness: the experts' backend is", ", ".join(set(map(_backend_of, experts))) or "no")
 
 
 def _load_in_vllm(_: Callable[..., None], loader: Any, model: nn.Module, *__: Any) -> None:

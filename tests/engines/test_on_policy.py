@@ -2,13 +2,16 @@
 
 import json
 import random
+import re
+import subprocess
 from collections import Counter
 
 import pytest
 import torch
 
-from engine_harness import checkpoints
-from engine_harness.launch import EngineStoppedError
+from engine_harness import checkpoints, seeded_weights, settings
+from engine_harness.http_server import HttpServer
+from engine_harness.launch import EngineStoppedError, find_python
 from engine_harness.rollouts import Rollouts
 from kernel_routes.routes.on_policy import fingerprints
 from kernel_routes.transformers import first_difference, patch, token_logprobs
@@ -262,6 +265,43 @@ def test_a_compiled_model_matches_too(serve, family, place, gpu, tmp_path):
         assert_matches(server, patch(load(folder, place)), prompts_of(4, 41), 4)
         assert_every_layer_ran(server, 1)
         assert "Dynamo bytecode transform" in server.log
+
+
+def write_with_a_tokenizer(folder):
+    checkpoints.write_qwen(folder, SIZES["qwen3"], 0)
+    seeded_weights.write_config(folder, json.loads((folder / "config.json").read_text()))
+
+
+@pytest.mark.full
+def test_the_manuals_request_over_http(engine, gpu, forks, place, tmp_path):
+    write_with_a_tokenizer(tmp_path)
+    prompt, options = (
+        [785, 226, 374],
+        {"attention_backend": "fa3"} if gpu and engine == "sglang" else {},
+    )
+    request = {"model": str(tmp_path), "prompt": prompt, "max_tokens": 8, "temperature": 1.0}
+    request |= {"logprobs": 0, "return_token_ids": True}
+    with HttpServer(engine, tmp_path, "on-policy", gpu=gpu, forks=forks, **options) as server:
+        server.wait()
+        (choice,) = server.post("/v1/completions", request)["choices"]
+    ids = torch.tensor([prompt + choice["token_ids"]], device=place)
+    scores = token_logprobs(patch(load(tmp_path, place), engine), ids)[0, len(prompt) - 1 :]
+    assert len(scores) > 1
+    assert scores.tolist() == choice["logprobs"]["token_logprobs"]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("engine", ["vllm"], indirect=True)
+def test_the_example_keeps_equal_bits_as_it_learns(engine, gpu, pytestconfig, tmp_path):
+    write_with_a_tokenizer(tmp_path)
+    arguments = json.dumps(settings.small_server(engine, gpu=gpu))
+    script = pytestconfig.rootpath / "examples" / "rl_loop.py"
+    flags = "--model", tmp_path, "--steps", "3", "--tokens", "4", "--arguments", arguments
+    environment = settings.environment(engine, tmp_path, gpu=gpu) | {"KERNEL_ROUTES": "on-policy"}
+    printed = subprocess.check_output(
+        [find_python(engine), script, *flags], env=environment, text=True, timeout=600
+    )
+    assert re.findall(r"equal bits (\d+) of (\d+)", printed) == [("32", "32")] * 3
 
 
 @pytest.mark.gpu
