@@ -50,8 +50,9 @@ FAMILIES: dict[str, dict[str, Any]] = {
 def write(folder: Path, family: str, seed: int) -> str:
     torch.manual_seed(seed)
     config = AutoConfig.for_model(family, **_COMMON | FAMILIES[family])
-    model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)  # type: ignore[no-untyped-call]
-    model.save_pretrained(folder)
+    # Drawn in BF16, how many weights are exactly zero would depend on the release of torch.
+    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)  # type: ignore[no-untyped-call]
+    model.bfloat16().save_pretrained(folder)
     return str(folder)
 
 

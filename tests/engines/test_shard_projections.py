@@ -1,6 +1,7 @@
 """Each engine's own Kimi-K3 layer at TP 2, in two processes on the CPU."""
 
 import contextlib
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -20,6 +21,7 @@ def call(engine, forks, tiny, tmp_path_factory):
     arguments = settings.small_server(engine, gpu=False)
     arguments["store"] = (tmp_path_factory.mktemp("kimi") / "store").as_uri()
     variables = {"KERNEL_ROUTES": ROUTES, "CUDA_VISIBLE_DEVICES": ""}
+    variables["SGLANG_NCCL_SO_PATH"] = os.devnull  # Given NCCL, SGLang would look for a GPU.
     with ThreadPoolExecutor(RANKS) as pool, contextlib.ExitStack() as stack:
         ranks = [
             EngineProcess(
