@@ -16,10 +16,8 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 import torch
-from huggingface_hub import snapshot_download
 
-from engine_harness import damage
-from engine_harness.demo import MODEL
+from engine_harness import damage, trained_model
 from engine_harness.http_server import HttpServer
 from kernel_routes import cli
 from kernel_routes.compare.prompts import BUILT_IN
@@ -69,7 +67,7 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=1)
     parser.add_argument("--output", type=Path, help="a new folder that keeps the results files")
     arguments, gpu = parser.parse_args(), torch.cuda.is_available()
-    source = Path(snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"]))
+    source = trained_model.download()
     options = {"gpu": gpu, "served_model_name": "model", **AT_ONCE[arguments.engine]}
     if gpu and arguments.engine == "sglang":
         options["mem_fraction_static"] = 0.3

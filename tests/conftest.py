@@ -55,10 +55,9 @@ def smollm2():
     """The folder of a small trained model. TEST_MODEL names a copy, for offline machines."""
     if folder := os.environ.get("TEST_MODEL"):
         return folder
-    hub = pytest.importorskip("huggingface_hub")
+    trained_model = pytest.importorskip("engine_harness.trained_model")
     try:
-        patterns = ["*.json", "*.txt", "model.safetensors"]
-        return hub.snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=patterns)
+        return str(trained_model.download())
     except Exception as error:
         if os.environ.get("CI"):
             raise

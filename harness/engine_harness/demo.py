@@ -4,17 +4,17 @@ import re
 
 import torch
 
+from engine_harness import trained_model
 from engine_harness.http_server import HttpServer
 from engine_harness.launch import EngineStoppedError
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROUTE = "packed-linear"
 QUESTION = "What is the capital of France?"
 
 
 def _ask(server: HttpServer) -> str:
     messages = [{"role": "user", "content": QUESTION}]
-    body = {"model": MODEL, "messages": messages, "max_tokens": 16, "temperature": 0}
+    body = {"model": trained_model.NAME, "messages": messages, "max_tokens": 16, "temperature": 0}
     return server.post("/v1/chat/completions", body)["choices"][0]["message"]["content"]
 
 
@@ -28,8 +28,8 @@ def _last_report(log: str) -> str:
 
 
 def main() -> None:
-    gpu = torch.cuda.is_available()
-    with HttpServer("vllm", MODEL, ROUTE, gpu=gpu) as server:
+    gpu, model = torch.cuda.is_available(), trained_model.download()
+    with HttpServer("vllm", model, ROUTE, gpu=gpu, served_model_name=trained_model.NAME) as server:
         device = "GPU" if gpu else "CPU"
         print(f"Starting vLLM on the {device} at {server.url}; this takes a minute or two.")
         try:

@@ -71,6 +71,22 @@ def test_tp_1_and_2_agree_to_the_bit_where_stock_differs(serve, gpu):
     assert agreement.compare(stock[0], routed[0]).largest <= NOISE
 
 
+@pytest.mark.full
+def test_an_adapter_on_a_row_parallel_layer_is_summed_across_ranks(serve, engine, gpu, tmp_path):
+    if gpu:
+        pytest.skip("NCCL does not take two ranks on one GPU")
+    lora, options = str(checkpoints.write_lora(tmp_path, checkpoints.TINY)), {"enable_lora": True}
+    if engine == "sglang":
+        options |= {"lora_paths": [f"adapter={lora}"], "lora_backend": "torch_native"}
+    with serve("off", 2, **options) as stock, serve(ROUTE, 2, **options) as routed:
+        expected, found = (
+            server.call("log_probabilities", prompts_of(5), 3, lora) for server in (stock, routed)
+        )
+        plain = routed.call("log_probabilities", prompts_of(5), 3)
+    assert agreement.compare(expected, found).largest <= NOISE
+    assert len(plain[0][0].keys() & found[0][0].keys()) < 3  # Of the five likeliest tokens.
+
+
 def test_fp32_logits_are_served_unrounded(serve, engine):
     options = {"enable_fp32_lm_head": True}
     if engine == "vllm":

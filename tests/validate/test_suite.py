@@ -17,7 +17,9 @@ from kernel_routes.validate.trace.folder import read_folder  # noqa: E402
 SOLUTIONS = {f"{f.name}-{s.name}": s for f in FAMILIES for s in f.solutions}
 
 
-def test_it_passes_on_the_cpu(tmp_path):
+def test_it_passes_on_the_cpu(tmp_path, monkeypatch):
+    # With AMX, torch's own product reads past the rows of a strided input, and rightly fails.
+    monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", "AVX512_CORE_BF16")
     command = [sys.executable, "-m", "kernel_routes", "validate", "--device=cpu", "--json"]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr

@@ -72,10 +72,12 @@ def _plain_heads(loaded: LoadedModel) -> Iterator[LinearLayer]:
 
 def adopt(route: str, loaded: LoadedModel) -> DeterministicLinear:
     from sglang.srt.layers.linear import RowParallelLinear
+    from sglang.srt.runtime_context import get_lora
 
     for module in loaded.model.modules():
         _close_bypasses(module)
     layers = [*linear.find_layers(loaded), *_plain_heads(loaded)]
     transport = linear.tp_transport(loaded)
-    transport.remembers_sums = type(loaded.model).__name__ in _SUM_UNTOUCHED
+    has_adapters = get_lora().enable_lora or get_lora().lora_paths  # They add in place too.
+    transport.remembers_sums = type(loaded.model).__name__ in _SUM_UNTOUCHED and not has_adapters
     return DeterministicLinear(loaded, layers, RowParallelLinear, transport)

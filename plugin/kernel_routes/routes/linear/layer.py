@@ -139,7 +139,7 @@ def try_linear(module: Any, x: Tensor, bias: Tensor | None) -> Tensor | None:
     assert out is not None
     if has_bias:
         out = join_partials(out.unsqueeze(0), x.dtype, bias)
-    return layer.transport.share_of(out)
+    return layer.transport.share_of(out, is_on_every_rank=not has_bias)
 
 
 def apply(original: Any, method: Any, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:

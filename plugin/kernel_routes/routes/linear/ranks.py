@@ -46,14 +46,14 @@ class EngineTransport(Transport):
         out: Tensor = gathered[0] if gathered else self._coordinator.all_gather(x, dim=0)
         return out.view(self.size, *x.shape)
 
-    def share_of(self, total: Tensor) -> Tensor:
+    def share_of(self, total: Tensor, *, is_on_every_rank: bool = True) -> Tensor:
         """For a layer whose results the engine will sum across ranks, wherever the model chooses.
 
         Rank 0 gives all of it and the others zeros, which is exact in any order.
         """
         share = total if self.rank == 0 else torch.zeros_like(total)
         if self.remembers_sums and not torch.compiler.is_compiling():
-            self._last = share, total
+            self._last = (share, total) if is_on_every_rank else None
         return share
 
     def known_sum(self, x: Tensor) -> Tensor | None:
