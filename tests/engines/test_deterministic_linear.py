@@ -87,6 +87,7 @@ def test_an_adapter_on_a_row_parallel_layer_is_summed_across_ranks(serve, engine
     assert len(plain[0][0].keys() & found[0][0].keys()) < 3  # Of the five likeliest tokens.
 
 
+@pytest.mark.full
 def test_fp32_logits_are_served_unrounded(serve, engine):
     options = {"enable_fp32_lm_head": True}
     if engine == "vllm":

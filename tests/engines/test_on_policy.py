@@ -226,6 +226,7 @@ def assert_stops(server, reason):
     assert reason in server.log
 
 
+@pytest.mark.full
 def test_a_model_that_cannot_be_matched_stops_the_server(serve, tmp_path):
     rope = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}
     with serve(

@@ -35,6 +35,7 @@ def test_two_routes_for_one_slot_escape_the_plugin_loader(layers):
     assert message in layers.call("refusal", variables)
 
 
+@pytest.mark.full
 def test_registering_twice_hooks_once_and_leaves_cuda_alone(engine, gpu, tmp_path):
     code = (
         f"{LOAD_PLUGINS[engine]}; load()\n"

@@ -94,6 +94,7 @@ def test_one_compile_cache_serves_the_route_on_off_and_on(start_compiled, qwen3)
             assert ("Directly load" in server.log) == (turn == 2), server.log
 
 
+@pytest.mark.full
 def test_a_forks_variables_are_left_to_it_and_paths_go_to_ray(engine, gpu, tmp_path):
     code = (
         "from vllm.envs import environment_variables as table\n"

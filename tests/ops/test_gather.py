@@ -21,6 +21,7 @@ def test_bytes_fallbacks_and_groups(size, device, tmp_path):
     assert_all_finished(run_ranks("gather_ranks", size, tmp_path, device, "bytes", **variables))
 
 
+@pytest.mark.full
 def test_the_b12x_adapter_passes_the_real_packages_checks(tmp_path):
     if importlib.util.find_spec("b12x") is None:
         pytest.skip("needs b12x; `make test` installs it")

@@ -28,18 +28,28 @@ FLAGS = "-std=c++20 -O1 -shared -fPIC -fno-gnu-unique -fno-strict-aliasing -ffp-
 FLAGS += " -U_FORTIFY_SOURCE"  # It refuses jumps between stacks.
 
 
+@functools.cache
+def _precompiled_header():
+    """A folder with device.h, whose standard headers would take half of each kernel's build."""
+    folder = tempfile.TemporaryDirectory()
+    shutil.copy(HERE / "device.h", folder.name)
+    command = ["g++", *FLAGS.split(), "-w", "-x", "c++-header", "-c", "device.h"]
+    subprocess.run(command, cwd=folder.name, check=True)
+    return folder
+
+
 class EmulatedKernel:
     def __init__(self, spec):
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)
             for file, text in sources_of(spec).items():
                 (folder / file).write_bytes(text)
-            for file in ("device.h", "ptx.cuh"):
-                shutil.copy(HERE / file, folder)
+            shutil.copy(HERE / "ptx.cuh", folder)
             (folder / "main.cpp").write_text(MAIN.format(name=spec.name, threads=spec.threads))
             macros = [f"-D{key}={int(value)}" for key, value in spec.macros]
             macros.append(f"-DSHARED_BYTES={spec.shared_bytes}")
-            command = ["g++", *FLAGS.split(), *macros, "main.cpp", "-o", "kernel.so"]
+            flags = [*FLAGS.split(), f"-I{_precompiled_header().name}", *macros]
+            command = ["g++", *flags, "main.cpp", "-o", "kernel.so"]
             subprocess.run(command, cwd=folder, check=True)
             self.library = ctypes.CDLL(str(folder / "kernel.so"))
 
