@@ -55,61 +55,68 @@ COMPILE = (
 )
 
 
-def specs_for(gpu):
-    """Every tile as the routes launch it, and every other path of the kernel on one tile."""
+def linear_tiles_for(gpu):
+    """Every tile as the routes launch it."""
     chosen = {
         tiles.for_linear(gpu, tokens, rows, columns)
         for tokens in tiles.TOKEN_COUNTS
         for rows in range(512, 40000, 512)
         for columns in (512, 3072, 4096)
     }
-    auxiliary = {
-        (tiles.for_linear(gpu, tokens, rows, 4096), projections)
-        for tokens in (8, 16)
-        for rows, projections in ((2624, 3), (1024, 1))
-    }
-    cases = [(tile, torch.bfloat16, PackedWeight, 1) for tile in chosen]
-    for (tile, projections), dtype, form in itertools.product(auxiliary, DTYPES, FORMS):
-        cases.append((tile, dtype, form, projections))
-    for tile, projections in auxiliary:
-        early = tiles.for_linear(
-            gpu, tile.tokens, 2624 if projections > 1 else 1024, 4096, early=True
-        )
+    return [linear.kernel_spec(t, torch.bfloat16, PackedWeight, 1, aligned=True) for t in chosen]
+
+
+def linear_variants_for(gpu):
+    """Every other path of the kernel, on one tile."""
+    cases = []
+    for tokens, (rows, projections) in itertools.product((8, 16), ((2624, 3), (1024, 1))):
+        tile, early = (tiles.for_linear(gpu, tokens, rows, 4096, early=e) for e in (False, True))
+        cases += [(tile, dtype, form, projections) for dtype in DTYPES for form in FORMS]
         cases.append((early, torch.bfloat16, None, projections))
     for segments in (1, 2, 4) if gpu.arch >= 80 else ():
         cases.append((tiles.for_linear(gpu, 8, 4096, 512, segments), torch.bfloat16, None, 1))
-    specs = {linear.kernel_spec(*case, aligned=True) for case in cases}
-    return [READ_ALL, ipc.SPEC, linear.kernel_spec(*cases[-1], aligned=False), *specs]
+    specs = [linear.kernel_spec(*case, aligned=True) for case in cases]
+    return [*specs, linear.kernel_spec(*cases[-1], aligned=False)]
 
 
-def deterministic_specs_for(gpu):
-    """The deepest tree needs the most registers. The other cases cover each remaining path."""
+def deterministic_specs_for(gpu, *, variants=False):
+    """The deepest tree needs the most registers. The variants cover each remaining path."""
     if gpu.arch < gemm.MIN_ARCH:
         return []
-    cases = [
+    usual, *others = [
         (torch.bfloat16, (False, False), 8, False),
         (torch.float16, (False, True), 8, True),
         (torch.bfloat16, (True, True), 1, False),
     ]
     clusters = [None, (2, 1), (1, 2)] if gpu.arch == tiles.HOPPER else [None]
-    return [
-        *(gemm.kernel_spec(c, *case[:3], fp32=case[3]) for c in clusters for case in cases),
-        gemm.kernel_spec(None, *cases[0][:3], fp32=False, aligned=False),
-        join.kernel_spec(8, fp16=False),
-        *(gated_silu.kernel_spec(torch.bfloat16, backward=flag) for flag in (False, True)),
-    ]
+    cases = others if variants else [usual]
+    specs = [gemm.kernel_spec(c, *case[:3], fp32=case[3]) for c in clusters for case in cases]
+    specs.append(gated_silu.kernel_spec(torch.bfloat16, backward=variants))
+    if variants:
+        return [*specs, gemm.kernel_spec(None, *usual[:3], fp32=False, aligned=False)]
+    return [*specs, join.kernel_spec(8, fp16=False)]
 
 
-def gated_specs_for(gpu):
-    """Every tile in the type that the engines use there, and the first in the other."""
+def gated_specs_for(gpu, *, variants=False):
+    """Every tile in the type that the engines use there, or the first in the other."""
     usual, other = DTYPES if gpu.arch >= 80 else DTYPES[::-1]
     specs = {gated.finish_spec(k, usual, 16) for k in ("down", "mix") if gpu.arch >= 80}
-    for tokens, dtype in [*((count, usual) for count in tiles.TOKEN_COUNTS), (8, other)]:
+    for tokens, dtype in [(8, other)] if variants else [(n, usual) for n in tiles.TOKEN_COUNTS]:
         down = tiles.for_down(gpu, tokens, 10240, early=True)
         mix = tiles.for_mix(gpu, tokens, 320, 4, early=True)
         for kernel, tile in (("down", down), ("mix", mix)):
             specs.add(gated.kernel_spec(kernel, tile, dtype, aligned=True))
     return list(specs)
+
+
+def wgmma_specs_for(gpu, *, variants=False):
+    """Every block size, and one join of splits. The variants are the other ways to split each."""
+    if gpu.arch != tiles.HOPPER:
+        return []
+    schedules = [s for n in (None, 8) for s in gemm_packed.schedules(n)]
+    usual = [s for s in schedules if s.splits == (1 if s.segments == s.splits else 4)]
+    chosen = [s for s in schedules if (s in usual) != variants]
+    return [gemm_packed.kernel_spec(s, torch.bfloat16, fp32=False) for s in chosen]
 
 
 def expert_specs_for(gpu, batches=(1, 8192), forms=(PackedWeight,), activation="silu"):
@@ -166,7 +173,8 @@ def cases():
 
 @pytest.mark.parametrize(("gpu", "every_tile"), list(cases()))
 def test_every_kernel_compiles_fits_and_does_not_spill(gpu, every_tile):
-    specs = specs_for(gpu) + deterministic_specs_for(gpu) + gated_specs_for(gpu)
+    specs = [READ_ALL, ipc.SPEC, *linear_tiles_for(gpu)]
+    specs += deterministic_specs_for(gpu) + gated_specs_for(gpu) + wgmma_specs_for(gpu)
     specs += map(topk.kernel_spec, topk.schedules_of(gpu))
     specs.append(unpack.kernel_spec(PackedWeight, torch.bfloat16))
     specs += [pack.kernel_spec(which, aligned=True) for which in pack.PASSES]
@@ -174,13 +182,21 @@ def test_every_kernel_compiles_fits_and_does_not_spill(gpu, every_tile):
     specs += expert_specs_for(gpu) + norm_activation_specs([4096], [(False, False)])
     specs += [kernel.kernel_spec(torch.bfloat16) for kernel in (logsumexp, rope)]
     if gpu.arch == 90:
-        schedules = [s for n in (None, 8) for s in gemm_packed.schedules(n)]
-        specs += [gemm_packed.kernel_spec(s, torch.bfloat16, fp32=False) for s in schedules]
         kernels = {name for name in compiler.sources() if name.endswith(".cu")}
         assert {f"{spec.name}.cu" for spec in specs} == kernels
     assert max(spec.shared_bytes for spec in specs) <= gpu.shared_bytes
     if not every_tile:
         specs = list({spec.name: spec for spec in sorted(specs, key=repr)}.values())
+    assert_no_spills(specs, gpu)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("gpu", GPUS, ids=lambda gpu: f"sm_{gpu.arch}")
+def test_every_other_type_form_and_split(gpu):
+    specs = set(linear_variants_for(gpu))
+    for specs_for in (deterministic_specs_for, gated_specs_for, wgmma_specs_for):
+        specs.update(specs_for(gpu, variants=True))
+    assert max(spec.shared_bytes for spec in specs) <= gpu.shared_bytes
     assert_no_spills(specs, gpu)
 
 
