@@ -24,12 +24,14 @@ from kernel_routes.kernels import (
     experts_sort,
     experts_sum,
     experts_tree,
+    experts_wide,
     gated,
     gated_silu,
     gemm,
     gemm_packed,
     join,
     linear,
+    linear_wide,
     logsumexp,
     lookup,
     pack,
@@ -37,6 +39,7 @@ from kernel_routes.kernels import (
     rope,
     topk,
     unpack,
+    wide_core,
 )
 from kernel_routes.kernels.expert_operands import Activation, Experts, Projection
 from kernel_routes.ops import Fp13Weight, PackedWeight
@@ -49,6 +52,8 @@ NVRTC_12 = ROOT / ".venvs" / "nvrtc12"
 GPUS = [row.example for row in tiles.TABLE.values()]
 FORMS = (None, PackedWeight, Fp13Weight)
 EVERY_TILE_ON = (75, 80, 90)  # One for each way to copy and multiply that CUDA 13 compiles.
+WIDE_KERNELS = {"linear_wide.cu", "experts_wide.cu"}  # Hopper has its own.
+EXPERT_KERNELS = {tiles.Tile: experts, wide_core.Block: experts_wide}
 COMPILE = (
     "from kernel_routes.cuda.compiler import KernelSpec, cached_cubin; import hashlib;"
     f"print(hashlib.sha256(cached_cubin({READ_ALL!r}, 90)).hexdigest())"
@@ -88,12 +93,16 @@ def deterministic_specs_for(gpu, *, variants=False):
         (torch.float16, (False, True), 8, True),
         (torch.bfloat16, (True, True), 1, False),
     ]
-    clusters = [None, (2, 1), (1, 2)] if gpu.arch == tiles.HOPPER else [None]
-    cases = others if variants else [usual]
-    specs = [gemm.kernel_spec(c, *case[:3], fp32=case[3]) for c in clusters for case in cases]
+    clusters = [(2, 1), (1, 2)] if gpu.arch == tiles.HOPPER else []
+    specs = [
+        gemm.kernel_spec(how, *case[:3], fp32=case[3])
+        for case in (others if variants else [usual])
+        for how in (*clusters, gemm.choose_block(gpu, case[2], aligned=True))
+    ]
     specs.append(gated_silu.kernel_spec(torch.bfloat16, backward=variants))
     if variants:
-        return [*specs, gemm.kernel_spec(None, *usual[:3], fp32=False, aligned=False)]
+        block = gemm.choose_block(gpu, 8, aligned=False)
+        return [*specs, gemm.kernel_spec(block, *usual[:3], fp32=False, aligned=False)]
     return [*specs, join.kernel_spec(8, fp16=False)]
 
 
@@ -119,6 +128,12 @@ def wgmma_specs_for(gpu, *, variants=False):
     return [gemm_packed.kernel_spec(s, torch.bfloat16, fp32=False) for s in chosen]
 
 
+def wide_specs_for():
+    """Each block with its deepest tree."""
+    deepest = {schedule.block: schedule for schedule in reversed(linear_wide.schedules(8))}
+    return [linear_wide.kernel_spec(s, torch.bfloat16, PackedWeight) for s in deepest.values()]
+
+
 def expert_specs_for(gpu, batches=(1, 8192), forms=(PackedWeight,), activation="silu"):
     specs = {experts_sort.SPEC, experts_sum.kernel_spec(torch.bfloat16)}
     specs |= {
@@ -132,8 +147,7 @@ def expert_specs_for(gpu, batches=(1, 8192), forms=(PackedWeight,), activation="
         choice = expert_dispatch.choose(gpu, Experts(x, w13, w2, x[:, :8], x[:, :8]))
         products = Projection(x, w13, None, Activation(activation)), Projection(x, w2, None, None)
         for how, product in zip(choice[:2], products, strict=True):
-            kernel = experts if isinstance(how, tiles.Tile) else experts_hopper
-            specs.add(kernel.kernel_spec(how, product))
+            specs.add(EXPERT_KERNELS.get(type(how), experts_hopper).kernel_spec(how, product))
     return list(specs)
 
 
@@ -183,7 +197,10 @@ def test_every_kernel_compiles_fits_and_does_not_spill(gpu, every_tile):
     specs += [kernel.kernel_spec(torch.bfloat16) for kernel in (logsumexp, rope)]
     if gpu.arch == 90:
         kernels = {name for name in compiler.sources() if name.endswith(".cu")}
-        assert {f"{spec.name}.cu" for spec in specs} == kernels
+        assert {f"{spec.name}.cu" for spec in specs} == kernels - WIDE_KERNELS
+    elif gpu.arch >= 80:
+        specs += wide_specs_for()
+        assert {f"{spec.name}.cu" for spec in specs} > WIDE_KERNELS
     assert max(spec.shared_bytes for spec in specs) <= gpu.shared_bytes
     if not every_tile:
         specs = list({spec.name: spec for spec in sorted(specs, key=repr)}.values())
@@ -205,6 +222,26 @@ def test_every_other_type_form_and_split(gpu):
 def test_every_kernel_for_experts(gpu):
     specs = expert_specs_for(gpu, [2**n for n in range(14)], (None, PackedWeight))
     assert_no_spills({*specs, *expert_specs_for(gpu, activation="gelu")}, gpu)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("gpu", [g for g in GPUS if g.arch >= 80], ids=lambda g: f"sm_{g.arch}")
+def test_every_portable_kernel_for_many_tokens(gpu):
+    """For Hopper too, which can stand in for the others."""
+    specs = set()
+    for dtype, schedule in itertools.product(DTYPES, linear_wide.schedules(8)):
+        specs.add(linear_wide.kernel_spec(schedule, dtype, PackedWeight))
+    for dtype, form, activation in itertools.product(DTYPES, FORMS, (None, Activation("gelu"))):
+        x = torch.empty(2, 64, 64, dtype=dtype, device="meta")
+        product = Projection(x[0], form(x, x.shape) if form else x, None, activation)
+        blocks = wide_core.FOR_64_TOKENS, wide_core.FOR_128_TOKENS
+        specs |= {experts_wide.kernel_spec(block, product) for block in blocks}
+    layouts = (False, False), (False, True), (True, True)
+    for transposed, segments, fp32 in itertools.product(layouts, (1, 2, 4, 8), (False, True)):
+        block = gemm.choose_block(gpu, segments, aligned=True)
+        specs.add(gemm.kernel_spec(block, torch.bfloat16, transposed, segments, fp32=fp32))
+    assert max(spec.shared_bytes for spec in specs) <= gpu.shared_bytes
+    assert_no_spills(specs, gpu)
 
 
 @pytest.mark.full

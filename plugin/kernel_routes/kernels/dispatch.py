@@ -12,7 +12,15 @@ from kernel_routes import envs, tiles
 from kernel_routes.cuda import device as devices
 from kernel_routes.cuda.tensor_map import can_map
 from kernel_routes.formats.stored import StoredWeight
-from kernel_routes.kernels import gemm, gemm_packed, linear, operands, summation, unpack
+from kernel_routes.kernels import (
+    gemm,
+    gemm_packed,
+    linear,
+    linear_wide,
+    operands,
+    summation,
+    unpack,
+)
 from kernel_routes.kernels.linear import Fill
 from kernel_routes.kernels.operands import Weight
 from kernel_routes.tiles import MAX_DECODE_TOKENS, SEGMENTS, Gpu, Tile, ceil_div
@@ -20,6 +28,8 @@ from kernel_routes.tiles import MAX_DECODE_TOKENS, SEGMENTS, Gpu, Tile, ceil_div
 _SCRATCH_BYTES = 256 << 20
 # Beyond these, unpacking first costs less: in any order of summation, and in the tree's.
 _MOST_TOKENS, _MOST_TREE_TOKENS = 5120, 256
+# The former on other GPUs, as estimated. On sm_100, cuBLAS has far faster instructions than mma.
+_MOST_WIDE_TOKENS, _MOST_WIDE_TOKENS_ON_SM_100 = 768, 256
 # Between them, these batches take every kernel that any batch takes.
 BATCHES = (*tiles.TOKEN_COUNTS, *range(64, _MOST_TOKENS + 192, 64), 1 << 15, (1 << 15) + 128)
 
@@ -45,16 +55,23 @@ def _is_decode(gpu: Gpu, tokens: int, segments: int | None) -> bool:
     return tokens <= MAX_DECODE_TOKENS or (segments is not None and gpu.arch < gemm.MIN_ARCH)
 
 
-def _most_wgmma_tokens(gpu: Gpu, weight: StoredWeight, segments: int | None) -> int:
-    rows, columns = weight.shape
-    if gpu.arch != tiles.HOPPER or rows % 4 or not weight.has_wgmma_kernel:
+def _most_fused_tokens(gpu: Gpu, weight: StoredWeight, segments: int | None) -> int:
+    """The largest batch for a kernel that decodes the weight where it multiplies it."""
+    (rows, columns), is_hopper = weight.shape, gpu.arch == tiles.HOPPER
+    if rows % 4 or not (weight.has_wgmma_kernel if is_hopper else gpu.arch >= gemm.MIN_ARCH):
         return 0
-    if segments is None:
+    if segments is not None:
+        is_whole_tiles = tiles.segment_columns(columns, segments) % tiles.TILE_COLUMNS == 0
+        return _MOST_TREE_TOKENS if is_whole_tiles else 0
+    if is_hopper:
         return _MOST_TOKENS
-    return 0 if tiles.segment_columns(columns, segments) % tiles.TILE_COLUMNS else _MOST_TREE_TOKENS
+    is_sm_100 = tiles.architecture(gpu.arch) is tiles.TABLE[100]
+    return _MOST_WIDE_TOKENS_ON_SM_100 if is_sm_100 else _MOST_WIDE_TOKENS
 
 
-def choose(gpu: Gpu, product: Product) -> Tile | gemm.Schedule | gemm_packed.Schedule | Step:
+def choose(
+    gpu: Gpu, product: Product
+) -> Tile | gemm.Schedule | gemm_packed.Schedule | linear_wide.Schedule | Step:
     """A tile is the decode kernel's."""
     x, weights, (out, *_), segments, constant = product
     (tokens, columns), weight = x.shape, weights[0]
@@ -72,8 +89,12 @@ def choose(gpu: Gpu, product: Product) -> Tile | gemm.Schedule | gemm_packed.Sch
         return gemm.choose_schedule(gpu, x, weight, out, segments) if segments else Step.CUBLAS
     if weight.original is not None:
         return Step.ORIGINAL
-    if tokens <= _most_wgmma_tokens(gpu, weight, segments) and can_map(operands.dense_rows(x)):
-        return gemm_packed.choose_schedule(gpu, tokens, weight.shape[0], columns, segments)
+    if tokens <= _most_fused_tokens(gpu, weight, segments):
+        sizes = gpu, tokens, weight.shape[0], columns, segments
+        if gpu.arch == tiles.HOPPER and can_map(operands.dense_rows(x)):
+            return gemm_packed.choose_schedule(*sizes)
+        if gpu.arch != tiles.HOPPER and operands.is_aligned(operands.dense_rows(x)):
+            return linear_wide.choose_schedule(*sizes)
     return Step.UNPACK
 
 
@@ -157,6 +178,8 @@ def prepare(device: int | None, product: Product) -> Fill:
             one = gemm.prepare(device, x, weight, out, segments or SEGMENTS, choice)
         case gemm_packed.Schedule():
             one = gemm_packed.prepare(device, x, weight, out, choice)
+        case linear_wide.Schedule():
+            one = linear_wide.prepare(device, x, weight, out, choice)
     return lambda x, weights, bias, outs: one(x, weights[0], bias, outs[0])
 
 

@@ -20,14 +20,19 @@ from kernel_routes.kernels import (
     experts_sort,
     experts_sum,
     experts_tree,
+    experts_wide,
+    gemm,
     operands,
+    wide_core,
 )
 from kernel_routes.kernels.expert_operands import Experts, Projection, weight_addresses
 from kernel_routes.kernels.experts_hopper import Schedule
 from kernel_routes.kernels.operands import address_of
+from kernel_routes.kernels.wide_core import Block
 from kernel_routes.tiles import Gpu, Tile, ceil_div
 
 Fill = Callable[[Tensor, Experts], None]
+How = Tile | Schedule | Block  # Which also says by which kernel.
 _ALIGNMENT = 256
 # Between them, these batches take every kernel that any batch takes.
 _BATCHES = (*range(1, 64), *(round(2 ** (step / 4)) for step in range(24, 81)))
@@ -36,8 +41,8 @@ _BATCHES = (*range(1, 64), *(round(2 ** (step / 4)) for step in range(24, 81)))
 class Choice(NamedTuple):
     """Both products take runs of the same number of tokens."""
 
-    first: Tile | Schedule
-    second: Tile | Schedule
+    first: How
+    second: How
     sorts: bool = True
 
 
@@ -57,6 +62,9 @@ def choose(gpu: Gpu, call: Experts) -> Choice:
     if gpu.arch == tiles.HOPPER and has_wgmma and load > 2 and tokens > 8:
         schedule = Schedule(64 if load <= 16 else 128 if load <= 96 else 256)
         return Choice(schedule, schedule)
+    if gpu.arch >= gemm.MIN_ARCH and gpu.arch != tiles.HOPPER and load > 16:
+        block = wide_core.FOR_64_TOKENS if load <= 48 else wide_core.FOR_128_TOKENS
+        return Choice(block, block)
     run = 8 if load <= 4 or tokens <= 8 else 16 if load <= 8 else 32
     first, second = (_tile(gpu, tokens, run, w.shape[2]) for w in (call.w13, call.w2))
     # Where few slots share an expert, reading it twice costs less than the sort.
@@ -82,9 +90,11 @@ def prepare(device: int | None, call: Experts, choice: Choice | None = None) -> 
     sort = experts_sort.prepare(device, routing, run_rows) if choice.sorts else None
     most_runs = experts_sort.most_runs(routing, run_rows) if sort else routing.slots
 
-    def prepare_product(projection: Projection, how: Tile | Schedule) -> Callable[..., None]:
+    def prepare_product(projection: Projection, how: How) -> Callable[..., None]:
         if isinstance(how, Tile):
             return experts.prepare(device, projection, routing, most_runs, how)
+        if isinstance(how, Block):
+            return experts_wide.prepare(device, projection, routing, most_runs, how)
         return experts_hopper.prepare(device, projection, routing, most_runs, how)
 
     x, between = _aligned(call.x), call.x.new_empty((routing.slots, inner), device="meta")

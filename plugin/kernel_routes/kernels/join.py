@@ -3,15 +3,17 @@
 import ctypes
 from collections.abc import Callable
 from ctypes import c_int, c_int64
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from kernel_routes.cuda import launch
 from kernel_routes.cuda.compiler import KernelSpec
-from kernel_routes.kernels.operands import address_of, pointers
+from kernel_routes.kernels.operands import address_of, allocator, pointers
 from kernel_routes.tiles import ceil_div
 
+Fill = Callable[[Tensor, Any, Tensor | None, Tensor], None]  # x, the weight, the bias, out.
 _THREADS, _VALUES = 256, 4
 
 
@@ -38,3 +40,15 @@ def prepare(
     grid = ceil_div(out.numel(), _THREADS * _VALUES), 1
     run = launch.prepare(spec, device, grid, arguments, "parts", "bias", "out")
     return lambda parts, bias, out: run(parts.data_ptr(), address_of(bias), out.data_ptr())
+
+
+def after(multiply: Fill, device: int, parts: Tensor, out: Tensor, dtype: torch.dtype) -> Fill:
+    """The whole product, from one that leaves its splits' sums in a tensor like `parts`."""
+    finish, allocate = prepare(device, parts, out, dtype), allocator(parts)
+
+    def fill(x: Tensor, weight: Any, bias: Tensor | None, out: Tensor) -> None:
+        (parts,) = allocate(out)
+        multiply(x, weight, None, parts)
+        finish(parts, bias, out)
+
+    return fill
