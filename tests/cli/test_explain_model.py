@@ -59,6 +59,13 @@ def test_experts_count_as_far_as_a_token_reads_them(write, monkeypatch):
     assert both["routed_bytes"] == pytest.approx(0.765 * both["weight_bytes"], rel=0.01)
 
 
+@pytest.mark.parametrize("card", ["a100", "l40s", "b200"])
+def test_originals_are_freed_on_every_gpu_that_the_route_runs_on(write, card, monkeypatch):
+    monkeypatch.setenv("KERNEL_ROUTES", "packed-linear")
+    found = explained(write(QWEN3_8B), "--gpu", card)
+    assert found["routed_bytes"] < 0.8 * found["weight_bytes"]
+
+
 def test_copies_beside_originals_cost_kv_cache(write, tmp_path):
     (tmp_path / "a.env").write_text("KERNEL_ROUTES=packed-linear\nKERNEL_ROUTES_KEEP_ORIGINAL=1")
     found = explained(write(QWEN3_8B), "--gpu=h100", "--env-file", tmp_path / "a.env")

@@ -5,14 +5,13 @@ from functools import partial
 from typing import Any
 
 from kernel_routes import envs, text
-from kernel_routes.cuda.device import gpu
 from kernel_routes.engines.loaded_model import LoadedModel
 from kernel_routes.engines.report import RouteReport
 from kernel_routes.formats.packed import PackedWeight
 from kernel_routes.kernels import dispatch, eligibility
 from kernel_routes.routes.linear.finding import LinearLayer
 from kernel_routes.routes.linear.layer import RoutedLinear, routed
-from kernel_routes.tiles import HOPPER, SEGMENTS, Gpu
+from kernel_routes.tiles import SEGMENTS
 from kernel_routes.weights import loading, released
 from kernel_routes.weights.entry import UNWATCHABLE, Entry
 
@@ -29,25 +28,19 @@ def _obstacle(layer: LinearLayer) -> str | None:
     return UNWATCHABLE if layer.module.weight.is_inference() else None
 
 
-def frees_by_default(device: Gpu | None) -> bool:
-    return device is None or device.arch == HOPPER
-
-
 def scratch_bytes(rows: int, columns: int) -> int:
     """What a large batch unpacks a freed weight into."""
     return 2 * min(rows, dispatch.band_rows(rows, columns)) * columns
 
 
 def _why_keep(loaded: LoadedModel, layer: LinearLayer) -> str | None:
-    keep, device = envs.KEEP_ORIGINAL.get(), layer.module.weight.device
+    keep = envs.KEEP_ORIGINAL.get()
     if keep:
         return f"{envs.KEEP_ORIGINAL.name} is set"
     if loaded.storage_owner:
         return f"{loaded.storage_owner} holds it"
     if keep is None and loaded.storage_user:
         return f"{loaded.storage_user} needs its storage"
-    if keep is None and device.type == "cuda" and not frees_by_default(gpu(device.index)):
-        return f"large batches were timed on sm_90 only; {envs.KEEP_ORIGINAL.name}=0 frees it"
     return layer.other_reader
 
 

@@ -9,13 +9,12 @@ from kernel_routes.cuda.compiler import KernelSpec
 from kernel_routes.kernels import dispatch, eligibility, lookup
 from kernel_routes.planning.model import Forecast, PlannedModel
 from kernel_routes.routes.linear.plan import find_layers
-from kernel_routes.routes.packed_linear.model import frees_by_default, scratch_bytes
+from kernel_routes.routes.packed_linear.model import scratch_bytes
 from kernel_routes.tiles import SEGMENTS
 
 
 def forecast(route: str, model: PlannedModel) -> Forecast:
-    found, keep = Forecast(), envs.KEEP_ORIGINAL.get()
-    keep = not frees_by_default(model.gpu) if keep is None else keep
+    found, keep = Forecast(), bool(envs.KEEP_ORIGINAL.get())
     for layer, obstacle in find_layers(model):
         (shape,) = layer.shapes
         packed = model.packed(shape, keep_original=keep)
