@@ -20,6 +20,7 @@ _ON = ("1", "true", "on", "yes")
 _OFF = ("0", "false", "off", "no", "none")
 TILED_KERNELS = ("linear", "down", "mix")
 TILE_ROW_COUNTS = (16, 32, 48, 64)
+_FORCEABLE = ("sm_80", "sm_86", "sm_89")  # Every GPU from sm_80 on has their instructions.
 TRANSPORTS = ("auto", "b12x", "ipc")
 
 
@@ -170,6 +171,12 @@ def _parse_folder(text: str) -> Path | None:
     return None if text.lower() in _OFF else Path(os.path.expanduser(text))
 
 
+def _parse_arch(text: str) -> int | None:
+    if text.lower() not in (*_OFF, *_FORCEABLE):
+        raise ValueError(f"expected off, or one of {', '.join(_FORCEABLE)}.")
+    return None if text.lower() in _OFF else int(text[-2:])
+
+
 ROUTES = Variable(
     PREFIX,
     _parse_routes,
@@ -236,6 +243,12 @@ FINGERPRINTS = Variable(
     in_compile_key=False,
     is_path=True,
 )
+FORCE_ARCH = Variable(
+    f"{PREFIX}_FORCE_ARCH",
+    _parse_arch,
+    default="off",
+    help="Has the GPU take the kernels and limits of `sm_80`, `sm_86` or `sm_89`, to test them.",
+)
 # The spellings of 1Cat-vLLM, the V100 fork, for the aux-gemv routes.
 FORK_GEMV, FORK_FUSED, FORK_FP13 = FORK_SWITCHES = tuple(
     Variable(f"VLLM_SM70_DSV4_{name}", _parse_switch, default="0", help=text)
@@ -265,6 +278,7 @@ _OURS = (
     CACHE_DIR,
     RECORD,
     FINGERPRINTS,
+    FORCE_ARCH,
 )
 REGISTRY: tuple[Variable[Any], ...] = (*_OURS, *ROUTE_SWITCHES, DCP_MAX_TOKENS)
 
