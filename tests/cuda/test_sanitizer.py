@@ -10,19 +10,23 @@ import kernel_routes
 
 TESTS = Path(__file__).parents[1]
 WORKLOADS = [f"sanitizer_{kind}workload" for kind in ("", "gemm_", "experts_", "norm_", "policy_")]
+# The workloads whose kernels differ on other GPUs run again as on those.
+CASES = [(workload, "off") for workload in WORKLOADS]
+CASES += [(WORKLOADS[1], "sm_80"), (WORKLOADS[1], "sm_89"), (WORKLOADS[2], "sm_89")]
 KERNELS = "linear gemm join gated_ topk pack lookup experts rms_norm act_and_mul rope logsumexp"
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])
-@pytest.mark.parametrize("workload", WORKLOADS)
-def test_compute_sanitizer_finds_nothing(tool, workload):
+@pytest.mark.parametrize(("workload", "arch"), CASES)
+def test_compute_sanitizer_finds_nothing(tool, workload, arch):
     if not shutil.which("compute-sanitizer"):
         pytest.skip("needs compute-sanitizer")
     paths = [Path(kernel_routes.__file__).parents[1], TESTS]
     environment = {
         **os.environ,
         "PYTHONPATH": os.pathsep.join(map(str, paths)),
+        "KERNEL_ROUTES_FORCE_ARCH": arch,
         "PYTORCH_NO_CUDA_MEMORY_CACHING": "1",  # Each tensor gets an allocation of its own.
     }
     command = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1"]

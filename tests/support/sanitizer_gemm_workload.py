@@ -30,7 +30,7 @@ for tokens, sizes in ((11, (216, 3, 24)), (131, (216, 3, 24)), (3, (27, 3, 5))):
     lowrank, _ = gated_residual_down(xn, down, *sizes[1:])
     assert torch.isfinite(gated_residual_mix(lowrank, xn, up, sizes[1]).cpu()).all()
 # The first is long enough for each split to go round its ring.
-for tokens, rows, columns in ((70, 132, 2560), (300, 36, 512), (40, 33, 77)):
+for tokens, rows, columns in ((70, 132, 2560), (300, 36, 512), (40, 33, 77), (250, 16900, 456)):
     x, packed = gaussian(tokens, columns, device="cuda"), pack(weight_with_escapes(rows, columns))
     packed = dataclasses.replace(packed, data=packed.data.cuda())
     assert all(f(x, packed).cpu().isfinite().all() for f in (packed_linear, deterministic_linear))

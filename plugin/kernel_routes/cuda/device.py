@@ -5,20 +5,34 @@ from typing import Any
 
 import torch
 
+from kernel_routes import envs, tiles
 from kernel_routes.cuda import rehearsal
+from kernel_routes.errors import ConfigError
 from kernel_routes.tiles import Gpu
 
 
-@functools.cache
-def gpu(index: int) -> Gpu:
-    if index in rehearsal.BY_INDEX:
-        return rehearsal.BY_INDEX[index].gpu
+def real_gpu(index: int) -> Gpu:
+    """What kernels are compiled for."""
     properties: Any = torch.cuda.get_device_properties(index)
     return Gpu(
         arch=10 * properties.major + properties.minor,
         multiprocessors=properties.multi_processor_count,
         shared_bytes=properties.shared_memory_per_block_optin,
     )
+
+
+@functools.cache
+def gpu(index: int) -> Gpu:
+    """What routes, kernels and tiles are chosen for."""
+    if index in rehearsal.BY_INDEX:
+        return rehearsal.BY_INDEX[index].gpu
+    real, forced = real_gpu(index), envs.FORCE_ARCH.get()
+    if forced is None:
+        return real
+    if real.arch < 80:
+        raise ConfigError(f"{envs.FORCE_ARCH.name} needs sm_80 or later, not sm_{real.arch}.")
+    shared_bytes = min(real.shared_bytes, tiles.TABLE[forced].example.shared_bytes)
+    return Gpu(forced, real.multiprocessors, shared_bytes)
 
 
 def index_of(tensor: torch.Tensor) -> int | None:

@@ -10,7 +10,7 @@ import torch
 from kernel_routes.cuda import bindings, rehearsal
 from kernel_routes.cuda.bindings import checked
 from kernel_routes.cuda.compiler import KernelSpec, cached_cubin
-from kernel_routes.cuda.device import gpu
+from kernel_routes.cuda.device import gpu, real_gpu
 from kernel_routes.tiles import HOPPER
 
 Encode = Callable[[int], bytes]  # From an address to the bytes of a descriptor.
@@ -46,7 +46,7 @@ class Kernel:
             return
         self._driver = driver = bindings.load("driver")
         self._context = int(in_context(device_index).context)
-        cubin = cached_cubin(spec, gpu(device_index).arch)
+        cubin = cached_cubin(spec, real_gpu(device_index).arch)
         with in_context(device_index):
             module = checked(driver.cuModuleLoadData(cubin))
             self._function = checked(driver.cuModuleGetFunction(module, spec.name.encode()))
