@@ -158,13 +158,13 @@ def _prepare_apart(device: int, product: Product) -> Fill:
     return fill
 
 
-def prepare(device: int | None, product: Product) -> Fill:
+def prepare(device: int | None, product: Product, choice: Any = None) -> Fill:
     """Compiles and loads what the choice needs. A device of None is the CPU."""
     x, (weight, *_), (out, *_), segments, _ = product
     if device is None:
         return partial(summation.fill_on_cpu, segments or SEGMENTS)
     one: Callable[[Tensor, Any, Tensor | None, Tensor], None] = _by_cublas
-    match choice := choose(devices.gpu(device), product):
+    match choice := choice or choose(devices.gpu(device), product):
         case Tile():
             return linear.prepare(device, x, product.weights, product.outs, choice)
         case Step.APART:
