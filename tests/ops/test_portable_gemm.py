@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 
+from kernel_routes.cuda import device as devices
 from kernel_routes.kernels.gemm import Block, Schedule, prepare
 from kernel_routes.tiles import Tile
 from support import launches
@@ -26,6 +27,8 @@ def assert_bits_of_the_decode_kernel(x, weight, schedule, segments=8, bias=None,
 @pytest.mark.parametrize("transposed", list(itertools.product((False, True), repeat=2)), ids=str)
 def test_every_block_and_layout_on_ragged_edges(block, transposed, device):
     """Segments of one step, of whole stages, and of more stages than the ring has and a part."""
+    if block.shared_bytes > devices.gpu(0).shared_bytes:
+        pytest.skip("this GPU has too little shared memory for the block")
     for tokens, rows, columns in ((136, 200, 8), (8, 136, 512), (72, 8, 1768)):
         operands = (gaussian(n, columns, seed=n, device=device) for n in (tokens, rows))
         x, weight = (
