@@ -173,7 +173,9 @@ def test_a_server_on_two_ranks_equals_a_trainer_on_one(serve, engine, family, pl
     with serve(folder, 2, variables=variables, whole_experts=is_moe) as server:
         model, prompts = patch(load(folder, place), engine), prompts_of(4, 41, 38)
         if not gpu:
-            assert collectives_of(server, model, prompts[0]) == {"own gather": 4, "all-reduce": 1}
+            biased = 2 if (engine, family) == ("sglang", "llama") else 0  # These keep the engine's.
+            expected = {"own gather": 4, "all-reduce": 1 + biased}
+            assert collectives_of(server, model, prompts[0]) == expected
             assert_differences_are_found(server, model, tmp_path)
         batch, scores = assert_matches(server, model, prompts, 5)
         assert_stock_differs(folder, batch)

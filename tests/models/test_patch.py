@@ -106,6 +106,24 @@ def test_the_models_own_forward_and_a_copy_are_patched_too(patched, device):
     assert twin(ids, labels=ids).loss.requires_grad
 
 
+def test_a_loaded_model_stays_patched_through_train_and_eval(patched, device, tmp_path):
+    """from_pretrained turns hub kernels on, and then each change of mode resets the norms."""
+    original, ids = patched("qwen3"), token_ids(2, 9, device=device)
+    original.save_pretrained(tmp_path)
+    loaded = type(original).from_pretrained(tmp_path, dtype=torch.bfloat16).to(device)
+    patch(loaded, vars(original)["_kernel_routes_engine"])
+    for is_training in (True, False):
+        found = token_logprobs(loaded.train(is_training), ids)
+        assert_same_bits(found.detach(), token_logprobs(original, ids).detach())
+
+
+def test_a_forward_that_is_replaced_after_the_patch_is_refused(patched, device):
+    model = patched("qwen3")
+    del model.model.norm.forward
+    with pytest.raises(RouteError, match=r"model\.norm .* replaced after patch"):
+        token_logprobs(model, token_ids(1, 3, device=device))
+
+
 def test_master_weights_under_autocast_give_the_bits_of_their_rounded_copy(patched, device):
     model, ids = patched("qwen3_moe"), token_ids(2, 9, device=device)
     expected = token_logprobs(model, ids).detach()

@@ -146,7 +146,8 @@ class Builder:
         yield self._in(f"{prefix}.gate_up_proj", 2 * inner)
         is_gemma = self._config.model_type in _GEMMA
         named = "gelu_pytorch_tanh" if is_gemma else self._config.values.get("hidden_act", "silu")
-        yield Layer(f"{prefix}.act_fn", Kind.ACTIVATION, (), activation=str(named))
+        if self._is_sglang or self._config.model_type != "phi3":  # vLLM runs Transformers' own.
+            yield Layer(f"{prefix}.act_fn", Kind.ACTIVATION, (), activation=str(named))
         yield self._out(f"{prefix}.down_proj", inner)
 
     def _router(self, experts: int) -> Layer:

@@ -1,5 +1,6 @@
 """Gives a Transformers model the on-policy server's computation."""
 
+import inspect
 from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
@@ -14,7 +15,7 @@ from kernel_routes.transformers import forwards
 
 Model = TypeVar("Model", bound=nn.Module)
 Forward = Callable[..., Any]
-_ENGINE = "_kernel_routes_engine"
+_ENGINE, _FORWARD = "_kernel_routes_engine", "_kernel_routes_forward"
 # By the ends of Transformers' class names. None keeps the class's own forward.
 _FORWARDS: dict[str, Forward | None] = {
     "RMSNorm": forwards.norm,
@@ -58,11 +59,19 @@ def require_patched(model: nn.Module) -> None:
         raise RouteError("This model would not match a server. Call patch(model) first.")
 
 
+def _require_intact(decoder: nn.Module, _: Any) -> None:
+    """Before each pass: a forward that was swapped since would give other bits, with no sign."""
+    for name, module in decoder.named_modules(prefix="model"):
+        ours = vars(module).get(_FORWARD)
+        if ours and inspect.unwrap(module.forward) is not ours:
+            raise RouteError(f"{name} cannot match a server: its forward was replaced after patch.")
+
+
 def patch(model: Model, engine: str = "vllm") -> Model:
     """Has a causal language model compute what that engine does under KERNEL_ROUTES=on-policy.
 
-    In place. Parameters and their names stay as they are. What cannot be matched raises RouteError,
-    and leaves the model unchanged.
+    In place. Parameters and their names stay as they are, and Transformers' hub kernels are turned
+    off. What cannot be matched raises RouteError, before any forward is patched.
     """
     if engine not in ENGINES:
         raise ValueError(f"Unknown engine {engine!r}. {text.suggestion(str(engine), ENGINES)}")
@@ -77,14 +86,16 @@ def patch(model: Model, engine: str = "vllm") -> Model:
         raise RouteError(f"This model cannot match a server: {reason}.")
     if not hasattr(model, "lm_head"):
         raise RouteError(f"A {type(model).__name__} has no lm_head. Use AutoModelForCausalLM.")
+    if getattr(model, "use_kernels", False):  # train() and eval() would put those kernels back.
+        model.use_kernels = False  # type: ignore[assignment]
     found = {m: _forward_for(name, m, config.model_type) for name, m in model.named_modules()}
     angles = rotary.Rotary.of(config)
     for module, forward in found.items():
-        if forward is forwards.self_attention:
-            module.forward = partial(forward, engine, angles, module)
-        elif forward is not None:
-            module.forward = partial(forward, module)
-    before = partial(forwards.before_decoder, engine)
-    model.get_submodule("model").register_forward_pre_hook(before, with_kwargs=True)
+        if forward is not None:
+            settings = (engine, angles) if forward is forwards.self_attention else ()
+            module.forward = vars(module)[_FORWARD] = partial(forward, *settings, module)
+    decoder = model.get_submodule("model")
+    decoder.register_forward_pre_hook(_require_intact)
+    decoder.register_forward_pre_hook(partial(forwards.before_decoder, engine), with_kwargs=True)
     vars(model)[_ENGINE] = engine
     return model
