@@ -130,15 +130,19 @@ def prepare(device: int | None, call: Experts, choice: Choice | None = None) -> 
     return fill
 
 
-def preload(call: Experts) -> None:
-    """Compiles what these experts will need at any batch size, so that no request waits for it."""
-    if (device := devices.index_of(call.x)) is None:
-        return
-    prepared = set()
+def choices(gpu: Gpu, call: Experts) -> dict[Choice, Experts]:
+    """All that any batch takes, each with the smallest such batch."""
+    found: dict[Choice, Experts] = {}
     for tokens in _BATCHES:
         x = call.x.new_empty((tokens, call.x.shape[1]), device="meta")
         ids = call.topk_ids.new_empty((tokens, call.topk_ids.shape[1]), device="meta")
         batch = call._replace(x=x, topk_ids=ids)
-        if (choice := choose(devices.gpu(device), batch)) not in prepared:
-            prepared.add(choice)
+        found.setdefault(choose(gpu, batch), batch)
+    return found
+
+
+def preload(call: Experts) -> None:
+    """Compiles what these experts will need at any batch size, so that no request waits for it."""
+    if (device := devices.index_of(call.x)) is not None:
+        for choice, batch in choices(devices.gpu(device), call).items():
             prepare(device, batch, choice)

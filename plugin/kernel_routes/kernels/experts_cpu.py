@@ -21,7 +21,7 @@ def _product(x: Tensor, weight: Weight, bias: Tensor | None, expert: int) -> Ten
     return sums if bias is None else sums + bias[expert]
 
 
-def _activate(sums: Tensor, activation: Activation) -> Tensor:
+def activate(sums: Tensor, activation: Activation) -> Tensor:
     """In float64: the last bit of a float32 exp depends on the value's place in its tensor."""
     name, alpha, beta, limit = activation
     gate, up = sums.double().chunk(2, dim=1)
@@ -53,7 +53,7 @@ def fill(out: Tensor, call: Experts) -> None:
     for expert in ids[ids >= 0].unique().tolist():
         tokens, choices = (ids == expert).nonzero(as_tuple=True)
         sums = _product(call.x[tokens], call.w13, call.w13_bias, expert)
-        inner = _activate(sums, call.activation).to(rows.dtype)
+        inner = activate(sums, call.activation).to(rows.dtype)
         rows[tokens, choices] = _product(inner, call.w2, call.w2_bias, expert).to(rows.dtype)
     weights = torch.where(ids >= 0, call.topk_weights.float(), 0)
     if call.segments:
