@@ -85,6 +85,10 @@ def _parse_switch(text: str) -> bool:
     return text.lower() in _ON
 
 
+def _parse_switch_or_auto(text: str) -> bool | None:
+    return None if text.lower() == "auto" else _parse_switch(text)
+
+
 def _parse_transport(text: str) -> str:
     if text.lower() not in TRANSPORTS:
         raise ValueError(f"no such transport. {suggestion(text.lower(), TRANSPORTS)}")
@@ -191,7 +195,7 @@ MAX_EXTRA_MEMORY = Variable(
 )
 KEEP_ORIGINAL = Variable(
     f"{PREFIX}_KEEP_ORIGINAL",
-    lambda text: None if text.lower() == "auto" else _parse_switch(text),
+    _parse_switch_or_auto,
     default="auto",
     help="Whether packed-linear keeps the original weights beside the packed ones.",
 )
@@ -200,6 +204,18 @@ TILE = Variable(
     _parse_tiles,
     default="auto",
     help="Tiles to use in place of the table's. They change speed, and never a bit.",
+)
+CALIBRATE = Variable(
+    f"{PREFIX}_CALIBRATE",
+    _parse_switch_or_auto,
+    default="auto",
+    help="Whether start-up times the packed routes for `auto`. By default, on unmeasured GPUs.",
+)
+SELF_CHECK = Variable(
+    f"{PREFIX}_SELF_CHECK",
+    _parse_switch_or_auto,
+    default="auto",
+    help="Whether start-up checks the kernels and each weight that it frees. By default, on GPUs.",
 )
 GATHER_MAX_TOKENS = Variable(
     f"{PREFIX}_GATHER_MAX_TOKENS",
@@ -223,7 +239,7 @@ CACHE_DIR = Variable(
     f"{PREFIX}_CACHE_DIR",
     _parse_cache_dir,
     default="auto",
-    help="Where compiled kernels are kept, or `off`.",
+    help="Where compiled kernels and calibration's timings are kept, or `off`.",
     in_compile_key=False,
     is_path=True,
 )
@@ -272,6 +288,8 @@ _OURS = (
     MAX_EXTRA_MEMORY,
     KEEP_ORIGINAL,
     TILE,
+    CALIBRATE,
+    SELF_CHECK,
     GATHER_MAX_TOKENS,
     GATHER_TIMEOUT,
     GATHER_TRANSPORT,
@@ -307,6 +325,12 @@ def applied(environment: Environment) -> Iterator[None]:
                 del os.environ[name]
             else:
                 os.environ[name] = text
+
+
+def is_on(switch: Variable[bool | None], *, on_gpu: bool) -> bool:
+    """For a switch whose `auto` leaves it off on the CPU."""
+    wanted = switch.get()
+    return on_gpu if wanted is None else wanted
 
 
 def vllm_invariant_mode(environment: Environment | None = None) -> str | None:

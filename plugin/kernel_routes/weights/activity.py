@@ -19,6 +19,7 @@ class Activity:
     failure: str | None = None  # Of a write within either, until it is reported.
     # The engine turns requests away while writes are lost. It may still run empty batches.
     is_gated: bool = False
+    mispacked: list[str] = field(default_factory=list)  # The weights that failed the self-check.
 
     def take_failure(self) -> str | None:
         failure, self.failure = self.failure, None

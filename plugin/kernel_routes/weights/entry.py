@@ -12,7 +12,7 @@ from kernel_routes.kernels.pack import survey
 from kernel_routes.ops import packing
 from kernel_routes.weights import released
 from kernel_routes.weights.activity import NOW
-from kernel_routes.weights.values import Values
+from kernel_routes.weights.values import Values, fails_self_check
 from kernel_routes.weights.write_watch import WriteWatch
 
 UNWATCHABLE = "it was made in inference mode, where writes cannot be noticed"
@@ -47,8 +47,12 @@ class Entry:
         self.refusal, self._invalid = None if refusal is None else str(refusal), False
 
     def replace_original(self, kind: type[StoredWeight], found: Survey) -> None:
+        """Unless the stored form fails the self-check."""
         stored = packing.allocate(kind, self._parameter, found, keep_original=False)
         packing.write(stored, self._parameter, found)
+        if fails_self_check(stored, self._parameter):
+            NOW.mispacked.append(self.path)
+            return
         values = Values(self._parameter, self._parameter.device)
         values.hold_in(stored, self.path, is_blank=False)
         released.release(self._parameter, values)

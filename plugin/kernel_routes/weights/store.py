@@ -19,7 +19,7 @@ from kernel_routes import envs, text
 from kernel_routes.errors import RouteError
 from kernel_routes.formats.stored import StoredWeight, Survey
 from kernel_routes.kernels.pack import survey
-from kernel_routes.weights import released, rows, values
+from kernel_routes.weights import released, round_trip, rows, values
 from kernel_routes.weights.activity import NOW
 from kernel_routes.weights.entry import Entry
 
@@ -114,6 +114,8 @@ class WeightStore:
                 holding.not_made[entry.name] = str(found.refusal)
             elif self._replace(kind, entry, found):
                 continue
+            elif entry.path in NOW.mispacked:
+                holding.not_made[entry.name] = round_trip.FAILURE
             elif found.nbytes >= entry.weight.nbytes and kind.is_lossless:
                 is_padded = kind.least_nbytes(*entry.weight.shape) >= entry.weight.nbytes
                 cause = "it is padded to tiles" if is_padded else "too many values are escapes"

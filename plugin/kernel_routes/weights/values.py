@@ -21,7 +21,7 @@ from kernel_routes.errors import RouteError
 from kernel_routes.formats.stored import StoredWeight, Survey
 from kernel_routes.kernels import unpack
 from kernel_routes.ops import packing
-from kernel_routes.weights import rows
+from kernel_routes.weights import round_trip, rows
 from kernel_routes.weights.activity import NOW, is_serving
 
 T = TypeVar("T")
@@ -38,7 +38,7 @@ def _other_thread(process_id: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(1, "kernel-routes")
 
 
-def _outside_pools(device: torch.device, work: Callable[[], T]) -> T:
+def outside_pools(device: torch.device, work: Callable[[], T]) -> T:
     """Engines load into a pool that never gives temporaries back. It takes one thread's only."""
     if device.type != "cuda" or torch.cuda.is_current_stream_capturing():
         with torch.inference_mode(False), torch.no_grad():
@@ -51,6 +51,11 @@ def _outside_pools(device: torch.device, work: Callable[[], T]) -> T:
             return work()
 
     return _other_thread(os.getpid()).submit(on_this_stream).result()
+
+
+def fails_self_check(packed: StoredWeight, source: Tensor) -> bool:
+    is_checked = envs.is_on(envs.SELF_CHECK, on_gpu=packed.data.is_cuda)
+    return is_checked and not round_trip.comes_back(packed, source)
 
 
 class Values:
@@ -141,7 +146,7 @@ class Values:
         if self.packed is None or is_serving():
             return self.restore()
         if self._plain is None:
-            return _outside_pools(self.device, self._unpack)
+            return outside_pools(self.device, self._unpack)
         if self.is_on_gpu:
             _streams.join(self.device)
         return self._plain
@@ -165,7 +170,7 @@ class Values:
             next(iter(_open)).settle(is_final=False)
         if self.nbytes > _LARGE_BYTES:
             torch.cuda.empty_cache()
-        self._hold(_outside_pools(self.device, self._unpack))
+        self._hold(outside_pools(self.device, self._unpack))
 
     def open(self, view: Tensor, *, replaces: bool) -> Tensor | None:
         """What a write to that view goes to, or None to drop it. `replaces` reads nothing of it."""
@@ -210,17 +215,35 @@ class Values:
             if not (is_start and has_little_padding) or padding & ~self._blank_rows:
                 return False
             try:
-                _outside_pools(self.device, lambda: packing.repack_in_bands(packed, source))
+                is_right = outside_pools(self.device, lambda: self._pack_in_bands(source))
             except torch.OutOfMemoryError as error:
                 self._clear()
                 self._lose(written, error)
                 return True
+            if not is_right:
+                self._give_up_packing()
+                return False
             self._header, self._blank_rows = packed.header.tolist(), padding
         elif not (isinstance(source, int) and source == 0) or written & ~self._blank_rows:
             return False
         self.lost_rows &= ~written
         NOW.changes += 1
         return True
+
+    def _pack_in_bands(self, source: Tensor) -> bool:
+        assert self.packed is not None
+        packing.repack_in_bands(self.packed, source)
+        return not self._is_mispacked(source)
+
+    def _is_mispacked(self, source: Tensor) -> bool:
+        """Only while the model loads: the weights that a store has taken are past the check."""
+        assert self.packed is not None
+        return self.on_restore is None and fails_self_check(self.packed, source)
+
+    def _give_up_packing(self) -> None:
+        NOW.mispacked.append(self.name)
+        self.packed = None
+        self.restore()
 
     def invalidate(self) -> None:
         self._packed_version = None
@@ -239,6 +262,11 @@ class Values:
             plain.flatten(0, -2)[run] = plain.flatten(0, -2)[real]
         packing.repack(self.packed, plain, grow=True)
         self._header = self.packed.header.tolist()
+        if self._is_mispacked(plain):
+            for run in rows.runs(filled_rows):
+                plain.flatten(0, -2)[run] = 0
+            self._hold(plain)
+            self._give_up_packing()
 
     def settle(self, *, is_final: bool = True) -> None:
         """Packs what was written. Unless `is_final`, other rows may be yet to come."""
@@ -249,7 +277,7 @@ class Values:
         blank = 0 if is_final or not written else self._blank_rows & ~written
         self._written_rows = self._replaced_rows = 0
         try:
-            _outside_pools(self.device, lambda: self._pack(blank))
+            outside_pools(self.device, lambda: self._pack(blank))
         except torch.OutOfMemoryError as error:
             self._release_copy()
             if self.packed is not None and not self.packed.header[0]:
