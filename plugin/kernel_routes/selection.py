@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from types import ModuleType
 
-from kernel_routes import envs, text
+from kernel_routes import envs, text, tiles
 from kernel_routes.errors import ConfigError, RouteError
 
 ENGINES = ("vllm", "sglang")
@@ -37,6 +37,9 @@ class Route:
     fixes_order: bool = False  # It asks every route for invariance, and promises every layer.
     needs: tuple[str, ...] = ()  # Naming it names these too.
     prefers: tuple[str, ...] = ()  # And turns these on, unless they are excluded or cannot run.
+    # It frees originals as they load, so start-up tries it before that, on scratch layers. On a GPU
+    # with no measured row, `auto` then keeps it where it wins.
+    is_calibrated: bool = False
 
     def ahead_in(self, target: "Target") -> tuple[tuple[str, str], ...]:
         if target.invariant_mode:
@@ -126,14 +129,15 @@ ROUTES = (
         batch_invariant=True,  # Where that is asked for.
         measured_ahead=_ON_HOPPER,
         preferred_as="linear_small_batch-packed",
+        is_calibrated=True,
     ),
     Route(
         "packed-experts",
         slots=("expert-weights",),
         contract="expert weights bit for bit; FP32 accumulation",
-        min_arch=90,
+        min_arch=80,
         batch_invariant=True,
-        may_be_in_auto=False,
+        is_calibrated=True,
         tiled_kernels=(),
     ),
     Route(
@@ -197,6 +201,7 @@ class Selection:
     left_out: Mapping[str, str]  # Route name -> why `auto` passed it over.
     warnings: tuple[str, ...]
     preferred: Mapping[str, str] = field(default_factory=dict)  # Route name -> which prefers it.
+    candidates: tuple[str, ...] = ()  # Active routes that stay only if start-up times them ahead.
 
     @property
     def tiled_kernels(self) -> set[str]:
@@ -236,12 +241,27 @@ def obstacle(route: Route, target: Target) -> str | None:
     return None
 
 
-def _why_not_auto(route: Route, target: Target, chosen: Sequence[Route]) -> str | None:
+def is_candidate(route: Route, target: Target, environment: envs.Environment | None = None) -> bool:
+    """Whether `auto` leaves it to start-up's timings. No invariant mode's bits may follow those."""
+    if not route.is_calibrated or target.invariant_mode or obstacle(route, target):
+        return False
+    if (wanted := envs.CALIBRATE.get(environment)) is not None:
+        return wanted
+    if target.arch is None:
+        return not route.measured_ahead  # The others are in `auto` until the device is known.
+    return target.arch != "cpu" and not tiles.has_measured_row(int(target.arch.removeprefix("sm_")))
+
+
+def _why_not_auto(
+    route: Route, target: Target, chosen: Sequence[Route], environment: envs.Environment | None
+) -> str | None:
     for other in chosen:
         if slot := _shared_slot(route, other):
             return f"{other.name} holds the {slot} slot"
     if reason := obstacle(route, target):
         return reason
+    if is_candidate(route, target, environment):
+        return None
     for engine, arch in route.ahead_in(target):
         if target.engine in (None, engine) and target.arch in (None, arch):
             return None
@@ -334,7 +354,7 @@ def select(
         if reason := obstacle(route, target):
             raise RouteError(f"{route.name}, set by {source}, cannot run: {reason}.")
 
-    chosen, left_out = [*named, *engines_own], {}
+    chosen, left_out, candidates = [*named, *engines_own], {}, []
     preferred = {name: route.name for route in named for name in route.prefers}
     for route in (find(name, table) for name in preferred):
         if route not in {*named, *excluded} and not obstacle(route, target):
@@ -344,13 +364,14 @@ def select(
             continue
         if route in excluded:
             left_out[route.name] = f"{envs.ROUTES.name} excludes it"
-        elif reason := _why_not_auto(route, target, chosen):
+        elif reason := _why_not_auto(route, target, chosen, environment):
             left_out[route.name] = reason
         else:
             chosen.append(route)
+            candidates += [route.name] if is_candidate(route, target, environment) else []
 
     active = tuple(route for route in table if route in chosen)
     if items and not active:
         warnings.append(f"{envs.ROUTES.name}={','.join(items)} selects no route here.")
     sources = {route.name: source for route, source in named.items()}
-    return Selection(active, sources, left_out, tuple(warnings), preferred)
+    return Selection(active, sources, left_out, tuple(warnings), preferred, tuple(candidates))

@@ -88,6 +88,10 @@ def architecture(arch: int) -> Architecture:
     return TABLE[max((known for known in TABLE if known <= arch), default=min(TABLE))]
 
 
+def has_measured_row(arch: int) -> bool:
+    return arch in TABLE and bool(TABLE[arch].measured)
+
+
 def token_class(tokens: int) -> int:
     return next((count for count in TOKEN_COUNTS if tokens <= count), TOKEN_COUNTS[-1])
 
@@ -142,8 +146,20 @@ def fitted(gpu: Gpu, tile: Tile) -> Tile:
     return tile
 
 
-@functools.lru_cache(maxsize=4096)
+# What start-up has measured, by GPU, class of batch, rows and columns.
+CALIBRATED: dict[tuple[Gpu, int, int, int], envs.TileSize] = {}
+
+
 def for_linear(
+    gpu: Gpu, tokens: int, rows: int, columns: int, segments: int = SEGMENTS, *, early: bool = False
+) -> Tile:
+    tile = table_for_linear(gpu, tokens, rows, columns, segments, early=early)
+    size = CALIBRATED.get((gpu, token_class(tokens), rows, columns))
+    return tile if size is None or early else resized(gpu, tile, size)
+
+
+@functools.lru_cache(maxsize=4096)
+def table_for_linear(
     gpu: Gpu, tokens: int, rows: int, columns: int, segments: int = SEGMENTS, *, early: bool = False
 ) -> Tile:
     tile = _preferred_for_linear(gpu, tokens, rows)

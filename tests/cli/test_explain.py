@@ -22,6 +22,17 @@ def test_auto_is_narrowed_by_architecture(capsys, monkeypatch):
     assert "sm_80" in {r["name"]: r["reason"] for r in turing["routes"]}["packed-linear"]
 
 
+@pytest.mark.parametrize("arch", ["sm_80", "sm_86", "sm_89", "sm_100", "sm_120"])
+@pytest.mark.parametrize("routes", ["auto", "off"])
+def test_the_packed_routes_are_candidates_on_unmeasured_gpus(arch, routes, capsys, monkeypatch):
+    monkeypatch.setenv("KERNEL_ROUTES", routes)
+    assert main(["explain", "--arch", arch]) == 0
+    rows = [row for row in capsys.readouterr().out.splitlines() if "start-up will measure" in row]
+    assert [row.split()[0] for row in rows] == ["packed-linear", "packed-experts"]
+    assert all("candidate" in row for row in rows)
+    assert not any(route["candidate"] for route in explain(capsys, "--arch", "sm_90")["routes"])
+
+
 @pytest.mark.parametrize(
     "content",
     [

@@ -15,7 +15,7 @@ LEVELS = [
     "cli",
     "tools",
     "routes transformers",
-    "engines validate compare planning",
+    "engines calibration validate compare planning",
     "weights ops selection",
     "kernels comm",
     "formats cuda",

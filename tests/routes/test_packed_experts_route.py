@@ -44,7 +44,8 @@ def loaded_module(weights=WEIGHTS):
     return module
 
 
-def test_weights_are_packed_as_they_load_and_follow_updates():
+def test_weights_are_packed_as_they_load_and_follow_updates(monkeypatch):
+    monkeypatch.setattr(model.session, "is_chosen", lambda route: True)
     module = torch.nn.Module()
     layers, loaded = [ExpertLayer("moe", module, None, 2)], described(module, can_sleep=True)
     with loading.building(torch.device("cpu")):
@@ -104,8 +105,8 @@ def test_a_declined_layer_keeps_its_weights(weights, settings, reason):
     assert not any(map(released.values_of, module.parameters()))
 
 
-@pytest.mark.parametrize(("arch", "is_served"), [("sm_80", 0), ("sm_90", 1), ("sm_100", 0)])
-def test_only_hopper_is_served(arch, is_served, monkeypatch):
+@pytest.mark.parametrize(("arch", "is_served"), [("sm_75", 0), ("sm_80", 1), ("sm_100", 1)])
+def test_gpus_from_ampere_on_are_served(arch, is_served, monkeypatch):
     monkeypatch.setattr(model, "arch_name", lambda _: arch)
     assert (model.kernel_obstacle(None, torch.bfloat16, 129, 2048, 768) is None) == is_served
 

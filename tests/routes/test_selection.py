@@ -3,6 +3,7 @@ import pytest
 from kernel_routes.errors import ConfigError, RouteError
 from kernel_routes.routes import Route, Target, select
 
+CALIBRATE, PACKED = "KERNEL_ROUTES_CALIBRATE", ("packed-linear", "packed-experts")
 HOPPER = Target("vllm", "sm_90")
 ON_HOPPER = (("vllm", "sm_90"),)
 TABLE = (
@@ -51,7 +52,7 @@ def test_a_misspelt_route_suggests_the_nearest(text, meant):
 
 
 def test_auto_says_what_it_left_out_and_warns_when_nothing_is_left():
-    selection = select(Target("vllm", "sm_86"), {"KERNEL_ROUTES": "auto"})
+    selection = select(Target("vllm", "sm_86"), {"KERNEL_ROUTES": "auto", CALIBRATE: "0"})
     assert selection.active == ()
     assert "not been measured" in selection.left_out["packed-linear"]
     assert "selects no route" in selection.warnings[0]
@@ -74,6 +75,27 @@ def test_what_drops_a_route_from_auto_is_an_error_if_it_is_named(target, cause):
 @pytest.mark.parametrize("arch", ["cpu", "sm_80", "sm_120", None])
 def test_a_named_route_runs_where_auto_would_not_pick_it(arch):
     assert active("packed-linear", Target("sglang", arch)) == ["packed-linear"]
+
+
+@pytest.mark.parametrize(
+    ("target", "variables", "expected"),
+    [
+        *((Target("sglang", f"sm_{arch}"), {}, PACKED) for arch in (80, 86, 87, 89, 100, 120)),
+        *((Target("vllm", arch), {}, ()) for arch in ("sm_75", "sm_90", "cpu", "rocm")),
+        *((Target("vllm", arch), {CALIBRATE: "on"}, PACKED) for arch in ("sm_90", "cpu")),
+        (Target("vllm", "sm_80", "the mode"), {CALIBRATE: "on"}, ()),
+        (Target("vllm", "sm_80"), {"KERNEL_ROUTES": "auto,deterministic-linear"}, ()),
+        (Target("vllm", "sm_80"), {"KERNEL_ROUTES": "auto,packed-linear"}, PACKED[1:]),
+        (Target("vllm", "sm_80"), {"KERNEL_ROUTES": "auto,-packed-experts"}, PACKED[:1]),
+    ],
+)
+def test_what_auto_leaves_to_calibration(target, variables, expected):
+    assert select(target, {"KERNEL_ROUTES": "auto"} | variables).candidates == expected
+
+
+def test_candidates_are_hooked_before_the_device_is_known_and_hopper_keeps_its_choice():
+    assert set(PACKED) <= set(active("auto", Target("vllm")))
+    assert active("auto") == ["aux-gemv-packed", "exact-topk", "packed-linear"]
 
 
 @pytest.mark.parametrize("engine", ["vllm", "sglang"])

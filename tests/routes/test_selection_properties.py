@@ -60,7 +60,8 @@ def test_nothing_is_silently_on_or_off(seed):
             if route.name in items:
                 assert is_on
             elif is_on and route.name not in {*selection.named, *selection.preferred}:
-                assert ("auto" in items, target.arch) == (True, "sm_90")
+                assert "auto" in items
+                assert (target.arch == "sm_90") != (route.name in selection.candidates)
                 assert route.name != "aux-gemv-fp13"
             elif not is_on and "auto" in items and route.may_be_in_auto:
                 assert selection.left_out[route.name]

@@ -23,16 +23,27 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON")
 
 
-def _reason(route: routes.Route, selection: routes.Selection) -> str:
+def _reason(route: routes.Route, request: target.Request) -> str:
+    selection = request.selection
     if source := selection.named.get(route.name):
         return f"named in {source}" if source == envs.ROUTES.name else f"set by {source}"
     if route in selection.active and route.name in selection.preferred:
         return f"turned on by {selection.preferred[route.name]}"
+    if route.name in selection.candidates:
+        where = "" if request.arch else " on a GPU with no measured row"
+        return f"start-up will measure it{where}, and keep it where it wins"
     if route in selection.active:
         measured = route.measured_ahead or route.measured_ahead_if_invariant
         places = ", ".join(f"{engine} on {arch}" for engine, arch in measured)
         return f"picked by auto for {places}{'' if route.measured_ahead else ', if invariant'}"
-    return selection.left_out.get(route.name, f"not in {envs.ROUTES.name}")
+    unasked = f"not in {envs.ROUTES.name}"
+    if request.arch and request.is_candidate(route):
+        unasked += "; with auto it is a candidate, and start-up will measure it"
+    return selection.left_out.get(route.name, unasked)
+
+
+def _state(route: dict[str, Any]) -> str:
+    return "candidate" if route["candidate"] else "on" if route["active"] else "off"
 
 
 def _tiles(
@@ -82,7 +93,8 @@ def run(arguments: argparse.Namespace) -> int:
         {
             "name": route.name,
             "active": route in selection.active,
-            "reason": _reason(route, selection),
+            "candidate": route.name in selection.candidates,
+            "reason": _reason(route, request),
             "slots": route.slots,
             "contract": route.contract,
             "preferred_as": route.preferred_as,
@@ -96,9 +108,7 @@ def run(arguments: argparse.Namespace) -> int:
         summary = {"active": active, "routes": described, "tiles": chosen, "warnings": warnings}
         print(json.dumps(summary | ({"model": model} if model else {}), indent=2))
         return 0
-    rows = [
-        (r["name"], "on" if r["active"] else "off", r["contract"], r["reason"]) for r in described
-    ]
+    rows = [(r["name"], _state(r), r["contract"], r["reason"]) for r in described]
     if model:  # Only what bears on it.
         general = {route.name for route in routes.ROUTES if not route.is_model_specific}
         rows = [row for row in rows if row[0] in general]

@@ -99,6 +99,10 @@ class Request:
         self.selection = routes.select(self._target, self.environment)
         self.warnings += self.selection.warnings
 
+    def is_candidate(self, route: routes.Route) -> bool:
+        """Whether start-up would time it here, under `auto`."""
+        return routes.is_candidate(route, self._target, self.environment)
+
     def plan(self) -> "Deployment":
         """Call it under `envs.applied(self.environment)`."""
         from kernel_routes.tools import forecast

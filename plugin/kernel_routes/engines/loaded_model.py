@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from kernel_routes.calibration.decision import UNMEASURED, Verdict
 from kernel_routes.engines.report import RouteReport
 from kernel_routes.errors import RouteError
 from kernel_routes.weights.store import WeightStore, memory_bound
@@ -30,6 +31,8 @@ class LoadedModel:
     has_draft_model: bool = False
     is_last_stage: bool = True  # Of a pipeline. The others may hold a head, and never use it.
     is_invariant: bool = False  # Every route must then keep its bits in any batch.
+    # By route and shape, for the routes that start-up has timed.
+    verdicts: dict[str, dict[str, Verdict]] = field(default_factory=dict)
     # What the routes that came earlier have taken.
     owners: dict[nn.Module, str] = field(default_factory=dict)
     reports: dict[str, Callable[[], RouteReport]] = field(default_factory=dict)
@@ -44,6 +47,9 @@ class LoadedModel:
         """Offloaded weights are on the CPU, but not all are offloaded."""
         devices = {parameter.device for parameter in self.model.parameters()}
         return max(devices, key=lambda device: device.type == "cuda")
+
+    def verdict(self, route: str, shape: str) -> Verdict | None:
+        return self.verdicts[route].get(shape, UNMEASURED) if route in self.verdicts else None
 
     def require_resident_weights(self) -> None:
         if self.offloads_weights:

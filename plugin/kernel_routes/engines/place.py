@@ -1,6 +1,7 @@
 """Where a worker is in its server."""
 
 from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -9,3 +10,8 @@ class Place:
     stage: int = 0
     stages: int = 1
     replica: int = 0  # Under data parallelism.
+    groups: tuple[Any, ...] = ()  # Gloo groups. One after the other, they reach the whole replica.
+
+
+def groups_of(*coordinators: Any) -> tuple[Any, ...]:
+    return tuple(each.cpu_group for each in coordinators if each.world_size > 1)

@@ -6,7 +6,8 @@ import functools
 import sys
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -19,8 +20,9 @@ from kernel_routes.engines import coverage, hooks, inventory, metrics, registrat
 from kernel_routes.engines.loaded_model import LoadedModel
 from kernel_routes.engines.place import Place
 from kernel_routes.engines.report import RouteReport
+from kernel_routes.engines.vetting import Vetting, require_round_trips
 from kernel_routes.errors import RouteError
-from kernel_routes.weights import activity, loading
+from kernel_routes.weights import activity, loading, values
 from kernel_routes.weights.store import WeightStore
 
 _ATTRIBUTE = "_kernel_routes_session"
@@ -30,7 +32,10 @@ _sessions: "weakref.WeakSet[Session]" = weakref.WeakSet()
 
 
 class RunningRoute(Protocol):
-    """What `adopt(route_name, loaded_model)` of a route's hook module returns."""
+    """What `adopt(route_name, loaded_model)` of a route's hook module returns.
+
+    That of a route which must be named may also have `trials()`, for the self-check.
+    """
 
     def report(self) -> RouteReport: ...
 
@@ -63,6 +68,8 @@ class Session:
         self._left_out = dict(self._selection.left_out)
         self._running: dict[str, RunningRoute] = {}
         self._store = WeightStore(self.log, 0)
+        self._vetting = Vetting(engine, device, self.log)
+        self._timed: set[str] = set()
         self._logged_layers_run: int | None = None
         self._steps_to_watch = 0
         setattr(worker, _ATTRIBUTE, self)
@@ -83,11 +90,23 @@ class Session:
         active = [found.name for found in self._selection.active]
         return route in active and route not in self._left_out
 
+    def is_candidate(self, route: str) -> bool:
+        return route in self._selection.candidates
+
+    def choices(self) -> str:
+        """What start-up has decided that can change a compiled graph."""
+        verdicts = {
+            (route, shape): (bool(verdict.why_not), bool(verdict.why_not_freed))
+            for route, shapes in self._vetting.verdicts.items()
+            for shape, verdict in shapes.items()
+        }
+        return repr((sorted(self._left_out), sorted(verdicts.items())))
+
     def _hooks_of(self, route: selection.Route) -> tuple[hooks.Hook, ...]:
         return tuple(route.load(self._engine).HOOKS)
 
     @contextlib.contextmanager
-    def _trying(self, route: selection.Route) -> Iterator[None]:
+    def _trying(self, route: selection.Route, *, is_news: bool = False) -> Iterator[None]:
         """A failure stops the server if the route was named, and else drops it from `auto`."""
         try:
             yield
@@ -95,44 +114,79 @@ class Session:
             if source := self._selection.named.get(route.name):
                 raise RouteError(f"{route.name}, set by {source}, cannot run. {error}") from error
             self._left_out[route.name] = str(error)
+            if is_news:
+                self.log.warning("%s is left out. %s", route.name, error)
+
+    def _has_its_layers(self, route: selection.Route) -> bool:
+        needed = [hook.module for hook in self._hooks_of(route) if not hook.is_imported_late]
+        return all(module in sys.modules for module in needed)
+
+    def _ask(self, route: selection.Route, what: str, loaded: LoadedModel) -> Iterable[Any]:
+        """For the route's `contests` or `trials`."""
+        if not (self.has_chosen(route.name) and self._has_its_layers(route)):
+            return ()
+        if route.is_calibrated and what == "trials":
+            require_round_trips()
+        find = getattr(route.load(self._engine), what, None)
+        return find(route.name, loaded) if find else ()
+
+    def _vet(self, route: selection.Route, loaded: LoadedModel) -> None:
+        """Ranks with other GPUs or layers wait here too, so all come for every route."""
+        vetting, is_candidate = self._vetting, self.is_candidate(route.name)
+        if route.is_calibrated and vetting.calibrates and route.name not in self._timed:
+            self._timed.add(route.name)
+            with self._trying(route):
+                find = partial(self._ask, route, "contests", loaded) if is_candidate else tuple
+                vetting.calibrate(route.name, self.place, find)
+        if is_candidate:
+            loaded.verdicts[route.name] = vetting.verdicts.get(route.name, {})
+        if vetting.checks:
+            with self._trying(route, is_news=True):
+                find = partial(self._ask, route, "trials", loaded)
+                vetting.check(route.name, self.place.groups, find)
+        vetting.give_memory_back(is_alone=len(_sessions) == 1)
 
     def build(self, construct: Callable[[], nn.Module]) -> nn.Module:
         """Weights that a route claims get no storage, and are packed as they are loaded."""
         self.has_built = True
-        chosen = [
-            route.load(self._engine)
-            for route in self._selection.active
-            if self.has_chosen(route.name)
-        ]
-        claims = [module.claim for module in chosen if hasattr(module, "claim")]
-        if not claims or self.describe is None:
+        if self.describe is None:
             return construct()
-        with loading.building(self._device):
+        routes = [route for route in selection.ROUTES if route.is_calibrated]
+        may_claim = any(self.has_chosen(route.name) for route in routes)
+        with loading.building(self._device) if may_claim else contextlib.nullcontext():
             model = construct()
-        for claim in claims:
-            claim(self.describe(model))
-        loading.restore_unless(model, lambda values: values.packed)
+        built = self.describe(model)
+        built.is_invariant = self._is_invariant
+        for route in routes:  # While the memory of the weights is still free.
+            self._vet(route, built)
+        for route in routes:
+            if self.has_chosen(route.name) and self._has_its_layers(route):
+                route.load(self._engine).claim(built)
+        loading.restore_unless(model, lambda held: held.packed)
         return model
 
     def adopt(self, loaded: LoadedModel) -> None:
         self.adopted = True
         loaded.is_invariant, self._store = self._is_invariant, loaded.store
-        for route in self._selection.active:
-            if route.name not in self._left_out:
+        values.settle_all()  # So that every weight has been through the self-check.
+        for route in selection.ROUTES:
+            self._vet(route, loaded)
+            if self.has_chosen(route.name):
                 with self._trying(route):
                     self._start(route, loaded)
-        loading.restore_unless(loaded.model, lambda values: values.on_restore)
+        activity.NOW.mispacked.clear()
+        loading.restore_unless(loaded.model, lambda held: held.on_restore)
         torch.cuda.empty_cache()
         self._inventory = inventory.take(loaded)
         if not self._running:
             self.log.warning("%s is set, but no route is left to run here.", envs.ROUTES.name)
         elif load_weights := getattr(loaded.model, "load_weights", None):
             # RL frameworks call this directly, and each model has a method of its own.
-            watched = functools.partial(self._load_weights, load_weights)
+            watched = partial(self._load_weights, load_weights)
             vars(loaded.model)["load_weights"] = functools.update_wrapper(watched, load_weights)
 
     def _load_weights(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        result = updates.run(functools.partial(original, *args, **kwargs), is_whole=False)
+        result = updates.run(partial(original, *args, **kwargs), is_whole=False)
         if not activity.NOW.updates:
             self.conclude_update()
         return result
@@ -143,12 +197,16 @@ class Session:
         return any(source == other.name for other in self._selection.active)
 
     def _start(self, route: selection.Route, loaded: LoadedModel) -> None:
-        needed = [hook.module for hook in self._hooks_of(route) if not hook.is_imported_late]
-        if any(module not in sys.modules for module in needed):
+        if not self._has_its_layers(route):
             raise RouteError("the model has no layer of its kind")
         for hook in self._hooks_of(route):
             hooks.install(hook)
         running = route.load(self._engine).adopt(route.name, loaded)
+        if route.is_calibrated and route.name in self._selection.named:
+            require_round_trips()  # Of the weights that were packed only now.
+        if self._vetting.checks and hasattr(running, "trials"):
+            self._vetting.check(route.name, (), running.trials)  # Any rank's failure stops all.
+            self._vetting.give_memory_back(is_alone=len(_sessions) == 1)
         found = running.report()
         if not (found.calls or found.declined) and self._came_with_another(route):
             return
@@ -195,6 +253,7 @@ class Session:
             "rank": self._rank,
             "routes": {name: dataclasses.asdict(found) for name, found in self._reports().items()},
             "left_out": dict(self._left_out),
+            "self_checks": dict(Counter(self._vetting.passed.values())),
             "model": dataclasses.asdict(self._coverage(self._reports())),
         }
 
@@ -261,6 +320,11 @@ def is_chosen(route: str) -> bool:
     return any(not session.adopted and session.has_chosen(route) for session in _sessions)
 
 
+def is_candidate(route: str) -> bool:
+    """As `is_chosen`, for a route that calibration may yet drop."""
+    return any(not session.adopted and session.is_candidate(route) for session in _sessions)
+
+
 def fresh_step(original: Callable[..., Any], worker: Any, *args: Any, **kwargs: Any) -> Any:
     """A wrapper for methods that run the model."""
     if session := session_of(worker):
@@ -273,5 +337,5 @@ def build_model(original: Callable[..., nn.Module], *args: Any, **kwargs: Any) -
     """A wrapper for the function that constructs a model. A session's first is the one to route."""
     for session in all_sessions():
         if session.describe and not session.adopted and not session.has_built:
-            return session.build(functools.partial(original, *args, **kwargs))
+            return session.build(partial(original, *args, **kwargs))
     return original(*args, **kwargs)

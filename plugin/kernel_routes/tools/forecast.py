@@ -31,6 +31,7 @@ class Deployment:
     model: PlannedModel
     kv_bytes: int  # For one token.
     notes: list[str]
+    candidates: tuple[str, ...]  # The routes that start-up will time.
     forecasts: dict[routes.Route, Forecast] = field(default_factory=dict)
 
 
@@ -67,6 +68,8 @@ def plan(
     if dtype not in ("bfloat16", "float16"):
         notes.append(f"Its type is {dtype}, so this assumes a server with --dtype bfloat16.")
         dtype = "bfloat16"
+    if selection.candidates:
+        notes.append("This assumes that start-up times each candidate ahead on every shape.")
     if config.has_encoder:
         notes.append("Only its language model is counted, and not its encoders.")
     try:
@@ -81,7 +84,9 @@ def plan(
     model = PlannedModel(
         config, layers, getattr(torch, dtype), ranks, gpu, is_invariant, bound, engine
     )
-    deployment = Deployment(config, engine, card, model, builder.kv_bytes, notes)
+    deployment = Deployment(
+        config, engine, card, model, builder.kv_bytes, notes, selection.candidates
+    )
     # No family that is known has a model-specific route's layers.
     for route in (route for route in selection.active if not route.is_model_specific):
         try:
@@ -134,6 +139,9 @@ def kernels(deployment: Deployment) -> set[KernelSpec]:
     assert deployment.model.gpu is not None
     with rehearsal.on(deployment.model.gpu) as found:
         for route, forecast in deployment.forecasts.items():
-            named = list(route.load("plan").preload(deployment.model, forecast))
+            module = route.load("plan")
+            named = list(module.preload(deployment.model, forecast))
+            if route.name in deployment.candidates and hasattr(module, "calibration_kernels"):
+                named += module.calibration_kernels(deployment.model, forecast)
             found.update(named)
     return found

@@ -1,34 +1,26 @@
 """Times every tile that fits this GPU, and checks that all of them give the same bits."""
 
-import contextlib
-import itertools
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from kernel_routes import envs, tiles
+from kernel_routes import tiles
+from kernel_routes.calibration import tile_search
+from kernel_routes.calibration.decision import LEAST_GAIN
+from kernel_routes.calibration.tile_search import Workload
 from kernel_routes.cuda.device import gpu
-from kernel_routes.errors import ConfigError
-from kernel_routes.kernels import gated, linear
+from kernel_routes.kernels import gated
 from kernel_routes.ops import pack
 from kernel_routes.routes.gated_residual import check as gated_residual
 from kernel_routes.routes.gated_residual.check import HIDDEN, RANK, STREAMS
 from kernel_routes.routes.packed_linear import check as packed_linear
 from kernel_routes.tiles import Gpu, Tile
 from kernel_routes.validate import timing
-from kernel_routes.validate.tensors import gaussian, same_bits, served_dtype
-
-_LEAST_GAIN = 1.02  # Below this, a difference is noise.
-
-
-@dataclass(frozen=True)
-class Workload:
-    tile: Tile  # The table's.
-    copies: int
-    run: Callable[[Tile, int], Tensor]  # On that copy of the weights.
+from kernel_routes.validate.tensors import gaussian, served_dtype
 
 
 @dataclass(frozen=True)
@@ -45,14 +37,12 @@ class Tuned:
 
     @property
     def setting(self) -> str | None:
-        is_better = self.table > _LEAST_GAIN * self.candidates[self.best]
+        is_better = self.table > LEAST_GAIN * self.candidates[self.best]
         return f"{self.kernel}={self.best}" if is_better else None
 
 
 def _microseconds(workload: Workload, tile: Tile) -> float:
-    """A model lies between the chained and the spaced time."""
-    chained, spaced = timing.time_all({"": partial(workload.run, tile)}, workload.copies)
-    return (chained[""] + spaced[""]) / 2
+    return tile_search.microseconds({"": partial(workload.run, tile)}, workload.copies)[""]
 
 
 def tune(
@@ -62,36 +52,22 @@ def tune(
     workloads: Sequence[Workload],
     clock: Callable[[Workload, Tile], float] = _microseconds,
 ) -> Tuned:
-    expected = [workload.run(workload.tile, 0) for workload in workloads]
-    candidates, differing = {}, []
-    for rows, stages in itertools.product(envs.TILE_ROW_COUNTS, range(1, 6)):
-        with contextlib.suppress(ConfigError):  # It does not fit.
-            size = envs.TileSize(rows, tokens, stages)
-            pairs = [(w, tiles.resized(device, w.tile, size)) for w in workloads]
-            name = str(pairs[0][1])
-            found = [workload.run(tile, 0) for workload, tile in pairs]
-            if not all(map(same_bits, expected, found)):
-                differing.append(name)
-            for out in found:  # The next tile gets this memory, and must not inherit its values.
-                out.fill_(float("nan"))
-            candidates[name] = sum(clock(*pair) for pair in pairs)
-    return Tuned(kernel, tokens, sum(clock(w, w.tile) for w in workloads), candidates, differing)
+    candidates, differing = defaultdict[str, float](float), list[str]()
+    for workload in workloads:
+        fitting = tile_search.that_fit(device, workload.tile, tokens, range(1, 6))
+        differing += tile_search.with_other_bits(workload, fitting)
+        for tile in fitting:
+            candidates[str(tile)] += clock(workload, tile)
+    table = sum(clock(workload, workload.tile) for workload in workloads)
+    return Tuned(kernel, tokens, table, dict(candidates), list(dict.fromkeys(differing)))
 
 
 def _linear(device: Gpu, tokens: int, rows: int, columns: int) -> Workload:
     cuda = torch.device("cuda")
     first = pack(gaussian(rows, columns, 0.02, cuda).to(served_dtype()))
     x = gaussian(tokens, columns, 1, cuda).to(first.dtype)
-    copies = timing.copies_past_l2(first.nbytes)
-    weights = [replace(first, data=first.data.clone()) for _ in range(copies)]
-    tile = tiles.for_linear(device, tokens, rows, columns)
-
-    def run(tile: Tile, i: int) -> Tensor:
-        outs = [x.new_empty((tokens, rows))]
-        linear.prepare(x.get_device(), x, [first], outs, tile)(x, [weights[i]], None, outs)
-        return outs[0]
-
-    return Workload(tile, copies, run)
+    weights = tile_search.copies_of(first, timing.copies_past_l2(first.nbytes))
+    return tile_search.of_linear(tiles.for_linear(device, tokens, rows, columns), x, weights)
 
 
 def _gated(device: Gpu, tokens: int) -> dict[str, Workload]:

@@ -35,18 +35,25 @@ def _vllm(w13: Tensor, w2: Tensor) -> Experts:
     return lambda x, weights, ids: partial(fused_experts, x, w13, w2, weights, ids)
 
 
-def _sglang(w13: Tensor, w2: Tensor) -> Experts:
+def _sglang(w13: Tensor, w2: Tensor, *, is_running: bool = False) -> Experts:
     from sglang.srt.layers.moe.moe_runner.base import MoeRunnerConfig
     from sglang.srt.layers.moe.moe_runner.triton_utils import fused_experts
     from sglang.srt.layers.moe.topk import StandardTopKOutput
 
-    _start_sglang()
+    if not is_running:
+        _start_sglang()
 
     def bind(x: Tensor, weights: Tensor, ids: Tensor) -> Call:
         config = MoeRunnerConfig(len(w13), len(w13), top_k=ids.shape[1], inplace=False)
         return partial(fused_experts, x, w13, w2, StandardTopKOutput(weights, ids, None), config)
 
     return bind
+
+
+OF_A_SERVER: dict[str, Callable[[Tensor, Tensor], Experts]] = {
+    "vllm": _vllm,
+    "sglang": partial(_sglang, is_running=True),
+}
 
 
 def triton(w13: Tensor, w2: Tensor) -> dict[str, Experts]:

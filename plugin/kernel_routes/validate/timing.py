@@ -2,7 +2,9 @@
 
 import ctypes
 import statistics
+import timeit
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -69,6 +71,14 @@ class Graph:
     def microseconds(self) -> float:
         spans = (start.elapsed_time(end) for start, end in self._marks)
         return float(1000 * statistics.median(spans) / self._calls)
+
+
+def time_on_host(calls: Mapping[str, Call]) -> dict[str, float]:
+    """Microseconds a call by the wall clock, so that calibration can be tried without a GPU."""
+    return {
+        name: 1e6 * statistics.median(timeit.repeat(partial(call, 0), number=1, repeat=_TURNS))
+        for name, call in calls.items()
+    }
 
 
 def time_all(

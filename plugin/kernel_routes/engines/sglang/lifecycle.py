@@ -10,7 +10,7 @@ import torch
 from kernel_routes.engines import metrics
 from kernel_routes.engines.hooks import Hook
 from kernel_routes.engines.loaded_model import LoadedModel
-from kernel_routes.engines.place import Place
+from kernel_routes.engines.place import Place, groups_of
 from kernel_routes.engines.session import Session, all_sessions, build_model, fresh_step, session_of
 from kernel_routes.engines.sglang import updates
 from kernel_routes.engines.updates import run as run_update
@@ -77,7 +77,13 @@ def _initialize(original: Callable[..., Any], runner: Any, *args: Any, **kwargs:
         invariant_mode="--enable-deterministic-inference" if is_invariant else None,
     )
     replica = parallel.dp_rank or 0
-    session.place = Place(parallel.tp_rank == 0, parallel.pp_rank, parallel.pp_size, replica)
+    # An elastic rank may start alone, while the others serve.
+    groups = (
+        () if settings.moe.elastic_ep_backend else groups_of(parallel.tp_group, parallel.pp_group)
+    )
+    session.place = Place(
+        parallel.tp_rank == 0, parallel.pp_rank, parallel.pp_size, replica, groups
+    )
     if get_observability().enable_metrics:  # Its /metrics then gathers every process's.
         session.on_change = lambda: metrics.publish(session.samples())
     session.describe = partial(_describe, runner, session.log)

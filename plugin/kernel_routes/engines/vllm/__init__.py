@@ -4,6 +4,12 @@ from kernel_routes import envs, packages
 from kernel_routes.engines import registration
 
 
+def _start_up_choices() -> str:
+    from kernel_routes.engines.session import all_sessions
+
+    return repr(sorted(session.choices() for session in all_sessions()))
+
+
 def _join_compile_key() -> None:
     """Otherwise vLLM reuses a graph compiled under other routes. It also forwards these to Ray."""
     from vllm.envs import environment_variables
@@ -12,6 +18,7 @@ def _join_compile_key() -> None:
         if variable.in_compile_key:
             environment_variables.setdefault(variable.name, variable.text)
     environment_variables[f"_{envs.PREFIX}_SOURCE"] = packages.own_digest
+    environment_variables[f"_{envs.PREFIX}_CHOICES"] = _start_up_choices
 
 
 def _forward_to_ray() -> None:

@@ -11,7 +11,7 @@ import torch
 from kernel_routes import envs
 from kernel_routes.engines.hooks import Hook
 from kernel_routes.engines.loaded_model import LoadedModel
-from kernel_routes.engines.place import Place
+from kernel_routes.engines.place import Place, groups_of
 from kernel_routes.engines.session import Session, all_sessions, build_model, fresh_step, session_of
 from kernel_routes.engines.vllm import metrics, updates
 from kernel_routes.weights import activity, values
@@ -56,7 +56,8 @@ def _place(worker: Any) -> Place:
 
     pipeline, replica = get_pp_group(), worker.parallel_config.data_parallel_rank
     leads = get_tp_group().rank_in_group == 0
-    return Place(leads, pipeline.rank_in_group, pipeline.world_size, replica)
+    groups = groups_of(get_tp_group(), pipeline)
+    return Place(leads, pipeline.rank_in_group, pipeline.world_size, replica, groups)
 
 
 def _describe(worker: Any, log: logging.Logger, model: torch.nn.Module) -> LoadedModel:

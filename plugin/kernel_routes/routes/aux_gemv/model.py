@@ -1,20 +1,23 @@
 """The four aux-gemv routes over a whole model, the same way in both engines."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from kernel_routes.calibration.self_check import Trial
 from kernel_routes.engines.loaded_model import LoadedModel
 from kernel_routes.engines.report import RouteReport
 from kernel_routes.formats.stored import DTYPES, StoredWeight
 from kernel_routes.ops import Fp13Weight, PackedWeight
 from kernel_routes.ops.linear import products
+from kernel_routes.routes.aux_gemv import trials as aux_trials
 from kernel_routes.weights.entry import UNWATCHABLE, Entry
 
 MAX_TOKENS = 16  # The routes' limit. The op takes any batch.
+_BATCHES = (8, MAX_TOKENS)  # One for each tile.
 _FORMATS: dict[str, type[StoredWeight]] = {
     "aux-gemv-packed": PackedWeight,
     "aux-gemv-fp13": Fp13Weight,
@@ -93,6 +96,23 @@ def sites_of(
             yield layer, {f"{name}.{path}": layer.get_submodule(path) for path in paths}
 
 
+def _projections(route: str, site: Site) -> list[AuxProjection]:
+    projections = [AuxProjection(*item) for item in site.modules.items()]
+    for projection in projections if route != "aux-gemv-split" else ():
+        projection.launched_with = projections
+    return projections
+
+
+def trials(route: str, sites: Iterable[Site]) -> Iterator[Trial]:
+    served = (each for site in sites if not _obstacle(site) for each in _projections(route, site))
+    for projection in served:
+        for group in ([projection], projection.launched_with):
+            shapes = tuple(tuple(each.module.weight.shape) for each in group)
+            form = tuple(each.fp32 for each in group), projection.module.weight.dtype
+            for tokens in _BATCHES:
+                yield Trial(aux_trials.launch, (shapes, *form, _FORMATS.get(route), tokens))
+
+
 class AuxGemv:
     def __init__(self, route: str, loaded: LoadedModel, sites: Iterable[Site]) -> None:
         self._declined: dict[str, str] = {}
@@ -101,10 +121,7 @@ class AuxGemv:
             if reason := _obstacle(site):
                 self._declined |= dict.fromkeys(site.modules, reason)
                 continue
-            projections = [AuxProjection(*item) for item in site.modules.items()]
-            for projection in projections if route != "aux-gemv-split" else ():
-                projection.launched_with = projections
-            self._served += projections
+            self._served += _projections(route, site)
         if self._served:
             loaded.require_resident_weights()
         for projection in self._served if route in _FORMATS else ():
@@ -113,7 +130,7 @@ class AuxGemv:
         self._held = loaded.store.hold(_FORMATS.get(route) or PackedWeight, wanted)
         for projection in self._served:
             weight = projection.module.weight
-            for tokens in (8, MAX_TOKENS) if weight.is_cuda else ():  # Compiles ahead of capture.
+            for tokens in _BATCHES if weight.is_cuda else ():  # Compiles ahead of capture.
                 for group in ([projection], projection.launched_with):
                     _multiply(group, weight.new_zeros((tokens, weight.shape[1])))
             setattr(projection.module, _ATTRIBUTE, projection)

@@ -1,12 +1,13 @@
 """The aux-gemv routes in SGLang, where each projection is asked for on a stream of its own."""
 
 import contextvars
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from kernel_routes.calibration.self_check import Trial
 from kernel_routes.engines.hooks import Hook
 from kernel_routes.engines.loaded_model import LoadedModel
 from kernel_routes.routes.aux_gemv import model
@@ -100,9 +101,17 @@ HOOKS = (
 )
 
 
-def adopt(route: str, loaded: LoadedModel) -> AuxGemv:
+def _sites(loaded: LoadedModel) -> list[Site]:
     from sglang.srt.layers.attention.dsv4.compressor import Compressor
     from sglang.srt.models.deepseek_v4 import MQALayer
 
     found = model.sites_of(loaded.model, MQALayer, Compressor, "wkv_gate")
-    return AuxGemv(route, loaded, [Site(modules) for _, modules in found])
+    return [Site(modules) for _, modules in found]
+
+
+def trials(route: str, loaded: LoadedModel) -> Iterator[Trial]:
+    return model.trials(route, _sites(loaded))
+
+
+def adopt(route: str, loaded: LoadedModel) -> AuxGemv:
+    return AuxGemv(route, loaded, _sites(loaded))

@@ -1,11 +1,12 @@
 """The aux-gemv routes in vLLM."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 from torch import Tensor
 
+from kernel_routes.calibration.self_check import Trial
 from kernel_routes.engines.hooks import Hook
 from kernel_routes.engines.loaded_model import LoadedModel
 from kernel_routes.routes.aux_gemv import model
@@ -54,7 +55,7 @@ HOOKS = (
 )
 
 
-def adopt(route: str, loaded: LoadedModel) -> AuxGemv:
+def _sites(loaded: LoadedModel) -> list[Site]:
     from vllm.models.deepseek_v4 import compressor
     from vllm.models.deepseek_v4.attention import DeepseekV4Attention
 
@@ -66,4 +67,12 @@ def adopt(route: str, loaded: LoadedModel) -> AuxGemv:
     ):
         as_on_a_gpu = isinstance(layer.compressor.fused_wkv_wgate, gpu_linear)
         sites.append(Site(modules, None if as_on_a_gpu else "this platform has a path of its own"))
-    return AuxGemv(route, loaded, sites)
+    return sites
+
+
+def trials(route: str, loaded: LoadedModel) -> Iterator[Trial]:
+    return model.trials(route, _sites(loaded))
+
+
+def adopt(route: str, loaded: LoadedModel) -> AuxGemv:
+    return AuxGemv(route, loaded, _sites(loaded))

@@ -6,14 +6,18 @@ from dataclasses import dataclass
 
 import torch
 
+from kernel_routes.calibration.self_check import Trial
 from kernel_routes.engines.loaded_model import LoadedModel
 from kernel_routes.engines.report import RouteReport
 from kernel_routes.formats.stored import DTYPES
 from kernel_routes.ops import join_partials, routing
 from kernel_routes.ops.experts import shape_obstacle
 from kernel_routes.routes.deterministic_experts.router import ServedRouter
+from kernel_routes.routes.deterministic_experts.trials import routings
 from kernel_routes.routes.linear.ranks import EngineTransport
+from kernel_routes.routes.packed_experts import trials
 from kernel_routes.routes.packed_experts.layer import ExpertLayer, ServedExperts, find
+from kernel_routes.tiles import SEGMENTS
 
 NAME = "deterministic-experts"
 UNEVEN = "are not held in equal, consecutive ranges, so their bits follow the number of ranks"
@@ -68,6 +72,7 @@ class DeterministicExperts:
     ) -> None:
         self._served: dict[str, ServedExperts | ServedRouter] = {}
         self._declined: dict[str, str] = {}
+        self._trials: list[Trial] = []
         caveats, kinds = Counter[str](), {}
         for layer in layers:
             if reason := _obstacle(layer):
@@ -86,15 +91,21 @@ class DeterministicExperts:
                 ours = ServedRouter(router.experts, layer.top_k, router.renormalize, w2.device)
                 self._served[f"{layer.name}.router"] = ours
                 router.replace_by(ours)
+                self._trials.append(Trial(routings, (router.experts, *ours.settings)))
             else:
                 caveats[OTHER_ROUTER] += 1
         for served in kinds.values():
             served.preload()
+            is_packed = served.entries[1].stored is not None
+            self._trials.append(trials.of(served.layer, is_packed=is_packed, segments=SEGMENTS))
             w2 = served.layer.module.w2_weight
             join_partials(torch.zeros((transport.size, 1), device=w2.device).float(), w2.dtype)
         self._notes = tuple(f"{count} layers of experts {what}" for what, count in caveats.items())
         for note in self._notes:
             loaded.log.warning("%s: %s.", NAME, note)
+
+    def trials(self) -> list[Trial]:
+        return self._trials
 
     def report(self) -> RouteReport:
         calls = {name: served.calls for name, served in self._served.items()}

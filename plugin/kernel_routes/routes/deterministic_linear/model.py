@@ -1,17 +1,19 @@
 """The deterministic-linear route over a whole model: what it takes, and what it cannot promise."""
 
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import torch
 from torch import nn
 
+from kernel_routes.calibration.self_check import Trial
 from kernel_routes.engines.loaded_model import LoadedModel
 from kernel_routes.engines.report import RouteReport
 from kernel_routes.errors import RouteError
-from kernel_routes.formats.stored import DTYPES
+from kernel_routes.formats.stored import DTYPES, StoredWeight
 from kernel_routes.kernels import dispatch, summation
 from kernel_routes.ops import join_partials
+from kernel_routes.routes.linear import trials
 from kernel_routes.routes.linear.finding import LinearLayer
 from kernel_routes.routes.linear.layer import RoutedLinear, routed
 from kernel_routes.routes.linear.ranks import EngineTransport
@@ -65,6 +67,14 @@ def _preload(layer: RoutedLinear, shards: int, *, fp32: bool) -> None:
         join_partials(torch.zeros((parts, 1), dtype=torch.float32, device=weight.device), dtype)
 
 
+def _trials(layer: RoutedLinear, shards: int, *, fp32: bool) -> Iterator[Trial]:
+    weight = layer.weight()
+    held = weight if isinstance(weight, StoredWeight) else None
+    form = type(held) if held else None, held is not None and held.original is not None
+    yield Trial(trials.products, (tuple(weight.shape), weight.dtype, *form, layer.segments, fp32))
+    yield Trial(trials.joins, (shards, weight.dtype))
+
+
 class DeterministicLinear:
     def __init__(
         self,
@@ -97,14 +107,19 @@ class DeterministicLinear:
             kinds[type(served.weight()), weight.shape, weight.dtype, shards, layer.gives_fp32] = (
                 served
             )
+        self._trials: list[Trial] = []
         for (*_, shards, fp32), served in kinds.items():
             _preload(served, shards, fp32=fp32 or shards > 1)
+            self._trials += _trials(served, shards, fp32=fp32 or shards > 1)
 
         self._notes: tuple[str, ...] = ()
         if outside := _unpromised(loaded, self._declined):
             note = f"outside its contract, and free to vary with batch or TP: {', '.join(outside)}"
             self._notes = (note,)
             loaded.log.warning("%s: %s.", DETERMINISTIC, note)
+
+    def trials(self) -> list[Trial]:
+        return self._trials
 
     def report(self) -> RouteReport:
         calls = {name: layer.calls for name, layer in self._served.items()}

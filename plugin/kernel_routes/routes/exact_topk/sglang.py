@@ -1,9 +1,10 @@
 """exact-topk in SGLang."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from torch import Tensor
 
+from kernel_routes.calibration.self_check import Trial
 from kernel_routes.engines.hooks import Hook
 from kernel_routes.engines.loaded_model import LoadedModel
 from kernel_routes.routes.exact_topk import model
@@ -48,8 +49,16 @@ HOOKS = (
 )
 
 
-def adopt(route: str, loaded: LoadedModel) -> ExactTopk:
+def _k_by_indexer(loaded: LoadedModel) -> dict[str, int]:
     from sglang.srt.layers.attention.qsa.qsa_indexer import QSAIndexer
 
     modules = loaded.model.named_modules()
-    return ExactTopk(loaded, {n: m.block_topk for n, m in modules if isinstance(m, QSAIndexer)})
+    return {n: m.block_topk for n, m in modules if isinstance(m, QSAIndexer)}
+
+
+def trials(route: str, loaded: LoadedModel) -> Iterator[Trial]:
+    return model.trials(_k_by_indexer(loaded))
+
+
+def adopt(route: str, loaded: LoadedModel) -> ExactTopk:
+    return ExactTopk(loaded, _k_by_indexer(loaded))

@@ -1,10 +1,11 @@
 """exact-topk in vLLM."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import Tensor
 
+from kernel_routes.calibration.self_check import Trial
 from kernel_routes.engines.hooks import Hook
 from kernel_routes.engines.loaded_model import LoadedModel
 from kernel_routes.routes.exact_topk import model
@@ -23,12 +24,19 @@ _PARAMETERS = ("logits", "visible_blocks", "token_topk", "compress_ratio", "bloc
 HOOKS = (Hook("vllm.models.qwen4_exp.nvidia.ops.qsa_indexer:_topk", _topk, _PARAMETERS),)
 
 
-def adopt(route: str, loaded: LoadedModel) -> ExactTopk:
+def _k_by_indexer(loaded: LoadedModel) -> dict[str, int]:
     from vllm.models.qwen4_exp.nvidia.qsa_indexer import QSAIndexer
 
-    found = {
+    return {
         name: module.token_topk // module.compress_ratio
         for name, module in loaded.model.named_modules()
         if isinstance(module, QSAIndexer)
     }
-    return ExactTopk(loaded, found)
+
+
+def trials(route: str, loaded: LoadedModel) -> Iterator[Trial]:
+    return model.trials(_k_by_indexer(loaded))
+
+
+def adopt(route: str, loaded: LoadedModel) -> ExactTopk:
+    return ExactTopk(loaded, _k_by_indexer(loaded))

@@ -1,21 +1,24 @@
 """The gated-residual route over a whole model, and the ops through which a graph reaches it."""
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import Tensor
 
 from kernel_routes import tiles
+from kernel_routes.calibration.self_check import Trial
 from kernel_routes.engines.loaded_model import LoadedModel
 from kernel_routes.engines.report import RouteReport
 from kernel_routes.formats.stored import DTYPES
 from kernel_routes.ops import gated_residual_down, gated_residual_mix, library
 from kernel_routes.ops.gated_residual import MOST_STREAMS
+from kernel_routes.routes.gated_residual import trials as gated_trials
 
 _ATTRIBUTE = "_kernel_routes_gated"
 # Every large-batch schedule: they differ in splits, and in whether the tiles of tokens pair up.
 _PREFILL_BATCHES = range(128, 769, 128)
+_BATCHES = (*tiles.TOKEN_COUNTS, *_PREFILL_BATCHES)
 
 
 class _Calls:
@@ -77,6 +80,12 @@ class Site:
             f"it has over {MOST_STREAMS} streams" if self.module.hc_count > MOST_STREAMS else None
         )
 
+    def trial(self) -> Trial:
+        weights = [linear.weight for linear in self.linears.values()]
+        sizes = tuple(tuple(weight.shape) for weight in weights), weights[0].dtype
+        batches = _BATCHES if weights[0].is_cuda else _BATCHES[:1]
+        return Trial(gated_trials.site, (*sizes, self.module.hc_count, self._round_sums, batches))
+
     def start(self) -> None:
         for name, linear in self.linears.items():
             _by_address[linear.weight.data_ptr()] = self.calls[name]
@@ -98,7 +107,7 @@ class Site:
     def warm_up(self) -> None:
         """Compiles the kernels of every batch size, ahead of graph capture and of requests."""
         weight = self._down.weight
-        for tokens in (*tiles.TOKEN_COUNTS, *_PREFILL_BATCHES) if weight.is_cuda else ():
+        for tokens in _BATCHES if weight.is_cuda else ():
             xn = weight.new_zeros((tokens, weight.shape[1]))
             self.mix(self.down(xn)[0], xn)
         for calls in self.calls.values():
@@ -108,6 +117,10 @@ class Site:
 def find(module: Any) -> Site | None:
     site: Site | None = getattr(module, _ATTRIBUTE, None)
     return site
+
+
+def trials(sites: Iterable[Site]) -> Iterator[Trial]:
+    return (site.trial() for site in sites if not site.obstacle())
 
 
 class GatedResidual:

@@ -1,14 +1,16 @@
 """gated-residual in SGLang, whose `mix` tries its fused kernels and then a function it holds."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 from torch import Tensor
 
+from kernel_routes.calibration.self_check import Trial
 from kernel_routes.engines.hooks import Hook
 from kernel_routes.engines.loaded_model import LoadedModel
 from kernel_routes.errors import RouteError
+from kernel_routes.routes.gated_residual import model
 from kernel_routes.routes.gated_residual.model import GatedResidual, Site
 
 _MARK = "_kernel_routes_gated"
@@ -28,15 +30,23 @@ _MODULE = "sglang.srt.layers.hyperconnection"
 HOOKS = (Hook(f"{_MODULE}:fused_hc_mix_supported", _is_fused_supported),)
 
 
-def adopt(route: str, loaded: LoadedModel) -> GatedResidual:
+def _sites(loaded: LoadedModel) -> list[Site]:
     from sglang.srt.layers import hyperconnection
 
-    sites = [
+    return [
         Site(name, module, "input_mix_weight_down", round_sums=False)
         for name, module in loaded.model.named_modules()
         if isinstance(module, hyperconnection.GatedResidual)
         and hasattr(module, "input_mix_weight_up")
     ]
+
+
+def trials(route: str, loaded: LoadedModel) -> Iterator[Trial]:
+    return model.trials(_sites(loaded))
+
+
+def adopt(route: str, loaded: LoadedModel) -> GatedResidual:
+    sites = _sites(loaded)
     for site in sites:
         for attribute in {"_mix_compute", "_jit_mix_ok"} - vars(site.module).keys():
             raise RouteError(f"This engine has no hook target {_MODULE}:GatedResidual.{attribute}.")

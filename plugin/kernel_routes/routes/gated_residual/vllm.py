@@ -1,10 +1,11 @@
 """gated-residual in vLLM."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import Tensor
 
+from kernel_routes.calibration.self_check import Trial
 from kernel_routes.engines.hooks import Hook
 from kernel_routes.engines.loaded_model import LoadedModel
 from kernel_routes.routes.gated_residual import model
@@ -31,7 +32,7 @@ HOOKS = (
 )
 
 
-def adopt(route: str, loaded: LoadedModel) -> GatedResidual:
+def _sites(loaded: LoadedModel) -> list[Site]:
     from vllm.models.qwen4_exp.nvidia import hyperconnection
 
     sites = []
@@ -39,4 +40,12 @@ def adopt(route: str, loaded: LoadedModel) -> GatedResidual:
         if isinstance(module, hyperconnection.GatedResidual):
             down = "input_mix_weight_down" + ("_block_inject" if module.use_combine else "")
             sites.append(Site(name, module, down, round_sums=True))
-    return GatedResidual(route, loaded, sites)
+    return sites
+
+
+def trials(route: str, loaded: LoadedModel) -> Iterator[Trial]:
+    return model.trials(_sites(loaded))
+
+
+def adopt(route: str, loaded: LoadedModel) -> GatedResidual:
+    return GatedResidual(route, loaded, _sites(loaded))

@@ -15,15 +15,15 @@ from kernel_routes.validate.results import Finding, Timing
 from kernel_routes.validate.stock import Glue
 from kernel_routes.validate.tensors import accuracy_finding, gaussian, same_bits, served_dtype
 
-_EPS, _OURS = 1e-6, "dependent"
+EPS, _OURS = 1e-6, "dependent"
 _HIDDEN, _INNER, _QKV = 4096, 12288, 6144  # Qwen3-8B's.
 _TOKEN_COUNTS = (1, 8, 32, 512, 8192)
 _MOST_LAYER_TOKENS = 512  # Beyond that, the products hide the rest.
 
 
-def _torch_norm(x: Tensor, weight: Tensor, zero_centered: bool = False) -> Tensor:
+def torch_norm(x: Tensor, weight: Tensor, zero_centered: bool = False) -> Tensor:
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
-    scale = torch.rsqrt(wide.square().mean(-1, keepdim=True) + _EPS)
+    scale = torch.rsqrt(wide.square().mean(-1, keepdim=True) + EPS)
     return (wide * scale * (weight.to(wide.dtype) + zero_centered)).to(x.dtype)
 
 
@@ -36,8 +36,8 @@ def _pairs(weight: Tensor) -> Iterator[tuple[Callable[[Tensor], Tensor], ...]]:
     """Each op of ours, and torch's way."""
     for flag in (False, True):
         yield (
-            partial(ops.rms_norm, weight=weight, eps=_EPS, zero_centered=flag),
-            partial(_torch_norm, weight=weight, zero_centered=flag),
+            partial(ops.rms_norm, weight=weight, eps=EPS, zero_centered=flag),
+            partial(torch_norm, weight=weight, zero_centered=flag),
         )
     yield ops.silu_and_mul, _torch_gated
     gelu_tanh = partial(functional.gelu, approximate="tanh")
@@ -53,8 +53,8 @@ def check(device: torch.device) -> Iterator[Finding]:
             whole = ours(x)
             any_batch &= all(same_bits(ours(x[-n:].clone()), whole[-n:]) for n in (1, 17))
             results.append((whole, theirs(x), theirs(x.double())))
-        apart = ops.rms_norm(x + residual, weight, _EPS), x + residual
-        any_add &= all(map(same_bits, ops.rms_norm(x, weight, _EPS, residual), apart))
+        apart = ops.rms_norm(x + residual, weight, EPS), x + residual
+        any_add &= all(map(same_bits, ops.rms_norm(x, weight, EPS, residual), apart))
     yield Finding("a row has the same bits in any batch", any_batch, f"{len(results)} cases")
     yield Finding("adding the residual first gives the same bits", any_add)
     yield accuracy_finding(results)
@@ -62,7 +62,7 @@ def check(device: torch.device) -> Iterator[Finding]:
 
 def _torch_add_norm(x: Tensor, residual: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
     total = x + residual
-    return _torch_norm(total, weight), total
+    return torch_norm(total, weight), total
 
 
 def _contenders() -> dict[str, Glue]:
@@ -70,8 +70,8 @@ def _contenders() -> dict[str, Glue]:
     build: Any = torch.compile
     return {
         "Inductor": Glue(build(_torch_add_norm), build(_torch_gated)),
-        **stock.glue(_EPS),
-        _OURS: Glue(lambda x, residual, w: ops.rms_norm(x, w, _EPS, residual), ops.silu_and_mul),
+        **stock.glue(EPS),
+        _OURS: Glue(lambda x, residual, w: ops.rms_norm(x, w, EPS, residual), ops.silu_and_mul),
     }
 
 

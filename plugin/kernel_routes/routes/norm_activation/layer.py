@@ -7,9 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kernel_routes.calibration.self_check import Trial
 from kernel_routes.cuda.compiler import KernelSpec
 from kernel_routes.kernels import act_and_mul, rms_norm
 from kernel_routes.ops import activation, library, norm
+from kernel_routes.routes.norm_activation import trials
 
 _ATTRIBUTE = "_kernel_routes_norm_activation"
 # A compiled graph names a layer by the address of a one-byte tensor, so all layers' graphs match.
@@ -36,6 +38,9 @@ class RoutedNorm(RoutedLayer):
 
     def kernel_spec(self) -> KernelSpec:
         return rms_norm.kernel_spec(self.dtype, len(self.module.weight))
+
+    def trial(self) -> Trial:
+        return Trial(trials.norm, (len(self.module.weight), self.dtype, self._zero_centered))
 
     def run(self, x: Tensor, weight: Tensor, residual: Tensor | None) -> list[Tensor]:
         self.calls += 1
@@ -73,6 +78,9 @@ class RoutedActivation(RoutedLayer):
 
     def kernel_spec(self) -> KernelSpec:
         return act_and_mul.kernel_spec(self.dtype, gelu_tanh=self._gelu_tanh)
+
+    def trial(self) -> Trial:
+        return Trial(trials.activation, (self.dtype, self._gelu_tanh))
 
     def run(self, x: Tensor) -> Tensor:
         self.calls += 1

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from kernel_routes.calibration.self_check import Trial
 from kernel_routes.cuda import launch
 from kernel_routes.engines import inventory
 from kernel_routes.engines.loaded_model import LoadedModel
@@ -127,6 +128,9 @@ class NormActivation:
                 self._served[found.name] = RoutedActivation(module, dtype, device, is_gelu)
         for layer in self._served.values() if device.type == "cuda" else ():
             launch.load_kernel(layer.kernel_spec(), device.index)
+
+    def trials(self) -> Iterator[Trial]:
+        return (layer.trial() for layer in self._served.values())
 
     def report(self) -> RouteReport:
         calls = {name: layer.calls for name, layer in self._served.items()}

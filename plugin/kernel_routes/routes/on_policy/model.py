@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from kernel_routes import envs, selection
+from kernel_routes.calibration.self_check import Trial
 from kernel_routes.comm.transport import Transport
 from kernel_routes.cuda.device import arch_name
 from kernel_routes.engines.loaded_model import LoadedModel
@@ -16,7 +17,7 @@ from kernel_routes.errors import RouteError
 from kernel_routes.formats.stored import DTYPES
 from kernel_routes.ops.log_softmax import log_softmax
 from kernel_routes.ops.rope import rope
-from kernel_routes.routes.on_policy import families, fingerprints, flash, layer, rotary
+from kernel_routes.routes.on_policy import families, fingerprints, flash, layer, rotary, trials
 
 NAME = "on-policy"
 LOG_SOFTMAX, CPU_ATTENTION = "log-softmax", "attention on the CPU"
@@ -89,6 +90,7 @@ class OnPolicy:
         rope(row, row, row.new_zeros(1, dtype=torch.int64), table)
         for logits in (row, row.float()):
             log_softmax(logits)
+        self._trial = Trial(trials.kernels, (table.shape[1], dtype))
         folder = envs.FINGERPRINTS.get()
         self._writer = folder and fingerprints.Writer(loaded.model, folder, ranks.rank, ranks.size)
         _running.add(self)
@@ -109,6 +111,9 @@ class OnPolicy:
                     f"{NAME} cannot match a trainer: the engine ran {', '.join(idle[:3])} by a "
                     f"path of its own, past {name}."
                 )
+
+    def trials(self) -> list[Trial]:
+        return [self._trial]
 
     def report(self) -> RouteReport:
         calls = {name: block.calls for name, block in self._blocks.items()}

@@ -10,6 +10,8 @@ from torch import Tensor
 from torch.nn.functional import linear, silu
 
 from kernel_routes.errors import ConfigError
+from kernel_routes.kernels.expert_operands import Activation
+from kernel_routes.kernels.experts_cpu import activate
 from kernel_routes.ops import fused_experts, pack, unpack
 from kernel_routes.ops.experts import shape_obstacle
 from kernel_routes.validate import stock_experts, timing
@@ -37,7 +39,7 @@ _ROLES = {
 _SAMPLE_EXPERTS, _SAMPLE_INNER = 4, 512
 
 
-def _routing(
+def routing(
     tokens: int, experts: int, top_k: int, device: torch.device, skew: float = 0, seed: int = 0
 ) -> Routing:
     """With a skew of 1, an expert's odds fall with its rank as in Zipf's law."""
@@ -45,7 +47,7 @@ def _routing(
     ranks = torch.randperm(experts, generator=generator) + 1
     logits = torch.randn(tokens, experts, generator=generator) - skew * ranks.log()
     scores, ids = logits.topk(top_k)
-    return scores.softmax(-1).to(device), ids.int().to(device)
+    return scores.float().softmax(-1).to(device), ids.int().to(device)
 
 
 def example_weights(
@@ -55,13 +57,21 @@ def example_weights(
     return w13, gaussian(experts * hidden, inner, 0.02, device).view(experts, hidden, -1)
 
 
-def by_torch(x: Tensor, w13: Tensor, w2: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
+def by_torch(
+    x: Tensor,
+    w13: Tensor,
+    w2: Tensor,
+    weights: Tensor,
+    ids: Tensor,
+    activation: Activation | None = None,
+) -> Tensor:
     """In x's type, rounded where both engines' Triton kernels round."""
     wide = torch.promote_types(x.dtype, torch.float32)
     out = torch.zeros_like(x, dtype=wide)
     for expert in range(len(w13)):
-        gate, up = linear(x, w13[expert].to(x.dtype)).to(wide).chunk(2, dim=1)
-        inner = (silu(gate) * up).to(x.dtype).to(wide)
+        sums = linear(x, w13[expert].to(x.dtype)).to(wide)
+        gate, up = sums.chunk(2, dim=1)
+        inner = (activate(sums, activation) if activation else silu(gate) * up).to(x.dtype).to(wide)
         share = (weights * (ids == expert)).sum(1, keepdim=True)
         out += (share * linear(inner, w2[expert].to(wide))).to(x.dtype)
     return out.to(x.dtype)
@@ -71,7 +81,7 @@ def _check_layer(w13: Tensor, w2: Tensor) -> Iterator[Finding]:
     (experts, hidden, _), device, held = w2.shape, w2.device, (pack(w13), pack(w2))
     sizes = (1, 5, 20, 70, 200, 900) if w2.is_cuda else (1, 5, 20)
     x = gaussian(sizes[-1], hidden, 1, device)
-    weights, ids = _routing(len(x), experts, min(2, experts), device, skew=1)
+    weights, ids = routing(len(x), experts, min(2, experts), device, skew=1)
     whole = fused_experts(x, *held, weights, ids)
     plain = fused_experts(x, w13, w2, weights, ids)
     yield Finding("packed and plain experts give the same bits", same_bits(whole, plain))
@@ -137,8 +147,15 @@ def check_checkpoint(checkpoint: Checkpoint, device: torch.device) -> Iterator[F
         yield from _check_layer(*layer)
 
 
-def _in_turn(bind: stock_experts.Experts, x: Tensor, routings: Sequence[Routing]) -> timing.Call:
-    calls = [bind(x, *routing) for routing in routings]
+def routings_past_l2(
+    tokens: int, experts: int, top_k: int, device: torch.device, skew: float = 0
+) -> list[Routing]:
+    copies = _ROUTINGS if tokens * top_k < experts else 2
+    return [routing(tokens, experts, top_k, device, skew, i) for i in range(copies)]
+
+
+def in_turn(bind: stock_experts.Experts, x: Tensor, routings: Sequence[Routing]) -> timing.Call:
+    calls = [bind(x, *each) for each in routings]
     return lambda turn: calls[turn]()
 
 
@@ -158,13 +175,12 @@ def _bench_model(
     held, kernels = (pack(w13), pack(w2)), stock_experts.triton(w13, w2)
     for tile, bind in enumerate(stock_experts.flashinfer_products(w13, w2)):
         kernels[f"FlashInfer's products#{tile}"] = bind
-    kernels["packed"] = lambda x, *routing: partial(op, x, *held, *routing)
+    kernels["packed"] = lambda x, *chosen: partial(op, x, *held, *chosen)
     for (kind, skew), tokens in itertools.product(_SKEWS.items(), token_counts):
-        copies = _ROUTINGS if tokens * top_k < experts else 2
         x = gaussian(tokens, hidden, 1, device)
-        routings = [_routing(tokens, experts, top_k, device, skew, i) for i in range(copies)]
-        calls = {label: _in_turn(bind, x, routings) for label, bind in kernels.items()}
-        chained, spaced = map(_best_tile, timing.time_all(calls, copies, least_calls=1))
+        routings = routings_past_l2(tokens, experts, top_k, device, skew)
+        calls = {label: in_turn(bind, x, routings) for label, bind in kernels.items()}
+        chained, spaced = map(_best_tile, timing.time_all(calls, len(routings), least_calls=1))
         best = min(chained.keys() - {"packed"}, key=chained.__getitem__, default=None)
         yield Timing(f"{name}, {kind}", tokens, True, best, "packed", chained, spaced)
 

@@ -1,19 +1,23 @@
 """The packed-experts route over a whole model. It takes only layers whose originals it frees."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
 import torch
 
-from kernel_routes import envs
+from kernel_routes import envs, selection
+from kernel_routes.calibration.contests import Contest
+from kernel_routes.calibration.self_check import Trial
 from kernel_routes.cuda.device import arch_name
+from kernel_routes.engines import session
 from kernel_routes.engines.loaded_model import LoadedModel
 from kernel_routes.engines.report import RouteReport
 from kernel_routes.formats.packed import PackedWeight
 from kernel_routes.ops.experts import shape_obstacle
+from kernel_routes.routes.packed_experts import contest
+from kernel_routes.routes.packed_experts import trials as expert_trials
 from kernel_routes.routes.packed_experts.layer import PARAMETERS, ExpertLayer, ServedExperts
-from kernel_routes.tiles import HOPPER
 from kernel_routes.weights import loading, released
 from kernel_routes.weights.entry import UNWATCHABLE
 from kernel_routes.weights.store import Holding
@@ -41,8 +45,8 @@ def kernel_obstacle(
 def obstacle_on(arch: str, dtype: torch.dtype, experts: int, hidden: int, inner: int) -> str | None:
     if dtype != torch.bfloat16:
         return f"its weights are {str(dtype).removeprefix('torch.')}, not bfloat16"
-    if arch not in ("cpu", f"sm_{HOPPER}"):
-        return f"the kernel for large batches needs sm_{HOPPER}, not {arch}"
+    if reason := selection.obstacle(selection.find(NAME), selection.Target(arch=arch)):
+        return reason
     if envs.KEEP_ORIGINAL.get():
         return f"{envs.KEEP_ORIGINAL.name} is set, and experts are not held twice"
     return shape_obstacle((experts, 2 * inner, hidden), (experts, hidden, inner))
@@ -65,6 +69,22 @@ def _obstacle(loaded: LoadedModel, layer: ExpertLayer) -> str | None:
     )
 
 
+def _why_decline(loaded: LoadedModel, layer: ExpertLayer) -> str | None:
+    if reason := _obstacle(loaded, layer):
+        return reason
+    verdict = loaded.verdict(NAME, contest.label(layer))
+    return verdict.obstacle(is_freed=True) if verdict else None
+
+
+def contests(engine: str, loaded: LoadedModel, layers: Iterable[ExpertLayer]) -> Iterator[Contest]:
+    return (contest.of(engine, layer) for layer in layers if not _obstacle(loaded, layer))
+
+
+def trials(loaded: LoadedModel, layers: Iterable[ExpertLayer]) -> Iterator[Trial]:
+    served = (layer for layer in layers if not _why_decline(loaded, layer))
+    return (expert_trials.of(layer, is_packed=True) for layer in served)
+
+
 def _why_not_freed(loaded: LoadedModel, layer: ExpertLayer) -> str | None:
     """For weights that were not packed as they were loaded."""
     weights = [getattr(layer.module, name) for name in PARAMETERS]
@@ -79,13 +99,15 @@ def create_weights(
 ) -> Any:
     """The wrapper for both engines' unquantized methods."""
     create = partial(original, method, layer, *args, **kw)
+    if not session.is_chosen(NAME):  # `auto` hooks this before it knows the device.
+        return create()
     return loading.create_blank(create, layer, lambda weight: weight.ndim == 3)
 
 
 def claim(loaded: LoadedModel, layers: Iterable[ExpertLayer]) -> None:
     """Has the weights packed as they are loaded."""
     for layer in layers if not loaded.offloads_weights else ():
-        for name in () if _obstacle(loaded, layer) else PARAMETERS:
+        for name in () if _why_decline(loaded, layer) else PARAMETERS:
             loading.claim(PackedWeight, f"{layer.name}.{name}", getattr(layer.module, name))
 
 
@@ -95,7 +117,7 @@ class PackedExperts:
         self._declined: dict[str, str] = {}
         self._served: list[ServedExperts] = []
         for layer in layers:
-            if reason := _obstacle(loaded, layer) or _why_not_freed(loaded, layer):
+            if reason := _why_decline(loaded, layer) or _why_not_freed(loaded, layer):
                 self._declined[layer.name] = reason
             else:
                 self._served.append(ServedExperts(layer))

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from kernel_routes.calibration.contests import Contest
+from kernel_routes.calibration.self_check import Trial
 from kernel_routes.engines.hooks import Hook
 from kernel_routes.engines.loaded_model import LoadedModel
 from kernel_routes.kernels.expert_operands import Activation
@@ -95,6 +97,14 @@ def find_layers(loaded: LoadedModel) -> Iterator[ExpertLayer]:
             biases = {key: bias for key, bias in _BIASES.items() if hasattr(module, bias)}
             scale = 1.0 if scale is None else scale
             yield ExpertLayer(name, module, None, config.top_k, activation, scale, biases)
+
+
+def contests(route: str, loaded: LoadedModel) -> Iterator[Contest]:
+    return model.contests("sglang", loaded, find_layers(loaded))
+
+
+def trials(route: str, loaded: LoadedModel) -> Iterator[Trial]:
+    return model.trials(loaded, find_layers(loaded))
 
 
 def claim(loaded: LoadedModel) -> None:

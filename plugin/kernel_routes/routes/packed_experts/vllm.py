@@ -1,7 +1,8 @@
 """packed-experts in vLLM.
 
 Most of its backends pad the weights, and reorder them after each load. A layer that the route will
-take is therefore built for Triton's, which does neither.
+take is therefore built for Triton's, which does neither. Not so if calibration may yet drop the
+route: it times Triton's, and a layer that it drops must have the backend that vLLM wanted.
 """
 
 import math
@@ -10,6 +11,8 @@ from typing import Any
 
 from torch import Tensor
 
+from kernel_routes.calibration.contests import Contest
+from kernel_routes.calibration.self_check import Trial
 from kernel_routes.engines import hooks, session
 from kernel_routes.engines.hooks import Hook
 from kernel_routes.engines.loaded_model import LoadedModel
@@ -81,6 +84,8 @@ def _select_backend(original: Callable[..., Any], moe_config: Any) -> Any:
     config = moe_config
     device = loading.building_on()
     if device is None or not session.is_chosen(model.NAME) or not _hooks_fit():
+        return original(config)
+    if session.is_candidate(model.NAME):
         return original(config)
     if config_obstacle(config) or model.kernel_obstacle(device, config.in_dtype, *sizes(config)):
         return original(config)
@@ -158,6 +163,14 @@ def find_layers(
             keys = ("expert_map", *(("w13_bias", "w2_bias") if config.has_bias else ()))
             tensors = {key: key for key in keys}
             yield ExpertLayer(name, module, None, module.top_k, activation, tensors=tensors)
+
+
+def contests(route: str, loaded: LoadedModel) -> Iterator[Contest]:
+    return model.contests("vllm", loaded, find_layers(loaded))
+
+
+def trials(route: str, loaded: LoadedModel) -> Iterator[Trial]:
+    return model.trials(loaded, find_layers(loaded))
 
 
 def claim(loaded: LoadedModel) -> None:

@@ -1,20 +1,25 @@
 """The packed-linear route over a whole model: which layers it takes, and which originals stay."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
 from kernel_routes import envs, text
+from kernel_routes.calibration.contests import Contest
+from kernel_routes.calibration.self_check import Trial
 from kernel_routes.engines.loaded_model import LoadedModel
 from kernel_routes.engines.report import RouteReport
 from kernel_routes.formats.packed import PackedWeight
 from kernel_routes.kernels import dispatch, eligibility
+from kernel_routes.routes.linear import trials as linear_trials
 from kernel_routes.routes.linear.finding import LinearLayer
 from kernel_routes.routes.linear.layer import RoutedLinear, routed
+from kernel_routes.routes.packed_linear import contest
 from kernel_routes.tiles import SEGMENTS
 from kernel_routes.weights import loading, released
 from kernel_routes.weights.entry import UNWATCHABLE, Entry
 
+NAME = "packed-linear"
 _ALLOCATOR_STEP = 2 << 20
 
 
@@ -44,6 +49,27 @@ def _why_keep(loaded: LoadedModel, layer: LinearLayer) -> str | None:
     return layer.other_reader
 
 
+def _why_decline(loaded: LoadedModel, layer: LinearLayer) -> str | None:
+    if reason := _obstacle(layer):
+        return reason
+    verdict = loaded.verdict(NAME, contest.label(layer.module.weight.shape))
+    return verdict.obstacle(is_freed=not _why_keep(loaded, layer)) if verdict else None
+
+
+def contests(layers: Iterable[LinearLayer]) -> Iterator[Contest]:
+    return (contest.of(layer.module) for layer in layers if not _obstacle(layer))
+
+
+def trials(loaded: LoadedModel, layers: Iterable[LinearLayer]) -> Iterator[Trial]:
+    segments = SEGMENTS if loaded.is_invariant else None
+    for layer in (layer for layer in layers if not _why_decline(loaded, layer)):
+        weight, is_kept = layer.module.weight, bool(_why_keep(loaded, layer))
+        form = tuple(weight.shape), weight.dtype, PackedWeight, is_kept
+        yield Trial(linear_trials.products, (*form, segments, False))
+        if layer.tables and loaded.ties_embeddings and not is_kept:
+            yield Trial(linear_trials.lookups, (weight.shape[1], weight.dtype))
+
+
 def create_weights(
     original: Callable[..., Any], method: Any, layer: Any, *args: Any, **kw: Any
 ) -> Any:
@@ -56,7 +82,7 @@ def claim(loaded: LoadedModel, layers: Iterable[LinearLayer]) -> None:
     """Has the weights that will be freed anyway packed as they are loaded."""
     for layer in layers if not loaded.offloads_weights else ():
         # An indexer's may yet go to a model-specific route.
-        if not (_obstacle(layer) or _why_keep(loaded, layer) or "indexer" in layer.name):
+        if not (_why_decline(loaded, layer) or _why_keep(loaded, layer) or "indexer" in layer.name):
             loading.claim(PackedWeight, f"{layer.name}.weight", layer.module.weight)
 
 
@@ -69,7 +95,7 @@ class PackedLinear:
         segments, owners = SEGMENTS if loaded.is_invariant else None, dict[object, str]()
         # By configuration alone: this shapes the graph that an engine caches.
         for layer in layers:
-            if reason := _obstacle(layer):
+            if reason := _why_decline(loaded, layer):
                 self._declined[layer.name] = reason
             elif owner := owners.get(released.identity(layer.module.weight)):
                 self._declined[layer.name] = f"it shares its weight with {owner}"
@@ -78,7 +104,10 @@ class PackedLinear:
                 entry = Entry(layer.name, layer.module, _why_keep(loaded, layer))
                 served = self._layers[entry] = routed(layer.module)
                 served.entry, served.segments = entry, segments
-                served.max_tokens = eligibility.max_tokens(entry.weight)
+                timed = loaded.verdict(NAME, contest.label(entry.weight.shape))
+                served.max_tokens = (
+                    timed.max_tokens if timed else eligibility.max_tokens(entry.weight)
+                )
                 for table in layer.tables:
                     routed(table).entry = entry
                     self.tables.append(table)

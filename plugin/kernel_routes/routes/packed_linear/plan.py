@@ -9,6 +9,7 @@ from kernel_routes.cuda.compiler import KernelSpec
 from kernel_routes.kernels import dispatch, eligibility, lookup
 from kernel_routes.planning.model import Forecast, PlannedModel
 from kernel_routes.routes.linear.plan import find_layers
+from kernel_routes.routes.packed_linear import contest
 from kernel_routes.routes.packed_linear.model import scratch_bytes
 from kernel_routes.tiles import SEGMENTS
 
@@ -38,3 +39,10 @@ def preload(model: PlannedModel, found: Forecast) -> Iterator[KernelSpec]:
         yield from model.packing_kernels()
     if any(layer.is_tied and layer.name in found.served for layer in model.layers):
         yield from (lookup.kernel_spec(model.dtype, ids) for ids in (torch.int32, torch.int64))
+
+
+def calibration_kernels(model: PlannedModel, found: Forecast) -> Iterator[KernelSpec]:
+    """The tiles that start-up will try."""
+    assert model.gpu is not None
+    for rows, columns in {model.stored[name].shape for name in found.served}:
+        yield from contest.kernel_specs(model.gpu, (rows, columns))

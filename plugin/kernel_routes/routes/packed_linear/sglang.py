@@ -1,5 +1,9 @@
 """packed-linear in SGLang."""
 
+from collections.abc import Iterator
+
+from kernel_routes.calibration.contests import Contest
+from kernel_routes.calibration.self_check import Trial
 from kernel_routes.engines.hooks import Hook
 from kernel_routes.engines.loaded_model import LoadedModel
 from kernel_routes.routes.linear import layer
@@ -13,6 +17,14 @@ HOOKS = (
     Hook(f"{_EMBEDDING_METHOD}.create_weights", model.create_weights, ("layer",)),
     Hook(f"{_EMBEDDING_METHOD}.embedding", layer.embedding, ("layer", "input_")),
 )
+
+
+def contests(route: str, loaded: LoadedModel) -> Iterator[Contest]:
+    return model.contests(linear.find_layers(loaded))
+
+
+def trials(route: str, loaded: LoadedModel) -> Iterator[Trial]:
+    return model.trials(loaded, linear.find_layers(loaded))
 
 
 def claim(loaded: LoadedModel) -> None:
