@@ -5,6 +5,7 @@ HARNESS_GPU_BYTES  The most that torch may hold on the GPU.
 HARNESS_STARVE     A folder. While it holds a file named by a rank, no patch can grow on that rank.
 HARNESS_SEEDED_WEIGHTS  Dummy weights are those of seeded_weights.py.
 HARNESS_COLLECTIVES  Reports count the calls of each kind of collective.
+HARNESS_FAULTS  See faults.py.
 """
 
 import fcntl
@@ -18,7 +19,7 @@ from typing import Any
 
 import torch
 
-from engine_harness import seeded_weights
+from engine_harness import faults, seeded_weights
 from kernel_routes.engines import route_reports
 from kernel_routes.engines.hooks import Hook, install_on_import
 
@@ -85,7 +86,7 @@ _COUNTERS = [Hook(target, functools.partial(_count, kind)) for kind, target in _
 
 
 def register(engine: str) -> None:
-    hooks = []
+    hooks = faults.hooks()
     if "HARNESS_GPU_TURN" in os.environ:
         hooks += Hook(_TAKE_GPU[engine], _in_turn), Hook(_LOAD[engine], _measure_load)
     if "HARNESS_STARVE" in os.environ:
