@@ -1,0 +1,116 @@
+"""Calibration and the self-check in both engines. On the CPU, their variables turn them on."""
+
+import pytest
+
+from engine_harness import agreement, moe_checkpoints
+from engine_harness.launch import EngineStoppedError
+
+pytestmark = pytest.mark.full
+
+PROMPTS = [[5, 17, 230, 9, 41], list(range(1, 50))]
+ON = {"KERNEL_ROUTES_CALIBRATE": "1", "KERNEL_ROUTES_SELF_CHECK": "1"}
+RANKS = {"vllm": "tensor_parallel_size", "sglang": "tp_size"}
+STAGES = {"vllm": "pipeline_parallel_size", "sglang": "pp_size"}
+
+
+@pytest.fixture(autouse=True)
+def needs_the_cpu(gpu):
+    if gpu:
+        pytest.skip("test_calibration_on_a_gpu.py has a GPU's tests")
+
+
+@pytest.fixture(scope="session")
+def moe(tmp_path_factory):
+    return moe_checkpoints.write(tmp_path_factory.mktemp("moe"), "qwen3_moe", 0)
+
+
+@pytest.fixture
+def serve(start, tmp_path):
+    def start_server(model, routes, faults, variables=(), **options):
+        ours = {"HARNESS_FAULTS": faults, "KERNEL_ROUTES_CACHE_DIR": str(tmp_path / "cache")}
+        variables = ON | ours | dict(variables)
+        return start(model, routes, variables, skip_tokenizer_init=True, **options)
+
+    return start_server
+
+
+def run(server):
+    return [server.call("log_probabilities", [prompt], 3)[0] for prompt in PROMPTS]
+
+
+def assert_right(server, model):
+    found = run(server)
+    assert agreement.compare(found, moe_checkpoints.score(model, PROMPTS, found)).mean < 2**-6
+    return found
+
+
+def test_ranks_keep_the_shapes_that_won_and_a_later_start_repeats_them(serve, engine, moe):
+    """The head has 512 rows on each rank. The second start would time it ahead, if it did time."""
+    options, variables = {RANKS[engine]: 2}, {"HARNESS_LOSING_ROWS": "512"}
+    if engine == "vllm":  # Its backend for the CPU is not the one that the route stands in for.
+        options["moe_backend"], variables["HARNESS_HOPPER_EXPERTS"] = "triton", "1"
+    runs = []
+    for timings in ("new", "cached"):
+        with serve(moe, "auto", "given-times", variables, **options) as server:
+            before = server.call("reports")
+            runs.append(assert_right(server, moe))
+            for old, report in zip(before, server.call("reports"), strict=True):
+                assert report["routes"].keys() == {"packed-linear", "packed-experts"}
+                assert report["self_checks"].keys() == report["routes"].keys()
+                assert "0.90x" in report["routes"]["packed-linear"]["declined"]["lm_head"]
+                for name, found in report["routes"].items():
+                    assert (found["kept"], found["extra_bytes"] < 0) == ({}, True)
+                    calls = old["routes"][name]["calls"]
+                    assert all(found["calls"][layer] > count for layer, count in calls.items())
+            rows = [line.split() for line in server.log.splitlines() if "512 x 256" in line]
+            assert [row[-5:] for row in rows] == [["100.0", "0.90", "default", "stock", timings]]
+        variables.pop("HARNESS_LOSING_ROWS", None)
+    assert runs[0] == runs[1]
+
+
+def test_a_slow_kernel_is_dropped(serve, moe):
+    with serve(moe, "auto,-packed-experts", "slow-linear") as server:
+        assert_right(server, moe)
+        (report,) = server.call("reports")
+        assert report["routes"] == {}
+        assert "won on no shape" in report["left_out"]["packed-linear"]
+
+
+@pytest.mark.parametrize(
+    ("fault", "split", "words"),
+    [("wrong-linear", RANKS, "torch's"), ("wrong-packing", STAGES, "did not unpack")],
+    ids=["kernel", "packing"],
+)
+def test_a_fault_on_one_rank_takes_the_route_from_all(serve, engine, moe, fault, split, words):
+    variables = {"HARNESS_FAULTY_RANK": "1", "KERNEL_ROUTES_CACHE_DIR": "off"}
+    routes, options = "auto,-packed-experts", {split[engine]: 2}
+    faults = f"{fault},given-times"
+    with serve(moe, routes, faults, variables, **options) as server:
+        assert_right(server, moe)
+        reports = server.call("reports")
+        assert len(reports) == 2
+        for report in reports:
+            assert report["routes"] == {}
+            assert report["left_out"]["packed-linear"].startswith("on rank 1, The self-check")
+            assert words in report["left_out"]["packed-linear"]
+
+
+@pytest.mark.parametrize(
+    ("route", "fault"),
+    [
+        ("packed-linear", "wrong-linear"),
+        ("packed-linear", "wrong-packing"),
+        ("packed-experts", "wrong-experts"),
+    ],
+)
+def test_a_fault_in_a_named_route_stops_the_server(serve, moe, route, fault):
+    message = f"{route}, set by KERNEL_ROUTES, cannot run. The self-check failed"
+    with serve(moe, route, fault) as server:
+        with pytest.raises(EngineStoppedError):
+            server.call("reports")
+        assert message in server.log
+
+
+def test_an_ordinary_start_on_the_cpu_tries_nothing(start, moe):
+    with start(moe, "packed-linear", skip_tokenizer_init=True) as server:
+        assert server.call("reports")[0]["self_checks"] == {}
