@@ -19,12 +19,12 @@ Original = Callable[..., Any]
 _KERNELS = "kernel_routes.kernels"
 
 
-def _wrong_linear(prepare: Original, *args: Any) -> Original:
+def wrong_linear(prepare: Original, *args: Any) -> Original:
     fill = prepare(*args)
     return lambda x, weights, bias, outs: (fill(x, weights, bias, outs), outs[0][..., -1].add_(9))
 
 
-def _wrong_experts(prepare: Original, *args: Any) -> Original:
+def wrong_experts(prepare: Original, *args: Any) -> Original:
     fill = prepare(*args)
     return lambda out, call: (fill(out, call), out.mul_(1.1))
 
@@ -55,8 +55,8 @@ def _given_times(original: Original, calls: Mapping[str, Original]) -> dict[str,
 
 
 _FAULTS: dict[str, dict[str, Original]] = {
-    "wrong-linear": {f"{_KERNELS}.dispatch:prepare": _wrong_linear},
-    "wrong-experts": {f"{_KERNELS}.expert_dispatch:prepare": _wrong_experts},
+    "wrong-linear": {f"{_KERNELS}.dispatch:prepare": wrong_linear},
+    "wrong-experts": {f"{_KERNELS}.expert_dispatch:prepare": wrong_experts},
     "wrong-packing": {"kernel_routes.ops.packing:repack": _wrong_packing},
     "slow-linear": {
         f"{_KERNELS}.linear:prepare": _slow_on_a_gpu,

@@ -9,25 +9,11 @@ import pytest
 torch = pytest.importorskip("torch")
 
 from kernel_routes.formats import tiling  # noqa: E402
-from kernel_routes.formats.packed import PackedWeight  # noqa: E402
 from kernel_routes.ops import packed_linear, plain_linear, unpack  # noqa: E402
 from kernel_routes.routes.linear.layer import try_linear  # noqa: E402
 from kernel_routes.weights import loading, released, values  # noqa: E402
-from support.packed_route import X, adopt, new_weight  # noqa: E402
+from support.packed_route import X, adopt, blank_layer, new_weight  # noqa: E402
 from support.tensors import assert_same_bits, gaussian  # noqa: E402
-
-
-def blank_layer(shape=(64, 256), device="cpu", claims=True):
-    layer = torch.nn.Module()
-
-    def create():
-        layer.weight = torch.nn.Parameter(torch.zeros(shape, dtype=torch.bfloat16), False)
-
-    with loading.building(torch.device(device)), torch.device(device):
-        loading.create_blank(create, layer, lambda weight: True)
-    if claims:
-        loading.claim(PackedWeight, "weight", layer.weight)
-    return layer
 
 
 def packed_of(layer):

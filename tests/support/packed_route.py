@@ -6,8 +6,10 @@ import logging
 import torch
 
 from kernel_routes.engines.loaded_model import LoadedModel
+from kernel_routes.formats.packed import PackedWeight
 from kernel_routes.routes.linear.finding import LinearLayer
 from kernel_routes.routes.packed_linear.model import PackedLinear
+from kernel_routes.weights import loading
 from support.tensors import gaussian
 
 GIB = 2**30
@@ -18,6 +20,19 @@ def layer_of(weight, kind=torch.nn.Parameter):
     module = torch.nn.Module()
     module.weight = kind(weight, requires_grad=False)
     return module
+
+
+def blank_layer(shape=(64, 256), device="cpu", claims=True):
+    layer = torch.nn.Module()
+
+    def create():
+        layer.weight = torch.nn.Parameter(torch.zeros(shape, dtype=torch.bfloat16), False)
+
+    with loading.building(torch.device(device)), torch.device(device):
+        loading.create_blank(create, layer, lambda weight: True)
+    if claims:
+        loading.claim(PackedWeight, "weight", layer.weight)
+    return layer
 
 
 def adopt(*modules, kv_room=GIB, offloads=False, **settings):

@@ -33,8 +33,11 @@ def require_close(what: str, ours: Tensor, stock: Tensor) -> None:
             raise failure(what, "it chose other indices than torch")
         return
     stock = stock.float()
-    error, typical = (ours.float() - stock).abs(), stock.square().mean(-1, keepdim=True).sqrt()
+    error = (ours.float() - stock).abs()
     share = float(error.norm() / stock.norm())
+    # A row's own size, unless that is small: the few values of a narrow one may all be near zero.
+    typical = stock.norm(dim=-1, keepdim=True) / stock.shape[-1] ** 0.5
+    typical = typical.clamp(min=float(stock.norm()) / stock.numel() ** 0.5)
     if not share <= _MOST_ERROR:  # So that NaN fails.
         raise failure(what, f"its result is {share:.1%} off torch's")
     if wrong := int((error > _MOST_ERROR_OF_A_VALUE * (typical + stock.abs())).sum()):

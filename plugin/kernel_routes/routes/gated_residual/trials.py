@@ -25,9 +25,9 @@ def site(
         lowrank, inject = gated_residual_down(xn, down, streams, rank, **options, tile=None)
         sums, what = linear(xn, down).float(), f"projection at {tokens} tokens"
         self_check.require_close(f"the down {what}", lowrank, silu(sums[:, :rank] / streams))
-        if inject is not None:  # Whole, since a token's few values give no typical size.
-            stock = sums[:, rank : rank + streams].flatten()
-            self_check.require_close(f"the injection's {what}", inject.flatten(), stock)
+        if inject is not None:
+            stock = sums[:, rank : rank + streams]
+            self_check.require_close(f"the injection's {what}", inject, stock)
         out = gated_residual_mix(lowrank, xn, up, streams, **options, tile=None)
         mixed = (linear(lowrank, up).float().sigmoid() * xn).view(tokens, streams, -1).mean(1)
         self_check.require_close(f"the up {what}", out, mixed)
