@@ -10,6 +10,7 @@ pytestmark = pytest.mark.full
 PROMPTS = [[5, 17, 230, 9, 41], list(range(1, 50))]
 ON = {"KERNEL_ROUTES_CALIBRATE": "1", "KERNEL_ROUTES_SELF_CHECK": "1"}
 RANKS = {"vllm": "tensor_parallel_size", "sglang": "tp_size"}
+EXPERT_PARALLEL = {"vllm": {"enable_expert_parallel": True}, "sglang": {"ep_size": 2}}
 STAGES = {"vllm": "pipeline_parallel_size", "sglang": "pp_size"}
 
 
@@ -109,6 +110,30 @@ def test_a_fault_in_a_named_route_stops_the_server(serve, moe, route, fault):
         with pytest.raises(EngineStoppedError):
             server.call("reports")
         assert message in server.log
+
+
+def test_the_routes_that_must_be_named_are_checked_too(serve, engine, moe):
+    options = {RANKS[engine]: 2} | EXPERT_PARALLEL[engine]
+    with serve(moe, "on-policy", "", {"HARNESS_EXPERT_PARALLEL": "1"}, **options) as server:
+        for report in server.call("reports"):
+            assert report["self_checks"].keys() == report["routes"].keys()
+            assert len(report["routes"]) == 6
+        assert "calibrated" not in server.log
+
+
+@pytest.mark.parametrize("engine", ["vllm"], indirect=True)
+def test_a_graph_is_not_reused_after_another_verdict(serve, moe, tmp_path):
+    variables = {"VLLM_CACHE_ROOT": str(tmp_path), "HARNESS_GPU_COMPILE_MODE": "1"}
+    variables["KERNEL_ROUTES_CACHE_DIR"] = "off"
+    compilation = {"mode": 3, "custom_ops": ["none"], "cudagraph_mode": "NONE"}
+    options = {"enforce_eager": False, "compilation_config": compilation}
+    for losing in ("512", "256"):  # qkv_proj, and then o_proj.
+        given = variables | {"HARNESS_LOSING_ROWS": losing}
+        with serve(moe, "auto,-packed-experts", "given-times", given, **options) as server:
+            assert_right(server, moe)
+            calls = server.call("reports")[0]["routes"]["packed-linear"]["calls"]
+            assert len(calls) == 3
+            assert min(calls.values()) > 0
 
 
 def test_an_ordinary_start_on_the_cpu_tries_nothing(start, moe):
