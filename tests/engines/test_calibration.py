@@ -136,6 +136,14 @@ def test_a_graph_is_not_reused_after_another_verdict(serve, moe, tmp_path):
             assert min(calls.values()) > 0
 
 
+def test_the_model_specific_routes_are_checked_at_their_layers_sizes(start, tiny):
+    with start(tiny, "aux-gemv-exact", ON, layers="v4") as layers:
+        layers.call("start", "aux-gemv-packed")
+        assert layers.call("report")["self_checks"] == {"aux-gemv-packed": 10}
+        _, report = layers.call("run_gated", "gated-residual", False, [1])
+        assert report["self_checks"]["gated-residual"] > 0
+
+
 def test_an_ordinary_start_on_the_cpu_tries_nothing(start, moe):
     with start(moe, "packed-linear", skip_tokenizer_init=True) as server:
         assert server.call("reports")[0]["self_checks"] == {}
