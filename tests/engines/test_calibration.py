@@ -2,7 +2,7 @@
 
 import pytest
 
-from engine_harness import agreement, moe_checkpoints
+from engine_harness import agreement, checkpoints, moe_checkpoints
 from engine_harness.launch import EngineStoppedError
 
 pytestmark = pytest.mark.full
@@ -67,6 +67,19 @@ def test_ranks_keep_the_shapes_that_won_and_a_later_start_repeats_them(serve, en
             assert [row[-5:] for row in rows] == [["100.0", "0.90", "default", "stock", timings]]
         variables.pop("HARNESS_LOSING_ROWS", None)
     assert runs[0] == runs[1]
+
+
+def test_a_dense_model_with_a_tied_head_is_served_whole(serve, tmp_path):
+    size = checkpoints.TINY | {"tie_word_embeddings": True}
+    model = checkpoints.write_qwen(tmp_path / "model", size, seed=0)
+    with serve(model, "auto", "given-times") as server:
+        assert_right(server, model)
+        (report,) = server.call("reports")
+    found = report["routes"]["packed-linear"]
+    assert (len(found["calls"]), found["declined"], found["kept"]) == (5, {}, {})
+    assert min(found["calls"].values()) > 0
+    assert report["self_checks"] == {"packed-linear": 5}  # Four shapes, and the lookup.
+    assert "no layer of its kind" in report["left_out"]["packed-experts"]
 
 
 def test_a_slow_kernel_is_dropped(serve, moe):

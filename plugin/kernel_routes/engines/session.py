@@ -125,6 +125,8 @@ class Session:
         """For the route's `contests` or `trials`."""
         if not (self.has_chosen(route.name) and self._has_its_layers(route)):
             return ()
+        for hook in self._hooks_of(route):  # A release that has moved its layers is named here.
+            hooks.install(hook)
         if route.is_calibrated and what == "trials":
             require_round_trips()
         find = getattr(route.load(self._engine), what, None)
