@@ -20,9 +20,9 @@ WITHOUT_A_GPU = dict.fromkeys(("VLLM_MLA_DISABLE", "HARNESS_MLA", "TRITON_INTERP
 
 
 @pytest.fixture(autouse=True)
-def needs_hopper(gpu):
-    if gpu and torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("on a GPU, the route needs sm_90")
+def needs_ampere(gpu):
+    if gpu and torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("on a GPU, the route needs sm_80")
 
 
 @pytest.fixture(scope="session")
