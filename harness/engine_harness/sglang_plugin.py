@@ -27,6 +27,17 @@ def _ignore_pinning() -> None:
     torch.tensor, torch.zeros = _without_pinning(torch.tensor), _without_pinning(torch.zeros)
 
 
+def _seed_every_request() -> None:
+    """As the deterministic mode does, which does not start on the CPU and has no hash there."""
+    from sglang.srt.layers import sampler
+    from sglang.srt.sampling import sampling_params_pool
+
+    def hashed(seeds: torch.Tensor, positions: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
+        return ((seeds.long() + positions)[:, None] * (2 * columns + 1) * 2654435761) % 2**32
+
+    sampling_params_pool._deterministic, sampler.murmur_hash32 = lambda: True, hashed
+
+
 def register() -> None:
     probes.register("sglang")
     if not torch.cuda.is_available():
@@ -35,6 +46,8 @@ def register() -> None:
         base._is_cpu = True
         if "HARNESS_LORA" in os.environ:
             _ignore_pinning()
+        if "HARNESS_SEEDED_SAMPLER" in os.environ:
+            _seed_every_request()
         if "HARNESS_EXPERT_PARALLEL" in os.environ:
             from sglang.srt.layers.moe.token_dispatcher import standard
 
