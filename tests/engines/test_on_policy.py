@@ -256,6 +256,22 @@ def test_fp32_logits_stop_the_server(serve, engine, tmp_path):
 
 
 @pytest.mark.full
+@pytest.mark.parametrize("engine", ["vllm"], indirect=True)
+def test_masked_tokens_stop_the_server(serve, tmp_path):
+    with serve(checkpoints.write_qwen(tmp_path, SIZES["qwen3"], 0), masked_token_ids=[7]) as server:
+        assert_stops(server, "cannot match a server with --masked-token-ids")
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("engine", ["sglang"], indirect=True)
+def test_samples_of_one_prompt_differ(serve, engine, place, tmp_path):
+    folder = checkpoints.write_qwen(tmp_path, SIZES["qwen3"], 0)
+    with serve(folder, variables={"HARNESS_SEEDED_SAMPLER": "1"}) as server:
+        batch, _ = assert_matches(server, patch(load(folder, place), engine), prompts_of(4) * 3, 4)
+    assert len(batch.input_ids.unique(dim=0)) == 3
+
+
+@pytest.mark.full
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
 @pytest.mark.parametrize("engine", ["vllm"], indirect=True)
 def test_a_compiled_model_matches_too(serve, family, place, gpu, tmp_path):

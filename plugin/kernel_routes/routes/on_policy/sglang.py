@@ -25,6 +25,11 @@ def _resolve_arguments(original: Original, arguments: Any) -> Any:
     return original(arguments)
 
 
+def _seed(original: Original, req: Any, deterministic: bool) -> Any:
+    """That mode gives all requests one default seed, so a prompt's samples would be copies."""
+    return original(req, deterministic and model.running() is None)
+
+
 def _forward(module: Any, positions: Tensor, hidden_states: Tensor, forward_batch: Any) -> Tensor:
     return layer.find(module).run(module, hidden_states, positions, forward_batch)
 
@@ -96,6 +101,7 @@ _PAGED = ("query", "output", "k_cache", "v_cache", "req_to_token", "req_pool_ind
 _SCORES = "sglang.srt.layers.logprob_processor"
 HOOKS = (
     Hook("sglang.srt.server_args:ServerArgs.resolve_once", _resolve_arguments),
+    Hook("sglang.srt.sampling.sampling_params_pool:_seed", _seed, ("req", "deterministic")),
     Hook(
         "sglang.srt.layers.sampler:Sampler.forward",
         _sample,

@@ -129,6 +129,7 @@ def check_settings(worker: Any) -> None:
         f"--kv-cache-dtype {cache}": cache
         not in ("auto", str(settings.dtype).removeprefix("torch.")),
         "a head_dtype of its own": settings.head_dtype != settings.dtype,
+        "--masked-token-ids": getattr(settings, "masked_token_ids", None),
         "LoRA": config.lora_config,
         "speculative decoding": config.speculative_config,
         "pipeline parallelism": config.parallel_config.pipeline_parallel_size > 1,
