@@ -19,6 +19,8 @@ from support.tensors import assert_same_bits
 
 transformers = pytest.importorskip("transformers")
 
+from support.trainers import engines_with_attention, with_checkpointing  # noqa: E402
+
 # Heads of 128, as a GPU needs.
 _SIZE = checkpoints.TINY | {"num_hidden_layers": 2, "num_attention_heads": 4, "head_dim": 128}
 _LLAMA3_ROPE = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0, "low_freq_factor": 1.0}
@@ -36,9 +38,9 @@ WHOLE_SIZES = {
 
 
 @pytest.fixture(autouse=True)
-def needs_hopper(gpu):
-    if gpu and torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("on a GPU, the route needs sm_90")
+def needs_attention(engine, gpu):
+    if gpu and engine not in engines_with_attention():
+        pytest.skip("on a GPU, needs sm_90 and the engine's FlashAttention 3 in this environment")
 
 
 @pytest.fixture
@@ -336,7 +338,7 @@ def test_4096_tokens_at_a_real_shape_through_three_updates(serve, engine, shape,
     with serve(folder, chunk=256, **options) as server:
         server.call("reports")  # It measures the free memory first.
         model, prompts = patch(load(folder, "cuda"), engine), prompts_of(*range(5, 389, 12))
-        model.train().activation_checkpointing_enable()
+        with_checkpointing(model)
         for step in range(4):
             batch, scores = assert_matches(server, model, prompts, 128)
             if step == 0:

@@ -1,7 +1,6 @@
 """The trainer's side by itself. tests/engines/test_on_policy.py sets it against real servers."""
 
 import copy
-import importlib.util
 
 import pytest
 
@@ -12,17 +11,22 @@ from kernel_routes.errors import ConfigError, RouteError  # noqa: E402
 from kernel_routes.transformers import first_difference, head, patch, token_logprobs  # noqa: E402
 from support.ranks import run_ranks  # noqa: E402
 from support.tensors import assert_same_bits, relative_error  # noqa: E402
-from support.trainers import FAMILIES, tiny_model, token_ids  # noqa: E402
+from support.trainers import (  # noqa: E402
+    FAMILIES,
+    engines_with_attention,
+    tiny_model,
+    token_ids,
+    with_checkpointing,
+)
 
 
 @pytest.fixture
 def patched(device):
     """On a GPU, attention is an engine's."""
-    found = [name for name in ("vllm", "sglang") if importlib.util.find_spec(name)]
-    if device == "cuda" and not (found and torch.cuda.get_device_capability() == (9, 0)):
-        pytest.skip("on a GPU, needs sm_90 and an engine in this environment")
-    engine = found[0] if found else "vllm"
-    return lambda family, **changes: patch(tiny_model(family, device, **changes), engine)
+    found = engines_with_attention() if device == "cuda" else ["vllm"]
+    if not found:
+        pytest.skip("on a GPU, needs sm_90 and an engine's FlashAttention 3 in this environment")
+    return lambda family, **changes: patch(tiny_model(family, device, **changes), found[0])
 
 
 def stock_logprobs(model, ids, temperature=1.0):
@@ -60,8 +64,7 @@ def test_gradients_repeat_and_checkpointing_changes_no_bit(patched, device):
     model, ids = patched("qwen3_moe", num_experts_per_tok=2).train(), token_ids(2, 9, device=device)
     scores = token_logprobs(model, ids)
     first = gradients(model, scores)
-    model.activation_checkpointing_enable()
-    again = token_logprobs(model, ids)
+    again = token_logprobs(with_checkpointing(model), ids)
     assert_same_bits(again.detach(), scores.detach())
     names = [name for name, _ in model.named_parameters()]
     for name, a, b in zip(names, first, gradients(model, again), strict=True):

@@ -7,7 +7,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from kernel_routes.transformers import patch, token_logprobs
 from support.ranks import join_group
 from support.tensors import assert_same_bits, relative_error
-from support.trainers import tiny_model, token_ids
+from support.trainers import tiny_model, token_ids, with_checkpointing
 
 
 def check(family, rank, *, patches_first):
@@ -18,7 +18,7 @@ def check(family, rank, *, patches_first):
     heads = [] if model.config.tie_word_embeddings else [model.lm_head]
     for module in (*model.model.layers, *heads, model):
         fully_shard(module, mesh=init_device_mesh("cpu", (2,)), mp_policy=policy)
-    patch(model).train().activation_checkpointing_enable()
+    with_checkpointing(patch(model))
     found, expected = token_logprobs(model, ids[rank, None]), token_logprobs(whole, ids)
     assert_same_bits(found.detach(), expected[rank, None].detach())
     found.mean().backward()

@@ -1,5 +1,7 @@
 """Tiny Transformers models of the families that can be patched."""
 
+from importlib.util import find_spec
+
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -24,6 +26,21 @@ def tiny_model(family, device="cpu", **changes):
         if parameter.ndim == 1:  # Norms and biases start as constants.
             parameter.data += 0.1 * torch.randn_like(parameter)
     return model.to(device)
+
+
+def with_checkpointing(model):
+    """SGLang pins a Transformers that has only the older name."""
+    enable = getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)
+    enable()
+    return model.train()
+
+
+def engines_with_attention():
+    """Those whose FlashAttention 3 this process can call. SGLang's is a package of its own."""
+    if torch.cuda.get_device_capability() != (9, 0):
+        return []
+    needs = {"vllm": ["vllm"], "sglang": ["sglang", "sgl_fa3"]}
+    return [engine for engine, packages in needs.items() if all(map(find_spec, packages))]
 
 
 def token_ids(*shape, device="cpu"):
