@@ -6,6 +6,7 @@ from engine_harness import checkpoints
 from engine_harness.launch import EngineStoppedError, other_release
 
 UNSUPPORTED = ("gated-residual", "exact-topk", "shard-projections")
+ALSO_MARKED = {"vllm": ("packed-experts", "deterministic-experts"), "sglang": ("on-policy",)}
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -14,10 +15,10 @@ def only_older(engine):
         pytest.skip("`make test-older` runs this")
 
 
-def test_the_audit_names_the_unsupported_routes_and_no_other(layers):
+def test_the_audit_names_the_unsupported_routes_and_no_other(layers, engine):
     status, report = layers.call("audit", {})
     broken = {fit["name"] for fit in report["results"] if fit["is_broken"]}
-    assert (status, broken) == (1, set(UNSUPPORTED))
+    assert (status, broken) == (1, {*UNSUPPORTED, *ALSO_MARKED[engine]})
 
 
 def test_auto_leaves_them_out_and_runs_the_rest(layers):
