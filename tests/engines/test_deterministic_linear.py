@@ -132,6 +132,8 @@ def test_a_prompt_has_the_same_bits_alone_and_in_a_batch_of_32(serve, engine):
 
 @pytest.mark.parametrize("engine", ["sglang"], indirect=True)
 def test_a_gated_delta_nets_inputs_take_the_route_at_every_size(layers, engine):
+    if other_release(engine):
+        pytest.skip("the older release does not fuse these inputs")
     calls = layers.call("count_gdn_calls", [1, 1024, 1025])
     assert (calls["gdn.in_proj_qkvz"], calls["gdn.in_proj_ba"]) == (3, 3)
 

@@ -25,7 +25,7 @@ def test_auto_leaves_them_out_and_runs_the_rest(layers):
     layers.call("start_auto")
     report = layers.call("report")
     assert set(report["routes"]) == {"aux-gemv-packed", "packed-linear"}
-    assert set(report["left_out"]) == {"gated-residual", "exact-topk"}
+    assert set(report["left_out"]) == {"gated-residual", "exact-topk", "packed-experts"}
 
 
 @pytest.mark.parametrize("route", UNSUPPORTED)

@@ -76,7 +76,7 @@ def _initialize(original: Callable[..., Any], runner: Any, *args: Any, **kwargs:
         rank=parallel.pp_rank * parallel.tp_size + parallel.tp_rank,
         invariant_mode="--enable-deterministic-inference" if is_invariant else None,
     )
-    replica = parallel.dp_rank or 0
+    replica = getattr(runner, "ps", parallel).dp_rank or 0  # 0.5.17 keeps it on the runner.
     # An elastic rank may start alone, while the others serve.
     groups = (
         () if settings.moe.elastic_ep_backend else groups_of(parallel.tp_group, parallel.pp_group)
