@@ -77,8 +77,10 @@ def _shapes(size: dict[str, Any]) -> dict[str, tuple[int, ...]]:
         **mlp,
         **{f"{name}_layernorm.weight": (hidden,) for name in ("input", "post_attention")},
     }
-    biased = {"qwen2": "qkv", "llama": "qkvo"}.get(size["model_type"], "")
+    biased = "qkv" if size["model_type"] == "qwen2" else "qkvo" * size.get("attention_bias", False)
     layer |= {f"self_attn.{name}_proj.bias": attention[name][:1] for name in biased}
+    if size.get("mlp_bias"):
+        layer |= {name.replace("weight", "bias"): shape[:1] for name, shape in mlp.items()}
     if size["model_type"].startswith("qwen3"):
         layer |= {f"self_attn.{name}_norm.weight": (head,) for name in "qk"}
     table = size["vocab_size"], hidden

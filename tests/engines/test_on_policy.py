@@ -240,6 +240,33 @@ def test_a_model_that_cannot_be_matched_stops_the_server(serve, tmp_path):
 
 
 @pytest.mark.full
+@pytest.mark.parametrize(
+    ("engine", "family", "setting", "layer"),
+    [
+        ("sglang", "llama", "mlp_bias", "mlp.gate_up_proj"),
+        ("vllm", "qwen3", "attention_bias", "self_attn.o_proj"),
+        ("vllm", "qwen3_moe", "attention_bias", "self_attn.o_proj"),
+    ],
+    indirect=["engine"],
+)
+def test_a_bias_that_the_engine_drops_stops_the_server(serve, family, setting, layer, tmp_path):
+    with serve(checkpoints.write_qwen(tmp_path, SIZES[family] | {setting: True}, 0)) as server:
+        assert_stops(server, f"model.layers.0.{layer}.bias is in Transformers' model only")
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("engine", "family", "setting"),
+    [("vllm", "llama", "mlp_bias"), ("sglang", "qwen3", "attention_bias")],
+    indirect=["engine"],
+)
+def test_a_bias_that_the_engine_keeps_is_matched(serve, engine, family, setting, place, tmp_path):
+    folder = checkpoints.write_qwen(tmp_path, SIZES[family] | {setting: True}, 0)
+    with serve(folder) as server:
+        assert_matches(server, patch(load(folder, place), engine), prompts_of(4, 41), 4)
+
+
+@pytest.mark.full
 def test_experts_that_are_cut_across_ranks_stop_the_server(serve, engine, gpu, tmp_path):
     if gpu:
         pytest.skip("NCCL does not take two ranks on one GPU")

@@ -56,6 +56,7 @@ def test_a_layer_that_no_call_has_reached_stops_the_first_log_probability():
     def start(report):
         rope = {"rope_type": "default", "rope_theta": 1e4}
         config = SimpleNamespace(rope_parameters=rope, head_dim=16, num_hidden_layers=0)
+        config.model_type = "llama"
         reports = {"norm-activation": lambda: report}
         model = torch.nn.Linear(1, 1, dtype=torch.bfloat16)
         loaded = SimpleNamespace(model=model, device=torch.device("cpu"), reports=reports)
@@ -65,3 +66,28 @@ def test_a_layer_that_no_call_has_reached_stops_the_first_log_probability():
         start(RouteReport({}, {"q_norm": "it is fused"}, 0))
     with pytest.raises(RouteError, match="ran k_norm by a path of its own, past norm-activation"):
         start(RouteReport({"q_norm": 1, "k_norm": 0}, {}, 0)).log_softmax(torch.zeros(1, 4))
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "reason"),
+    [
+        ("llama", {}, None),
+        ("llama", {"attention_bias": True}, "qkv_proj.bias is in Transformers' model only"),
+        ("qwen2", {}, "qkv_proj.bias is in Transformers' model only"),
+        ("qwen3", {}, "self_attn.q_norm is in Transformers' model only"),
+    ],
+)
+def test_the_engines_layers_are_compared_with_transformers(family, settings, reason):
+    nn = pytest.importorskip("torch").nn
+    from kernel_routes.routes.on_policy.families import built_obstacle
+
+    config = SimpleNamespace(model_type=family, **settings)
+    block = nn.ModuleDict({name: nn.Linear(1, 1, bias=False) for name in ("qkv_proj", "o_proj")})
+    model = nn.ModuleDict({"self_attn": block})
+    found = built_obstacle(config, model)
+    assert found.endswith(reason) if reason else found is None
+    if not reason:
+        block["o_proj"] = nn.Linear(1, 1)
+        assert (
+            built_obstacle(config, model) == "self_attn.o_proj.bias is in the engine's model only"
+        )

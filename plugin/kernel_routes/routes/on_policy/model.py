@@ -68,6 +68,8 @@ class OnPolicy:
         describe: Callable[[Any], tuple[Callable[..., Any], int, int]],
     ) -> None:
         """`describe` gives an attention block's new forward, and this rank's heads and KV heads."""
+        if reason := families.built_obstacle(config, loaded.model):
+            raise RouteError(f"A trainer cannot match this model: {reason}.")
         needs = selection.find(NAME).needs
         self._parts = {name: loaded.reports[name] for name in needs if name in loaded.reports}
         for name, report in self._parts.items():
