@@ -59,7 +59,8 @@ def judge(stub, compare):
         ({"gives_ids": False}, 0, "would have been caught"),
         ({"prefill": None}, 0, "would have been caught"),  # Invariant, so its rounding repeats.
         ({"error": 0.045}, 1, "Rejected. The repeated error"),
-        ({"decode": 0.075}, 1, "Rejected. The extra noise"),
+        ({"decode": 0.052, "prefill": 0.052}, 0, "would have been caught"),  # As `auto` in vLLM.
+        ({"decode": 0.085}, 1, "Rejected. The extra noise"),
         ({"glitch": 1.5}, 1, "Rejected. The largest gap"),
     ],
 )

@@ -19,7 +19,10 @@ _LEAST_STEPS = 16
 _LEAST_DOCUMENTS = 10
 # As shares of the baseline's noise. A lossless change shows a few percent, since the first layers
 # and the prompt round alike in decode and in prefill.
-_ALLOWED_ERROR, _ALLOWED_EXTRA_NOISE = 0.1, 0.2
+_ALLOWED_ERROR = 0.1
+# A baseline's products may round alike both times, as cuBLAS's often do, and a lossless candidate's
+# differently. If they bring as much variance as all else, the noise grows by the root of two.
+_ALLOWED_EXTRA_NOISE = 0.4
 
 
 class Outcome(enum.IntEnum):
