@@ -37,7 +37,7 @@ FAMILIES: dict[str, dict[str, Any]] = {
     "glm4_moe": _WITH_SHARED_EXPERT | {"head_dim": 64},
     "deepseek_v3": _WITH_SHARED_EXPERT
     | {"n_group": 2, "num_key_value_heads": 4, "q_lora_rank": 64, "kv_lora_rank": 512}
-    | {"qk_nope_head_dim": 64, "qk_rope_head_dim": 64, "v_head_dim": 64}
+    | {"qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
     | {"rope_parameters": _YARN, "moe_layer_freq": 1, "topk_method": "noaux_tc"}
     | {"scoring_func": "sigmoid"},
     # Without its linear attention, which has no kernels for the CPU.

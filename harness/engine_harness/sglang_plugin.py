@@ -9,6 +9,9 @@ from typing import Any
 import torch
 
 from engine_harness import probes
+from kernel_routes.engines.hooks import Hook, install_on_import
+
+_SAVE_BUFFERS = "sglang.srt.managers.scheduler_components.weight_updater:_export_static_state"
 
 
 def _write_reports(*_: Any, **__: Any) -> None:
@@ -38,9 +41,18 @@ def _seed_every_request() -> None:
     sampling_params_pool._deterministic, sampler.murmur_hash32 = lambda: True, hashed
 
 
+def _then_wait(original: Callable[..., Any], model: Any) -> Any:
+    """SGLang unmaps the buffers while it is still copying them, which faults on a busy GPU."""
+    copies = original(model)
+    torch.cuda.synchronize()
+    return copies
+
+
 def register() -> None:
     probes.register("sglang")
-    if not torch.cuda.is_available():
+    if torch.cuda.is_available():
+        install_on_import(Hook(_SAVE_BUFFERS, _then_wait), required=False)
+    else:
         from sglang.srt.layers.rotary_embedding import base
 
         base._is_cpu = True

@@ -29,8 +29,18 @@ _DEFINITIONS = {
 }
 
 
-def test_the_pinned_engine_fits(layers, engine):
-    status, report = layers.call("audit", {})
+@pytest.fixture(scope="module")
+def auditor(engine, start, tiny, gpu, request):
+    """The audit imports vLLM's CPU worker, after which that process can capture no CUDA graph."""
+    if not gpu:
+        yield request.getfixturevalue("layers")
+        return
+    with start(tiny, "aux-gemv-exact", layers="v4") as process:
+        yield process
+
+
+def test_the_pinned_engine_fits(auditor, engine):
+    status, report = auditor.call("audit", {})
     fits = [fit for fit in report["results"] if fit["kind"] == "hook"]
     assert [fit for fit in fits if fit["verdict"] != audit.NATIVE] == []
     assert (status, report["passed"]) == (0, True)
@@ -43,9 +53,9 @@ def test_the_pinned_engine_fits(layers, engine):
 
 
 @pytest.mark.parametrize("parameters", ["self, positions, {x}", "self, {x}, positions=None"])
-def test_a_changed_signature_fails_the_audit(layers, engine, parameters):
+def test_a_changed_signature_fails_the_audit(auditor, engine, parameters):
     parameters = parameters.format(x="hidden_states" if engine == "vllm" else "x")
-    status, report = layers.call("audit", {_AUX_GEMV[engine]: parameters})
+    status, report = auditor.call("audit", {_AUX_GEMV[engine]: parameters})
     (broken,) = (fit for fit in report["results"] if fit["is_broken"])
     assert (status, broken["name"], broken["verdict"]) == (1, "aux-gemv", audit.ADAPTER)
     assert "positions" in broken["detail"]
