@@ -1,17 +1,32 @@
 // One of the experts' two products, for runs of up to 32 rows. Each of a block's two warps takes a half.
-#include "core.cuh"
-#include "expert_product.cuh"
-#include "reader.cuh"
+#include "expert_core.cuh"
 
 using namespace kernel_routes;
 
 using Arguments = ExpertProduct;
 
-// The rows of x that a run multiplies.
+// A run, as core.cuh takes its activations.
 struct RunRows {
   const ExpertProduct& product;
-  int first_row, rows, columns;
+  const int* list;  // Of its rows. Each warp has a copy in shared memory.
+  int expert, rows, columns;
 };
+
+// With no sort, a lane has a slot. Every TOKENS-th slot of an expert leads a run of itself and the next ones.
+__device__ RunRows run_led_by(int leader, const ExpertProduct& product, int* list) {
+  const int own = lane_id() < product.routing.slots ? product.routing.expert_of(lane_id()) : kNone;
+  const int expert = __shfl_sync(kAllLanes, own, leader);
+  const u32 alike = __ballot_sync(kAllLanes, own == expert);
+  const int first = __popc(alike & ((1u << leader) - 1)), place = __popc(alike & ((1u << lane_id()) - 1)) - first;
+  if (own == expert && u32(place) < TOKENS) list[place] = lane_id();
+  return {product, list, expert, expert == kNone || first % TOKENS ? 0 : min(__popc(alike) - first, TOKENS), product.x.columns};
+}
+
+__device__ RunRows sorted_run(int index, const ExpertProduct& product, int* list) {
+  const Run run = product.routing.run(index);
+  if (lane_id() < run.rows) list[lane_id()] = run.first_row + lane_id();
+  return {product, list, run.expert, run.rows, product.x.columns};
+}
 
 class GatheredActivations : public Activations<TOKENS, true> {
   static constexpr int kPassRows = kLanes / kLineChunks, kPasses = TOKENS / kPassRows;
@@ -21,8 +36,7 @@ class GatheredActivations : public Activations<TOKENS, true> {
 
   __device__ GatheredActivations(const RunRows& run, int, int) : x_(run.product.x), column_(lane_id() % kLineChunks * kChunkValues) {
 #pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass)
-      rows_[pass] = line(pass) < run.rows ? run.product.row_of_x(run.first_row + line(pass)) : kNone;
+    for (int pass = 0; pass < kPasses; ++pass) rows_[pass] = line(pass) < run.rows ? run.product.row_of_x(run.list[line(pass)]) : kNone;
   }
 
   __device__ void fetch(char* slot) {
@@ -42,46 +56,31 @@ class GatheredActivations : public Activations<TOKENS, true> {
   int rows_[kPasses];
 };
 
-template <class Weight>
-struct RowsFrom {
-  const Weight& weight;
-  int first_row;
-};
-
-template <class Reader>
-struct OffsetReader : Reader {
-  OffsetReader() = default;
-  template <class Weight>
-  __device__ OffsetReader(const RowsFrom<Weight>& rows, int row_tile, Range tiles)
-      : Reader(rows.weight, rows.first_row / kTileRows + row_tile, tiles) {}
-};
-
 using Block = Core<Element, 2, ROW_TILES, TOKENS, STAGES, true, GatheredActivations>;
-static_assert(Block::kSharedBytes == SHARED_BYTES);
+static_assert(Block::kSharedBytes + sizeof(int[2][TOKENS]) == SHARED_BYTES);
 
 extern "C" __global__ void __launch_bounds__(Block::kThreads, 1) experts(const __grid_constant__ Arguments product) {
   // The second product starts after the first has waited. It knows its expert, and can fetch weights early.
   if constexpr (kGated) ptx::wait_for_previous_kernel();
-  const int blocks = product.blocks_of_a_run<Block::kRows>(), index = blockIdx.x % blocks;
-  const Run run = product.routing.run(blockIdx.x / blocks);
-  if (!run.rows) return ptx::wait_for_previous_kernel();
+  const int blocks = product.blocks_of_a_run<Block::kRows>(), index = blockIdx.x % blocks, number = blockIdx.x / blocks;
+  int* list = reinterpret_cast<int*>(ptx::shared_memory() + Block::kSharedBytes) + warp_id() * TOKENS;
+  const RunRows run = product.routing.runs ? sorted_run(number, product, list) : run_led_by(number, product, list);
+  if (!run.rows) {
+    if (blockIdx.x == 0) ptx::wait_for_previous_kernel();  // So that this kernel cannot end before the last.
+    return;
+  }
+  __syncwarp();
 
   const auto first_output = [&](int half) { return product.first_output<Block::kRows>(index, half); };
-  const RunRows x{product, run.first_row, run.rows, product.x.columns};
-  const int first_row = product.weight_row(run.expert, warp_id(), first_output(warp_id()));
-  Block block(x, 0, 0, 0, 1);
-#if FORMAT
-  const bool has_weight = block.accumulate<OffsetReader<StoredReader<Element>>>(RowsFrom<StoredMatrix>{product.stored, first_row});
-#else
-  const bool has_weight = block.accumulate<OffsetReader<PlainReader<true>>>(RowsFrom<Matrix>{product.plain, first_row});
-#endif
+  Block block(run, 0, 0, 0, 1);
+  const bool has_weight = accumulate_from(product.weight_row(run.expert, warp_id(), first_output(warp_id())), block, product);
 
   block.gather(Block::kRows, [&](int row, int offset, const float* sums) {
     const auto sum_of = [&](int half) {
       const float sum = has_weight ? sums[half * Block::kWarpFloats] : not_a_number();
       return product.bias ? sum + product.bias_of(product.weight_row(run.expert, half, first_output(half) + offset)) : sum;
     };
-    u16* out = product.out + i64(run.first_row + row) * product.outputs;
+    u16* out = product.out + i64(list[row]) * product.outputs;
 #pragma unroll
     for (int half = 0; half < (kGated ? 1 : 2); ++half)
       if (const int output = first_output(half) + offset; output < product.outputs)

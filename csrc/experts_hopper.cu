@@ -1,7 +1,8 @@
-// One of the experts' two products on sm_90, for runs of up to TOKENS rows. Blocks are resident.
+// One of the experts' two products on sm_90, for runs of up to TOKENS rows. A block takes many in turn.
 //
 // Each half has four warps, and a run takes the narrowest wgmma that holds it. Four more warps fill the
 // ring: two bring activations, one streams tiles and one patches.
+// With GATHERS, x has a row for each token, which ordinary copies fetch. Otherwise a run's rows are together.
 #include "expert_product.cuh"
 #include "register_operand.cuh"
 
@@ -87,8 +88,11 @@ __device__ void gather_activations(const ExpertProduct& product) {
   ptx::wait_for_copies<0>();
 }
 
-// In the second product a run's rows are together. What follows them is loaded too, up to a whole box.
+// What follows a run's rows is loaded too, up to a whole box.
 __device__ void load_activations(const Arguments& arguments) {
+  ptx::prefetch_map(arguments.x);
+  ptx::wait_for_previous_kernel();
+  ptx::let_next_kernel_start();
   Ring ring;
   for_each_block(arguments.product, [&](const Run& run, int) {
     const int boxes = ceil_div(run.rows, kBoxRows);
@@ -157,12 +161,17 @@ struct WeightTiles {
 struct Reader : WeightTiles {
   using WeightTiles::WeightTiles;
 
-  __device__ void release_tile(int stage) const { shared().empty[stage].arrive(); }
+  // Without the fence, the bulk copy that refills the stage can overtake this thread's reads of it.
+  __device__ void release_tile(int stage) const {
+    ptx::publish_to_copy_engine();
+    shared().empty[stage].arrive();
+  }
+
   __device__ void release_activations(int stage) const { shared().x_empty[stage].arrive(); }
 
   __device__ void await_activations(const Ring& ring) const {
     shared().x_full[ring.stage].wait(ring.parity);
-    if constexpr (kGated) ptx::publish_to_copy_engine();  // They came by ordinary copies.
+    if constexpr (GATHERS) ptx::publish_to_copy_engine();  // They came by ordinary copies.
   }
 };
 
@@ -225,30 +234,32 @@ struct Consumer {
   }
 };
 
-extern "C" __global__ void __launch_bounds__((kProducers + kRowTiles) * kLanes, 1) experts_hopper(const __grid_constant__ Arguments arguments) {
+extern "C" __global__ void __launch_bounds__((kProducers + kRowTiles) * kLanes, RESIDENT) experts_hopper(const __grid_constant__ Arguments arguments) {
   const ExpertProduct& product = arguments.product;
   if (threadIdx.x < STAGES) {
     shared().full[threadIdx.x].init(1 + (PACKED ? kRowTiles : 0));
-    shared().x_full[threadIdx.x].init(kGated ? kGatherers : 1);
+    shared().x_full[threadIdx.x].init(GATHERS ? kGatherers : 1);
     shared().x_empty[threadIdx.x].init(kRowTiles * kLanes);
     shared().empty[threadIdx.x].init(kRowTiles * kLanes);
   } else if (threadIdx.x == kLanes) {
     ptx::prefetch_map(arguments.tiles);
   }
   __syncthreads();
-  ptx::wait_for_previous_kernel();
-  ptx::let_next_kernel_start();
+  // Only a kernel that gathers follows the sort directly. In the others, the runs are known and weights need not wait.
+  if constexpr (GATHERS) ptx::wait_for_previous_kernel(), ptx::let_next_kernel_start();
   const int warp = warp_id();
   if (warp < kProducers) {
     if constexpr (kManySums) ptx::keep_registers<72>();
-    if (kGated && threadIdx.x < kGatherers) gather_activations(product);
-    if (!kGated && threadIdx.x == 0) load_activations(arguments);
+    if constexpr (RESIDENT > 1) ptx::keep_registers<48>();
+    if (GATHERS && threadIdx.x < kGatherers) gather_activations(product);
+    if (!GATHERS && threadIdx.x == 0) load_activations(arguments);
     if (threadIdx.x == kGatherers) produce_tiles(arguments);
 #if PACKED
     if (warp == kProducers - 1) produce_patches(product);
 #endif
   } else {
     if constexpr (kManySums) ptx::claim_registers<216>();
+    if constexpr (RESIDENT > 1) ptx::claim_registers<96>();
     Consumer consumer{product, Reader(product, warp - kProducers)};
     for_each_block(product, [&](const Run& run, int block) { consumer.take(run, block); });
   }

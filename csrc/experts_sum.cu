@@ -46,9 +46,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) experts_sum(const __grid_c
       for (int j = 0; j < kValues; ++j) sums[j] = fmaf(weight, Element::widen(values[i][j / 2] >> j % 2 * 16), sums[j]);
     }
   }
+  const auto rounded = [&](int j) -> u32 { return Element::round(scaled_total(sums[j], arguments.scale)); };
   Words out;
 #pragma unroll
-  for (int j = 0; j < kValues; j += 2)
-    out[j / 2] = Element::round(sums[j] * arguments.scale) | u32(Element::round(sums[j + 1] * arguments.scale)) << 16;
+  for (int j = 0; j < kValues; j += 2) out[j / 2] = rounded(j) | rounded(j + 1) << 16;
   if (is_inside) arguments.out[i64(token) * arguments.row_words + word] = out;
 }

@@ -18,10 +18,13 @@ struct alignas(16) Run {
 template <class T>
 __device__ inline T read_fresh(const T* value) { return *static_cast<const volatile T*>(value); }
 
+// Adding zero turns -0 into 0, so that it does not matter how many empty slots a kernel has added.
+__device__ inline float scaled_total(float total, float scale) { return (total + 0.0f) * scale; }
+
 struct Routing {
   const void* ids;
   const int* expert_map;  // If there is one, it takes an id to an expert of this rank.
-  // With no sort these are null, and each slot is a row and a run.
+  // With no sort these are null, and each slot is a row.
   int* run_count;
   Run* runs;
   int* row_of_slot;
@@ -41,10 +44,6 @@ struct Routing {
 
   // Past the last run, one with no rows.
   __device__ Run run(int index) const {
-    if (!runs) {
-      const int expert = expert_of(index);
-      return {expert, index, expert != kNone};
-    }
     const Run found = sorted_run(index);
     return index < read_fresh(run_count) ? found : Run{};
   }

@@ -165,6 +165,7 @@ def test_compile_covers_each_route_and_adds_only_what_is_missing(write, cache, c
     monkeypatch.setenv("KERNEL_ROUTES", "packed-linear,packed-experts,gather,deterministic-linear")
     assert main([*command, "--tp=2"]) == 0
     experts = {"experts", "experts_hopper", "experts_sort", "experts_sum"}
+    experts |= {"experts_down_sum", "experts_spread"}
     assert kernels_in(cache) == linear | experts | {"gather", "join", "gemm_hopper"}
 
 

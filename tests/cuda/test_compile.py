@@ -19,9 +19,11 @@ from kernel_routes.kernels import (
     act_and_mul,
     expert_dispatch,
     experts,
+    experts_down_sum,
     experts_hopper,
     experts_route,
     experts_sort,
+    experts_spread,
     experts_sum,
     experts_tree,
     experts_wide,
@@ -135,7 +137,7 @@ def wide_specs_for():
 
 
 def expert_specs_for(gpu, batches=(1, 8192), forms=(PackedWeight,), activation="silu"):
-    specs = {experts_sort.SPEC, experts_sum.kernel_spec(torch.bfloat16)}
+    specs = {experts_sort.SPEC, experts_spread.SPEC, experts_sum.kernel_spec(torch.bfloat16)}
     specs |= {
         experts_tree.kernel_spec(torch.bfloat16),
         experts_route.kernel_spec(torch.float32, 512),
@@ -146,8 +148,10 @@ def expert_specs_for(gpu, batches=(1, 8192), forms=(PackedWeight,), activation="
         w13, w2 = (form(x, shape) if form else x.new_empty(shape) for shape in shapes)
         choice = expert_dispatch.choose(gpu, Experts(x, w13, w2, x[:, :8], x[:, :8]))
         products = Projection(x, w13, None, Activation(activation)), Projection(x, w2, None, None)
-        for how, product in zip(choice[:2], products, strict=True):
-            specs.add(EXPERT_KERNELS.get(type(how), experts_hopper).kernel_spec(how, product))
+        kernels = [EXPERT_KERNELS.get(type(how), experts_hopper) for how in choice[:2]]
+        kernels[1] = experts_down_sum if choice.sums else kernels[1]
+        for kernel, how, product in zip(kernels, choice[:2], products, strict=True):
+            specs.add(kernel.kernel_spec(how, product))
     return list(specs)
 
 

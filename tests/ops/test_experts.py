@@ -6,6 +6,7 @@ import torch
 from kernel_routes import tiles
 from kernel_routes.cuda import launch
 from kernel_routes.kernels import expert_dispatch
+from kernel_routes.kernels.expert_dispatch import Choice
 from kernel_routes.kernels.expert_operands import Experts
 from kernel_routes.ops import fused_experts, library, pack, pack_fp13, repack, unpack
 from kernel_routes.validate import stock_experts
@@ -43,6 +44,28 @@ def test_a_tokens_bits_depend_on_neither_the_batch_nor_the_format(where):
         assert_same_bits(fused_experts(x[part], *held, weights[part], ids[part]), whole[part])
     assert_same_bits(fused_experts(x[:4], w13, w2, weights[:4], ids[:4]), whole[:4])
     assert_same_bits(fused_experts(x[:4], held[0], w2, weights[:4], ids[:4]), whole[:4])
+
+
+@pytest.mark.parametrize(
+    "where", ["emulated", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
+)
+def test_skipping_the_sort_and_fusing_the_sum_change_no_bit(where):
+    """The busiest expert has several runs, and the fused kernel a warp to spare."""
+    x, weights, ids = batch_for(10, HIDDEN, EXPERTS, 3, where)
+    ids[:, 0], ids[3, 1], ids[4], weights[3, 1] = 2, -1, -1, float("nan")
+    held, bias = packed(weights_for(EXPERTS, HIDDEN, INNER, where)), gaussian(EXPERTS, HIDDEN)
+    call = Experts(x, *held, weights, ids, w2_bias=bias.to(where), scale=2.5)
+    tile, summing = (tiles.Tile(2, 8, 3, segments=warps) for warps in (2, 4))
+    outs = []
+    for choice in (
+        Choice(tile, tile),
+        Choice(tile, tile, False),
+        Choice(tile, summing, False, True),
+    ):
+        outs.append(torch.full_like(x, float("nan")))
+        expert_dispatch.prepare(0, call, choice)(outs[-1], call)
+        assert_same_bits(outs[-1], outs[0])
+    assert outs[0].isfinite().all()
 
 
 def test_small_integers_give_the_exact_result(where):
@@ -232,6 +255,23 @@ def test_every_kernel_gives_the_same_bits(options):
         for tokens in (1, 2, 7, 12, 25, 50, 100, 200, 400, 900, 2500):
             found = fused_experts(x[:tokens], *form, weights[:tokens], ids[:tokens], **options)
             assert_same_bits(found, whole[:tokens])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [100, 900, 2500])
+def test_the_bits_repeat_while_another_stream_competes(tokens):
+    """A bulk copy that overtakes a read of shared memory spoils only a few calls in a hundred."""
+    x, weights, ids = batch_for(tokens, 1104, 11, 3, "cuda", skew=1.5)
+    plain, rival = weights_for(11, 1104, 208, "cuda"), torch.cuda.Stream()
+    expected, ballast = assert_right(x, *plain, weights, ids), x.new_empty(1 << 24)
+    differs = x.new_zeros((), dtype=torch.bool)
+    for form in (plain, packed(plain)) * 500:
+        with torch.cuda.stream(rival):
+            ballast.zero_()
+        found = fused_experts(x, *form, weights, ids)
+        differs |= (found.view(torch.int16) != expected.view(torch.int16)).any()
+    torch.cuda.synchronize()
+    assert not differs
 
 
 @pytest.mark.gpu

@@ -16,8 +16,10 @@ from kernel_routes.kernels import (
     expert_operands,
     experts,
     experts_cpu,
+    experts_down_sum,
     experts_hopper,
     experts_sort,
+    experts_spread,
     experts_sum,
     experts_tree,
     experts_wide,
@@ -27,7 +29,7 @@ from kernel_routes.kernels import (
 )
 from kernel_routes.kernels.expert_operands import Experts, Projection, weight_addresses
 from kernel_routes.kernels.experts_hopper import Schedule
-from kernel_routes.kernels.operands import address_of
+from kernel_routes.kernels.operands import Weight, address_of
 from kernel_routes.kernels.wide_core import Block
 from kernel_routes.tiles import Gpu, Tile, ceil_div
 
@@ -44,31 +46,43 @@ class Choice(NamedTuple):
     first: How
     second: How
     sorts: bool = True
+    sums: bool = False  # The second product also adds up each token's slots.
 
 
-def _tile(gpu: Gpu, tokens: int, run: int, columns: int) -> Tile:
-    """One warp walks all of K, so a long walk needs many warps with deep rings."""
-    is_long = run == 8 and columns >= 2048
-    row_tiles, stages = (1, 6 if tokens <= 2 and columns == 2048 else 8) if is_long else (2, 3)
-    tile = Tile(row_tiles, run, stages, segments=experts.HALVES)
+def _fitted(gpu: Gpu, tile: Tile) -> Tile:
     return tile if gpu.arch == tiles.HOPPER else tiles.fitted(gpu, tile)
 
 
+def _tile(gpu: Gpu, slots: int, run: int, weight: Weight) -> Tile:
+    """One warp walks all of K, so a long walk needs many warps with deep rings."""
+    _, rows, columns = weight.shape
+    row_tiles, stages = 2, 4 if run == 16 and columns >= 2048 else 3
+    if run == 8 and columns >= 2048:
+        # A multiprocessor holds four blocks of 8 stages, or six of 6, which may spare a wave.
+        blocks = slots * rows / (experts.HALVES * tiles.TILE_ROWS * gpu.multiprocessors)
+        row_tiles, stages = 1, 6 if 4 < blocks <= 6 else 8
+    return _fitted(gpu, Tile(row_tiles, run, stages, segments=experts.HALVES))
+
+
 def choose(gpu: Gpu, call: Experts) -> Choice:
-    tokens, top_k = call.topk_ids.shape
+    (tokens, top_k), slots = call.topk_ids.shape, call.topk_ids.numel()
     # Under an expert map, most slots belong to other ranks.
-    load = tokens * top_k / (call.w13.shape[0] if call.expert_map is None else len(call.expert_map))
+    load = slots / (call.w13.shape[0] if call.expert_map is None else len(call.expert_map))
     has_wgmma = all(isinstance(w, Tensor) or w.has_wgmma_kernel for w in (call.w13, call.w2))
-    if gpu.arch == tiles.HOPPER and has_wgmma and load > 2 and tokens > 8:
+    if gpu.arch == tiles.HOPPER and has_wgmma and load > 4 and tokens > 8:
         schedule = Schedule(64 if load <= 16 else 128 if load <= 96 else 256)
         return Choice(schedule, schedule)
     if gpu.arch >= gemm.MIN_ARCH and gpu.arch != tiles.HOPPER and load > 16:
         block = wide_core.FOR_64_TOKENS if load <= 48 else wide_core.FOR_128_TOKENS
         return Choice(block, block)
-    run = 8 if load <= 4 or tokens <= 8 else 16 if load <= 8 else 32
-    first, second = (_tile(gpu, tokens, run, w.shape[2]) for w in (call.w13, call.w2))
-    # Where few slots share an expert, reading it twice costs less than the sort.
-    return Choice(first, second, sorts=tokens > 1 and load > 1 / 8)
+    run = 8 if load < 1 or tokens <= 8 else 16 if load <= 8 else 32
+    first, sorts = _tile(gpu, slots, run, call.w13), slots > experts.MOST_UNSORTED_SLOTS
+    can_sum = not (sorts or call.segments) and top_k <= experts_down_sum.MOST_CHOICES
+    # Where few slots share an expert, reading it twice costs less than a kernel for the sum.
+    if can_sum and (tokens == 1 or (tokens <= 4 and load <= 1 / 4)):
+        second = experts_down_sum.tile_for(gpu, top_k, call.w2.shape[2])
+        return Choice(first, _fitted(gpu, second), sorts=False, sums=True)
+    return Choice(first, _tile(gpu, slots, run, call.w2), sorts)
 
 
 def _aligned(x: Tensor) -> Tensor:
@@ -98,11 +112,20 @@ def prepare(device: int | None, call: Experts, choice: Choice | None = None) -> 
         return experts_hopper.prepare(device, projection, routing, most_runs, how)
 
     x, between = _aligned(call.x), call.x.new_empty((routing.slots, inner), device="meta")
-    first = prepare_product(Projection(x, call.w13, call.w13_bias, call.activation), choice.first)
-    second = prepare_product(Projection(between, call.w2, call.w2_bias, None), choice.second)
-    if call.segments:
+    up = Projection(x, call.w13, call.w13_bias, call.activation)
+    down = Projection(between, call.w2, call.w2_bias, None)
+    spread = add_up = None
+    if isinstance(choice.first, Schedule) and choice.first.spreads:
+        spread = experts_spread.prepare(device, routing, x)
+        up = up._replace(x=between.new_empty((routing.slots, hidden)))
+    first = prepare_product(up, choice.first)
+    if choice.sums and isinstance(choice.second, Tile):
+        second = experts_down_sum.prepare(device, down, routing, choice.second, call.scale)
+    elif call.segments:
+        second = prepare_product(down, choice.second)
         add_up = experts_tree.prepare(device, routing, call)
     else:
+        second = prepare_product(down, choice.second)
         add_up = experts_sum.prepare(device, routing, x, call.scale)
     # One allocation holds the results of both products, and the sort's tables.
     sizes = [between.nbytes, routing.slots * hidden * x.itemsize]
@@ -123,9 +146,15 @@ def prepare(device: int | None, call: Experts, choice: Choice | None = None) -> 
         route = ids.data_ptr(), address_of(expert_map), *(tables if sort else [0] * len(tables))
         if sort:
             sort(*route)
-        first(*route, x.data_ptr(), address_of(w13_bias), activated, *weight_addresses(call.w13))
-        second(*route, activated, address_of(w2_bias), rows, *weight_addresses(call.w2))
-        add_up(*route, weights.data_ptr(), rows, out.data_ptr())
+        if spread:  # Where the second product's results will be.
+            spread(*route, x.data_ptr(), rows)
+        inputs, w2 = rows if spread else x.data_ptr(), weight_addresses(call.w2)
+        first(*route, inputs, address_of(w13_bias), activated, *weight_addresses(call.w13))
+        if add_up:
+            second(*route, activated, address_of(w2_bias), rows, *w2)
+            add_up(*route, weights.data_ptr(), rows, out.data_ptr())
+        else:
+            second(*route, activated, address_of(w2_bias), out.data_ptr(), *w2, weights.data_ptr())
 
     return fill
 

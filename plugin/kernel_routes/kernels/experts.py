@@ -11,12 +11,13 @@ from kernel_routes.kernels.linear import core_macros
 from kernel_routes.tiles import Tile
 
 HALVES = 2  # A tile's `segments`: here they count its warps, each of which walks all of K.
+MOST_UNSORTED_SLOTS = LANES  # Among so many, a warp finds its run with one vote.
 
 
 def kernel_spec(tile: Tile, projection: Projection) -> KernelSpec:
     macros, reader = operands.reader_of(projection.kind)
     macros |= core_macros(tile, projection.x.dtype, aligned=True) | projection.macros()
-    sizes = HALVES * LANES, tile.shared_bytes
+    sizes = HALVES * LANES, tile.shared_bytes + 4 * HALVES * tile.tokens
     return KernelSpec("experts", tuple(macros.items()), *sizes, reader=reader)
 
 

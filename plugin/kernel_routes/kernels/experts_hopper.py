@@ -21,6 +21,10 @@ from kernel_routes.tiles import TILE_COLUMNS, TILE_ROWS
 
 _PRODUCERS, _HALF_TILES, _BOX_ROWS = 4, 4, 64
 _TRADED_BYTES = 16 << 10
+_MULTIPROCESSOR_BYTES, _RESERVED_BYTES = 228 << 10, 1 << 10  # The latter for each block.
+# Where two blocks share a multiprocessor, it gets so many in all. Fewer end unevenly, and with
+# more, a skewed routing leaves too many idle.
+_SHARING_BLOCKS = 8
 
 
 class Arguments(ctypes.Structure):
@@ -35,13 +39,26 @@ class Arguments(ctypes.Structure):
 class Schedule(NamedTuple):
     tokens: int  # The most in a run.
 
+    @property
+    def resident_blocks(self) -> int:
+        """With few sums, two fit a multiprocessor, and each hides the other's start and end."""
+        return 2 if self.tokens <= 64 else 1
+
+    @property
+    def spreads(self) -> bool:
+        """Whether x is first copied to a row for each slot. Gathering is too slow for long runs."""
+        return self.tokens > 128
+
 
 def kernel_spec(schedule: Schedule, projection: Projection) -> KernelSpec:
     stage_bytes = 2 * schedule.tokens * TILE_COLUMNS + 2 * _HALF_TILES * SLOT_BYTES
     other_bytes = 1024 + (_TRADED_BYTES if projection.activation else 0)
-    stages = min(8, ((227 << 10) - other_bytes) // stage_bytes)
+    block_bytes = _MULTIPROCESSOR_BYTES // schedule.resident_blocks - _RESERVED_BYTES
+    stages = (block_bytes - other_bytes) // stage_bytes
     macros = operands.reader_of(PackedWeight)[0] | projection.macros()
     macros |= {"PACKED": projection.kind is not None, "TOKENS": schedule.tokens, "STAGES": stages}
+    macros["RESIDENT"] = schedule.resident_blocks
+    macros["GATHERS"] = projection.activation is not None and not schedule.spreads
     sizes = (_PRODUCERS + 2 * _HALF_TILES) * LANES, stages * stage_bytes + other_bytes
     return KernelSpec("experts_hopper", tuple(macros.items()), *sizes, arch_specific=True)
 
@@ -59,7 +76,8 @@ def prepare(
         lines = torch.empty(down, across * TILE_BYTES // 8, dtype=torch.int64, device="meta")
         encoder = tensor_map.encoder(device, lines, _HALF_TILES, TILE_BYTES)
     work = most_runs * projection.blocks_of_a_run(_HALF_TILES * TILE_ROWS)
-    grid = min(work, devices.gpu(device).multiprocessors), 1
+    blocks = _SHARING_BLOCKS if schedule.resident_blocks > 1 else 1
+    grid = min(work, blocks * devices.gpu(device).multiprocessors), 1
     arguments = Arguments(product=projection.arguments(routing))
     spec, fields = kernel_spec(schedule, projection), product_fields("product.")
     maps = {"tiles": encoder, "x": tensor_map.encoder(device, projection.x, _BOX_ROWS)}

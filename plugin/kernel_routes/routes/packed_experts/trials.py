@@ -57,7 +57,8 @@ def _layer(
         ids = x.new_empty((1, top_k), dtype=torch.int32)
         weights = _like(w13, (shape[0], 2 * shape[2], shape[1])), _like(w2, shape)
         expert_map = ids.new_empty(mapped_ids) if mapped_ids else None
-        batches = _batches(devices.gpu(index), Experts(x, *weights, ids.float(), ids, expert_map))
+        real = Experts(x, *weights, ids.float(), ids, expert_map, segments=segments)
+        batches = _batches(devices.gpu(index), real)
     for choice, tokens in batches.items():
         x = scratch.values(device, dtype, tokens, hidden)
         routing = check.routing(tokens, experts, min(top_k, experts), device)
