@@ -17,9 +17,9 @@ _OUTLIER_FACTOR = 8
 _STRAY_SHARE = 0.1
 _LEAST_STEPS = 16
 _LEAST_DOCUMENTS = 10
-# As shares of the baseline's noise. A lossless change shows a few percent, since the first layers
-# and the prompt round alike in decode and in prefill.
-_ALLOWED_ERROR = 0.1
+# As shares of the baseline's noise. A lossless change has shown up to 13%, since the first layers,
+# the prompt and some products round alike in decode and in prefill.
+_ALLOWED_ERROR = 0.15
 # A baseline's products may round alike both times, as cuBLAS's often do, and a lossless candidate's
 # differently. If they bring as much variance as all else, the noise grows by the root of two.
 _ALLOWED_EXTRA_NOISE = 0.4
