@@ -137,6 +137,8 @@ ROUTES = (
         contract="expert weights bit for bit; FP32 accumulation",
         min_arch=80,
         batch_invariant=True,
+        measured_ahead=_ON_HOPPER,
+        preferred_as="fused_experts-packed",
         is_calibrated=True,
         tiled_kernels=(),
     ),

@@ -8,7 +8,6 @@ from kernel_routes.validate.suite.family import (
     bf16,
     fp32,
     int32,
-    third_party,
 )
 from kernel_routes.validate.suite.references import products
 from kernel_routes.validate.suite.solutions import experts
@@ -46,7 +45,7 @@ EXPERTS = Family(
         Solution("packed", experts.packed, prepares=True),
         Solution("plain", experts.plain),
         Solution("deterministic", experts.deterministic),
-        third_party("vllm_triton", experts.vllm_triton, "vllm"),
+        Solution("vllm_triton", experts.vllm_triton, ("sm_80+",), ("vllm",), prepares=True),
     ),
     workloads=_workloads,
 )

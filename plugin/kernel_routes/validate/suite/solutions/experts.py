@@ -27,8 +27,16 @@ def deterministic(
 
 def vllm_triton(
     x: Tensor, w13: Tensor, w2: Tensor, topk_weights: Tensor, topk_ids: Tensor
-) -> Tensor:
+) -> Callable[..., Tensor]:
     from vllm.model_executor.layers.fused_moe.fused_moe import fused_experts
 
-    out: Tensor = fused_experts(*dense(x, w13, w2, topk_weights, topk_ids))
-    return out
+    # For an id of -1, vLLM adds a row that it never wrote. Only such a batch pays for the mask.
+    is_padded = bool((topk_ids < 0).any())
+
+    def run(x: Tensor, w13: Tensor, w2: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
+        if is_padded:
+            weights, ids = weights * (ids >= 0), ids.clamp(min=0)
+        out: Tensor = fused_experts(*dense(x, w13, w2, weights, ids))
+        return out
+
+    return run
