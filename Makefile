@@ -19,9 +19,11 @@ demo: .venvs/vllm/ready
 test: environments
 	$(PYTEST) -m 'not full'
 
-# Every test, and every engine in new interpreters, as users start it.
+# Every test. Those of `test` start each engine in new interpreters, as users do. The slow ones
+# still fork it, or their imports alone would take over an hour.
 test-full: environments
-	$(PYTEST) --fresh-starts
+	$(PYTEST) -m 'not full' --fresh-starts
+	$(PYTEST) -m full
 
 # `test` without the engines.
 test-quick: .venvs/dev/ready .venvs/nvrtc12/ready
