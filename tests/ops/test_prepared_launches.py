@@ -1,7 +1,9 @@
 """Eager calls go round the dispatcher by a plan, and must not be told apart from the op."""
 
 import gc
+import itertools
 import weakref
+from functools import partial
 
 import pytest
 import torch
@@ -12,6 +14,7 @@ from kernel_routes.cuda import launch
 from kernel_routes.errors import ConfigError
 from kernel_routes.kernels import dispatch
 from kernel_routes.ops import library, pack, packed_linear, repack
+from kernel_routes.ops.linear import layer_product
 from support import gpus
 from support.tensors import (
     assert_same_bits,
@@ -81,6 +84,30 @@ def test_layouts_of_one_size_keep_a_plan_each(weight, device, monkeypatch):
         monkeypatch.setattr(launch, "prepare", None)
     with pytest.raises(TypeError, match="but x is"):
         ops.plain_linear(x, weight.half())
+
+
+@torch.no_grad()
+def test_a_layers_plans_tell_its_layouts_and_weights_apart(weight, device, monkeypatch):
+    x, bias = gaussian(2, COLUMNS, device=device), weight[:, 0]
+    xs = x, x[:1], inside_nans(x, 1, 0), x.T.contiguous().T, x[None]
+    cases = [*itertools.product(xs, (weight, weight[:16]), (None, bias, bias.contiguous()))]
+    for sign in (1, -1):  # The second time, other layers of the same forms.
+        for same, plain, added in cases:
+            added = None if added is None else added[: len(plain)]
+            found = layer_product(same, pack(sign * plain), added, False, 8)
+            assert_same_bits(found, ops.deterministic_linear(same, sign * plain, added))
+        monkeypatch.setattr(dispatch, "prepare", None)
+    with pytest.raises(TypeError, match="but x is"):
+        layer_product(x.half(), pack(weight), None, False, 8)
+
+
+def test_a_layer_leaves_gradients_and_traces_to_the_dispatcher(device):
+    packed, x = pack(gaussian(ROWS, COLUMNS, device=device)), gaussian(2, COLUMNS, device=device)
+    product = partial(layer_product, weight=packed, bias=None, fp32=False, segments=8)
+    with torch.no_grad():
+        expected = product(-x)
+        assert_same_bits(make_fx(lambda x: product(x))(x)(-x), expected)
+    assert product(x.requires_grad_()).grad_fn is not None
 
 
 def test_a_plan_does_not_outlast_the_tile_setting(weight, device, monkeypatch):

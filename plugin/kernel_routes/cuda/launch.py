@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -119,8 +120,10 @@ def prepare(
     kernel, kind = load_kernel(spec, device_index), type(arguments)
     copy = (ctypes.c_uint64 * (ctypes.sizeof(kind) // 8)).from_buffer_copy
     places = [_word_of(kind, field) for field in fields]
+    spans = (getattr(kind, field) for field in descriptors)
     encoders = [
-        (i, 8 * _word_of(kind, f), descriptors[f]) for i, f in enumerate(descriptors, len(fields))
+        (i, slice(span.offset, span.offset + span.size), encode)
+        for i, span, encode in zip(itertools.count(len(fields)), spans, descriptors.values())
     ]
 
     def launch(*addresses: int) -> None:
@@ -129,9 +132,8 @@ def prepare(
             words[place] = address
         if encoders:
             view = memoryview(words).cast("B")
-            for i, start, encode in encoders:
-                encoded = encode(addresses[i])
-                view[start : start + len(encoded)] = encoded
+            for i, span, encode in encoders:
+                view[span] = encode(addresses[i])
         kernel.launch(grid, words)
 
     return launch

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+from typing import Any
 
 from torch import Tensor
 
@@ -11,6 +12,7 @@ from kernel_routes.cuda.launch import Encode, in_context
 
 TensorMap = ctypes.c_uint64 * 16
 _LINE_BYTES = 128
+_MOST_ADDRESSES = 512  # For one layout: more than a model has like layers.
 
 
 def can_map(tensor: Tensor) -> bool:
@@ -25,10 +27,15 @@ def encoder(device: int, tensor: Tensor, lines: int, line_bytes: int = _LINE_BYT
     Lines of another length are not swizzled.
     """
     layout = tensor.itemsize, tuple(tensor.shape), tensor.stride()
-    return functools.partial(_encode, device, *layout, lines, line_bytes)
+    return _encoder(device, *layout, lines, line_bytes)
 
 
-@functools.lru_cache(maxsize=1 << 14)
+@functools.lru_cache(maxsize=1024)
+def _encoder(*layout: Any) -> Encode:
+    """Each launch asks it, so it is keyed by the address alone."""
+    return functools.lru_cache(_MOST_ADDRESSES)(functools.partial(_encode, *layout))
+
+
 def _encode(
     device: int,
     itemsize: int,

@@ -35,6 +35,7 @@ def _prepare(out: Tensor, x: Tensor, gelu_tanh: bool, gradient: Tensor | None) -
 
 
 inference = library.prepared_op("act_and_mul", _output, _prepare)
+in_layer = library.Plans(library.planner(_output, _prepare)).in_layer
 
 
 class _Activation(torch.autograd.Function):

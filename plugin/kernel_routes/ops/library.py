@@ -20,10 +20,11 @@ Run = Callable[..., Any]  # Takes an op's arguments, and returns its result.
 Fill = Callable[..., object]  # Takes the result to fill, and then the arguments.
 
 _LIBRARY = torch.library.Library("kernel_routes", "FRAGMENT")
-_MOST_PLANS = 4096  # Prefill brings a new layout with each batch size.
+_MOST_PLANS = 1 << 14  # Prefill brings a new layout with each batch size.
 _MOST_VARIANTS = 16  # Of layouts that share a key.
-_plans: dict[object, list[tuple[list[Any], Run]]] = {}
+_plans: dict[object, Any] = {}  # A run, or where guards tell layouts apart, guards and runs.
 _SCALARS = frozenset((bool, int, float, str, type(None), torch.dtype))
+_BARE = frozenset((Tensor, Parameter))
 _guard = functools.partial(guards.TensorGuards, dynamic_dims_sizes=None, dynamic_dims_strides=None)
 
 
@@ -78,6 +79,12 @@ def needs_dispatcher(value: Any) -> bool:
     return type(value) not in _SCALARS
 
 
+def _keep(key: object, found: Any) -> None:
+    if len(_plans) >= _MOST_PLANS:
+        _plans.clear()
+    _plans[key] = found
+
+
 class Plans:
     """`plan` takes an op's arguments. What it returns must keep none of their tensors."""
 
@@ -91,6 +98,24 @@ class Plans:
     def run(self, *arguments: Any) -> Any:
         return self._run(arguments, False)
 
+    def in_layer(self, form: object, tensors: Sequence[Tensor | None], *arguments: Any) -> Any:
+        """`eagerly` in less time, where `form` stands for all the arguments but those tensors."""
+        if torch.is_grad_enabled() or is_traced():
+            return None
+        key: tuple[object, ...] = self, form, envs.TILE.stamp()
+        for x in tensors:
+            if x is None:
+                key += (None,)
+            elif type(x) in _BARE:
+                key += x.shape, x.stride(), x.dtype, x.get_device(), x.data_ptr() % 16
+            else:
+                return None
+        if (run := _plans.get(key)) is None:
+            if needs_dispatcher(arguments):
+                return None
+            _keep(key, run := self._plan(*arguments))
+        return run(*arguments)
+
     def _run(self, arguments: Sequence[Any], is_eager: bool) -> Any:
         # Through the engines' classes of parameter, each attribute would cost microseconds.
         with torch._C.DisableTorchFunctionSubclass():
@@ -101,12 +126,10 @@ class Plans:
                     return run(*arguments)
             if is_eager and needs_dispatcher(arguments):
                 return None
-            if len(_plans) >= _MOST_PLANS:
-                _plans.clear()
             # Each holds a class, dtype, device, shape, strides and requires_grad. One guard for
             # all the tensors would refuse a tensor that is passed twice.
             checks, run = [*map(_guard, tensors)], self._plan(*arguments)
-            _plans[key] = [(checks, run), *variants][:_MOST_VARIANTS]
+            _keep(key, [(checks, run), *variants][:_MOST_VARIANTS])
             return run(*arguments)
 
 

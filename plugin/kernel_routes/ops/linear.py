@@ -109,6 +109,18 @@ def products(
     return list(_OP(x, *([each[i] for each in flat] for i in range(4)), *rest))
 
 
+def layer_product(
+    x: Tensor, weight: Weight, bias: Tensor | None, fp32: bool, segments: int | None
+) -> Tensor:
+    """One of `products`, in less of the host's time, for a weight that the store has allocated."""
+    arguments, outs = (x, (weight,), bias, (fp32,), segments, False), None
+    if not isinstance(weight, Tensor) and weight.original is None:
+        form = weight.layout, weight.data.get_device(), fp32, segments
+        outs = _plans.in_layer(form, (x, bias), *arguments)
+    out: Tensor = (outs or products(*arguments))[0]
+    return out
+
+
 def plain_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """In decode, the bits of `packed_linear(x, pack(weight), bias)`, from the weight as it is."""
     return products(x, [weight], bias)[0]

@@ -10,7 +10,7 @@ from torch import Tensor
 from kernel_routes.kernels.operands import Weight
 from kernel_routes.ops import collectives, join_partials, library, unpack
 from kernel_routes.ops.embedding import packed_embedding
-from kernel_routes.ops.linear import products
+from kernel_routes.ops.linear import layer_product
 from kernel_routes.routes.linear.ranks import EngineTransport
 from kernel_routes.tiles import MAX_DECODE_TOKENS
 from kernel_routes.weights.entry import Entry
@@ -58,13 +58,13 @@ class RoutedLinear:
             return None
         self.calls += 1
         if self.transport is not None and x.numel():
-            (partial,) = products(x, [weight], None, [True], self.segments)
+            partial = layer_product(x, weight, None, True, self.segments)
             dtype = torch.float32 if fp32 else x.dtype
             return collectives.all_reduce(partial, self.transport, dtype, bias)
         if self.segments is None and x.is_cpu and x.numel() > MAX_DECODE_TOKENS * x.shape[-1]:
             assert not isinstance(weight, Tensor)  # The CPU's ordered product is slow.
             return torch.nn.functional.linear(x, unpack(weight), bias)
-        return products(x, [weight], bias, [fp32], self.segments)[0]
+        return layer_product(x, weight, bias, fp32, self.segments)
 
     def whole_output(self, x: Tensor, bias: Tensor | None, *, fp32: bool = False) -> Tensor | None:
         """The same on all ranks that share K, which all pass the bias; or None, as below."""

@@ -44,8 +44,10 @@ class RoutedNorm(RoutedLayer):
 
     def run(self, x: Tensor, weight: Tensor, residual: Tensor | None) -> list[Tensor]:
         self.calls += 1
-        outs: list[Tensor] = norm.inference(x, weight, self._eps, residual, self._zero_centered)
-        return outs
+        arguments = x, weight, self._eps, residual, self._zero_centered
+        outs = norm.in_layer((self._eps, self._zero_centered), (x, weight, residual), *arguments)
+        found: list[Tensor] = outs or norm.inference(*arguments)
+        return found
 
     def forward(
         self,
@@ -84,8 +86,9 @@ class RoutedActivation(RoutedLayer):
 
     def run(self, x: Tensor) -> Tensor:
         self.calls += 1
-        out: Tensor = activation.inference(x, self._gelu_tanh, None)
-        return out
+        out = activation.in_layer(self._gelu_tanh, (x,), x, self._gelu_tanh, None)
+        found: Tensor = activation.inference(x, self._gelu_tanh, None) if out is None else out
+        return found
 
     def forward(self, x: Tensor) -> Tensor | None:
         if not self.takes(x):
