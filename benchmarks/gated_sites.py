@@ -41,7 +41,8 @@ def main() -> None:
     if not torch.cuda.is_available():
         parser.error("this benchmark needs a CUDA GPU")
     cases = {"stock, invariant mode": ("off", True), "gated-residual": ("gated-residual", False)}
-    if engine == "sglang" or importlib.util.find_spec("cutlass"):  # vLLM's are CuTe DSL kernels.
+    # vLLM's default kernels are written in the CuTe DSL.
+    if engine == "sglang" or all(map(importlib.util.find_spec, ("cutlass", "quack"))):
         cases = {"stock": ("off", False), **cases}
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         model = checkpoints.write_qwen(Path(folder), checkpoints.TINY, seed=0)

@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import Iterator
+from importlib.util import find_spec
 from typing import Any
 from unittest import mock
 
@@ -11,6 +12,8 @@ from torch import Tensor, nn
 from vllm.config import set_current_vllm_config
 
 from engine_harness.layers.gated.model import DEVICE, HIDDEN, RANK, STREAMS, GatedLayers
+
+HAS_CUTE_KERNELS = DEVICE.type == "cuda" and all(map(find_spec, ("cutlass", "quack")))
 
 
 class VllmGatedLayers(GatedLayers):
@@ -40,8 +43,9 @@ class VllmGatedLayers(GatedLayers):
             hc_per_branch_norm=True,
         )
         # Where it is supported, the constructor imports the CuTe DSL.
-        unsupported = {"hc_up_gate_mix_small_m_supported": lambda *_: False}
-        with DEVICE, mock.patch.multiple(hyperconnection, **unsupported):
+        name = "hc_up_gate_mix_small_m_supported"
+        supported = getattr(hyperconnection, name) if HAS_CUTE_KERNELS else lambda *_: False
+        with DEVICE, mock.patch.object(hyperconnection, name, supported):
             module = hyperconnection.GatedResidual(config, use_combine)
         for child in module.children():
             child.cpu_linear = nn.functional.linear  # What loading would set on the CPU.
