@@ -36,16 +36,31 @@ def test_vllms_invariant_mode_is_only_a_default(before, after, monkeypatch):
     assert os.environ["VLLM_BATCH_INVARIANT"] == after
 
 
-@pytest.mark.parametrize(("head", "status"), [(128, 0), (64, 2)])
-def test_explain_foresees_a_head_size_that_is_refused(head, status, tmp_path, monkeypatch, capsys):
+@pytest.mark.parametrize(
+    ("engine", "changes", "reason"),
+    [
+        ("vllm", {}, None),
+        ("vllm", {"head_dim": 64}, "its head size is 64"),
+        ("vllm", {"attention_bias": True}, "attention_bias, and vllm drops such a bias"),
+        ("sglang", {"attention_bias": True}, None),
+        ("vllm", {"hidden_act": "gelu"}, "its activation is gelu"),
+        ("vllm", {"sliding_window": 4096}, None),
+        ("vllm", {"sliding_window": 4096, "use_sliding_window": True}, "a sliding window"),
+        ("vllm", {"rope_scaling": {"type": "dynamic", "factor": 2}}, "its RoPE type is dynamic"),
+        ("vllm", {"rope_scaling": {"rope_type": "yarn", "factor": 4}}, None),
+        ("vllm", {"partial_rotary_factor": 0.5}, "does not turn the whole head"),
+        ("vllm", {"logit_scale": 2}, "sets logit_scale"),
+    ],
+)
+def test_explain_foresees_a_refusal(engine, changes, reason, tmp_path, monkeypatch, capsys):
     checkpoints = pytest.importorskip("engine_harness.checkpoints")
-    size = checkpoints.QWEN3_30B_A3B | {"head_dim": head, "dtype": "bfloat16"}
+    size = checkpoints.QWEN3_30B_A3B | changes | {"dtype": "bfloat16"}
     (tmp_path / "config.json").write_text(json.dumps(size))
     monkeypatch.setenv("KERNEL_ROUTES", "on-policy")
-    assert main(["explain", str(tmp_path), "--gpu", "h100"]) == status
+    status = main(["explain", str(tmp_path), "--gpu", "h100", "--engine", engine])
     printed = capsys.readouterr()
-    assert ("its head size is 64" in printed.err) == bool(status)
-    assert ("deterministic-experts serves 48 layers" in printed.out) != bool(status)
+    assert status == (2 if reason else 0)
+    assert reason in printed.err if reason else "deterministic-experts serves 48" in printed.out
 
 
 def test_a_layer_that_no_call_has_reached_stops_the_first_log_probability():

@@ -18,16 +18,10 @@ _ENGINES_OWN = {
 }
 
 
-def family_obstacle(model_type: object) -> str | None:
-    if model_type in FAMILIES:
-        return None
-    return f"its type is {model_type}, and the matched ones are {', '.join(FAMILIES.values())}"
-
-
 def obstacle(config: Any) -> str | None:
     """Why a model of this Transformers config cannot be matched, if it cannot."""
-    if reason := family_obstacle(getattr(config, "model_type", None)):
-        return reason
+    if (kind := str(getattr(config, "model_type", None))) not in FAMILIES:
+        return f"its type is {kind}, and the matched ones are {', '.join(FAMILIES.values())}"
     if getattr(config, "quantization_config", None):
         return "it is quantized"
     if config.hidden_act != "silu":
