@@ -149,7 +149,7 @@ def kernels_of(monkeypatch):
         return torch.empty(shape, dtype=dtype, device="meta")
 
     monkeypatch.setattr("kernel_routes.cuda.launch.Kernel.launch", lambda *_: None)
-    monkeypatch.setattr("kernel_routes.cuda.tensor_map.encoder", lambda *_: lambda address: b"")
+    monkeypatch.setattr("kernel_routes.cuda.tensor_map.encoder", lambda *_: lambda _: bytes(128))
     monkeypatch.setattr(experts.check, "by_torch", lambda *_: None)
     monkeypatch.setattr(scratch, "values", empty)
     monkeypatch.setattr(self_check, "stored", stored)

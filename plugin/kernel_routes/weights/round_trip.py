@@ -15,7 +15,7 @@ from kernel_routes.kernels import unpack
 from kernel_routes.tiles import TILE_ROWS
 
 FAILURE = "it did not unpack to the values that were packed"
-_BAND_WEIGHTS = 1 << 24
+_BAND_WEIGHTS = 1 << 22
 
 
 def _bands(stored: StoredWeight) -> Iterator[tuple[int, Tensor]]:
