@@ -92,11 +92,11 @@ def log_probabilities(server: HttpServer, model: Path, prompts: list[list[int]])
     request = {"prompt": prompts, "max_tokens": 4, "temperature": 0, "logprobs": 5}
     reply = server.post("/v1/completions", request | {"model": str(model), "ignore_eos": True})
     return [
-        [
-            {int(word.strip()[1:]): step[word] for word in sorted(step, key=step.get, reverse=True)}
-            for step in choice["logprobs"]["top_logprobs"]
+        [  # The chosen token goes first: of two that tie, it need not be listed first.
+            {int(word.strip()[1:]): step[word] for word in (chosen, *step) if word in step}
+            for chosen, step in zip(found["tokens"], found["top_logprobs"], strict=True)
         ]
-        for choice in reply["choices"]
+        for found in (choice["logprobs"] for choice in reply["choices"])
     ]
 
 
