@@ -148,7 +148,8 @@ ROUTES = (
         contract="RMSNorm and the gated activation, with the same bits for any batch",
         min_arch=70,
         batch_invariant=True,
-        may_be_in_auto=False,
+        measured_ahead=_ON_HOPPER,
+        preferred_as="add_rms_norm-dependent",
         tiled_kernels=(),
     ),
     Route(
@@ -284,6 +285,13 @@ def _read_list(items: Sequence[str], table: Sequence[Route]) -> tuple[dict[Route
         except ConfigError as error:
             raise ConfigError(f"{envs.ROUTES.name}: {error}") from None
     return named, excluded
+
+
+def is_left_to_auto(name: str) -> bool:
+    """Whether only `auto` asks for the route, which then keeps to the layers where it gains."""
+    items = envs.ROUTES.get()
+    named, _ = _read_list(items, ROUTES)
+    return "auto" in items and not any(name in (r.name, *r.needs, *r.prefers) for r in named)
 
 
 def _read_fork_switches(environment: envs.Environment | None) -> dict[Route, str]:

@@ -37,6 +37,19 @@ def test_an_8b_model_is_foreseen_as_it_was_measured_on_an_h100(write):
     assert found["estimates"]["decode_speedup"] == pytest.approx(16 / 12.16, rel=0.005)
 
 
+@pytest.mark.parametrize(("dtype", "served"), [("bfloat16", 181), ("float16", 0)])
+def test_auto_takes_norms_only_beside_packed_weights(write, dtype, served):
+    found = explained(write(QWEN3_8B, dtype=dtype), "--gpu", "h100")
+    assert len(found["routes"]["norm-activation"]["served"]) == served
+
+
+@pytest.mark.parametrize(("routes", "served"), [("auto", 0), ("auto,packed-experts", 48)])
+def test_experts_that_gain_less_are_served_by_name(write, routes, served, monkeypatch):
+    monkeypatch.setenv("KERNEL_ROUTES", routes)
+    found = explained(write(QWEN3_30B, num_experts=256, moe_intermediate_size=512), "--gpu=h100")
+    assert len(found["routes"]["packed-experts"]["served"]) == served
+
+
 def test_ranks_share_the_weights(write):
     whole, part = (explained(write(QWEN3_8B), "--gpu=h100", "--tp", n) for n in (1, 4))
     assert 4 * part["weight_bytes"] == pytest.approx(whole["weight_bytes"], rel=0.001)

@@ -10,7 +10,9 @@ nn = torch.nn
 
 from kernel_routes import ops  # noqa: E402
 from kernel_routes.engines.loaded_model import LoadedModel  # noqa: E402
+from kernel_routes.routes.linear.layer import routed  # noqa: E402
 from kernel_routes.routes.norm_activation import check, graph, layer, model  # noqa: E402
+from kernel_routes.weights.entry import Entry  # noqa: E402
 from support.tensors import assert_same_bits, gaussian  # noqa: E402
 
 
@@ -70,6 +72,22 @@ def test_only_what_feeds_a_quantized_layer_is_left_for_that():
     left = "layers.0.norm", "layers.0.mlp.act_fn.0"
     assert report.declined == dict.fromkeys(left, model.QUANTIZED)
     assert len(report.calls) == 5
+
+
+@pytest.mark.parametrize(
+    ("routes", "left"),
+    [("auto", ["plain.norm"]), ("auto,norm-activation", []), ("auto,on-policy", [])],
+)
+def test_auto_takes_only_layers_beside_packed_weights(routes, left, monkeypatch):
+    def block():
+        return nn.ModuleDict({"norm": RMSNorm(), "qkv": nn.Linear(16, 16).bfloat16()})
+
+    monkeypatch.setenv("KERNEL_ROUTES", routes)
+    served = block()
+    routed(served.qkv).entry = Entry("qkv", served.qkv, None)
+    report = adopt(served=served, plain=block(), norm=RMSNorm()).report()
+    assert report.declined == dict.fromkeys(left, model.NOTHING_PACKED)
+    assert len(report.calls) == 3 - len(left)
 
 
 def test_a_call_that_it_cannot_serve_goes_to_the_engine():

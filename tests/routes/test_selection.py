@@ -95,7 +95,7 @@ def test_what_auto_leaves_to_calibration(target, variables, expected):
 
 def test_candidates_are_hooked_before_the_device_is_known_and_hopper_keeps_its_choice():
     assert set(PACKED) <= set(active("auto", Target("vllm")))
-    assert active("auto") == ["aux-gemv-packed", "exact-topk", *PACKED]
+    assert active("auto") == ["aux-gemv-packed", "exact-topk", *PACKED, "norm-activation"]
 
 
 @pytest.mark.parametrize("engine", ["vllm", "sglang"])

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from kernel_routes import selection
 from kernel_routes.calibration.self_check import Trial
 from kernel_routes.cuda import launch
 from kernel_routes.engines import inventory
@@ -14,9 +15,13 @@ from kernel_routes.engines.loaded_model import LoadedModel
 from kernel_routes.engines.report import RouteReport
 from kernel_routes.formats.stored import DTYPES
 from kernel_routes.kernels.rms_norm import MOST_COLUMNS
+from kernel_routes.routes.linear import layer as linear
 from kernel_routes.routes.norm_activation.layer import RoutedActivation, RoutedNorm
 
+NAME = "norm-activation"
 QUANTIZED = "its block is quantized, and the engine may fuse it with an input's quantization"
+# The gain is that packed weights stream while it runs. Alone, it is no faster than the engine's.
+NOTHING_PACKED = "its block has no packed weight; name the route to use it"
 
 OF_QUERIES_AND_KEYS = ("q_norm", "k_norm")
 
@@ -106,6 +111,11 @@ def _obstacle(found: Found, classes: LayerClasses, dtype: torch.dtype | None) ->
     return None if dtype else "the model is neither bfloat16 nor float16"
 
 
+def _has_packed_weights(block: nn.Module) -> bool:
+    """By configuration alone, and not by what found room: an engine caches its graph."""
+    return any(layer and layer.entry for layer in map(linear.find, block.modules()))
+
+
 class NormActivation:
     def __init__(
         self, loaded: LoadedModel, classes: LayerClasses, engines_own: Callable[[Found], str | None]
@@ -115,10 +125,13 @@ class NormActivation:
         self._declined: dict[str, str] = {}
         device, dtypes = loaded.device, (p.dtype for p in loaded.model.parameters())
         dtype = next((dtype for dtype in dtypes if dtype in DTYPES), None)
+        needs_packed = selection.is_left_to_auto(NAME)
         for found in _find_layers(loaded.model, classes):
             module = found.module
             if reason := _obstacle(found, classes, dtype) or engines_own(found):
                 self._declined[found.name] = reason
+            elif needs_packed and not _has_packed_weights(found.parent):
+                self._declined[found.name] = NOTHING_PACKED
             elif found.is_norm:
                 eps = module.variance_epsilon if hasattr(module, "variance_epsilon") else module.eps
                 zero_centered = isinstance(module, classes.zero_centered_norms)

@@ -1,22 +1,34 @@
 """norm-activation on a planned model."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
+from kernel_routes import selection
 from kernel_routes.cuda.compiler import KernelSpec
 from kernel_routes.kernels import act_and_mul, rms_norm
 from kernel_routes.planning.layers import Kind, Layer
 from kernel_routes.planning.model import Forecast, PlannedModel
-from kernel_routes.routes.norm_activation.model import OF_QUERIES_AND_KEYS, QUANTIZED
+from kernel_routes.routes.norm_activation.model import (
+    NOTHING_PACKED,
+    OF_QUERIES_AND_KEYS,
+    QUANTIZED,
+)
 from kernel_routes.routes.norm_activation.vllm import fused_by
 
 _GELU_TANH = "gelu_pytorch_tanh"
 
 
+def _block(layer: Layer) -> str:
+    return layer.name.rpartition(".")[0]
+
+
+def _is_beside(layer: Layer, others: Iterable[str]) -> bool:
+    return any(name.startswith(f"{_block(layer)}.") for name in others)
+
+
 def _obstacle(layer: Layer, model: PlannedModel, quantized: list[str]) -> str | None:
-    block = layer.name.rpartition(".")[0]
     is_inside = "self_attn" in layer.name
-    feeds_a_layer = block != "model" and not layer.name.endswith(OF_QUERIES_AND_KEYS)
-    if feeds_a_layer and any(name.startswith(f"{block}.") for name in quantized):
+    feeds_a_layer = _block(layer) != "model" and not layer.name.endswith(OF_QUERIES_AND_KEYS)
+    if feeds_a_layer and _is_beside(layer, quantized):
         return QUANTIZED
     if layer.kind is Kind.ACTIVATION:
         is_known = layer.activation in ("silu", "swish", _GELU_TANH)
@@ -34,6 +46,8 @@ def forecast(route: str, model: PlannedModel) -> Forecast:
     for layer in model.of_kind(Kind.NORM, Kind.ACTIVATION):
         if reason := _obstacle(layer, model, quantized):
             found.declined[layer.name] = reason
+        elif selection.is_left_to_auto(route) and not _is_beside(layer, model.stored):
+            found.declined[layer.name] = NOTHING_PACKED
         else:
             found.served[layer.name] = layer.nbytes
     return found

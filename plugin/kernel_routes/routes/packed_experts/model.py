@@ -28,6 +28,8 @@ LORA = "LoRA is on, and adapters of experts need their plain weights"
 EPLB = "EPLB moves experts between ranks as plain tensors"
 UNGATED = "its experts are not gated"
 WEIGHTED_INPUT = "it applies the router's weights to the experts' input"
+# Experts, hidden and inner width at which Hopper measures ahead, but short of what `auto` asks.
+_SHORT_OF_THE_FLOOR = {(256, 2048, 512)}
 
 
 def first_reason(reasons: dict[str, object]) -> str | None:
@@ -49,6 +51,9 @@ def obstacle_on(arch: str, dtype: torch.dtype, experts: int, hidden: int, inner:
         return reason
     if envs.KEEP_ORIGINAL.get():
         return f"{envs.KEEP_ORIGINAL.name} is set, and experts are not held twice"
+    is_short = arch == "sm_90" and (experts, hidden, inner) in _SHORT_OF_THE_FLOOR
+    if is_short and selection.is_left_to_auto(NAME):
+        return "it gains less than 1.25x on experts of this shape; name the route to use it"
     return shape_obstacle((experts, 2 * inner, hidden), (experts, hidden, inner))
 
 
