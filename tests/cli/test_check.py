@@ -36,6 +36,7 @@ def figures_of(capsys, model):
     return {name: value for result in results for name, value in result["figures"].items()}
 
 
+@pytest.mark.full
 def test_smollm2_comes_back_in_at_most_12_2_bits(smollm2, capsys):
     figures = figures_of(capsys, smollm2)
     assert figures["skipped"] == 0

@@ -100,6 +100,7 @@ def test_fp32_logits_are_served_unrounded(serve, engine):
     assert any(0.01 < (first - other) * 2**8 % 1 < 0.99 for other in others)
 
 
+@pytest.mark.full
 def test_a_setting_with_another_order_of_summation_stops_the_engine(serve, engine, gpu):
     if gpu:
         options, message = {"invariant": False}, "invariant mode: add"

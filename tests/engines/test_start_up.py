@@ -50,10 +50,7 @@ def test_registering_twice_hooks_once_and_leaves_cuda_alone(engine, gpu, tmp_pat
     assert result.stdout.endswith("1 False\n"), result.stderr[-3000:]
 
 
-# The demo's test serves this model from vLLM too.
-@pytest.mark.parametrize(
-    "engine", [pytest.param("vllm", marks=pytest.mark.full), "sglang"], indirect=True
-)
+@pytest.mark.full
 def test_a_trained_model_says_the_same_with_the_route_on_and_off(start, smollm2):
     """The routed server is never forked, so that its workers must load the plugin themselves."""
     prompt = "The capital of France is"

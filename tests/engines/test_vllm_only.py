@@ -11,6 +11,7 @@ pytestmark = pytest.mark.parametrize("engine", ["vllm"], indirect=True)
 LABELS = '{rank="0",replica="0",route="packed-linear"}'
 
 
+@pytest.mark.full
 def test_the_demo_serves_over_http_and_prints_the_report(engine, smollm2):
     command = [find_python(engine), "-m", "engine_harness.demo"]
     result = subprocess.run(command, capture_output=True, text=True)

@@ -12,7 +12,7 @@ def assert_all_finished(outputs):
     assert not any("FutureWarning" in output for output in outputs), outputs[0]
 
 
-@pytest.mark.parametrize("size", [2, 4])
+@pytest.mark.parametrize("size", [2, pytest.param(4, marks=pytest.mark.full)])
 def test_bytes_fallbacks_and_groups(size, device, tmp_path):
     variables = {
         "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True",

@@ -49,7 +49,9 @@ def test_tiles_and_formats_agree_to_the_bit(tokens, rows, columns, device):
         assert_same_bits(run(x, packed, tile, bias), expected)
 
 
-@BOTH_DTYPES
+@pytest.mark.parametrize(
+    "dtype", [torch.bfloat16, pytest.param(torch.float16, marks=pytest.mark.full)], ids=str
+)
 @EVERY_VARIANT
 def test_three_weights_in_each_format_and_variant(tile, dtype, device):
     weights = [weight_with_escapes(rows, 1096, rows, device).to(dtype) for rows in (40, 16, 7)]

@@ -128,7 +128,7 @@ def test_an_original_whose_storage_moved_is_read_where_it_now_is(weight, device)
     assert relative_error(packed_linear(x, packed), exact_linear(x, packed.original)) < 2**-8
 
 
-@pytest.mark.parametrize("tokens", [3, 40])
+@pytest.mark.parametrize("tokens", [3, pytest.param(40, marks=pytest.mark.full)])
 @pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
 def test_a_plan_keeps_no_operand_alive(call, tokens, weight, device, monkeypatch):
     monkeypatch.setattr(library, "_plans", {})
