@@ -90,8 +90,11 @@ def start_compiled(start, tmp_path):
 
 
 @ONLY_VLLM
-@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
-def test_under_inductor_each_add_is_inside_a_norm(start_compiled, size, gpu, family, tmp_path):
+@pytest.mark.parametrize(("family", "apart"), [("llama", 1), ("qwen3", 5), ("gemma3_text", 10)])
+def test_under_inductor_each_add_is_inside_a_chain(
+    start_compiled, size, gpu, family, apart, tmp_path
+):
+    """Only the norms that add no residual stay apart, and Gemma's last, which follows one."""
     model, runs = write(tmp_path / "model", family, size), []
     for _ in range(2):  # The second start finds the first's cache.
         with start_compiled(model, f"packed-linear,{ROUTE}") as server:
@@ -99,8 +102,8 @@ def test_under_inductor_each_add_is_inside_a_norm(start_compiled, size, gpu, fam
             runs.append(agreement.as_integers(server.call("log_probabilities", [PROMPT], 3)))
     assert runs[0] == runs[1]
     source = next((tmp_path / "cache").rglob("computation_graph.py")).read_text()
-    calls = [line for line in source.splitlines() if "= torch.ops.kernel_routes.routed_rms" in line]
-    assert sum(", None, " not in line.partition(";")[0] for line in calls) == 4
+    assert source.count("= torch.ops.kernel_routes.routed_rms_norm") == apart
+    assert "= torch.ops.kernel_routes.routed_act" not in source
 
 
 @ONLY_VLLM

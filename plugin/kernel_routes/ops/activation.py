@@ -35,7 +35,7 @@ def _prepare(out: Tensor, x: Tensor, gelu_tanh: bool, gradient: Tensor | None) -
 
 
 inference = library.prepared_op("act_and_mul", _output, _prepare)
-in_layer = library.Plans(library.planner(_output, _prepare)).in_layer
+layer_plan = library.Plans(library.planner(_output, _prepare)).for_layer
 
 
 class _Activation(torch.autograd.Function):

@@ -18,6 +18,7 @@ from kernel_routes.kernels.operands import allocator, guards
 
 Run = Callable[..., Any]  # Takes an op's arguments, and returns its result.
 Fill = Callable[..., object]  # Takes the result to fill, and then the arguments.
+Operands = Sequence[Tensor | None]
 
 _LIBRARY = torch.library.Library("kernel_routes", "FRAGMENT")
 _MOST_PLANS = 1 << 14  # Prefill brings a new layout with each batch size.
@@ -85,6 +86,30 @@ def _keep(key: object, found: Any) -> None:
     _plans[key] = found
 
 
+def _layer_key(form: object, tensors: Operands) -> object:
+    """None where a call must go through the dispatcher, or the guards."""
+    if torch.is_grad_enabled() or is_traced():
+        return None
+    key: tuple[object, ...] = form, envs.TILE.stamp()
+    for x in tensors:
+        if x is None:
+            key += (None,)
+        elif type(x) in _BARE:
+            key += x.shape, x.stride(), x.dtype, x.get_device(), x.data_ptr() % 16
+        else:
+            return None
+    return key
+
+
+def kept_list(form: object, tensors: Operands) -> list[Any]:
+    """For the plans of several layers that follow from these layouts. It is empty at first."""
+    if (key := _layer_key(form, tensors)) is None:
+        return []
+    if (found := _plans.get(key)) is None:
+        _keep(key, found := [])
+    return found
+
+
 class Plans:
     """`plan` takes an op's arguments. What it returns must keep none of their tensors."""
 
@@ -98,23 +123,13 @@ class Plans:
     def run(self, *arguments: Any) -> Any:
         return self._run(arguments, False)
 
-    def in_layer(self, form: object, tensors: Sequence[Tensor | None], *arguments: Any) -> Any:
-        """`eagerly` in less time, where `form` stands for all the arguments but those tensors."""
-        if torch.is_grad_enabled() or is_traced():
+    def for_layer(self, form: object, tensors: Operands, *arguments: Any) -> Run | None:
+        """`eagerly`'s plan, found sooner. `form` stands for all the arguments but those tensors."""
+        if (key := _layer_key((self, form), tensors)) is None:
             return None
-        key: tuple[object, ...] = self, form, envs.TILE.stamp()
-        for x in tensors:
-            if x is None:
-                key += (None,)
-            elif type(x) in _BARE:
-                key += x.shape, x.stride(), x.dtype, x.get_device(), x.data_ptr() % 16
-            else:
-                return None
-        if (run := _plans.get(key)) is None:
-            if needs_dispatcher(arguments):
-                return None
+        if (run := _plans.get(key)) is None and not needs_dispatcher(arguments):
             _keep(key, run := self._plan(*arguments))
-        return run(*arguments)
+        return run
 
     def _run(self, arguments: Sequence[Any], is_eager: bool) -> Any:
         # Through the engines' classes of parameter, each attribute would cost microseconds.

@@ -109,15 +109,29 @@ def products(
     return list(_OP(x, *([each[i] for each in flat] for i in range(4)), *rest))
 
 
+def product_form(weight: Weight, fp32: bool, segments: int | None) -> object:
+    """What a layer's plan depends on, besides x and the bias. None if it has a plain weight."""
+    if isinstance(weight, Tensor) or weight.original is not None:
+        return None
+    return weight.layout, weight.data.get_device(), fp32, segments
+
+
+def layer_plan(
+    x: Tensor, weight: Weight, bias: Tensor | None, fp32: bool, segments: int | None
+) -> library.Run | None:
+    """For a weight that the store has allocated. The plan takes x, `(weight,)` and the bias."""
+    if (form := product_form(weight, fp32, segments)) is None:
+        return None
+    return _plans.for_layer(form, (x, bias), x, (weight,), bias, (fp32,), segments, False)
+
+
 def layer_product(
     x: Tensor, weight: Weight, bias: Tensor | None, fp32: bool, segments: int | None
 ) -> Tensor:
-    """One of `products`, in less of the host's time, for a weight that the store has allocated."""
-    arguments, outs = (x, (weight,), bias, (fp32,), segments, False), None
-    if not isinstance(weight, Tensor) and weight.original is None:
-        form = weight.layout, weight.data.get_device(), fp32, segments
-        outs = _plans.in_layer(form, (x, bias), *arguments)
-    out: Tensor = (outs or products(*arguments))[0]
+    """One of `products`, in less of the host's time."""
+    run = layer_plan(x, weight, bias, fp32, segments)
+    outs = run(x, (weight,), bias) if run else products(x, (weight,), bias, (fp32,), segments)
+    out: Tensor = outs[0]
     return out
 
 

@@ -33,7 +33,7 @@ def _prepare(outs: list[Tensor], x: Tensor, *arguments: Any) -> library.Fill:
 
 
 inference = library.prepared_op("rms_norm", _outputs, _prepare)
-in_layer = library.Plans(library.planner(_outputs, _prepare)).in_layer
+layer_plan = library.Plans(library.planner(_outputs, _prepare)).for_layer
 
 
 class _Norm(torch.autograd.Function):

@@ -1,24 +1,21 @@
 """A routed linear layer, and the op through which an engine's graph reaches it."""
 
-import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from kernel_routes.engines.layer_keys import layer_of, new_key
 from kernel_routes.kernels.operands import Weight
 from kernel_routes.ops import collectives, join_partials, library, unpack
 from kernel_routes.ops.embedding import packed_embedding
-from kernel_routes.ops.linear import layer_product
+from kernel_routes.ops.linear import layer_plan, layer_product, product_form
 from kernel_routes.routes.linear.ranks import EngineTransport
 from kernel_routes.tiles import MAX_DECODE_TOKENS
 from kernel_routes.weights.entry import Entry
 
 _ATTRIBUTE = "_kernel_routes_linear"
-# A compiled graph names a layer by the address of a one-byte tensor. Every layer's graph is then
-# the same, and does not depend on what became of its weight.
-_by_key: "weakref.WeakValueDictionary[int, RoutedLinear]" = weakref.WeakValueDictionary()
 
 
 def _by_method(module: Any, x: Tensor, bias: Tensor | None) -> Tensor:
@@ -38,8 +35,7 @@ class RoutedLinear:
         self.segments: int | None = None  # The order, as in kernels/dispatch.py.
         self.takes_every_call = False  # Otherwise the engine takes what the stored form cannot.
         self.transport: EngineTransport | None = None  # Joins the ranks that share K.
-        self.key = torch.zeros(1, dtype=torch.uint8, device=module.weight.device)
-        _by_key[self.key.data_ptr()] = self
+        self.key = new_key(self, module.weight.device)
         setattr(module, _ATTRIBUTE, self)
 
     def weight(self) -> Weight:
@@ -52,6 +48,10 @@ class RoutedLinear:
         is_large = held.original is not None and x.numel() > self.max_tokens * held.shape[1]
         return self.segments is None and (is_large or weight is not held)
 
+    def _is_for_unpacking(self, x: Tensor) -> bool:
+        """The CPU's ordered product is slow."""
+        return self.segments is None and x.is_cpu and x.numel() > MAX_DECODE_TOKENS * x.shape[-1]
+
     def run(self, x: Tensor, bias: Tensor | None, fp32: bool) -> Tensor | None:
         weight = self.weight()
         if not self.takes_every_call and self._is_the_engines(x, bias, weight):
@@ -61,15 +61,31 @@ class RoutedLinear:
             partial = layer_product(x, weight, None, True, self.segments)
             dtype = torch.float32 if fp32 else x.dtype
             return collectives.all_reduce(partial, self.transport, dtype, bias)
-        if self.segments is None and x.is_cpu and x.numel() > MAX_DECODE_TOKENS * x.shape[-1]:
-            assert not isinstance(weight, Tensor)  # The CPU's ordered product is slow.
+        if self._is_for_unpacking(x):
+            assert not isinstance(weight, Tensor)
             return torch.nn.functional.linear(x, unpack(weight), bias)
         return layer_product(x, weight, bias, fp32, self.segments)
+
+    def output(self, x: Tensor, bias: Tensor | None, fp32: bool = False) -> Tensor:
+        """By the route, or else by the engine."""
+        out = self.run(x, bias, fp32)
+        return self.stock(self.module, x, bias) if out is None else out
+
+    def form(self) -> object:
+        """With the layouts of x and the bias, this decides the output's and `bare_plan`."""
+        return self.rows, not self.transport and product_form(self.weight(), False, self.segments)
+
+    def bare_plan(self, x: Tensor, bias: Tensor | None) -> library.Run | None:
+        """What `run` comes to, if that is only a product on the stored weight."""
+        weight = self.weight()
+        if self.transport or self._is_the_engines(x, bias, weight) or self._is_for_unpacking(x):
+            return None
+        return layer_plan(x, weight, bias, False, self.segments)
 
     def whole_output(self, x: Tensor, bias: Tensor | None, *, fp32: bool = False) -> Tensor | None:
         """The same on all ranks that share K, which all pass the bias; or None, as below."""
         if torch.compiler.is_compiling():
-            out: Tensor = _OP(x, self.key, bias, self.rows, fp32)
+            out: Tensor = LINEAR_OP(x, self.key, bias, self.rows, fp32)
             return out
         return self.run(x, bias, fp32)
 
@@ -95,19 +111,15 @@ def routed(module: Any) -> RoutedLinear:
     return find(module) or RoutedLinear(module)
 
 
-def _routed(x: Tensor, key: Tensor, bias: Tensor | None, rows: int, fp32: bool) -> Tensor:
-    layer = _by_key[key.data_ptr()]
-    out = layer.run(x, bias, fp32)
-    return layer.stock(layer.module, x, bias) if out is None else out
-
-
 def _output(x: Tensor, key: Tensor, bias: Tensor | None, rows: int, fp32: bool) -> Tensor:
     return x.new_empty((*x.shape[:-1], rows), dtype=torch.float32 if fp32 else x.dtype)
 
 
 # Inside it, torch.compile can neither freeze the choice by batch size nor take the product, the sum
 # across ranks, the bias and the rounding apart.
-_OP = library.register("routed_linear", _routed, _output)
+LINEAR_OP = library.register(
+    "routed_linear", lambda x, key, bias, _, fp32: layer_of(key).output(x, bias, fp32), _output
+)
 
 
 def _looked_up(ids: Tensor, key: Tensor, columns: int, dtype: torch.dtype) -> Tensor:
@@ -115,7 +127,7 @@ def _looked_up(ids: Tensor, key: Tensor, columns: int, dtype: torch.dtype) -> Te
 
 
 _LOOKUP_OP = library.register(
-    "routed_embedding", lambda ids, key, *_: _by_key[key.data_ptr()].look_up(ids), _looked_up
+    "routed_embedding", lambda ids, key, *_: layer_of(key).look_up(ids), _looked_up
 )
 
 

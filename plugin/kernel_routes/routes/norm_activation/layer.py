@@ -1,6 +1,5 @@
 """A routed norm or activation, and the ops through which an engine's graph reaches it."""
 
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -9,13 +8,12 @@ from torch import Tensor
 
 from kernel_routes.calibration.self_check import Trial
 from kernel_routes.cuda.compiler import KernelSpec
+from kernel_routes.engines.layer_keys import layer_of, new_key
 from kernel_routes.kernels import act_and_mul, rms_norm
 from kernel_routes.ops import activation, library, norm
 from kernel_routes.routes.norm_activation import trials
 
 _ATTRIBUTE = "_kernel_routes_norm_activation"
-# A compiled graph names a layer by the address of a one-byte tensor, so all layers' graphs match.
-_by_key: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 
 
 class RoutedLayer:
@@ -23,8 +21,7 @@ class RoutedLayer:
 
     def __init__(self, module: Any, dtype: torch.dtype, device: torch.device) -> None:
         self.module, self.dtype, self.calls = module, dtype, 0
-        self.key = torch.zeros(1, dtype=torch.uint8, device=device)
-        _by_key[self.key.data_ptr()] = self
+        self.key = new_key(self, device)
         setattr(module, _ATTRIBUTE, self)
 
     def takes(self, x: Any) -> bool:
@@ -34,20 +31,27 @@ class RoutedLayer:
 class RoutedNorm(RoutedLayer):
     def __init__(self, module: Any, device: torch.device, eps: float, zero_centered: bool) -> None:
         super().__init__(module, module.weight.dtype, device)
-        self._eps, self._zero_centered = eps, zero_centered
+        self.eps, self.zero_centered = eps, zero_centered
 
     def kernel_spec(self) -> KernelSpec:
         return rms_norm.kernel_spec(self.dtype, len(self.module.weight))
 
     def trial(self) -> Trial:
-        return Trial(trials.norm, (len(self.module.weight), self.dtype, self._zero_centered))
+        return Trial(trials.norm, (len(self.module.weight), self.dtype, self.zero_centered))
+
+    def form(self) -> object:
+        return self.eps, self.zero_centered
+
+    def plan(self, x: Tensor, weight: Tensor, residual: Tensor | None) -> library.Run:
+        """It takes the op's arguments, with these layouts and this `form`."""
+        arguments = x, weight, self.eps, residual, self.zero_centered
+        return norm.layer_plan(self.form(), (x, weight, residual), *arguments) or norm.inference
 
     def run(self, x: Tensor, weight: Tensor, residual: Tensor | None) -> list[Tensor]:
         self.calls += 1
-        arguments = x, weight, self._eps, residual, self._zero_centered
-        outs = norm.in_layer((self._eps, self._zero_centered), (x, weight, residual), *arguments)
-        found: list[Tensor] = outs or norm.inference(*arguments)
-        return found
+        run = self.plan(x, weight, residual)
+        outs: list[Tensor] = run(x, weight, self.eps, residual, self.zero_centered)
+        return outs
 
     def forward(
         self,
@@ -76,24 +80,31 @@ class RoutedActivation(RoutedLayer):
         self, module: Any, dtype: torch.dtype, device: torch.device, gelu_tanh: bool
     ) -> None:
         super().__init__(module, dtype, device)
-        self._gelu_tanh = gelu_tanh
+        self.gelu_tanh = gelu_tanh
 
     def kernel_spec(self) -> KernelSpec:
-        return act_and_mul.kernel_spec(self.dtype, gelu_tanh=self._gelu_tanh)
+        return act_and_mul.kernel_spec(self.dtype, gelu_tanh=self.gelu_tanh)
 
     def trial(self) -> Trial:
-        return Trial(trials.activation, (self.dtype, self._gelu_tanh))
+        return Trial(trials.activation, (self.dtype, self.gelu_tanh))
+
+    def form(self) -> object:
+        return self.gelu_tanh
+
+    def plan(self, x: Tensor) -> library.Run:
+        """As a norm's."""
+        run = activation.layer_plan(self.form(), (x,), x, self.gelu_tanh, None)
+        return run or activation.inference
 
     def run(self, x: Tensor) -> Tensor:
         self.calls += 1
-        out = activation.in_layer(self._gelu_tanh, (x,), x, self._gelu_tanh, None)
-        found: Tensor = activation.inference(x, self._gelu_tanh, None) if out is None else out
-        return found
+        out: Tensor = self.plan(x)(x, self.gelu_tanh, None)
+        return out
 
     def forward(self, x: Tensor) -> Tensor | None:
         if not self.takes(x):
             return None
-        out: Tensor = _ACTIVATION_OP(x, self.key) if torch.compiler.is_compiling() else self.run(x)
+        out: Tensor = ACTIVATION_OP(x, self.key) if torch.compiler.is_compiling() else self.run(x)
         return out
 
 
@@ -107,11 +118,11 @@ def _activated(x: Tensor, key: Tensor) -> Tensor:
 
 NORM_OP = library.register(
     "routed_rms_norm",
-    lambda x, weight, residual, key: _by_key[key.data_ptr()].run(x, weight, residual),
+    lambda x, weight, residual, key: layer_of(key).run(x, weight, residual),
     _normed,
 )
-_ACTIVATION_OP = library.register(
-    "routed_act_and_mul", lambda x, key: _by_key[key.data_ptr()].run(x), _activated
+ACTIVATION_OP = library.register(
+    "routed_act_and_mul", lambda x, key: layer_of(key).run(x), _activated
 )
 
 

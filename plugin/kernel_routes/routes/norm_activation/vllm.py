@@ -9,7 +9,10 @@ from torch import fx, nn
 
 from kernel_routes.engines.hooks import Hook
 from kernel_routes.engines.loaded_model import LoadedModel
-from kernel_routes.routes.norm_activation import layer
+from kernel_routes.routes.norm_activation import (
+    chain,  # noqa: F401, for its op: a cached graph is loaded with no pass run.
+    layer,
+)
 from kernel_routes.routes.norm_activation.model import Found, LayerClasses, NormActivation
 
 _LAYERS = "vllm.model_executor.layers"
@@ -20,9 +23,10 @@ _ROPE_PASSES = ("enable_qk_norm_rope_fusion",)
 def _compile(
     original: Callable[..., Any], backend: Any, graph: fx.GraphModule, *args: Any, **kwargs: Any
 ) -> Any:
-    from kernel_routes.routes.norm_activation.graph import fuse_adds
+    from kernel_routes.routes.norm_activation.graph import fuse_adds, fuse_chains
 
     fuse_adds(graph)
+    fuse_chains(graph)
     return original(backend, graph, *args, **kwargs)
 
 
