@@ -92,6 +92,7 @@ def time_all(
     `evicts` has that kernel read twice the size of L2.
     """
     torch.cuda.synchronize()
+    torch.cuda.empty_cache()  # Earlier graphs' pools, which a capture cannot reclaim.
     with torch.cuda.stream(torch.cuda.Stream()):
         rows = 2 * torch.cuda.get_device_properties().L2_cache_size // 16384 + 1 if evicts else 1
         filler = torch.zeros(rows, 4096, dtype=torch.float32, device="cuda")
