@@ -114,10 +114,12 @@ def waves(gpu: Gpu, rows: int, row_tiles: int) -> int:
     return ceil_div(_row_tiles_per_multiprocessor(gpu, rows), row_tiles)
 
 
-def _preferred_for_linear(gpu: Gpu, tokens: int, rows: int) -> Tile:
+def _preferred_for_linear(gpu: Gpu, tokens: int, rows: int, columns: int) -> Tile:
     """A grid that fits in one wave gets blocks so large that each multiprocessor holds just its
     share: a dependent launch would otherwise pile them on the first ones free."""
     load = _row_tiles_per_multiprocessor(gpu, rows)
+    if tokens <= 16 and 1024 <= columns < 1536 and 1 < load <= 8:  # A warp's walk is short.
+        return Tile(2, token_class(tokens), 2)
     if tokens <= 8:
         return Tile(2, 8, 2) if load == 4 else Tile(1, 8, 4 if load <= 2 else 3)
     if tokens <= 16:
@@ -162,7 +164,7 @@ def for_linear(
 def table_for_linear(
     gpu: Gpu, tokens: int, rows: int, columns: int, segments: int = SEGMENTS, *, early: bool = False
 ) -> Tile:
-    tile = _preferred_for_linear(gpu, tokens, rows)
+    tile = _preferred_for_linear(gpu, tokens, rows, columns)
     # A ring that holds most of a segment would wait for all of it before it multiplies.
     half_a_segment = segment_columns(columns, segments) // (2 * TILE_COLUMNS)
     tile = replace(tile, stages=min(tile.stages, max(2, half_a_segment)), segments=segments)

@@ -50,6 +50,22 @@ def test_experts_that_gain_less_are_served_by_name(write, routes, served, monkey
     assert len(found["routes"]["packed-experts"]["served"]) == served
 
 
+@pytest.mark.parametrize(
+    ("family", "sizes"),
+    [
+        ("qwen2", (1536, 8960, 12, 2, 128)),
+        ("gemma3_text", (1152, 6912, 4, 1, 256)),
+        ("qwen3", (1024, 3072, 16, 8, 128)),
+    ],
+)
+def test_every_linear_layer_of_a_small_model_is_served(write, family, sizes):
+    names = "hidden_size intermediate_size num_attention_heads num_key_value_heads head_dim"
+    size = dict(zip(names.split(), sizes, strict=True)) | {"tie_word_embeddings": True}
+    found = explained(write(QWEN3_8B, model_type=family, **size), "--gpu", "h100")
+    assert found["routes"]["packed-linear"]["declined"] == {}
+    assert found["served_share"] > 0.99
+
+
 def test_ranks_share_the_weights(write):
     whole, part = (explained(write(QWEN3_8B), "--gpu=h100", "--tp", n) for n in (1, 4))
     assert 4 * part["weight_bytes"] == pytest.approx(whole["weight_bytes"], rel=0.001)

@@ -13,7 +13,7 @@ from kernel_routes.cuda.device import gpu
 from kernel_routes.formats.packed import PackedWeight
 from kernel_routes.tiles import HOPPER, TILE_ROWS, Gpu
 
-_SHORTEST_ROWS = ((256, 0), (2048, 576), (4096, 1024), (32767, 2048), (math.inf, 1024))  # N, K
+_SHORTEST_ROWS = ((256, 0), (2048, 576), (math.inf, 1024))  # N, K
 _UNALIGNED = "its rows are not contiguous multiples of 16 bytes"
 
 
@@ -29,7 +29,7 @@ def max_tokens_on(device: Gpu, rows: int, columns: int) -> int:
         return 0
     if columns >= 4096 and device.arch == HOPPER:
         return 32 if _fills_the_gpu_at_32_tokens(device, rows, columns) else 16
-    # Short rows repay a block's fixed cost only if blocks are few, or so many that bytes decide.
+    # Short rows repay a block's fixed cost only if blocks are few.
     shortest = next(columns for most_rows, columns in _SHORTEST_ROWS if rows <= most_rows)
     return 16 if columns >= shortest else 0
 

@@ -23,6 +23,9 @@ from kernel_routes.tiles import TILE_COLUMNS, TILE_ROWS, Gpu, ceil_div
 
 # Microseconds on an H100: for a stage, by a block's tokens and row tiles, and to join splits.
 _STAGE_TIMES = {(64, 8): 0.36, (64, 12): 0.42, (128, 8): 0.41, (128, 12): 0.54, (256, 8): 0.62}
+# These spread a narrow weight over more multiprocessors, where one block takes the whole batch.
+_NARROW_STAGE_TIMES = {(64, 4): 0.27, (128, 4): 0.31}
+_STAGE_TIMES |= _NARROW_STAGE_TIMES
 _JOIN_TIME = 1.0
 _WEIGHT_BYTES_A_MICROSECOND = 2.9e6  # For the whole GPU.
 _SUM_BYTES_A_MICROSECOND = 15e3  # From one block to the others of its cluster.
@@ -76,7 +79,8 @@ def choose_schedule(
         joining = _JOIN_TIME + sent / _SUM_BYTES_A_MICROSECOND if sent else 0
         return ceil_div(work, at_once) * (stages * stage + joining)
 
-    return min(schedules(segments), key=microseconds)
+    fit = (s for s in schedules(segments) if s[:2] not in _NARROW_STAGE_TIMES or tokens <= s.tokens)
+    return min(fit, key=microseconds)
 
 
 def kernel_spec(schedule: Schedule, dtype: torch.dtype, *, fp32: bool) -> KernelSpec:
