@@ -158,6 +158,15 @@ def test_unlike_layers_do_not_share_plans(keeps, tokens, monkeypatch):
         assert_equals_the_layers(fused, as_in_vllm, block, tokens)
 
 
+def test_the_engine_gets_a_matrix_as_it_would_without_the_chain(monkeypatch):
+    monkeypatch.setenv("KERNEL_ROUTES_KEEP_ORIGINAL", "1")
+    (fused, _), block, shapes = compiled(as_in_transformers), Block(), []
+    stock = block.up.stock
+    block.up.stock = lambda module, x, bias: shapes.append(x.shape) or stock(module, x, bias)
+    assert_equals_the_layers(fused, as_in_transformers, block, 40)
+    assert shapes == [(40, WIDTH)] * 2
+
+
 def test_a_planned_chain_follows_an_update():
     (fused, _), block, cold = compiled(as_in_vllm), Block(), Block()
     assert_equals_the_layers(fused, as_in_vllm, block)

@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from kernel_routes.engines.layer_keys import layer_of
+from kernel_routes.kernels.operands import as_rows
 from kernel_routes.ops import library
 from kernel_routes.routes.linear.layer import RoutedLinear
 from kernel_routes.routes.norm_activation.layer import RoutedActivation, RoutedNorm
@@ -18,9 +19,14 @@ from kernel_routes.routes.norm_activation.layer import RoutedActivation, RoutedN
 Step = Callable[[Any, Tensor, Any, Any], Sequence[Any]]
 
 
+def _any_product(layer: RoutedLinear, x: Tensor, bias: Tensor | None, residual: Any) -> Any:
+    """It may go to the engine, whose kernels expect the matrix that the graph had made of x."""
+    return layer.output(as_rows(x), bias).view(*x.shape[:-1], layer.rows), residual
+
+
 def _product(layer: RoutedLinear, x: Tensor, bias: Tensor | None, _: Any) -> Step:
     if (run := layer.bare_plan(x, bias)) is None:
-        return lambda layer, x, bias, residual: (layer.output(x, bias), residual)
+        return _any_product
 
     def step(layer: Any, x: Tensor, bias: Tensor | None, residual: Any) -> Any:
         layer.calls += 1
