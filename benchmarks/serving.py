@@ -2,9 +2,11 @@
 
     python benchmarks/serving.py vllm --json vllm.json
     python benchmarks/serving.py vllm --shape Llama-3.1-8B --fp8 --measure token first-token loads
+    python benchmarks/serving.py vllm --shape Qwen3-0.6B --kv-tokens 8192 --turns 3 --measure token
 
 Run it in the engine's environment, with this project and harness/ installed; SGLang's client also
-needs `datasets`. The servers take the whole GPU in turns, so nothing else may use it meanwhile.
+needs `datasets`. Nothing else may use the GPU meanwhile. The servers take all of it, one after the
+other; with --kv-tokens they share it, and take turns at each load, which evens out any drift.
 """
 
 import argparse
@@ -12,8 +14,9 @@ import contextlib
 import fcntl
 import json
 import re
+import statistics
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -43,7 +46,10 @@ SWEEPS = {
     "first-token": Sweep(
         "ms to the first token",
         "median_ttft_ms",
-        tuple(Load(1, 7, length, 1) for length in (128, 512, 600, 1024, 2048, 4096, 8192)),
+        tuple(
+            Load(1, 21 if length <= 1024 else 5, length, 1)
+            for length in (128, 512, 600, 1024, 2048, 4096, 8192)
+        ),
     ),
     "loads": Sweep(
         "tokens a second",
@@ -62,26 +68,39 @@ NO_PREFIX_CACHE = {
     "vllm": {"no_enable_prefix_caching": True},
     "sglang": {"disable_radix_cache": True},
 }
+STOCK = "stock"
+Results = dict[str, dict[str, Any]]  # By server.
+
+
+def kv_cache_of(engine: str, shape: Mapping[str, Any], tokens: int) -> dict[str, Any]:
+    """Arguments that hold a server to that many tokens, so that others fit beside it."""
+    if engine == "sglang":
+        return {"max_total_tokens": tokens, "mem_fraction_static": 0.95}
+    token_bytes = 4 * shape["num_hidden_layers"] * shape["num_key_value_heads"] * shape["head_dim"]
+    return {"kv_cache_memory_bytes": tokens * token_bytes, "gpu_memory_utilization": 0.02}
 
 
 @contextlib.contextmanager
 def waiting_server(
     engine: str, model: Path, routes: str, arguments: dict[str, Any]
 ) -> Iterator[Callable[[], HttpServer]]:
-    """It imports the engine now. It takes the GPU when it is called for, and gives it back last."""
+    """It imports the engine now, starts when it is called for, and gives the GPU back last."""
     arguments = {"load_format": "dummy", **NO_PREFIX_CACHE[engine], **arguments}
     with tempfile.NamedTemporaryFile() as turn:
         fcntl.flock(turn, fcntl.LOCK_EX)
         variables = {"HARNESS_GPU_TURN": turn.name}
         if "quantization" not in arguments:  # Such a server keeps the engine's dummy values.
             variables["HARNESS_SEEDED_WEIGHTS"] = "1"
+        if "deterministic-linear" in routes and engine == "vllm":  # It needs the invariant mode.
+            variables["VLLM_BATCH_INVARIANT"] = "1"
+        elif "deterministic-linear" in routes:
+            arguments["enable_deterministic_inference"] = True
         with HttpServer(
             engine, model, routes, gpu=True, is_small=False, variables=variables, **arguments
         ) as server:
 
             def call_for() -> HttpServer:
                 fcntl.flock(turn, fcntl.LOCK_UN)
-                server.wait()
                 return server
 
             yield call_for
@@ -100,70 +119,94 @@ def log_probabilities(server: HttpServer, model: Path, prompts: list[list[int]])
     ]
 
 
-def measure(
-    engine: str, server: HttpServer, model: Path, client: Client, sweeps: list[Sweep]
-) -> dict[str, Any]:
-    found: dict[str, Any] = {
-        "backend": ", ".join(set(re.findall(seeded_weights.BACKEND, server.log))),
-        "kv_tokens": int(re.search(KV_TOKENS[engine], server.log)[1].replace(",", "")),
-    }
-    print(" ", found, flush=True)
+def describe(engine: str, server: HttpServer, model: Path) -> dict[str, Any]:
+    server.wait()
     # These also compile the kernels that long prefills take.
     batches = [random_prompts(count, 700) for count in (1, 2, 3, 5, 12)]
-    found["run"] = [row for prompts in batches for row in log_probabilities(server, model, prompts)]
-    for load in (load for sweep in sweeps for load in sweep.loads):
-        found[str(load)] = result = client.measure(server.url, load)
-        print(f"  {load}:", ", ".join(f"{k} {v:.2f}" for k, v in result.items()), flush=True)
-    return found | {"log": server.log}
+    return {
+        "backend": ", ".join(set(re.findall(seeded_weights.BACKEND, server.log))),
+        "kv_tokens": int(re.search(KV_TOKENS[engine], server.log)[1].replace(",", "")),
+        "run": [row for prompts in batches for row in log_probabilities(server, model, prompts)],
+    }
 
 
-def summarize(results: dict[str, dict[str, Any]], sweeps: list[Sweep]) -> str:
-    stock, routed = results["stock"], results["routed"]
-    others = {name: found for name, found in results.items() if found is not stock}
+def measure(
+    servers: Mapping[str, HttpServer], client: Client, load: Load, turns: int, results: Results
+) -> None:
+    rounds = [[client.measure(s.url, load) for s in servers.values()] for _ in range(turns)]
+    for name, runs in zip(servers, zip(*rounds, strict=True), strict=True):
+        medians = {key: statistics.median(run[key] for run in runs) for key in runs[0]}
+        results[name][str(load)] = medians | {"turns": runs}
+        print(f"{name}, {load}:", *(f"{k} {v:.2f}" for k, v in medians.items()), flush=True)
+
+
+def summarize(results: Results, sweeps: list[Sweep]) -> str:
+    stock, others = results[STOCK], {n: found for n, found in results.items() if n != STOCK}
     rows = [["", f"stock, with {stock['backend']} experts", *others]]
     for sweep, load in ((each, str(load)) for each in sweeps for load in each.loads):
         base, *rest = (found[load][sweep.figure] for found in (stock, *others.values()))
-        gains = (f"{value:.2f} ({sweep.gain(base, value):.2f}x)" for value in rest)
+        gains = (f"{value:.2f} ({sweep.gain(base, value):.3f}x)" for value in rest)
         rows.append([f"{sweep.title}, {load}", f"{base:.2f}", *gains])
     base, *rest = (found["kv_tokens"] for found in (stock, *others.values()))
     rows.append(["tokens in the KV cache", str(base), *(f"{n} ({n / base:.2f}x)" for n in rest)])
-    layers_run = dict(re.findall(r"(\S+)  +(\d+ of \d+)  ", routed["log"]))  # The last report's.
-    lines = [
-        text.table(rows),
-        f"Log-probabilities against stock: {agreement.compare(stock['run'], routed['run'])}",
-        *(f"{route}: {run} layers ran" for route, run in layers_run.items()),
-        *set(re.findall(r"routes serve [\d.]+% of the weight bytes", routed["log"])),
-    ]
+    lines = [text.table(rows)]
+    for name, found in others.items():
+        # The last report's.
+        if layers_run := dict(re.findall(r"(\S+)  +(\d+ of \d+)  ", found["log"])):
+            lines += [
+                f"\n{name}, against stock: {agreement.compare(stock['run'], found['run'])}",
+                *(f"{route}: {run} layers ran" for route, run in layers_run.items()),
+                *set(re.findall(r"routes serve [\d.]+% of the weight bytes", found["log"])),
+            ]
     return "\n".join(lines)
 
 
-def main() -> None:
+def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("engine", choices=sorted(NO_PREFIX_CACHE))
     parser.add_argument("--shape", choices=SHAPES, default="Qwen3-30B-A3B")
-    parser.add_argument("--routes", default="auto", help="the value of KERNEL_ROUTES")
+    parser.add_argument("--routes", nargs="+", default=["auto"], help="KERNEL_ROUTES, by server")
     parser.add_argument("--measure", nargs="+", choices=SWEEPS, default=["loads", "full-cache"])
     parser.add_argument("--fp8", action="store_true", help="add stock FP8, which is lossy")
+    parser.add_argument("--kv-tokens", type=int, metavar="N", help="of each server's KV cache")
+    parser.add_argument("--turns", type=int, default=1, help="the median of so many runs")
     parser.add_argument("--arguments", type=json.loads, default={}, help="for all, as JSON")
     parser.add_argument("--json", type=Path, metavar="FILE", help="the results and the logs")
     options = parser.parse_args()
     if options.fp8 and "num_experts" in SHAPES[options.shape]:
         parser.error("--fp8 needs a dense shape: dummy weights send all tokens to a few experts")
-    engine, sweeps, results = options.engine, [SWEEPS[name] for name in options.measure], {}
-    sides = {"routed": (options.routes, {}), "stock": ("off", {})}
+    if options.turns < 1:
+        parser.error("--turns must be at least 1")
+    return options
+
+
+def main() -> None:
+    options = parse()
+    engine, shape, common = options.engine, SHAPES[options.shape], options.arguments
+    sweeps, results = [SWEEPS[name] for name in options.measure], Results()
+    sides = {routes: (routes, {}) for routes in options.routes} | {STOCK: ("off", {})}
     sides |= {"stock FP8": ("off", {"quantization": "fp8"})} if options.fp8 else {}
+    groups = [{name: side} for name, side in sides.items()]
+    if options.kv_tokens:
+        groups, common = [sides], kv_cache_of(engine, shape, options.kv_tokens) | common
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        model, servers = seeded_weights.write_config(folder, SHAPES[options.shape]), {}
-        for name, (routes, arguments) in sides.items():
-            own = stack.enter_context(contextlib.ExitStack())
-            waiting = waiting_server(engine, model, routes, options.arguments | arguments)
-            servers[name] = own, own.enter_context(waiting)
+        model, waiting = seeded_weights.write_config(folder, shape), []
+        for group in groups:
+            own, calls = stack.enter_context(contextlib.ExitStack()), {}
+            for name, (routes, arguments) in group.items():
+                server = waiting_server(engine, model, routes, common | arguments)
+                calls[name] = own.enter_context(server)
+            waiting.append((own, calls))
         client = Client(engine, model)
-        for name, (own, call_for) in servers.items():
-            print(name, flush=True)
+        for own, calls in waiting:
             with own:
-                results[name] = measure(engine, call_for(), model, client, sweeps)
+                servers = {name: call_for() for name, call_for in calls.items()}
+                results |= {name: describe(engine, each, model) for name, each in servers.items()}
+                for load in (load for sweep in sweeps for load in sweep.loads):
+                    measure(servers, client, load, options.turns, results)
+                for name, each in servers.items():
+                    results[name]["log"] = each.log
             if options.json:
                 options.json.write_text(json.dumps(results, indent=2) + "\n")
     print(setting(engine), summarize(results, sweeps), sep="\n")

@@ -16,7 +16,7 @@ from kernel_routes.engines.hooks import Hook
 
 BACKEND = r"Harness: the experts' backend is (.+)"
 _SCALE, _ROW_SPREAD, _COLUMN_SPREAD = 0.015, 0.25, 0.2
-# Or the layers' outputs drown the token out, and all tokens go to the same experts.
+# In a MoE model. Otherwise the layers' outputs drown the token out, and all take the same experts.
 _EMBEDDING_SCALE = 4.0
 
 
@@ -34,7 +34,7 @@ def write_config(folder: Path, config: dict[str, Any]) -> Path:
     return folder
 
 
-def _values(name: str, like: Tensor) -> Tensor:
+def _values(name: str, like: Tensor, scale: float) -> Tensor:
     """Gaussian, with a log-normal scale for each row and column."""
     generator = torch.Generator(like.device).manual_seed(zlib.crc32(name.encode()))
 
@@ -42,7 +42,6 @@ def _values(name: str, like: Tensor) -> Tensor:
         return torch.randn(shape, generator=generator, device=like.device, dtype=torch.float32)
 
     *rows, columns = like.shape
-    scale = _EMBEDDING_SCALE if "embed_tokens" in name else _SCALE
     values = normal(*like.shape).mul_(normal(*rows, 1).mul_(_ROW_SPREAD).exp_())
     return values.mul_(scale * normal(columns).mul_(_COLUMN_SPREAD).exp_()).to(like.dtype)
 
@@ -55,12 +54,13 @@ def _backend_of(module: nn.Module) -> str:
 
 @torch.no_grad()
 def fill(model: nn.Module) -> None:
+    experts = [module for module in model.modules() if hasattr(module, "w13_weight")]
     for name, parameter in model.named_parameters():
         if parameter.ndim > 1:
-            parameter.copy_(_values(name, parameter))
+            scale = _EMBEDDING_SCALE if experts and "embed_tokens" in name else _SCALE
+            parameter.copy_(_values(name, parameter, scale))
         elif "norm" in name:
             parameter.fill_(1)
-    experts = (module for module in model.modules() if hasattr(module, "w13_weight"))
     print("Harness: the experts' backend is", ", ".join(set(map(_backend_of, experts))) or "no")
 
 
