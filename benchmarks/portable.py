@@ -30,7 +30,7 @@ TOKEN_COUNTS = (1, 16, 32, 48, 64, 128, 192, 256, 384, 512, 768, 832, 1024, 2048
 FLOORS = ((16, 1.25), (64, 1.0), (TOKEN_COUNTS[-1], 0.6))  # Of the speed-up, up to so many tokens.
 MOST_CANDIDATE_TOKENS = 1024
 BLOCKS = (
-    *(wide_core.FOR_64_TOKENS, Block(4, 2, 64, 2), Block(8, 1, 64, 3), Block(8, 2, 64, 2)),
+    *(wide_core.FOR_64_TOKENS, Block(4, 2, 64, 2), Block(4, 1, 64, 3), Block(8, 2, 64, 2)),
     *(wide_core.FOR_128_TOKENS, Block(4, 2, 128, 1), Block(8, 2, 128, 1), Block(4, 4, 64, 2)),
 )
 GEMM_SIZES, GEMM_CEILING = (2048, 4096, 4096), 1.8
