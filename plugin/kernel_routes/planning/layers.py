@@ -204,6 +204,8 @@ class Builder:
                 yield replace(layer, name=name, bits=bits)
         yield self._norm("model.norm")
         head = Layer("lm_head", Kind.HEAD, table, is_tied=bool(is_tied))
-        if self._is_sglang and config.model_type == "gemma3_text":  # A whole nn.Embedding.
-            head = Layer(head.name, Kind.OTHER, ((config.count("vocab_size"), self._hidden),))
+        if (
+            self._is_sglang and config.model_type == "gemma3_text" and is_tied
+        ):  # A whole nn.Embedding.
+            head = replace(head, shapes=((config.count("vocab_size"), self._hidden),))
         yield head

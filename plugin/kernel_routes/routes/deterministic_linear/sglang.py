@@ -1,10 +1,10 @@
 """deterministic-linear in SGLang."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from kernel_routes.engines.hooks import Hook
 from kernel_routes.engines.loaded_model import LoadedModel
@@ -13,7 +13,6 @@ from kernel_routes.routes.deterministic_linear import model
 from kernel_routes.routes.deterministic_linear.model import DeterministicLinear
 from kernel_routes.routes.linear import ranks
 from kernel_routes.routes.linear import sglang as linear
-from kernel_routes.routes.linear.finding import LinearLayer
 
 # Models that hand each layer's result to the all-reduce as it is. Others add to it in place first.
 _SUM_UNTOUCHED = ("LlamaForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM", "Qwen3MoeForCausalLM")
@@ -62,21 +61,13 @@ def _close_bypasses(module: Any) -> None:
         module.finalize_fused_in_proj = lambda: None  # Each update would join them again.
 
 
-def _plain_heads(loaded: LoadedModel) -> Iterator[LinearLayer]:
-    """Gemma's tied head is torch's own embedding, which the logits processor multiplies."""
-    heads = {getattr(module, "lm_head", None) for module in loaded.model.modules()}
-    for name, module in loaded.model.named_modules():
-        if module in heads and isinstance(module, nn.Embedding):
-            yield LinearLayer(name, module, None, linear.wants_fp32_logits(loaded))
-
-
 def adopt(route: str, loaded: LoadedModel) -> DeterministicLinear:
     from sglang.srt.layers.linear import RowParallelLinear
     from sglang.srt.runtime_context import get_lora
 
     for module in loaded.model.modules():
         _close_bypasses(module)
-    layers = [*linear.find_layers(loaded), *_plain_heads(loaded)]
+    layers = [*linear.find_layers(loaded)]
     transport = linear.tp_transport(loaded)
     has_adapters = get_lora().enable_lora or get_lora().lora_paths  # They add in place too.
     transport.remembers_sums = type(loaded.model).__name__ in _SUM_UNTOUCHED and not has_adapters

@@ -11,6 +11,7 @@ from kernel_routes.engines import inventory
 from kernel_routes.engines.loaded_model import LoadedModel
 
 BYPASSED = "decode reads its weight without calling the layer"
+SHARED_WITH_A_DRAFT = "a draft model may share it"
 # These carry a linear method, but decode multiplies their `.weight` itself.
 _READ_DIRECTLY = frozenset(
     {
@@ -104,7 +105,7 @@ def _other_reader(
         if type(holder).forward.__module__ != home:
             return f"{type(holder).__name__} has a forward of its own"
     if is_head and loaded.has_draft_model:
-        return "a draft model may share it"
+        return SHARED_WITH_A_DRAFT
     return "the model reads it too" if _ALSO_READ_DIRECTLY.intersection(name.split(".")) else None
 
 

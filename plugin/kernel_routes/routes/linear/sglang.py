@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from kernel_routes.engines.hooks import Hook
 from kernel_routes.engines.loaded_model import LoadedModel
@@ -14,6 +14,7 @@ from kernel_routes.routes.linear.ranks import EngineTransport, transport_of
 
 Original = Callable[..., Tensor]
 LINEAR_METHOD = "sglang.srt.layers.quantization.unquant:UnquantizedLinearMethod"
+SCALED_EMBEDDING = "Gemma3TextScaledWordEmbedding"
 _HEAD = "sglang.srt.layers.logits_processor:LogitsProcessor._compute_lm_head"
 
 
@@ -75,6 +76,17 @@ def wants_fp32_logits(loaded: LoadedModel) -> bool:
     return any(_wants_fp32(m) for m in loaded.model.modules() if isinstance(m, LogitsProcessor))
 
 
+def _plain_heads(loaded: LoadedModel) -> Iterator[LinearLayer]:
+    """Gemma's tied head is torch's own embedding, which the logits processor multiplies."""
+    heads = {getattr(module, "lm_head", None) for module in loaded.model.modules()}
+    for name, module in loaded.model.named_modules():
+        if module in heads and isinstance(module, nn.Embedding):
+            reader = finding.SHARED_WITH_A_DRAFT if loaded.has_draft_model else None
+            if (kind := type(module).__name__) != SCALED_EMBEDDING:
+                reader = f"{kind} has a forward of its own"
+            yield LinearLayer(name, module, None, wants_fp32_logits(loaded), reader, (module,))
+
+
 def find_layers(loaded: LoadedModel) -> Iterator[LinearLayer]:
     from sglang.srt.layers import vocab_parallel_embedding as embedding
     from sglang.srt.layers.linear import LinearBase
@@ -86,4 +98,5 @@ def find_layers(loaded: LoadedModel) -> Iterator[LinearLayer]:
         embedding.ParallelLMHead,
         (unquant.UnquantizedLinearMethod, unquant.UnquantizedEmbeddingMethod),
     )
-    return finding.find_layers(loaded, classes, fp32_logits=wants_fp32_logits(loaded))
+    yield from finding.find_layers(loaded, classes, fp32_logits=wants_fp32_logits(loaded))
+    yield from _plain_heads(loaded)

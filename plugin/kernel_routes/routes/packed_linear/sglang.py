@@ -1,6 +1,10 @@
 """packed-linear in SGLang."""
 
 from collections.abc import Iterator
+from types import MethodType
+from typing import Any
+
+from torch import Tensor
 
 from kernel_routes.calibration.contests import Contest
 from kernel_routes.calibration.self_check import Trial
@@ -31,8 +35,15 @@ def claim(loaded: LoadedModel) -> None:
     model.claim(loaded, linear.find_layers(loaded))
 
 
+def _scaled_lookup(table: Any, input_ids: Tensor) -> Tensor:
+    out: Tensor = layer.routed(table).look_up(input_ids) * table.embed_scale
+    return out
+
+
 def adopt(route: str, loaded: LoadedModel) -> model.PackedLinear:
     running = model.PackedLinear(loaded, linear.find_layers(loaded))
     for table in running.tables:
         table._use_triton_embedding = lambda ids: False
+        if type(table).__name__ == linear.SCALED_EMBEDDING:  # It has no method to hook.
+            table.forward = MethodType(_scaled_lookup, table)
     return running
