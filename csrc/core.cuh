@@ -55,11 +55,16 @@ class Core {
   // so each runs its own ring of kStages tiles.
   template <class Reader, class Weight>
   __device__ bool accumulate(const Weight& weight) {
+    return accumulate<Reader>(weight, [&](int r) { return first_row_ / kTileRows + r; });
+  }
+
+  // row_tile_of(r) is the place in the weight of the block's r-th row tile.
+  template <class Reader, class Weight, class RowTileOf>
+  __device__ bool accumulate(const Weight& weight, RowTileOf row_tile_of) {
     static_assert(Reader::kSlotBytes <= kSlotBytes);
     Reader readers[kRowTiles];
 #pragma unroll
-    for (int r = 0; r < kRowTiles; ++r)
-      readers[r] = Reader(weight, first_row_ / kTileRows + r, {first_tile_, first_tile_ + tiles_});
+    for (int r = 0; r < kRowTiles; ++r) readers[r] = Reader(weight, row_tile_of(r), {first_tile_, first_tile_ + tiles_});
     Inputs x(x_, first_token_, first_tile_);
 
     const auto fetch_weights = [&](int stage) {

@@ -33,32 +33,12 @@ struct Stage {
 constexpr int kRingBytes = STAGES * sizeof(Stage);
 static_assert(kRingBytes + TOP_IS_SHARED * kThreads * kSums * sizeof(float) == SHARED_BYTES);
 
-// The tree's left half, which is written once and read once: in shared memory if that has room, or on the stack.
-class SavedInMemory {
- public:
-  __device__ void save(const float (&sums)[kSums]) {
-#pragma unroll
-    for (int i = 0; i < kSums; i += 4)
-      place(i / 4) = {{__float_as_uint(sums[i]), __float_as_uint(sums[i + 1]), __float_as_uint(sums[i + 2]), __float_as_uint(sums[i + 3])}};
-  }
-
-  __device__ void add_to(float (&sums)[kSums]) {
-#pragma unroll
-    for (int i = 0; i < kSums; i += 4) {
-      const Words saved = place(i / 4);
-#pragma unroll
-      for (int j = 0; j < 4; ++j) sums[i + j] += __uint_as_float(saved[j]);
-    }
-  }
-
- private:
-  // threadIdx.y is zero. Only an index that the compiler cannot foresee keeps an array out of the registers.
-  __device__ Words& place(int i) {
-    return TOP_IS_SHARED ? reinterpret_cast<Words*>(ptx::shared_memory() + kRingBytes)[i * kThreads + threadIdx.x] : stack_[threadIdx.y + i];
-  }
-
-  Words stack_[kSums / 4];
+struct AfterTheRing {
+  __device__ Words& operator()(int i) { return reinterpret_cast<Words*>(ptx::shared_memory() + kRingBytes)[i * kThreads + threadIdx.x]; }
 };
+
+// The tree's left half, which is written once and read once: in shared memory if that has room.
+using Top = SavedInMemory<kSums, Choose<TOP_IS_SHARED, AfterTheRing, OnTheStack<kSums>>>;
 
 // This thread's share of the copies of an operand's kBoxes boxes.
 template <bool kTransposed, int kBoxes>
@@ -223,7 +203,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) gemm(const __grid_cons
   const auto sum_segment = [&](float (&leaf)[kSums], int index) { walk.sum(leaf, product.segment(index)); };
   float sums[kSums];
   if constexpr (kTopIsApart) {
-    SavedInMemory left;
+    Top left;
 #pragma unroll 1
     for (int half = 0; half < 2; ++half) {
       loop_tree<SEGMENTS / 2>(sums, split * SEGMENTS + half * SEGMENTS / 2, sum_segment);

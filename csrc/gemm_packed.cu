@@ -5,17 +5,21 @@
 // a ring.
 // The SPLITS blocks of a cluster take a part of the columns each, and then have one output tile only.
 // A segment is whole tiles. With the segments of core.cuh, the result has its bits.
+// With ACTIVATES, the weight is gate rows and then up rows, a block takes as many of each, and `out` is
+// activation(gate) * up, with the bits of act_and_mul.cu.
+#include "activations.cuh"
 #include "register_operand.cuh"
 
 using namespace kernel_routes;
 
 using Element = Choose<FP16, Fp16, Bf16>;
 
-constexpr int kRowTiles = ROW_TILES;
+constexpr int kRowTiles = ROW_TILES, kHalves = 1 + ACTIVATES, kOutputTiles = kRowTiles / kHalves;
 constexpr int kSums = TOKENS / 2;
 // Otherwise an even share of the registers will do, and leaves some for the next kernel's blocks.
-constexpr bool kManySums = kSums * kRowTiles > 512 || SEGMENTS > 2;
-using Tiles = TileOrder<TOKENS, kRowTiles * kTileRows, 1, 1>;
+constexpr bool kManySums = kRowTiles > 4 && (kSums * kRowTiles > 512 || SEGMENTS > 2 || (SEGMENTS > 1 && kSums > 32));
+constexpr bool kTreeIsInMemory = kSums > 32 && SEGMENTS > 2;
+using Tiles = TileOrder<TOKENS, kOutputTiles * kTileRows, 1, 1>;
 using Ring = RingPosition<STAGES>;
 
 struct Arguments {
@@ -43,9 +47,25 @@ struct Shared {
   u32 patched_lanes[STAGES][kRowTiles];
   ptx::Barrier full[STAGES], empty[STAGES], parts_landed;
 };
-static_assert(sizeof(Shared) <= SHARED_BYTES);
+// Each warp's scratch follows: for the middle of the tree, and then for what it hands to its partner.
+static_assert(SCRATCH_BYTES >= kLanes * kSums * (kTreeIsInMemory ? sizeof(float) : ACTIVATES));
+static_assert(sizeof(Shared) + kRowTiles * SCRATCH_BYTES <= SHARED_BYTES && !(ACTIVATES && (SPLITS > 1 || OUT_FP32)));
 
 __device__ inline Shared& shared() { return *reinterpret_cast<Shared*>(ptx::shared_memory()); }
+
+template <class Values>
+__device__ inline Values& in_scratch(int warp, int i) {
+  return reinterpret_cast<Values*>(ptx::shared_memory() + sizeof(Shared) + warp * SCRATCH_BYTES)[i * kLanes + lane_id()];
+}
+
+struct InOwnScratch {
+  __device__ Words& operator()(int i) { return in_scratch<Words>(threadIdx.x / kLanes - 4, i); }
+};
+
+// The block's `index`-th row tile, as a place in the weight.
+__device__ inline int weight_row_tile(const Product& product, int first_output, int index) {
+  return (first_output + index / kOutputTiles * product.columns) / kTileRows + index % kOutputTiles;
+}
 
 // The column tiles of `count` segments.
 __device__ inline Range tiles_of(const Product& product, int first, int count) {
@@ -80,7 +100,9 @@ __device__ void produce_activations(const Arguments& arguments) {
 __device__ void produce_tiles(const Arguments& arguments) {
   produce(arguments.product, [&](Stage& stage, ptx::Barrier& full, int, int row, int tile) {
     full.arrive_and_expect(sizeof(stage.tiles));
-    ptx::load_box(stage.tiles, arguments.tiles, tile * sizeof(stage.tiles[0]) / sizeof(u64), row / kTileRows, full);
+#pragma unroll
+    for (int first = 0; first < kRowTiles; first += kOutputTiles)
+      ptx::load_box(stage.tiles[first], arguments.tiles, tile * sizeof(stage.tiles[0]) / sizeof(u64), weight_row_tile(arguments.product, row, first), full);
   });
 }
 
@@ -89,7 +111,7 @@ __device__ void produce_patches(const Arguments& arguments) {
   Ring ring;
   Tiles::for_each(arguments.product, [&](int, int row, int split) {
     const Range tiles = tiles_of(arguments.product, split * SEGMENTS, SEGMENTS);
-    stream_patches<kRowTiles>(shared(), ring, arguments.weight, patches, row / kTileRows + lane_id() % kRowTiles, tiles);
+    stream_patches<kRowTiles>(shared(), ring, arguments.weight, patches, weight_row_tile(arguments.product, row, lane_id() % kRowTiles), tiles);
   });
 }
 
@@ -126,32 +148,67 @@ __device__ __forceinline__ bool join_splits(float (&sums)[kSums], int warp, int 
   return true;
 }
 
-// A thread has rows lane / 4 and 8 more, for two tokens of every eight. Each store fills whole sectors.
-__device__ void store(float (&sums)[kSums], const Arguments& arguments, int first_token, int first_row) {
-  const int tokens = arguments.product.rows, rows = arguments.product.columns, row = first_row + lane_id() / 4;
-  if (arguments.bias) {
-    const float bias[2] = {Element::widen(arguments.bias[min(row, rows - 1)]), Element::widen(arguments.bias[min(row + 8, rows - 1)])};
+// A thread has rows lane / 4 and 8 more, for two tokens of every eight.
+__device__ void add_bias(float (&sums)[kSums], const Arguments& arguments, int row_tile) {
+  const int row = row_tile * kTileRows + lane_id() / 4, last = kHalves * arguments.product.columns - 1;
+  const float bias[2] = {Element::widen(arguments.bias[min(row, last)]), Element::widen(arguments.bias[min(row + 8, last)])};
 #pragma unroll
-    for (int i = 0; i < kSums; ++i) sums[i] += bias[i / 2 % 2];
-  }
-  if constexpr (OUT_FP32) {
-    const int token = first_token + lane_id() % 4 * 2;
-    float* out = static_cast<float*>(arguments.out) + i64(token) * rows + row;
+  for (int i = 0; i < kSums; ++i) sums[i] += bias[i / 2 % 2];
+}
+
+__device__ void store_fp32(const float (&sums)[kSums], const Arguments& arguments, int first_token, int first_row) {
+  const int tokens = arguments.product.rows, rows = arguments.product.columns;
+  const int token = first_token + lane_id() % 4 * 2, row = first_row + lane_id() / 4;
+  float* out = static_cast<float*>(arguments.out) + i64(token) * rows + row;
 #pragma unroll
-    for (int i = 0; i < kSums; ++i) {
-      const int down = i / 4 * 8 + i % 2, across = i / 2 % 2 * 8;
-      if (token + down < tokens && row + across < rows) out[i64(down) * rows + across] = sums[i];
-    }
-  } else {
-    const int token = first_token + lane_id() / 4, four = first_row + first_of_four_rows();
-    u16* out = static_cast<u16*>(arguments.out) + i64(token) * rows + four;
-#pragma unroll
-    for (int i = 0; i < kSums; i += 4) {
-      const uint2 values = round_four_rows<Element>(sums + i);
-      if (token + 2 * i < tokens && four < rows) *reinterpret_cast<uint2*>(out + i64(2 * i) * rows) = values;
-    }
+  for (int i = 0; i < kSums; ++i) {
+    const int down = i / 4 * 8 + i % 2, across = i / 2 % 2 * 8;
+    if (token + down < tokens && row + across < rows) out[i64(down) * rows + across] = sums[i];
   }
 }
+
+// Rounds and stores sums_of(i), for the eight tokens from first_token + kStep * i on. Each store fills whole sectors.
+template <int kStep, class SumsOf>
+__device__ __forceinline__ void store(const Arguments& arguments, int first_token, int first_row, SumsOf sums_of) {
+  const int tokens = arguments.product.rows, rows = arguments.product.columns;
+  const int token = first_token + lane_id() / 4, four = first_row + first_of_four_rows();
+  u16* out = static_cast<u16*>(arguments.out) + i64(token) * rows + four;
+#pragma unroll
+  for (int i = 0; i < TOKENS / kStep; ++i) {
+    const uint2 values = round_four_rows<Element>(sums_of(i));
+    if (token + kStep * i < tokens && four < rows) *reinterpret_cast<uint2*>(out + i64(kStep * i) * rows) = values;
+  }
+}
+
+// Of every 16 tokens, the gate's warp finishes the first 8, and its partner the rest.
+__device__ __forceinline__ void store_activated(const float (&sums)[kSums], const Arguments& arguments, int first_token, int first_row, int warp) {
+  const bool is_up = warp >= kOutputTiles;
+  const int pair = warp % kOutputTiles, partner = is_up ? pair : pair + kOutputTiles;
+  const auto rounded = [&](int first) {
+    return uint2{Element::round_pair(sums[first], sums[first + 1]), Element::round_pair(sums[first + 2], sums[first + 3])};
+  };
+  uint2 own[TOKENS / 16];
+  __syncwarp();  // Another lane's part of the tree lay there.
+#pragma unroll
+  for (int i = 0; i < TOKENS / 16; ++i) {
+    const uint2 early = rounded(8 * i), late = rounded(8 * i + 4);
+    own[i] = is_up ? late : early;
+    in_scratch<uint2>(warp, i) = is_up ? early : late;
+  }
+  ptx::sync_warp_pair(1 + pair);
+  float products[4];
+  store<16>(arguments, first_token + 8 * is_up, first_row, [&](int i) {
+    const uint2 got = in_scratch<uint2>(partner, i), gate = is_up ? got : own[i], up = is_up ? own[i] : got;
+    const auto value = [](uint2 four, int j) { return Element::widen((j < 2 ? four.x : four.y) >> j % 2 * 16); };
+#pragma unroll
+    for (int j = 0; j < 4; ++j) products[j] = activate<Element, GELU_TANH>(value(gate, j)) * value(up, j);
+    return products;
+  });
+  ptx::sync_warp_pair(1 + pair);
+}
+
+template <class Place>
+using Level = Choose<kTreeIsInMemory, SavedInMemory<kSums, Place>, SavedInRegisters<kSums>>;
 
 __device__ void consume(const Arguments& arguments, int warp) {
   const Product& product = arguments.product;
@@ -161,7 +218,7 @@ __device__ void consume(const Arguments& arguments, int warp) {
   ptx::wait_for_previous_kernel();
   Tiles::for_each(product, [&](int token, int row, int split) {
     float sums[kSums];
-    loop_tree<SEGMENTS>(sums, split * SEGMENTS, [&](float (&leaf)[kSums], int index) {
+    loop_tree<SEGMENTS, Level<InOwnScratch>, Level<OnTheStack<kSums>>>(sums, split * SEGMENTS, [&](float (&leaf)[kSums], int index) {
       sum_stages<Element>(leaf, shared(), ring, tiles_of(product, index, 1), Reader{{warp, header.base}});
     });
     if constexpr (SPLITS > 1)
@@ -170,7 +227,14 @@ __device__ void consume(const Arguments& arguments, int warp) {
 #pragma unroll
       for (int i = 0; i < kSums; ++i) sums[i] = __uint_as_float(0x7fffffff);
     }
-    store(sums, arguments, token, row + warp * kTileRows);
+    if (arguments.bias) add_bias(sums, arguments, weight_row_tile(product, row, warp));
+    const int first_row = row + warp % kOutputTiles * kTileRows;
+    if constexpr (ACTIVATES)
+      store_activated(sums, arguments, token, first_row, warp);
+    else if constexpr (OUT_FP32)
+      store_fp32(sums, arguments, token, first_row);
+    else
+      store<8>(arguments, token, first_row, [&](int i) { return sums + 4 * i; });
   });
 }
 

@@ -105,25 +105,26 @@ def segment_columns(columns: int, segments: int = SEGMENTS) -> int:
     return ceil_div(columns, segments * STEP_COLUMNS) * STEP_COLUMNS
 
 
-def _row_tiles_per_multiprocessor(gpu: Gpu, rows: int) -> int:
+def row_tiles_per_multiprocessor(gpu: Gpu, rows: int) -> int:
     return ceil_div(rows, TILE_ROWS * gpu.multiprocessors)
 
 
 def waves(gpu: Gpu, rows: int, row_tiles: int) -> int:
     """How many rounds the grid takes if each multiprocessor runs one block at a time."""
-    return ceil_div(_row_tiles_per_multiprocessor(gpu, rows), row_tiles)
+    return ceil_div(row_tiles_per_multiprocessor(gpu, rows), row_tiles)
 
 
 def _preferred_for_linear(gpu: Gpu, tokens: int, rows: int, columns: int) -> Tile:
     """A grid that fits in one wave gets blocks so large that each multiprocessor holds just its
     share: a dependent launch would otherwise pile them on the first ones free."""
-    load = _row_tiles_per_multiprocessor(gpu, rows)
+    load = row_tiles_per_multiprocessor(gpu, rows)
     if tokens <= 16 and 1024 <= columns < 1536 and 1 < load <= 8:  # A warp's walk is short.
         return Tile(2, token_class(tokens), 2)
     if tokens <= 8:
-        return Tile(2, 8, 2) if load == 4 else Tile(1, 8, 4 if load <= 2 else 3)
+        return Tile(2, 8, 2) if load == 4 else Tile(1, 8, 4 if load <= 2 and columns > 4096 else 3)
     if tokens <= 16:
-        return Tile(2, 16, 2) if load == 4 or load > 8 else Tile(1, 16, 3 if load <= 2 else 2)
+        is_tall = load > (16 if gpu.arch == HOPPER else 8)
+        return Tile(2, 16, 2) if load == 4 or is_tall else Tile(1, 16, 3 if load <= 2 else 2)
     # A block's activations cost it about as much as one more row tile.
     row_tiles = min(range(1, 5), key=lambda count: waves(gpu, rows, count) * (count + 1))
     return Tile(row_tiles, 32, 3 if row_tiles == 2 else 2)
@@ -170,7 +171,7 @@ def table_for_linear(
     tile = replace(tile, stages=min(tile.stages, max(2, half_a_segment)), segments=segments)
     if early and gpu.arch >= HOPPER:
         # A small grid then does better on fewer blocks, which leave room for the next launch.
-        is_small = tile.tokens == 8 and _row_tiles_per_multiprocessor(gpu, rows) == 2
+        is_small = tile.tokens == 8 and row_tiles_per_multiprocessor(gpu, rows) == 2
         tile = replace(tile, early=True, row_tiles=2 if is_small else tile.row_tiles)
     return fitted(gpu, tile)
 

@@ -17,6 +17,7 @@ from kernel_routes.errors import RouteError
 from kernel_routes.formats.stored import DTYPES
 from kernel_routes.kernels import (
     act_and_mul,
+    activated_dispatch,
     expert_dispatch,
     experts,
     experts_down_sum,
@@ -33,6 +34,7 @@ from kernel_routes.kernels import (
     gemm_packed,
     join,
     linear,
+    linear_activated,
     linear_wide,
     logsumexp,
     lookup,
@@ -121,13 +123,35 @@ def gated_specs_for(gpu, *, variants=False):
 
 
 def wgmma_specs_for(gpu, *, variants=False):
-    """Every block size, and one join of splits. The variants are the other ways to split each."""
+    """Every block size, the deepest tree and one join of splits. The variants are the others."""
     if gpu.arch != tiles.HOPPER:
         return []
     schedules = [s for n in (None, 8) for s in gemm_packed.schedules(n)]
-    usual = [s for s in schedules if s.splits == (1 if s.segments == s.splits else 4)]
+    usual = [s for s in schedules if s.segments == 1 or s == (128, 8, 1, 8) or s == (64, 8, 4, 8)]
     chosen = [s for s in schedules if (s in usual) != variants]
-    return [gemm_packed.kernel_spec(s, torch.bfloat16, fp32=False) for s in chosen]
+    chosen += gemm_packed.decode_schedules(8) if variants else ()
+    specs = [gemm_packed.kernel_spec(s, torch.bfloat16, fp32=False) for s in chosen]
+    return specs + activated_specs_for(gpu, variants=variants)
+
+
+def activated_specs_for(gpu, *, variants):
+    """The usual two, or all that some weight takes."""
+    silu, gelu = act_and_mul.Activation
+    shapes = [(rows, columns) for rows in range(3072, 40000, 2048) for columns in (1024, 4096)]
+    weights = [PackedWeight(torch.empty(0), shape) for shape in shapes]
+    choices = {
+        linear_activated.Block(tiles.Tile(1, 8, 3), True),
+        gemm_packed.Schedule(256, 8, 1, 1),
+    }
+    for weight, segments in itertools.product(weights if variants else (), (None, 8)):
+        choices.update(activated_dispatch.batches(gpu, weight, segments))
+    return [
+        gemm_packed.kernel_spec(choice, dtype, fp32=False, activation=kind)
+        if isinstance(choice, gemm_packed.Schedule)
+        else linear_activated.kernel_spec(choice, dtype, PackedWeight, kind)
+        for choice in choices
+        for dtype, kind in [(torch.bfloat16, silu), (torch.float16, gelu)][: 1 + variants]
+    ]
 
 
 def wide_specs_for():

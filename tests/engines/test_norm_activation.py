@@ -9,6 +9,7 @@ from support.forecasts import assert_foreseen
 
 pytestmark = pytest.mark.full
 ROUTE = "norm-activation"
+JOINED = "2 of 2 activations have run joined to their packed product"
 PROMPT = [5, 17, 230, 9, 41]
 ONLY_VLLM = pytest.mark.parametrize("engine", ["vllm"], indirect=True)
 # Each family's norms and activations, in two layers. vLLM runs Llama through Transformers.
@@ -64,6 +65,23 @@ def test_every_layer_is_served_and_follows_an_update(start, size, gpu, family, t
     assert_foreseen(report, first)
 
 
+@pytest.mark.parametrize("family", FAMILIES)
+def test_beside_packed_weights_each_activation_is_joined_to_its_product(
+    start, size, gpu, family, tmp_path
+):
+    """Gemma's tied head, which SGLang builds from torch's embedding, is packed too."""
+    first, other = (write(tmp_path / str(seed), family, size, seed) for seed in (0, 1))
+    with start(first, f"packed-linear,{ROUTE}", skip_tokenizer_init=True) as server:
+        assert_serves(server, first, FAMILIES[family], gpu)
+        (report,) = server.call("reports")
+        server.call("update_from_disk", str(other))
+        assert_agrees_with_float64(server, other)
+    assert report["routes"][ROUTE]["notes"] == [JOINED]
+    packed = report["routes"]["packed-linear"]
+    assert (len(packed["calls"]), packed["kept"]) == (9, {})
+    assert min(packed["calls"].values()) > 0
+
+
 def test_two_ranks(start, engine, size, gpu, tmp_path):
     if gpu:
         pytest.skip("NCCL does not take two ranks on one GPU")
@@ -99,6 +117,7 @@ def test_under_inductor_each_add_is_inside_a_chain(
     for _ in range(2):  # The second start finds the first's cache.
         with start_compiled(model, f"packed-linear,{ROUTE}") as server:
             assert_serves(server, model, FAMILIES[family], gpu)
+            assert server.call("reports")[0]["routes"][ROUTE]["notes"] == [JOINED]
             runs.append(agreement.as_integers(server.call("log_probabilities", [PROMPT], 3)))
     assert runs[0] == runs[1]
     source = next((tmp_path / "cache").rglob("computation_graph.py")).read_text()

@@ -142,6 +142,15 @@ def test_an_activation_and_its_gradient_are_as_accurate_as_torchs(
         assert relative_error(ours, exact) <= 1.02 * relative_error(theirs, exact)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [BF16, torch.float16], ids=str)
+def test_silu_has_torchs_bits_for_every_value(dtype):
+    gate = torch.arange(2**16, device="cuda").to(torch.int16).view(dtype)
+    out, expected = silu_and_mul(torch.cat((gate, torch.ones_like(gate)))), silu(gate)
+    assert torch.equal(out.isnan(), expected.isnan())
+    assert_same_bits(out[~out.isnan()], expected[~out.isnan()])
+
+
 @BOTH_GATES
 def test_the_activation_of_every_finite_value(activate, anywhere):
     gate = torch.arange(2**16).to(torch.int16).view(BF16)

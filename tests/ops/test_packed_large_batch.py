@@ -75,7 +75,11 @@ def test_every_schedule_on_ragged_sizes_and_on_more_tiles_than_blocks(schedule):
 
 @pytest.mark.gpu
 @pytest.mark.skipif(not ON_HOPPER, reason="needs sm_90")
-@pytest.mark.parametrize("schedule", gemm_packed.schedules(8), ids=lambda s: f"{s.splits} splits")
+@pytest.mark.parametrize(
+    "schedule",
+    gemm_packed.schedules(8) + gemm_packed.decode_schedules(8),
+    ids=lambda s: "x".join(map(str, s)),
+)
 def test_splits_join_in_the_order_of_the_tree(schedule):
     x, weight, bias = operands(150, 2500, 5120, "cuda")
     out = launch(x, pack(weight), bias, schedule)
@@ -86,9 +90,9 @@ def test_splits_join_in_the_order_of_the_tree(schedule):
 @pytest.mark.parametrize("sizes", [(200, 1024), (77, 1001), (260, 640)], ids=str)
 def test_deterministic_bits_are_the_same_from_a_packed_weight(sizes, dtype, device, monkeypatch):
     monkeypatch.setattr(dispatch, "_SCRATCH_BYTES", 300_000)
-    x, weight, bias = operands(600 if device == "cuda" else 40, *sizes, device, dtype)
+    x, weight, bias = operands(900 if device == "cuda" else 40, *sizes, device, dtype)
     packed, expected = pack(weight), deterministic_linear(x, weight, bias)
-    for tokens in (1, 32, 33, 130, 600):
+    for tokens in (1, 32, 33, 130, 600, 900):
         assert_same_bits(deterministic_linear(x[:tokens], packed, bias), expected[:tokens])
         for view in (x[:tokens], inside_nans(x[:tokens], 1, 0)):
             exact = exact_linear(view, weight, bias)

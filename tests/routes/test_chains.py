@@ -30,6 +30,7 @@ class Block:
             for i in (1, 2)
         )
         self.act = RoutedActivation(torch.nn.Module(), torch.bfloat16, device, False)
+        self.act.source = self.up
 
     def calls(self):
         return [each.calls for each in (self.first, self.up, self.act, self.down, self.second)]
@@ -173,3 +174,11 @@ def test_a_planned_chain_follows_an_update():
     for each in (block, cold):
         each.down.module.weight.copy_(gaussian(WIDTH, 256, scale=0.02, seed=5))
     assert_equals_the_layers(fused, lambda _, *inputs: as_in_vllm(cold, *inputs), block)
+
+
+@pytest.mark.parametrize("is_joined", [False, True])
+def test_a_product_does_the_activation_that_was_joined_to_it(is_joined):
+    (fused, _), block = compiled(as_in_vllm), Block()
+    block.act.source = block.up if is_joined else None
+    assert_equals_the_layers(fused, as_in_vllm, block)
+    assert (block.act.has_run_joined, block.calls()) == (is_joined, [2] * 5)

@@ -90,6 +90,21 @@ def test_auto_takes_only_layers_beside_packed_weights(routes, left, monkeypatch)
     assert len(report.calls) == 3 - len(left)
 
 
+@pytest.mark.parametrize(
+    ("routes", "is_norm", "has_graphs", "reason"),
+    [
+        ("auto", True, False, model.NO_GRAPHS),
+        ("auto", True, True, None),
+        ("auto", False, False, None),
+        ("auto,norm-activation", True, False, None),
+    ],
+)
+def test_with_no_graphs_auto_leaves_the_norms(routes, is_norm, has_graphs, reason, monkeypatch):
+    monkeypatch.setenv("KERNEL_ROUTES", routes)
+    found = model.Found("layer", None, None, is_norm)
+    assert model.slows_the_host(found, has_graphs=has_graphs) == reason
+
+
 def test_a_call_that_it_cannot_serve_goes_to_the_engine():
     norm, x = RMSNorm(), gaussian(3, 16)
     running = adopt(norm=norm)

@@ -1,6 +1,7 @@
 """csrc/act_and_mul.cu."""
 
 import ctypes
+import enum
 from collections.abc import Callable
 from ctypes import c_int, c_void_p
 
@@ -13,6 +14,13 @@ from kernel_routes.kernels.rows import CHUNK_VALUES, Layout, Rows
 from kernel_routes.tiles import ceil_div
 
 _THREADS = 128
+
+
+class Activation(enum.Enum):
+    """For a product that ends in one."""
+
+    SILU = enum.auto()
+    GELU_TANH = enum.auto()
 
 
 class Arguments(ctypes.Structure):

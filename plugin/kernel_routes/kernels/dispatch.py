@@ -27,11 +27,13 @@ from kernel_routes.tiles import MAX_DECODE_TOKENS, SEGMENTS, Gpu, Tile, ceil_div
 
 _SCRATCH_BYTES = 256 << 20
 # Beyond these, unpacking first costs less: in any order of summation, and in the tree's.
-_MOST_TOKENS, _MOST_TREE_TOKENS = 5120, 256
-# The former on other GPUs, as estimated. On sm_100, cuBLAS has far faster instructions than mma.
-_MOST_WIDE_TOKENS, _MOST_WIDE_TOKENS_ON_SM_100 = 768, 256
+_MOST_TOKENS, _MOST_TREE_TOKENS = 5120, 768
+# The same on other GPUs, as estimated. On sm_100, cuBLAS has far faster instructions than mma.
+_MOST_WIDE_TOKENS, _MOST_WIDE_TREE_TOKENS, _MOST_WIDE_TOKENS_ON_SM_100 = 768, 256, 256
+# With more row tiles than this for each multiprocessor, Hopper's large blocks win at 32 tokens.
+_TALL = 8
 # Between them, these batches take every kernel that any batch takes.
-BATCHES = (*tiles.TOKEN_COUNTS, *range(64, _MOST_TOKENS + 192, 64), 1 << 15, (1 << 15) + 128)
+BATCHES = (*tiles.TOKEN_COUNTS, *range(64, _MOST_TOKENS + 192, 32), 1 << 15, (1 << 15) + 128)
 
 
 class Product(NamedTuple):
@@ -55,6 +57,18 @@ def _is_decode(gpu: Gpu, tokens: int, segments: int | None) -> bool:
     return tokens <= MAX_DECODE_TOKENS or (segments is not None and gpu.arch < gemm.MIN_ARCH)
 
 
+def decodes_by_wgmma(gpu: Gpu, x: Tensor, weight: Weight, segments: int | None) -> bool:
+    """Whether `gemm_packed` is ahead on a full batch of decode, with the same bits."""
+    if gpu.arch != tiles.HOPPER or isinstance(weight, Tensor) or weight.original is not None:
+        return False
+    return (
+        tiles.row_tiles_per_multiprocessor(gpu, weight.shape[0]) > _TALL
+        and _most_fused_tokens(gpu, weight, segments or SEGMENTS) > 0
+        and can_map(operands.dense_rows(x))
+        and tiles.forced_size("linear", len(x)) is None
+    )
+
+
 def _most_fused_tokens(gpu: Gpu, weight: StoredWeight, segments: int | None) -> int:
     """The largest batch for a kernel that decodes the weight where it multiplies it."""
     (rows, columns), is_hopper = weight.shape, gpu.arch == tiles.HOPPER
@@ -62,7 +76,7 @@ def _most_fused_tokens(gpu: Gpu, weight: StoredWeight, segments: int | None) -> 
         return 0
     if segments is not None:
         is_whole_tiles = tiles.segment_columns(columns, segments) % tiles.TILE_COLUMNS == 0
-        return _MOST_TREE_TOKENS if is_whole_tiles else 0
+        return (_MOST_TREE_TOKENS if is_hopper else _MOST_WIDE_TREE_TOKENS) if is_whole_tiles else 0
     if is_hopper:
         return _MOST_TOKENS
     is_sm_100 = tiles.architecture(gpu.arch) is tiles.TABLE[100]
@@ -82,6 +96,9 @@ def choose(
     if len(kinds) > 1 or len(weights) > (linear.MOST_WEIGHTS if is_decode else 1):
         return Step.APART
     if is_decode:
+        is_full = tiles.token_class(tokens) == MAX_DECODE_TOKENS
+        if is_full and len(weights) == 1 and decodes_by_wgmma(gpu, x, weight, segments):
+            return gemm_packed.choose_schedule(gpu, tokens, weight.shape[0], columns, segments)
         rows, early = sum(each.shape[0] for each in weights), constant and not kinds
         tile = tiles.for_linear(gpu, tokens, rows, columns, segments or SEGMENTS, early=early)
         return tiles.in_force(gpu, "linear", tokens, tile)

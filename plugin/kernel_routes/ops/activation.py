@@ -35,7 +35,8 @@ def _prepare(out: Tensor, x: Tensor, gelu_tanh: bool, gradient: Tensor | None) -
 
 
 inference = library.prepared_op("act_and_mul", _output, _prepare)
-layer_plan = library.Plans(library.planner(_output, _prepare)).for_layer
+plan = library.planner(_output, _prepare)
+layer_plan = library.Plans(plan).for_layer
 
 
 class _Activation(torch.autograd.Function):

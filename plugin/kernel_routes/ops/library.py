@@ -4,6 +4,7 @@ Through the dispatcher, a Python op costs the host more than most of these kerne
 an op checks its operands and prepares its launches once for each layout of them, in a plan.
 """
 
+import enum
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -63,7 +64,7 @@ def _flatten(arguments: Sequence[Any], key: list[object]) -> list[Tensor]:
             key += StoredWeight, value.layout, value.data.device, value.data.data_ptr() % 16
             values.append(value.original)
         else:
-            key.append(kind)
+            key.append(value if isinstance(value, enum.Enum) else kind)
     return tensors
 
 
@@ -77,7 +78,7 @@ def needs_dispatcher(value: Any) -> bool:
         type(value) is Tensor or isinstance(value, Parameter)
     ):
         return bool(value.is_meta or (value.requires_grad and torch.is_grad_enabled()))
-    return type(value) not in _SCALARS
+    return type(value) not in _SCALARS and not isinstance(value, enum.Enum)
 
 
 def _keep(key: object, found: Any) -> None:

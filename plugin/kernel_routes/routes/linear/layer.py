@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from kernel_routes.engines.layer_keys import layer_of, new_key
+from kernel_routes.kernels.act_and_mul import Activation
 from kernel_routes.kernels.operands import Weight
-from kernel_routes.ops import collectives, join_partials, library, unpack
+from kernel_routes.ops import activated_linear, collectives, join_partials, library, unpack
 from kernel_routes.ops.embedding import packed_embedding
 from kernel_routes.ops.linear import layer_plan, layer_product, product_form
 from kernel_routes.routes.linear.ranks import EngineTransport
@@ -35,6 +36,8 @@ class RoutedLinear:
         self.segments: int | None = None  # The order, as in kernels/dispatch.py.
         self.takes_every_call = False  # Otherwise the engine takes what the stored form cannot.
         self.transport: EngineTransport | None = None  # Joins the ranks that share K.
+        # While set, this is asked first for the result, with the next layer's work done too.
+        self.with_next: Callable[[Tensor, Tensor | None], Tensor | None] | None = None
         self.key = new_key(self, module.weight.device)
         setattr(module, _ATTRIBUTE, self)
 
@@ -53,6 +56,8 @@ class RoutedLinear:
         return self.segments is None and x.is_cpu and x.numel() > MAX_DECODE_TOKENS * x.shape[-1]
 
     def run(self, x: Tensor, bias: Tensor | None, fp32: bool) -> Tensor | None:
+        if self.with_next and (out := self.with_next(x, bias)) is not None:
+            return out
         weight = self.weight()
         if not self.takes_every_call and self._is_the_engines(x, bias, weight):
             return None
@@ -75,11 +80,15 @@ class RoutedLinear:
         """With the layouts of x and the bias, this decides the output's and `bare_plan`."""
         return self.rows, not self.transport and product_form(self.weight(), False, self.segments)
 
-    def bare_plan(self, x: Tensor, bias: Tensor | None) -> library.Run | None:
+    def bare_plan(
+        self, x: Tensor, bias: Tensor | None, activation: Activation | None = None
+    ) -> library.Run | None:
         """What `run` comes to, if that is only a product on the stored weight."""
         weight = self.weight()
         if self.transport or self._is_the_engines(x, bias, weight) or self._is_for_unpacking(x):
             return None
+        if activation:
+            return activated_linear.layer_plan(x, weight, bias, self.segments, activation)
         return layer_plan(x, weight, bias, False, self.segments)
 
     def whole_output(self, x: Tensor, bias: Tensor | None, *, fp32: bool = False) -> Tensor | None:

@@ -1,7 +1,8 @@
 """One op for a chain of routed products, norms and activations, each fed by the one before.
 
 Outside a CUDA graph, reaching a layer and finding its plan cost the host more than its launch. The
-first input's layout decides all the others, so a chain does both once. Its kernels are the layers'.
+first input's layout decides all the others, so a chain does both once. Its kernels are the
+layers', but for an activation that mlp.py has joined to its product.
 """
 
 from collections.abc import Callable, Sequence
@@ -24,15 +25,17 @@ def _any_product(layer: RoutedLinear, x: Tensor, bias: Tensor | None, residual: 
     return layer.output(as_rows(x), bias).view(*x.shape[:-1], layer.rows), residual
 
 
-def _product(layer: RoutedLinear, x: Tensor, bias: Tensor | None, _: Any) -> Step:
-    if (run := layer.bare_plan(x, bias)) is None:
-        return _any_product
-
+def _step_of(run: library.Run) -> Step:
     def step(layer: Any, x: Tensor, bias: Tensor | None, residual: Any) -> Any:
         layer.calls += 1
         return run(x, (layer.entry.stored,), bias)[0], residual
 
     return step
+
+
+def _product(layer: RoutedLinear, x: Tensor, bias: Tensor | None, _: Any) -> Step:
+    run = layer.bare_plan(x, bias)
+    return _any_product if run is None else _step_of(run)
 
 
 def _norm(layer: RoutedNorm, x: Tensor, weight: Tensor, residual: Tensor) -> Step:
@@ -57,6 +60,22 @@ def _activation(layer: RoutedActivation, x: Tensor, *_: Any) -> Step:
     return step
 
 
+def _activated_product(
+    layer: RoutedLinear, x: Tensor, bias: Tensor | None, following: Any
+) -> list[Step]:
+    """The steps of both layers, if the first can do the work of the second."""
+    if not isinstance(following, RoutedActivation) or following.source is not layer:
+        return []
+    if (run := layer.bare_plan(x, bias, following.kind)) is None:
+        return []
+
+    def pass_on(layer: RoutedActivation, x: Tensor, _: None, residual: Any) -> Any:
+        layer.calls, layer.has_run_joined = layer.calls + 1, True
+        return x, residual
+
+    return [_step_of(run), pass_on]
+
+
 _PLANNERS: dict[type, Callable[..., Step]] = {
     RoutedLinear: _product,
     RoutedNorm: _norm,
@@ -71,6 +90,8 @@ def _run(
     forms = tuple([(type(layer), layer.form()) for layer in layers])
     steps: list[Step] = library.kept_list(forms, (x, residual, *operands))
     for i, layer in enumerate(layers):
+        if i == len(steps) < len(layers) - 1:
+            steps += _activated_product(layer, x, operands[i], layers[i + 1])
         if i == len(steps):
             steps.append(_PLANNERS[type(layer)](layer, x, operands[i], residual))
         x, residual = steps[i](layer, x, operands[i], residual)

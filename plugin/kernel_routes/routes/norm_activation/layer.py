@@ -10,7 +10,9 @@ from kernel_routes.calibration.self_check import Trial
 from kernel_routes.cuda.compiler import KernelSpec
 from kernel_routes.engines.layer_keys import layer_of, new_key
 from kernel_routes.kernels import act_and_mul, rms_norm
+from kernel_routes.kernels.act_and_mul import Activation
 from kernel_routes.ops import activation, library, norm
+from kernel_routes.routes.linear.layer import RoutedLinear
 from kernel_routes.routes.norm_activation import trials
 
 _ATTRIBUTE = "_kernel_routes_norm_activation"
@@ -81,6 +83,10 @@ class RoutedActivation(RoutedLayer):
     ) -> None:
         super().__init__(module, dtype, device)
         self.gelu_tanh = gelu_tanh
+        self.kind = Activation.GELU_TANH if gelu_tanh else Activation.SILU
+        self.source: RoutedLinear | None = None  # A product that can end in this activation.
+        self.has_run_joined = False
+        self.done: Tensor | None = None  # What that has just made, in an MLP that is not compiled.
 
     def kernel_spec(self) -> KernelSpec:
         return act_and_mul.kernel_spec(self.dtype, gelu_tanh=self.gelu_tanh)
@@ -89,7 +95,7 @@ class RoutedActivation(RoutedLayer):
         return Trial(trials.activation, (self.dtype, self.gelu_tanh))
 
     def form(self) -> object:
-        return self.gelu_tanh
+        return self.gelu_tanh, self.source is None
 
     def plan(self, x: Tensor) -> library.Run:
         """As a norm's."""
@@ -101,7 +107,15 @@ class RoutedActivation(RoutedLayer):
         out: Tensor = self.plan(x)(x, self.gelu_tanh, None)
         return out
 
+    def _is_done(self, x: Tensor) -> bool:
+        """Transformers' layers give it a batch dimension on the way."""
+        done = self.done
+        return done is not None and (x.data_ptr(), x.size(-1)) == (done.data_ptr(), done.size(-1))
+
     def forward(self, x: Tensor) -> Tensor | None:
+        if not torch.compiler.is_compiling() and self._is_done(x):
+            self.done = None
+            return x
         if not self.takes(x):
             return None
         out: Tensor = ACTIVATION_OP(x, self.key) if torch.compiler.is_compiling() else self.run(x)

@@ -16,12 +16,14 @@ from kernel_routes.engines.report import RouteReport
 from kernel_routes.formats.stored import DTYPES
 from kernel_routes.kernels.rms_norm import MOST_COLUMNS
 from kernel_routes.routes.linear import layer as linear
+from kernel_routes.routes.norm_activation import mlp
 from kernel_routes.routes.norm_activation.layer import RoutedActivation, RoutedNorm
 
 NAME = "norm-activation"
 QUANTIZED = "its block is quantized, and the engine may fuse it with an input's quantization"
 # The gain is that packed weights stream while it runs. Alone, it is no faster than the engine's.
 NOTHING_PACKED = "its block has no packed weight; name the route to use it"
+NO_GRAPHS = "with no CUDA graphs, the engine's costs the host less; name the route to use it"
 
 OF_QUERIES_AND_KEYS = ("q_norm", "k_norm")
 
@@ -116,11 +118,23 @@ def _has_packed_weights(block: nn.Module) -> bool:
     return any(layer and layer.entry for layer in map(linear.find, block.modules()))
 
 
+def slows_the_host(found: Found, *, has_graphs: bool) -> str | None:
+    """The host then sets the pace, and the overlap on the GPU gains nothing."""
+    is_avoided = found.is_norm and not has_graphs and selection.is_left_to_auto(NAME)
+    return NO_GRAPHS if is_avoided else None
+
+
 class NormActivation:
     def __init__(
-        self, loaded: LoadedModel, classes: LayerClasses, engines_own: Callable[[Found], str | None]
+        self,
+        loaded: LoadedModel,
+        classes: LayerClasses,
+        engines_own: Callable[[Found], str | None],
+        *,
+        is_compiled: bool = False,
     ) -> None:
         """`engines_own` gives the reason, if any, for which the engine must keep a layer."""
+        self._joined: dict[RoutedActivation, Trial] = {}
         self._served: dict[str, RoutedNorm | RoutedActivation] = {}
         self._declined: dict[str, str] = {}
         device, dtypes = loaded.device, (p.dtype for p in loaded.model.parameters())
@@ -138,13 +152,18 @@ class NormActivation:
                 self._served[found.name] = RoutedNorm(module, device, eps, zero_centered)
             elif dtype:
                 is_gelu = isinstance(module, classes.gelu)
-                self._served[found.name] = RoutedActivation(module, dtype, device, is_gelu)
+                served = self._served[found.name] = RoutedActivation(module, dtype, device, is_gelu)
+                if trial := mlp.join(found.parent, served, is_compiled=is_compiled):
+                    self._joined[served] = trial
         for layer in self._served.values() if device.type == "cuda" else ():
             launch.load_kernel(layer.kernel_spec(), device.index)
 
     def trials(self) -> Iterator[Trial]:
-        return (layer.trial() for layer in self._served.values())
+        yield from (layer.trial() for layer in self._served.values())
+        yield from self._joined.values()
 
     def report(self) -> RouteReport:
         calls = {name: layer.calls for name, layer in self._served.items()}
-        return RouteReport(calls, dict(self._declined), 0)
+        run = sum(layer.has_run_joined for layer in self._joined)
+        note = f"{run} of {len(self._joined)} activations have run joined to their packed product"
+        return RouteReport(calls, dict(self._declined), 0, (note,) if self._joined else ())

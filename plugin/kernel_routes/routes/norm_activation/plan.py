@@ -4,15 +4,18 @@ from collections.abc import Iterable, Iterator
 
 from kernel_routes import selection
 from kernel_routes.cuda.compiler import KernelSpec
-from kernel_routes.kernels import act_and_mul, rms_norm
+from kernel_routes.kernels import act_and_mul, activated_dispatch, rms_norm
+from kernel_routes.kernels.act_and_mul import Activation
 from kernel_routes.planning.layers import Kind, Layer
 from kernel_routes.planning.model import Forecast, PlannedModel
+from kernel_routes.routes.norm_activation.mlp import PRODUCT
 from kernel_routes.routes.norm_activation.model import (
     NOTHING_PACKED,
     OF_QUERIES_AND_KEYS,
     QUANTIZED,
 )
 from kernel_routes.routes.norm_activation.vllm import fused_by
+from kernel_routes.tiles import SEGMENTS
 
 _GELU_TANH = "gelu_pytorch_tanh"
 
@@ -55,7 +58,13 @@ def forecast(route: str, model: PlannedModel) -> Forecast:
 
 def preload(model: PlannedModel, found: Forecast) -> Iterator[KernelSpec]:
     """For declined layers too, since a flag such as --enforce-eager hands them to the route."""
+    joined = {}
     for layer in model.of_kind(Kind.NORM):
         yield rms_norm.kernel_spec(model.dtype, layer.shapes[0][0])
     for layer in model.of_kind(Kind.ACTIVATION):
-        yield act_and_mul.kernel_spec(model.dtype, gelu_tanh=layer.activation == _GELU_TANH)
+        is_gelu = layer.activation == _GELU_TANH
+        yield act_and_mul.kernel_spec(model.dtype, gelu_tanh=is_gelu)
+        if weight := model.stored.get(f"{_block(layer)}.{PRODUCT}"):
+            joined[weight.shape, Activation.GELU_TANH if is_gelu else Activation.SILU] = weight
+    for (_, kind), weight in joined.items():
+        activated_dispatch.preload(weight, SEGMENTS if model.is_invariant else None, kind)

@@ -1,6 +1,7 @@
 """norm-activation in SGLang."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -8,7 +9,12 @@ from torch import Tensor
 from kernel_routes.engines.hooks import Hook
 from kernel_routes.engines.loaded_model import LoadedModel
 from kernel_routes.routes.norm_activation import layer
-from kernel_routes.routes.norm_activation.model import Found, LayerClasses, NormActivation
+from kernel_routes.routes.norm_activation.model import (
+    Found,
+    LayerClasses,
+    NormActivation,
+    slows_the_host,
+)
 
 _LAYERS = "sglang.srt.layers"
 _WITH_ROPE = ("use_table_qk_norm_rope", "use_fused_qk_norm_rope", "use_fused_qk_norm_rope_cpu")
@@ -52,7 +58,8 @@ HOOKS = (
 )
 
 
-def _engines_own(found: Found) -> str | None:
+def _engines_own(is_on_gpu: bool, found: Found) -> str | None:
+    from sglang.srt.model_executor import cuda_graph_config as graphs
     from sglang.srt.runtime_context import get_exec, get_parallel
 
     settings, module, parent = get_exec(), found.module, found.parent
@@ -67,7 +74,8 @@ def _engines_own(found: Found) -> str | None:
         return "SGLang's FlashInfer backend may fuse it with an all-reduce"
     if not found.is_norm and getattr(getattr(parent, "dual_gemm", None), "mode", None) is not None:
         return "SGLang fuses it with the product ahead of it"
-    return None
+    is_eager = graphs.check_cuda_graph_backend(graphs.Phase.DECODE, graphs.Backend.DISABLED)
+    return slows_the_host(found, has_graphs=not (is_eager and is_on_gpu))
 
 
 def adopt(route: str, loaded: LoadedModel) -> NormActivation:
@@ -77,4 +85,4 @@ def adopt(route: str, loaded: LoadedModel) -> NormActivation:
 
     gemma = GemmaRMSNorm, Gemma3RMSNorm
     classes = LayerClasses(LinearBase, RMSNorm, gemma, SiluAndMul, GeluAndMul)
-    return NormActivation(loaded, classes, _engines_own)
+    return NormActivation(loaded, classes, partial(_engines_own, loaded.device.type == "cuda"))

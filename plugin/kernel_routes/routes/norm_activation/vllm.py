@@ -13,7 +13,12 @@ from kernel_routes.routes.norm_activation import (
     chain,  # noqa: F401, for its op: a cached graph is loaded with no pass run.
     layer,
 )
-from kernel_routes.routes.norm_activation.model import Found, LayerClasses, NormActivation
+from kernel_routes.routes.norm_activation.model import (
+    Found,
+    LayerClasses,
+    NormActivation,
+    slows_the_host,
+)
 
 _LAYERS = "vllm.model_executor.layers"
 _ALL_REDUCE_PASSES = ("fuse_allreduce_rms", "enable_sp")
@@ -54,13 +59,20 @@ def fused_by(name: str) -> str:
     )
 
 
-def _engines_own(config: Any, found: Found) -> str | None:
-    """The passes match vLLM's own norm, and would not find ours."""
+def _is_compiled(config: Any) -> bool:
     from vllm.config import CompilationMode
 
+    return bool(config.compilation_config.mode == CompilationMode.VLLM_COMPILE)
+
+
+def _engines_own(config: Any, found: Found) -> str | None:
+    """The passes match vLLM's own norm, and would not find ours."""
     compilation, passes = config.compilation_config, tuple[str, ...]()
-    if compilation.mode != CompilationMode.VLLM_COMPILE:
-        return None
+    if not _is_compiled(config):
+        # vLLM has no kernel for Gemma's, which takes it many launches.
+        has_kernel = "Gemma" not in type(found.module).__name__
+        is_eager = config.model_config.enforce_eager and config.device_config.device_type == "cuda"
+        return slows_the_host(found, has_graphs=not is_eager) if has_kernel else None
     if found.is_of_queries_or_keys:
         passes = _ROPE_PASSES
     elif found.is_of_the_stream and config.parallel_config.tensor_parallel_size > 1:
@@ -84,4 +96,6 @@ def adopt(route: str, loaded: LoadedModel) -> NormActivation:
 
     _unshare(loaded.model, (SiluAndMul, GeluAndMul))
     classes = LayerClasses(LinearBase, RMSNorm, (GemmaRMSNorm,), SiluAndMul, GeluAndMul)
-    return NormActivation(loaded, classes, partial(_engines_own, get_current_vllm_config()))
+    config = get_current_vllm_config()
+    engines_own = partial(_engines_own, config)
+    return NormActivation(loaded, classes, engines_own, is_compiled=_is_compiled(config))

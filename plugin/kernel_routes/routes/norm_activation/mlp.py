@@ -1,0 +1,72 @@
+"""Joins an MLP's activation to the packed product ahead of it, which saves a launch and a pass.
+
+A compiled graph shows that nothing else reads the product: see chain.py. Elsewhere that is known
+only of some MLP classes. Their own `forward` still runs, with the product's layer returning the
+activated result, and the activation's layer passing it on.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from kernel_routes.calibration.self_check import Trial
+from kernel_routes.errors import RouteError
+from kernel_routes.kernels import activated_dispatch
+from kernel_routes.routes.linear import layer as linear
+from kernel_routes.routes.norm_activation import trials
+from kernel_routes.routes.norm_activation.layer import RoutedActivation
+
+PRODUCT = "gate_up_proj"
+_PLAIN_MLPS = ("LlamaMLP", "MistralMLP", "Qwen2MLP", "Qwen3MLP", "Gemma3MLP")
+
+
+class _Forward:
+    """In place of an MLP's."""
+
+    def __init__(self, mlp: Any, product: linear.RoutedLinear, last: RoutedActivation) -> None:
+        self._children, self._original = mlp._modules, mlp.forward
+        self._product, self._last = product, last
+
+    def _activated(self, x: Tensor, bias: Tensor | None) -> Tensor | None:
+        product: Any = self._product
+        last = self._last
+        if (run := product.bare_plan(x, bias, last.kind)) is not None:
+            product.calls += 1
+            last.calls, last.has_run_joined = last.calls + 1, True
+            (last.done,) = run(x, (product.entry.stored,), bias)
+        return last.done
+
+    def _is_watched(self) -> bool:
+        """By a LoRA wrapper or a hook, which must see the product as it is."""
+        product, last = self._product.module, self._last.module
+        has_hooks = product._forward_hooks or last._forward_pre_hooks or last._forward_hooks
+        is_wrapped = self._children[PRODUCT] is not product
+        return bool(is_wrapped or has_hooks or nn.modules.module._global_forward_hooks)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or self._is_watched():
+            return self._original(*args, **kwargs)
+        self._product.with_next = self._activated
+        try:
+            out = self._original(*args, **kwargs)
+        finally:
+            self._product.with_next, lost, self._last.done = None, self._last.done, None
+        if lost is not None:
+            raise RouteError(f"This MLP does not hand its {PRODUCT} straight to its activation.")
+        return out
+
+
+def join(mlp: nn.Module, last: RoutedActivation, *, is_compiled: bool) -> Trial | None:
+    """Gives the self-check of the joined kernels, unless the product is not for them."""
+    product = linear.find(getattr(mlp, PRODUCT, None))
+    weight = product and product.entry and product.entry.stored
+    if not product or not weight or weight.original is not None or product.rows % 2:
+        return None
+    if not is_compiled:
+        if type(mlp).__name__ not in _PLAIN_MLPS:
+            return None
+        vars(mlp)["forward"] = _Forward(mlp, product, last)
+    last.source = product
+    activated_dispatch.preload(weight, product.segments, last.kind)
+    return Trial(trials.activated_product, (weight.shape, last.dtype, product.segments, last.kind))
