@@ -16,7 +16,7 @@ PROMPTS = [[5, 17, 230, 9, 41], list(range(1, 100))]
 DENSE = checkpoints.QWEN3_8B | {"num_hidden_layers": 1, "vocab_size": 32768}
 SPARSE = checkpoints.QWEN3_30B_A3B | {"num_hidden_layers": 1, "vocab_size": 32768}
 ROW = re.compile(
-    r"(\d+) +[\d.]+ +[\d.]+ +[\d.]+ +(default|\d+x\d+x\d) *([a-z ]*?) *(?:new|cached)?$"
+    r"(\d+) +[\d.]+ +[\d.]+ +[\d.]+ +(default|unpack|\d+x\d+x\d) *([a-z ]*?) *(?:new|cached)?$"
 )
 ROOM = {"vllm": {"gpu_memory_utilization": 0.5}, "sglang": {}}
 # The GPU's own default for experts may not be an Ampere's.

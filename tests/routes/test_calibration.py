@@ -182,6 +182,23 @@ def test_a_chosen_tile_serves_its_shape_and_batches_unless_one_is_forced(monkeyp
     assert tile(3, module.weight) == "16x8x1"
 
 
+@pytest.mark.parametrize(("wins", "most"), [((), 768), ((512,), 384), ((128, 512), 96)])
+def test_unpacking_takes_over_where_it_was_ahead_but_not_in_the_fixed_order(
+    wins, most, monkeypatch
+):
+    gpus.pretend(monkeypatch, gpu := tiles.TABLE[89].example)
+    monkeypatch.setattr(dispatch, "CALIBRATED_MOST_TOKENS", {})
+    module = layer_of(gaussian(64, 512))
+    module.quant_method, packed = None, pack(module.weight)
+
+    def unpacks(tokens, segments=None):
+        product = dispatch.Product(gaussian(tokens, 512), [packed], [None], segments)
+        return dispatch.choose(gpu, product) is dispatch.Step.UNPACK
+
+    contest.of(module).use_tiles(torch.device("cuda", 0), dict.fromkeys(wins, "unpack"))
+    assert (unpacks(most), unpacks(most + 1), unpacks(256, 8)) == (False, True, False)
+
+
 @pytest.mark.full
 def test_every_tile_that_is_timed_computes_the_stock_result(monkeypatch):
     gpus.emulate(monkeypatch)
@@ -194,7 +211,7 @@ def test_every_tile_that_is_timed_computes_the_stock_result(monkeypatch):
     heats = list(contest.of(module).heats(torch.device("cpu")))
     assert [(heat.tokens, len(heat.calls) > 2) for heat in heats] == [
         *((tokens, True) for tokens in (8, 16, 32)),
-        (128, False),
+        (128, True),
     ]
     for heat in heats:
         for call in heat.calls.values():

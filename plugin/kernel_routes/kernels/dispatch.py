@@ -30,6 +30,8 @@ _SCRATCH_BYTES = 256 << 20
 _MOST_TOKENS, _MOST_TREE_TOKENS = 5120, 768
 # The same on other GPUs, as estimated. On sm_100, cuBLAS has far faster instructions than mma.
 _MOST_WIDE_TOKENS, _MOST_WIDE_TREE_TOKENS, _MOST_WIDE_TOKENS_ON_SM_100 = 768, 256, 256
+# Where start-up has found unpacking ahead sooner, by GPU, rows and columns.
+CALIBRATED_MOST_TOKENS: dict[tuple[Gpu, int, int], int] = {}
 # With more row tiles than this for each multiprocessor, Hopper's large blocks win at 32 tokens.
 _TALL = 8
 # Between them, these batches take every kernel that any batch takes.
@@ -77,6 +79,8 @@ def _most_fused_tokens(gpu: Gpu, weight: StoredWeight, segments: int | None) -> 
     if segments is not None:
         is_whole_tiles = tiles.segment_columns(columns, segments) % tiles.TILE_COLUMNS == 0
         return (_MOST_TREE_TOKENS if is_hopper else _MOST_WIDE_TREE_TOKENS) if is_whole_tiles else 0
+    if calibrated := CALIBRATED_MOST_TOKENS.get((gpu, rows, columns)):
+        return calibrated
     if is_hopper:
         return _MOST_TOKENS
     is_sm_100 = tiles.architecture(gpu.arch) is tiles.TABLE[100]

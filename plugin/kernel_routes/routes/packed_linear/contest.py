@@ -18,13 +18,14 @@ from kernel_routes.cuda import launch
 from kernel_routes.cuda.compiler import KernelSpec
 from kernel_routes.formats.packed import PackedWeight
 from kernel_routes.formats.stored import StoredWeight
-from kernel_routes.kernels import linear
+from kernel_routes.kernels import dispatch, linear
 from kernel_routes.ops import pack, packed_linear
 from kernel_routes.tiles import Gpu, Tile
 from kernel_routes.validate import timing
 
 Shape = tuple[int, int]
 _DTYPE = torch.bfloat16
+_UNPACK = "unpack"  # In place of a tile, for a larger batch.
 _LARGER_BATCHES = {"cuda": (128, 512), "cpu": ()}
 _MOST_WEIGHTS = 1 << 27  # A head is timed on so many, which fill any GPU many times over.
 
@@ -61,9 +62,25 @@ def _stock_layer(method: Any, weight: Tensor) -> nn.Module:
     return layer
 
 
+def _by_choice(
+    device: int, x: Tensor, packed: Sequence[StoredWeight], choice: dispatch.Step | None
+) -> timing.Call:
+    out = x.new_empty((len(x), packed[0].shape[0]))
+    fill = dispatch.prepare(device, dispatch.Product(x, packed[:1], [out], None), choice)
+
+    def run(i: int) -> Tensor:
+        fill(x, [packed[i]], None, [out])
+        return out
+
+    return run
+
+
 def _ours(shape: Shape, x: Tensor, packed: Sequence[StoredWeight]) -> dict[str, timing.Call]:
-    if (index := devices.index_of(x)) is None or len(x) > tiles.MAX_DECODE_TOKENS:
+    if (index := devices.index_of(x)) is None:
         return {DEFAULT: lambda i: packed_linear(x, packed[i])}
+    if len(x) > tiles.MAX_DECODE_TOKENS:
+        choices = {DEFAULT: None, _UNPACK: dispatch.Step.UNPACK}
+        return {name: _by_choice(index, x, packed, choice) for name, choice in choices.items()}
     first, *others = candidates(devices.gpu(index), len(x), shape)
     workload = tile_search.of_linear(first, x, packed)
     if differing := tile_search.with_other_bits(workload, others):
@@ -93,9 +110,12 @@ def _heats(method: Any, shape: Shape, device: torch.device) -> Iterator[Heat]:
 
 
 def _use_tiles(shape: Shape, device: torch.device, by_tokens: Mapping[int, str]) -> None:
-    for tokens, name in by_tokens.items():
-        key = devices.gpu(device.index), tokens, *shape
-        tiles.CALIBRATED[key] = envs.parse_tile_size(name)
+    gpu = devices.gpu(device.index)
+    for tokens, name in sorted(by_tokens.items(), reverse=True):
+        if name == _UNPACK:  # It is then taken to be ahead from somewhat before that batch.
+            dispatch.CALIBRATED_MOST_TOKENS[(gpu, *shape)] = 3 * tokens // 4
+        else:
+            tiles.CALIBRATED[(gpu, tokens, *shape)] = envs.parse_tile_size(name)
 
 
 def of(module: Any) -> Contest:
