@@ -358,7 +358,7 @@ def test_the_example_keeps_equal_bits_as_it_learns(engine, gpu, pytestconfig, tm
 def test_4096_tokens_at_a_real_shape_through_three_updates(serve, engine, shape, tmp_path):
     folder = checkpoints.write_qwen(tmp_path / "first", WHOLE_SIZES[shape], 0, "cuda")
     options = {"context_length": 1024, "max_total_tokens": 16384, "max_running_requests": 24}
-    options |= {"cuda_graph_bs_decode": [1, 8, 24], "mem_fraction_static": 0.3}
+    options |= {"cuda_graph_bs_decode": [1, 8, 24], "mem_fraction_static": 0.9}
     if engine == "vllm":  # Fewer places than prompts, so that prefill and decode share batches.
         options = {"max_model_len": 1024, "max_num_seqs": 24, "kv_cache_memory_bytes": 3 << 30}
         options["compilation_config"] = {"cudagraph_capture_sizes": [1, 8, 24]}
