@@ -96,4 +96,12 @@ def prepare(
                 addresses += outs[i].data_ptr(), plain, data.data_ptr(), data.numel()
         run(*addresses)
 
-    return fill
+    def fill_one(
+        x: Tensor, weights: Sequence[Any], bias: Tensor | None, outs: Sequence[Tensor]
+    ) -> None:
+        """The same for a layer's usual call, in less of the host's time."""
+        data, added = weights[0].data, 0 if bias is None else bias.data_ptr()
+        run(x.data_ptr(), added, outs[0].data_ptr(), 0, data.data_ptr(), data.numel())
+
+    is_usual = is_dense and len(weights) == 1 and operands.plain_form(weights[0]) is None
+    return fill_one if is_usual else fill

@@ -103,7 +103,7 @@ def _layer_key(form: object, tensors: Operands) -> object:
 
 
 def kept_list(form: object, tensors: Operands) -> list[Any]:
-    """For the plans of several layers that follow from these layouts. It is empty at first."""
+    """For the plans of layers that follow from these layouts. It is empty at first."""
     if (key := _layer_key(form, tensors)) is None:
         return []
     if (found := _plans.get(key)) is None:

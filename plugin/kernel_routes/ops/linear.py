@@ -10,6 +10,7 @@ from kernel_routes.cuda import device as devices
 from kernel_routes.formats import stored
 from kernel_routes.formats.stored import PLAIN, StoredWeight
 from kernel_routes.kernels import dispatch, operands, summation
+from kernel_routes.kernels.linear import Fill
 from kernel_routes.kernels.operands import Weight, as_rows
 from kernel_routes.ops import library, packing
 from kernel_routes.tiles import SEGMENTS
@@ -35,12 +36,16 @@ def _outputs(
     ]
 
 
-def _prepare(outs: list[Tensor], x: Tensor, weights: Sequence[Weight], *rest: Any) -> library.Fill:
+def _prepare_launch(outs: list[Tensor], x: Tensor, weights: Sequence[Weight], *rest: Any) -> Fill:
     for weight in weights:
         if isinstance(weight, StoredWeight):
             operands.check_buffer(weight)
     product = dispatch.Product(as_rows(x), weights, outs, *rest[-2:])
-    fill = dispatch.prepare(devices.index_of(x), product)
+    return dispatch.prepare(devices.index_of(x), product)
+
+
+def _prepare(outs: list[Tensor], x: Tensor, weights: Sequence[Weight], *rest: Any) -> library.Fill:
+    fill = _prepare_launch(outs, x, weights, *rest)
     kept = [
         i for i, w in enumerate(weights) if isinstance(w, StoredWeight) and w.original is not None
     ]
@@ -53,7 +58,25 @@ def _prepare(outs: list[Tensor], x: Tensor, weights: Sequence[Weight], *rest: An
     return fill_all
 
 
-plan = library.planner(_outputs, _prepare)
+_any_plan = library.planner(_outputs, _prepare)
+
+
+def plan(x: Tensor, weights: Sequence[Weight], bias: Tensor | None, *rest: Any) -> library.Run:
+    """A layer's usual call has nothing to reshape or to follow, and goes straight to its launch."""
+    is_plain_call = x.ndim == 2 and x.numel() and (bias is None or bias.is_contiguous())
+    are_only_stored = all(isinstance(w, StoredWeight) and w.original is None for w in weights)
+    if not (is_plain_call and are_only_stored):
+        return _any_plan(x, weights, bias, *rest)
+    outs = _outputs(x, weights, bias, *rest)
+    allocate, fill = operands.allocator(*outs), _prepare_launch(outs, x, weights, *rest)
+
+    def run(x: Tensor, weights: Sequence[Weight], bias: Tensor | None, *_: Any) -> list[Tensor]:
+        fill(x, weights, bias, outs := allocate(x))
+        return outs
+
+    return run
+
+
 _plans = library.Plans(plan)
 
 

@@ -58,6 +58,10 @@ class RoutedLinear:
     def run(self, x: Tensor, bias: Tensor | None, fp32: bool) -> Tensor | None:
         if self.with_next and (out := self.with_next(x, bias)) is not None:
             return out
+        if not fp32 and (run := self.bare_plan(x, bias)):
+            self.calls += 1
+            product: Tensor = run(x, (self.entry and self.entry.stored,), bias)[0]
+            return product
         weight = self.weight()
         if not self.takes_every_call and self._is_the_engines(x, bias, weight):
             return None
@@ -85,11 +89,17 @@ class RoutedLinear:
     ) -> library.Run | None:
         """What `run` comes to, if that is only a product on the stored weight."""
         weight = self.weight()
-        if self.transport or self._is_the_engines(x, bias, weight) or self._is_for_unpacking(x):
+        if self.transport or (form := product_form(weight, False, self.segments)) is None:
             return None
-        if activation:
-            return activated_linear.layer_plan(x, weight, bias, self.segments, activation)
-        return layer_plan(x, weight, bias, False, self.segments)
+        kept: list[library.Run | None] = library.kept_list((form, activation), (x, bias))
+        if not kept:
+            if self._is_the_engines(x, bias, weight) or self._is_for_unpacking(x):
+                kept.append(None)
+            elif activation:
+                kept.append(activated_linear.layer_plan(x, weight, bias, self.segments, activation))
+            else:
+                kept.append(layer_plan(x, weight, bias, False, self.segments))
+        return kept[0]
 
     def whole_output(self, x: Tensor, bias: Tensor | None, *, fp32: bool = False) -> Tensor | None:
         """The same on all ranks that share K, which all pass the bias; or None, as below."""
