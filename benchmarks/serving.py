@@ -190,15 +190,17 @@ def main() -> None:
     if options.kv_tokens:
         groups, common = [sides], kv_cache_of(engine, shape, options.kv_tokens) | common
     with contextlib.ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        model, waiting = seeded_weights.write_config(folder, shape), []
+        model, waiting = Path(stack.enter_context(tempfile.TemporaryDirectory())), []
+        (model / "config.json").write_text(json.dumps(shape))
+        tokenizer = seeded_weights.write_tokenizer(model / "tokenizer", shape["vocab_size"])
+        common = {"tokenizer" if engine == "vllm" else "tokenizer_path": tokenizer} | common
         for group in groups:
             own, calls = stack.enter_context(contextlib.ExitStack()), {}
             for name, (routes, arguments) in group.items():
                 server = waiting_server(engine, model, routes, common | arguments)
                 calls[name] = own.enter_context(server)
             waiting.append((own, calls))
-        client = Client(engine, model)
+        client = Client(engine, model, tokenizer)
         for own, calls in waiting:
             with own:
                 servers = {name: call_for() for name, call_for in calls.items()}

@@ -43,13 +43,14 @@ def _sglang() -> Send:
 
 
 class Client:
-    def __init__(self, engine: str, model: Path) -> None:
-        self._send, self._model = {"vllm": _vllm, "sglang": _sglang}[engine](), model
+    def __init__(self, engine: str, model: Path, tokenizer: Path) -> None:
+        self._send = {"vllm": _vllm, "sglang": _sglang}[engine]()
+        self._flags = [f"--model={model}", f"--tokenizer={tokenizer}", "--seed=0", "--disable-tqdm"]
 
     def measure(self, url: str, load: Load) -> dict[str, float]:
         names = "max-concurrency", "num-prompts", "random-input-len", "random-output-len"
         flags = [f"--{name}={value}" for name, value in zip(names, load, strict=True)]
-        flags += [f"--base-url={url}", f"--model={self._model}", "--seed=0", "--disable-tqdm"]
+        flags += [f"--base-url={url}", *self._flags]
         with contextlib.redirect_stdout(io.StringIO()) as printed:
             found = self._send(flags)
         if found["total_output_tokens"] != load.requests * load.tokens_out:

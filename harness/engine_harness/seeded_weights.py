@@ -20,17 +20,20 @@ _SCALE, _ROW_SPREAD, _COLUMN_SPREAD = 0.015, 0.25, 0.2
 _EMBEDDING_SCALE = 4.0
 
 
-def write_config(folder: Path, config: dict[str, Any]) -> Path:
-    """With a tokenizer that the engines' benchmark clients can use: each id is one word."""
+def write_tokenizer(folder: Path, words: int) -> Path:
+    """One that the engines' benchmark clients can use: each id is a word.
+
+    Beside a Qwen2's config, Transformers would load it as that family's own class.
+    """
     from tokenizers import Tokenizer, models, pre_tokenizers
 
-    vocabulary = {f"w{number}": number for number in range(config["vocab_size"])}
+    vocabulary = {f"w{number}": number for number in range(words)}
     tokenizer = Tokenizer(models.WordLevel(vocabulary, unk_token="w0"))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    folder.mkdir(exist_ok=True)
     tokenizer.save(str(folder / "tokenizer.json"))
     kind = {"tokenizer_class": "PreTrainedTokenizerFast"}
     (folder / "tokenizer_config.json").write_text(json.dumps(kind))
-    (folder / "config.json").write_text(json.dumps(config))
     return folder
 
 
@@ -59,8 +62,8 @@ def fill(model: nn.Module) -> None:
         if parameter.ndim > 1:
             scale = _EMBEDDING_SCALE if experts and "embed_tokens" in name else _SCALE
             parameter.copy_(_values(name, parameter, scale))
-        elif "norm" in name:
-            parameter.fill_(1)
+        else:  # Gemma's norms add 1. With more, its random layers would amplify any rounding.
+            parameter.fill_("norm" in name and "Gemma" not in type(model).__name__)
     print("Harness: the experts' backend is", ", ".join(set(map(_backend_of, experts))) or "no")
 
 

@@ -317,7 +317,7 @@ def test_a_compiled_model_matches_too(serve, family, place, gpu, tmp_path):
 
 def write_with_a_tokenizer(folder):
     checkpoints.write_qwen(folder, SIZES["qwen3"], 0)
-    seeded_weights.write_config(folder, json.loads((folder / "config.json").read_text()))
+    seeded_weights.write_tokenizer(folder, SIZES["qwen3"]["vocab_size"])
 
 
 @pytest.mark.full
