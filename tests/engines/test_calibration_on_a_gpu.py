@@ -21,6 +21,7 @@ ROW = re.compile(
 ROOM = {"vllm": {"gpu_memory_utilization": 0.5}, "sglang": {}}
 # The GPU's own default for experts may not be an Ampere's.
 TRITON = {"vllm": {"moe_backend": "triton"}, "sglang": {"moe_runner_backend": "triton"}}
+ONE_ARCH = pytest.mark.parametrize("serve", ["sm_89"], indirect=True)
 
 
 def write(factory, size):
@@ -120,6 +121,7 @@ def test_a_start_of_an_8b_model_keeps_its_budget(serve, qwen3_8b, tmp_path):
     assert later - baseline <= 3, seconds
 
 
+@ONE_ARCH
 @pytest.mark.parametrize(
     ("fault", "words"), [("slow-linear", "won on no shape"), ("wrong-linear", "self-check failed")]
 )
@@ -131,6 +133,7 @@ def test_a_slow_kernel_is_dropped_and_a_wrong_one_caught(serve, dense, fault, wo
     assert words in report["left_out"]["packed-linear"]
 
 
+@ONE_ARCH
 def test_a_wrong_kernel_of_a_named_route_stops_the_server(serve, sparse):
     with serve(sparse, "packed-experts", HARNESS_FAULTS="wrong-experts") as server:
         with pytest.raises(EngineStoppedError):

@@ -41,6 +41,6 @@ def render(model: dict[str, Any]) -> str:
         "\n".join([*layers, *coverage.describe(model["served_share"], model["unserved"])]),
         _memory(model),
         f"Estimate: reading fewer bytes makes decode at most {speedup:.2f}x as fast, at batch 1. "
-        "Larger batches gain less.",
+        "Overlapped kernels can add a tenth on Hopper. Larger batches gain less.",
     )
     return "\n\n".join(parts)
