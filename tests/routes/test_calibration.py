@@ -182,11 +182,14 @@ def test_a_chosen_tile_serves_its_shape_and_batches_unless_one_is_forced(monkeyp
     assert tile(3, module.weight) == "16x8x1"
 
 
-@pytest.mark.parametrize(("wins", "most"), [((), 768), ((512,), 384), ((128, 512), 96)])
+@pytest.mark.parametrize(
+    ("arch", "wins", "most"),
+    [(89, (), 768), (89, (512,), 384), (89, (128, 512), 96), (100, (512,), 256)],
+)
 def test_unpacking_takes_over_where_it_was_ahead_but_not_in_the_fixed_order(
-    wins, most, monkeypatch
+    arch, wins, most, monkeypatch
 ):
-    gpus.pretend(monkeypatch, gpu := tiles.TABLE[89].example)
+    gpus.pretend(monkeypatch, gpu := tiles.TABLE[arch].example)
     monkeypatch.setattr(dispatch, "CALIBRATED_MOST_TOKENS", {})
     module = layer_of(gaussian(64, 512))
     module.quant_method, packed = None, pack(module.weight)
@@ -204,10 +207,6 @@ def test_every_tile_that_is_timed_computes_the_stock_result(monkeypatch):
     gpus.emulate(monkeypatch)
     monkeypatch.setattr(contest, "_LARGER_BATCHES", {"cpu": (128,)})
     module = layer_of(new_weight())
-    module.quant_method = SimpleNamespace(
-        process_weights_after_loading=lambda layer: None,
-        apply=lambda layer, x, bias: torch.nn.functional.linear(x, layer.weight, bias),
-    )
     heats = list(contest.of(module).heats(torch.device("cpu")))
     assert [(heat.tokens, len(heat.calls) > 2) for heat in heats] == [
         *((tokens, True) for tokens in (8, 16, 32)),

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -28,6 +29,13 @@ _DTYPE = torch.bfloat16
 _UNPACK = "unpack"  # In place of a tile, for a larger batch.
 _LARGER_BATCHES = {"cuda": (128, 512), "cpu": ()}
 _MOST_WEIGHTS = 1 << 27  # A head is timed on so many, which fill any GPU many times over.
+
+
+# For a head that is torch's own embedding, and so has no method.
+_BY_TORCH = SimpleNamespace(
+    process_weights_after_loading=lambda layer: None,
+    apply=lambda layer, x, bias: nn.functional.linear(x, layer.weight, bias),
+)
 
 
 def label(shape: Sequence[int]) -> str:
@@ -110,8 +118,8 @@ def _heats(method: Any, shape: Shape, device: torch.device) -> Iterator[Heat]:
 
 
 def _use_tiles(shape: Shape, device: torch.device, by_tokens: Mapping[int, str]) -> None:
-    gpu = devices.gpu(device.index)
     for tokens, name in sorted(by_tokens.items(), reverse=True):
+        gpu = devices.gpu(device.index)
         if name == _UNPACK:  # It is then taken to be ahead from somewhat before that batch.
             dispatch.CALIBRATED_MOST_TOKENS[(gpu, *shape)] = 3 * tokens // 4
         else:
@@ -120,5 +128,5 @@ def _use_tiles(shape: Shape, device: torch.device, by_tokens: Mapping[int, str])
 
 def of(module: Any) -> Contest:
     rows, columns = module.weight.shape
-    heats = partial(_heats, module.quant_method, (rows, columns))
+    heats = partial(_heats, getattr(module, "quant_method", _BY_TORCH), (rows, columns))
     return Contest(label((rows, columns)), heats, partial(_use_tiles, (rows, columns)))
