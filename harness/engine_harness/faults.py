@@ -29,6 +29,11 @@ def wrong_experts(prepare: Original, *args: Any) -> Original:
     return lambda out, call: (fill(out, call), out.mul_(1.1))
 
 
+def _wrong_norm(fill: Original, outs: Any, *args: Any) -> None:
+    fill(outs, *args)
+    outs[0].mul_(1.1)
+
+
 def _wrong_packing(repack: Original, packed: Any, *args: Any, **kwargs: Any) -> Any:
     result = repack(packed, *args, **kwargs)
     packed.sections()[0][-1, 0, 0, 0] ^= 1
@@ -57,6 +62,7 @@ def _given_times(original: Original, calls: Mapping[str, Original]) -> dict[str,
 _FAULTS: dict[str, dict[str, Original]] = {
     "wrong-linear": {f"{_KERNELS}.dispatch:prepare": wrong_linear},
     "wrong-experts": {f"{_KERNELS}.expert_dispatch:prepare": wrong_experts},
+    "wrong-norm": {f"{_KERNELS}.rms_norm:fill_on_cpu": _wrong_norm},
     "wrong-packing": {"kernel_routes.ops.packing:repack": _wrong_packing},
     "slow-linear": {
         f"{_KERNELS}.linear:prepare": _slow_on_a_gpu,

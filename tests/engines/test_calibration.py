@@ -82,6 +82,19 @@ def test_a_dense_model_with_a_tied_head_is_served_whole(serve, tmp_path):
     assert "no layer of its kind" in report["left_out"]["packed-experts"]
 
 
+@pytest.mark.parametrize("engine", ["sglang"], indirect=True)
+def test_a_head_that_is_torchs_own_embedding_is_timed_too(serve, tmp_path):
+    from transformers import Gemma3ForCausalLM, Gemma3TextConfig
+
+    size = {name: value for name, value in checkpoints.TINY.items() if isinstance(value, int)}
+    size |= {"num_hidden_layers": 1, "tie_word_embeddings": True, "layer_types": ["full_attention"]}
+    Gemma3ForCausalLM(Gemma3TextConfig(**size)).bfloat16().save_pretrained(tmp_path / "model")
+    with serve(tmp_path / "model", "auto", "given-times") as server:
+        assert_right(server, tmp_path / "model")
+        found = server.call("reports")[0]["routes"]["packed-linear"]
+    assert (len(found["calls"]), found["declined"], found["kept"]) == (5, {}, {})
+
+
 def test_a_slow_kernel_is_dropped(serve, moe):
     with serve(moe, "auto,-packed-experts", "slow-linear") as server:
         assert_right(server, moe)
@@ -115,6 +128,7 @@ def test_a_fault_on_one_rank_takes_the_route_from_all(serve, engine, moe, fault,
         ("packed-linear", "wrong-linear"),
         ("packed-linear", "wrong-packing"),
         ("packed-experts", "wrong-experts"),
+        ("norm-activation", "wrong-norm"),
     ],
 )
 def test_a_fault_in_a_named_route_stops_the_server(serve, moe, route, fault):

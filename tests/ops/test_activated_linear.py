@@ -118,8 +118,13 @@ def test_which_products_take_the_activation(monkeypatch):
 
 
 @pytest.mark.parametrize("segments", [None, 8])
-@pytest.mark.parametrize("shape", [(28672, 4096), (13824, 1152), (3072, 8192)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(28672, 4096), (13824, 1152), (3072, 8192), (256, 2048)], ids=str
+)
 def test_every_batch_takes_a_kernel_that_was_preloaded(shape, segments):
     weight = ops.PackedWeight(torch.empty(0), shape)
-    taken = {choice_for(tokens, shape, segments) for tokens in (*range(1, 1100), 7000, 50000)}
+    taken = {
+        choice_for(tokens, shape, segments)
+        for tokens in (*range(1, 1100), *range(5000, 50000, 104))
+    }
     assert taken - {None} <= activated_dispatch.batches(HOPPER, weight, segments).keys()

@@ -5,10 +5,12 @@ import pytest
 torch = pytest.importorskip("torch")
 nn = torch.nn
 
-from kernel_routes import ops  # noqa: E402
+from kernel_routes import ops, tiles  # noqa: E402
+from kernel_routes.cuda import device  # noqa: E402
 from kernel_routes.errors import RouteError  # noqa: E402
 from kernel_routes.routes.linear import layer as linear  # noqa: E402
 from kernel_routes.routes.norm_activation import layer, mlp  # noqa: E402
+from support import gpus  # noqa: E402
 from support.packed_route import adopt  # noqa: E402
 from support.tensors import assert_same_bits, gaussian  # noqa: E402
 
@@ -34,7 +36,7 @@ class Qwen3MLP(nn.Module):
         self.gate_up_proj.weight = nn.Parameter(WEIGHT.clone(), requires_grad=False)
         self.route = adopt(self.gate_up_proj)
         self.last = layer.RoutedActivation(self.act_fn, X.dtype, X.device, False)
-        self.trial = mlp.join(self, self.last, is_compiled=False)
+        mlp.join(self, self.last, is_compiled=False)
 
     def forward(self, x):
         return self.act_fn(self.between(self.gate_up_proj(x)))
@@ -90,3 +92,11 @@ def test_a_known_class_that_has_changed_is_an_error():
     with pytest.raises(RouteError, match="does not hand its gate_up_proj straight"):
         block(X)
     assert block.gate_up_proj(X).shape == (3, 64)
+
+
+@pytest.mark.parametrize(("arch", "is_joined"), [(89, False), (90, True)])
+def test_only_a_gpu_with_such_kernels_joins(arch, is_joined, monkeypatch):
+    block = Qwen3MLP()
+    gpus.pretend(monkeypatch, tiles.TABLE[arch].example)
+    monkeypatch.setattr(device, "index_of", lambda _: 0)
+    assert bool(mlp.product_of(block, is_compiled=False)) == is_joined

@@ -34,11 +34,25 @@ class GeluAndMul(nn.Module):
     approximate = "none"
 
 
-def adopt(**modules):
+def in_an_engine(**modules):
     root, log = nn.ModuleDict(modules), logging.getLogger("route")
     loaded = LoadedModel(root, False, False, 0, 0, contextlib.nullcontext, log)
     classes = model.LayerClasses(nn.Linear, RMSNorm, (), SiluAndMul, GeluAndMul)
-    return model.NormActivation(loaded, classes, lambda found: None)
+    return loaded, model.Engine(classes, lambda found: None)
+
+
+def adopt(**modules):
+    return model.NormActivation(*in_an_engine(**modules))
+
+
+def test_the_self_check_takes_no_layer_so_that_a_failure_leaves_none():
+    modules = {"norm": RMSNorm(), "act_fn": SiluAndMul(), "declined": GeluAndMul()}
+    found = model.trials(*in_an_engine(**modules))
+    assert [trial.arguments for trial in found] == [
+        (16, torch.bfloat16, False),
+        (torch.bfloat16, False),
+    ]
+    assert not any(map(layer.find, modules.values()))
 
 
 @pytest.mark.parametrize(

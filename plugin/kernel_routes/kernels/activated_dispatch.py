@@ -1,6 +1,6 @@
 """Which kernel, if any, has an MLP's activation in the epilogue of its gate-and-up product."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import torch
@@ -46,7 +46,8 @@ def choose(gpu: Gpu, x: Tensor, weight: StoredWeight, segments: int | None) -> C
     if len(x) <= MAX_DECODE_TOKENS:
         return _for_decode(gpu, x, weight, segments)
     # In the fastest order, it stays ahead of unpacking at any size.
-    choice: object = gemm_packed.choose_schedule(gpu, len(x), *weight.shape, segments)
+    tokens = len(x) if len(x) <= dispatch.MOST_TOKENS else dispatch.BATCHES[-2]  # As preloaded.
+    choice: object = gemm_packed.choose_schedule(gpu, tokens, *weight.shape, segments)
     if segments is not None:
         choice = dispatch.choose(gpu, Product(x, [weight], [x], segments))
     return choice if isinstance(choice, gemm_packed.Schedule) and choice.splits == 1 else None
@@ -60,14 +61,19 @@ def prepare(
     return gemm_packed.prepare(device, x, weight, x, choice, activation)  # It is of x's type.
 
 
-def batches(gpu: Gpu, weight: StoredWeight, segments: int | None) -> dict[Choice, Tensor]:
-    """Every choice that a dense batch gets on this weight, with a likeness of the smallest."""
-    found: dict[Choice, Tensor] = {}
+def for_each_batch(
+    gpu: Gpu, weight: StoredWeight, segments: int | None
+) -> Iterator[tuple[Choice, Tensor]]:
+    """Every choice that a dense batch gets on this weight, with a likeness of the batch."""
     for tokens in dispatch.BATCHES:
         x = torch.empty((tokens, weight.shape[1]), dtype=weight.dtype, device="meta")
         if choice := choose(gpu, x, weight, segments):
-            found.setdefault(choice, x)
-    return found
+            yield choice, x
+
+
+def batches(gpu: Gpu, weight: StoredWeight, segments: int | None) -> dict[Choice, Tensor]:
+    """Each choice once, with its smallest batch."""
+    return dict(reversed([*for_each_batch(gpu, weight, segments)]))
 
 
 def preload(weight: StoredWeight, segments: int | None, activation: Activation) -> None:

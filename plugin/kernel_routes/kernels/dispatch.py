@@ -27,7 +27,7 @@ from kernel_routes.tiles import MAX_DECODE_TOKENS, SEGMENTS, Gpu, Tile, ceil_div
 
 _SCRATCH_BYTES = 256 << 20
 # Beyond these, unpacking first costs less: in any order of summation, and in the tree's.
-_MOST_TOKENS, _MOST_TREE_TOKENS = 5120, 768
+MOST_TOKENS, _MOST_TREE_TOKENS = 5120, 768
 # The same on other GPUs, as estimated. On sm_100, cuBLAS has far faster instructions than mma.
 _MOST_WIDE_TOKENS, _MOST_WIDE_TREE_TOKENS, _MOST_WIDE_TOKENS_ON_SM_100 = 768, 256, 256
 # Where start-up has found unpacking ahead sooner, by GPU, rows and columns.
@@ -35,7 +35,7 @@ CALIBRATED_MOST_TOKENS: dict[tuple[Gpu, int, int], int] = {}
 # With more row tiles than this for each multiprocessor, Hopper's large blocks win at 32 tokens.
 _TALL = 8
 # Between them, these batches take every kernel that any batch takes.
-BATCHES = (*tiles.TOKEN_COUNTS, *range(64, _MOST_TOKENS + 192, 32), 1 << 15, (1 << 15) + 128)
+BATCHES = (*tiles.TOKEN_COUNTS, *range(64, MOST_TOKENS + 192, 32), 1 << 15, (1 << 15) + 128)
 
 
 class Product(NamedTuple):
@@ -79,12 +79,10 @@ def _most_fused_tokens(gpu: Gpu, weight: StoredWeight, segments: int | None) -> 
     if segments is not None:
         is_whole_tiles = tiles.segment_columns(columns, segments) % tiles.TILE_COLUMNS == 0
         return (_MOST_TREE_TOKENS if is_hopper else _MOST_WIDE_TREE_TOKENS) if is_whole_tiles else 0
-    if calibrated := CALIBRATED_MOST_TOKENS.get((gpu, rows, columns)):
-        return calibrated
-    if is_hopper:
-        return _MOST_TOKENS
     is_sm_100 = tiles.architecture(gpu.arch) is tiles.TABLE[100]
-    return _MOST_WIDE_TOKENS_ON_SM_100 if is_sm_100 else _MOST_WIDE_TOKENS
+    most = _MOST_WIDE_TOKENS_ON_SM_100 if is_sm_100 else _MOST_WIDE_TOKENS
+    most = MOST_TOKENS if is_hopper else most
+    return min(most, CALIBRATED_MOST_TOKENS.get((gpu, rows, columns), most))
 
 
 def choose(

@@ -6,14 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernel_routes.calibration.self_check import Trial
 from kernel_routes.cuda.compiler import KernelSpec
 from kernel_routes.engines.layer_keys import layer_of, new_key
 from kernel_routes.kernels import act_and_mul, rms_norm
 from kernel_routes.kernels.act_and_mul import Activation
 from kernel_routes.ops import activation, library, norm
 from kernel_routes.routes.linear.layer import RoutedLinear
-from kernel_routes.routes.norm_activation import trials
 
 _ATTRIBUTE = "_kernel_routes_norm_activation"
 
@@ -37,9 +35,6 @@ class RoutedNorm(RoutedLayer):
 
     def kernel_spec(self) -> KernelSpec:
         return rms_norm.kernel_spec(self.dtype, len(self.module.weight))
-
-    def trial(self) -> Trial:
-        return Trial(trials.norm, (len(self.module.weight), self.dtype, self.zero_centered))
 
     def form(self) -> object:
         return self.eps, self.zero_centered
@@ -90,9 +85,6 @@ class RoutedActivation(RoutedLayer):
 
     def kernel_spec(self) -> KernelSpec:
         return act_and_mul.kernel_spec(self.dtype, gelu_tanh=self.gelu_tanh)
-
-    def trial(self) -> Trial:
-        return Trial(trials.activation, (self.dtype, self.gelu_tanh))
 
     def form(self) -> object:
         return self.gelu_tanh, self.source is None

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from kernel_routes.calibration.self_check import Trial
+from kernel_routes.cuda import device as devices
 from kernel_routes.errors import RouteError
+from kernel_routes.formats.stored import StoredWeight
 from kernel_routes.kernels import activated_dispatch
 from kernel_routes.routes.linear import layer as linear
-from kernel_routes.routes.norm_activation import trials
 from kernel_routes.routes.norm_activation.layer import RoutedActivation
 
 PRODUCT = "gate_up_proj"
@@ -57,16 +57,27 @@ class _Forward:
         return out
 
 
-def join(mlp: nn.Module, last: RoutedActivation, *, is_compiled: bool) -> Trial | None:
-    """Gives the self-check of the joined kernels, unless the product is not for them."""
+def product_of(mlp: nn.Module, *, is_compiled: bool) -> Any:
+    """Its gate-and-up layer, if that can end in the activation. The CPU stands in with two ops."""
     product = linear.find(getattr(mlp, PRODUCT, None))
     weight = product and product.entry and product.entry.stored
     if not product or not weight or weight.original is not None or product.rows % 2:
         return None
+    if not is_compiled and type(mlp).__name__ not in _PLAIN_MLPS:
+        return None
+    device = devices.index_of(weight.data)
+    return product if device is None or _has_a_kernel(device, weight, product.segments) else None
+
+
+def _has_a_kernel(device: int, weight: StoredWeight, segments: int | None) -> bool:
+    return any(activated_dispatch.for_each_batch(devices.gpu(device), weight, segments))
+
+
+def join(mlp: nn.Module, last: RoutedActivation, *, is_compiled: bool) -> bool:
+    if (product := product_of(mlp, is_compiled=is_compiled)) is None:
+        return False
     if not is_compiled:
-        if type(mlp).__name__ not in _PLAIN_MLPS:
-            return None
         vars(mlp)["forward"] = _Forward(mlp, product, last)
     last.source = product
-    activated_dispatch.preload(weight, product.segments, last.kind)
-    return Trial(trials.activated_product, (weight.shape, last.dtype, product.segments, last.kind))
+    activated_dispatch.preload(product.entry.stored, product.segments, last.kind)
+    return True

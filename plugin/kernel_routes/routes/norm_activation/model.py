@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -14,9 +14,11 @@ from kernel_routes.engines import inventory
 from kernel_routes.engines.loaded_model import LoadedModel
 from kernel_routes.engines.report import RouteReport
 from kernel_routes.formats.stored import DTYPES
+from kernel_routes.kernels.act_and_mul import Activation
 from kernel_routes.kernels.rms_norm import MOST_COLUMNS
 from kernel_routes.routes.linear import layer as linear
 from kernel_routes.routes.norm_activation import mlp
+from kernel_routes.routes.norm_activation import trials as checks
 from kernel_routes.routes.norm_activation.layer import RoutedActivation, RoutedNorm
 
 NAME = "norm-activation"
@@ -124,43 +126,63 @@ def slows_the_host(found: Found, *, has_graphs: bool) -> str | None:
     return NO_GRAPHS if is_avoided else None
 
 
+class Engine(NamedTuple):
+    classes: LayerClasses
+    own: Callable[[Found], str | None]  # The reason, if any, for which it must keep a layer.
+    is_compiled: bool = False
+
+
+def _dtype_of(model: nn.Module) -> Any:
+    return next((p.dtype for p in model.parameters() if p.dtype in DTYPES), None)
+
+
+def _with_reasons(model: nn.Module, engine: Engine) -> Iterator[tuple[Found, str | None]]:
+    """Each layer, and why the route declines it."""
+    dtype, needs_packed = _dtype_of(model), selection.is_left_to_auto(NAME)
+    for found in _find_layers(model, engine.classes):
+        reason = _obstacle(found, engine.classes, dtype) or engine.own(found)
+        if not reason and needs_packed and not _has_packed_weights(found.parent):
+            reason = NOTHING_PACKED
+        yield found, reason
+
+
+def trials(loaded: LoadedModel, engine: Engine) -> Iterator[Trial]:
+    """They run before any layer is taken, so that a failure leaves the model as it was."""
+    classes, dtype = engine.classes, _dtype_of(loaded.model)
+    for found in (found for found, reason in _with_reasons(loaded.model, engine) if not reason):
+        module = found.module
+        if found.is_norm:
+            zero_centered = isinstance(module, classes.zero_centered_norms)
+            yield Trial(checks.norm, (len(module.weight), module.weight.dtype, zero_centered))
+            continue
+        yield Trial(checks.activation, (dtype, is_gelu := isinstance(module, classes.gelu)))
+        if product := mlp.product_of(found.parent, is_compiled=engine.is_compiled):
+            kind = Activation.GELU_TANH if is_gelu else Activation.SILU
+            shape = product.rows, product.columns
+            yield Trial(checks.activated_product, (shape, dtype, product.segments, kind))
+
+
 class NormActivation:
-    def __init__(
-        self,
-        loaded: LoadedModel,
-        classes: LayerClasses,
-        engines_own: Callable[[Found], str | None],
-        *,
-        is_compiled: bool = False,
-    ) -> None:
-        """`engines_own` gives the reason, if any, for which the engine must keep a layer."""
-        self._joined: dict[RoutedActivation, Trial] = {}
+    def __init__(self, loaded: LoadedModel, engine: Engine) -> None:
         self._served: dict[str, RoutedNorm | RoutedActivation] = {}
         self._declined: dict[str, str] = {}
-        device, dtypes = loaded.device, (p.dtype for p in loaded.model.parameters())
-        dtype = next((dtype for dtype in dtypes if dtype in DTYPES), None)
-        needs_packed = selection.is_left_to_auto(NAME)
-        for found in _find_layers(loaded.model, classes):
+        self._joined: list[RoutedActivation] = []
+        device, dtype, classes = loaded.device, _dtype_of(loaded.model), engine.classes
+        for found, reason in _with_reasons(loaded.model, engine):
             module = found.module
-            if reason := _obstacle(found, classes, dtype) or engines_own(found):
+            if reason:
                 self._declined[found.name] = reason
-            elif needs_packed and not _has_packed_weights(found.parent):
-                self._declined[found.name] = NOTHING_PACKED
             elif found.is_norm:
                 eps = module.variance_epsilon if hasattr(module, "variance_epsilon") else module.eps
                 zero_centered = isinstance(module, classes.zero_centered_norms)
                 self._served[found.name] = RoutedNorm(module, device, eps, zero_centered)
-            elif dtype:
+            else:
                 is_gelu = isinstance(module, classes.gelu)
                 served = self._served[found.name] = RoutedActivation(module, dtype, device, is_gelu)
-                if trial := mlp.join(found.parent, served, is_compiled=is_compiled):
-                    self._joined[served] = trial
+                if mlp.join(found.parent, served, is_compiled=engine.is_compiled):
+                    self._joined.append(served)
         for layer in self._served.values() if device.type == "cuda" else ():
             launch.load_kernel(layer.kernel_spec(), device.index)
-
-    def trials(self) -> Iterator[Trial]:
-        yield from (layer.trial() for layer in self._served.values())
-        yield from self._joined.values()
 
     def report(self) -> RouteReport:
         calls = {name: layer.calls for name, layer in self._served.items()}

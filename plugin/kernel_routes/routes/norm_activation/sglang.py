@@ -1,14 +1,15 @@
 """norm-activation in SGLang."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 from torch import Tensor
 
+from kernel_routes.calibration.self_check import Trial
 from kernel_routes.engines.hooks import Hook
 from kernel_routes.engines.loaded_model import LoadedModel
-from kernel_routes.routes.norm_activation import layer
+from kernel_routes.routes.norm_activation import layer, model
 from kernel_routes.routes.norm_activation.model import (
     Found,
     LayerClasses,
@@ -78,11 +79,19 @@ def _engines_own(is_on_gpu: bool, found: Found) -> str | None:
     return slows_the_host(found, has_graphs=not (is_eager and is_on_gpu))
 
 
-def adopt(route: str, loaded: LoadedModel) -> NormActivation:
+def _engine(loaded: LoadedModel) -> model.Engine:
     from sglang.srt.layers.activation import GeluAndMul, SiluAndMul
     from sglang.srt.layers.layernorm import Gemma3RMSNorm, GemmaRMSNorm, RMSNorm
     from sglang.srt.layers.linear import LinearBase
 
     gemma = GemmaRMSNorm, Gemma3RMSNorm
     classes = LayerClasses(LinearBase, RMSNorm, gemma, SiluAndMul, GeluAndMul)
-    return NormActivation(loaded, classes, partial(_engines_own, loaded.device.type == "cuda"))
+    return model.Engine(classes, partial(_engines_own, loaded.device.type == "cuda"))
+
+
+def trials(route: str, loaded: LoadedModel) -> Iterator[Trial]:
+    return model.trials(loaded, _engine(loaded))
+
+
+def adopt(route: str, loaded: LoadedModel) -> NormActivation:
+    return NormActivation(loaded, _engine(loaded))

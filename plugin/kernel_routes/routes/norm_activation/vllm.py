@@ -1,17 +1,19 @@
 """norm-activation in vLLM. Its Transformers backend builds the same classes."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 from torch import fx, nn
 
+from kernel_routes.calibration.self_check import Trial
 from kernel_routes.engines.hooks import Hook
 from kernel_routes.engines.loaded_model import LoadedModel
 from kernel_routes.routes.norm_activation import (
     chain,  # noqa: F401, for its op: a cached graph is loaded with no pass run.
     layer,
+    model,
 )
 from kernel_routes.routes.norm_activation.model import (
     Found,
@@ -80,15 +82,15 @@ def _engines_own(config: Any, found: Found) -> str | None:
     return next((fused_by(p) for p in passes if getattr(compilation.pass_config, p, False)), None)
 
 
-def _unshare(model: nn.Module, kinds: tuple[type, ...]) -> None:
+def _unshare(root: nn.Module, kinds: tuple[type, ...]) -> None:
     """vLLM's registry hands one activation to all layers, and to any draft model."""
-    for parent in list(model.modules()):
+    for parent in list(root.modules()):
         for name, child in list(parent.named_children()):
             if type(child) in kinds:
                 setattr(parent, name, copy.copy(child))
 
 
-def adopt(route: str, loaded: LoadedModel) -> NormActivation:
+def _engine(loaded: LoadedModel) -> model.Engine:
     from vllm.config import get_current_vllm_config
     from vllm.model_executor.layers.activation import GeluAndMul, SiluAndMul
     from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
@@ -97,5 +99,12 @@ def adopt(route: str, loaded: LoadedModel) -> NormActivation:
     _unshare(loaded.model, (SiluAndMul, GeluAndMul))
     classes = LayerClasses(LinearBase, RMSNorm, (GemmaRMSNorm,), SiluAndMul, GeluAndMul)
     config = get_current_vllm_config()
-    engines_own = partial(_engines_own, config)
-    return NormActivation(loaded, classes, engines_own, is_compiled=_is_compiled(config))
+    return model.Engine(classes, partial(_engines_own, config), _is_compiled(config))
+
+
+def trials(route: str, loaded: LoadedModel) -> Iterator[Trial]:
+    return model.trials(loaded, _engine(loaded))
+
+
+def adopt(route: str, loaded: LoadedModel) -> NormActivation:
+    return NormActivation(loaded, _engine(loaded))
