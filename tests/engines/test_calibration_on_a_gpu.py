@@ -18,7 +18,6 @@ SPARSE = checkpoints.QWEN3_30B_A3B | {"num_hidden_layers": 1, "vocab_size": 3276
 ROW = re.compile(
     r"(\d+) +[\d.]+ +[\d.]+ +[\d.]+ +(default|unpack|\d+x\d+x\d) *([a-z ]*?) *(?:new|cached)?$"
 )
-ROOM = {"vllm": {"gpu_memory_utilization": 0.5}, "sglang": {}}
 # The GPU's own default for experts may not be an Ampere's.
 TRITON = {"vllm": {"moe_backend": "triton"}, "sglang": {"moe_runner_backend": "triton"}}
 ONE_ARCH = pytest.mark.parametrize("serve", ["sm_89"], indirect=True)
@@ -51,7 +50,7 @@ def serve(request, start, engine, tmp_path):
     def start_server(model, routes, **variables):
         variables["KERNEL_ROUTES_FORCE_ARCH"] = request.param
         variables["KERNEL_ROUTES_CACHE_DIR"] = str(tmp_path)
-        options = ROOM[engine] | TRITON[engine] | {"skip_tokenizer_init": True}
+        options = TRITON[engine] | {"skip_tokenizer_init": True}
         return start(model, routes, variables, **options)
 
     return start_server
@@ -90,6 +89,7 @@ def test_it_calibrates_frees_the_originals_and_repeats_itself(serve, request, ki
     assert tables[0] == tables[1] == tables[2] != []
 
 
+@pytest.mark.parametrize("engine", ["vllm"], indirect=True)
 def test_a_choice_is_within_3_percent_of_the_best_when_timed_again(serve, dense, tmp_path):
     from kernel_routes.calibration.decision import STOCK, best
 

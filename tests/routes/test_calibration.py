@@ -37,7 +37,8 @@ def times(speedups):
         ((1.4, 1.3, 1.01, 1.2), None, None, 16),
         ((1.4, 1.01, 1.3, 1.2), "1.01x", "at 16 tokens", 8),
         ((0.2, 1.3, 1.3, 1.2), "0.20x", "at 8 tokens", 0),
-        ((1.4, 1.3, 1.1, 0.4), None, "at 512 tokens", 32),
+        ((1.4, 1.3, 1.1, 0.47), None, None, 32),
+        ((1.4, 1.3, 1.1, 0.39), None, "at 512 tokens", 32),
     ],
 )
 def test_a_shape_is_kept_only_where_it_wins(speedups, kept, freed, max_tokens):

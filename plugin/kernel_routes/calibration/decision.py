@@ -9,7 +9,9 @@ Times = Mapping[int, Heat]  # By tokens.
 
 LEAST_GAIN = 1.02  # Below this, a difference is noise.
 _MUST_WIN_UP_TO = 16  # Tokens.
-_LEAST_SPEED_IF_FREED = 0.5  # Of the stock path's, which a freed weight cannot fall back on.
+# Of the stock path's, which a freed weight cannot fall back on. Where cuBLAS has the faster
+# instructions, all shapes are near a half at 512 tokens, and a limit there would let noise choose.
+_LEAST_SPEED_IF_FREED = 0.4
 _MOST_DRIFT, _RESOLUTION = 1.1, 0.5  # Between rounds: a factor, and microseconds.
 _BUSY_PACE = 1.15
 
