@@ -74,6 +74,13 @@ def test_a_layer_that_it_cannot_serve_is_left_with_its_reason(module, reason):
     assert [reason in text for text in report.declined.values()] == [True]
 
 
+def test_a_declined_layers_calls_go_to_the_engine_without_a_failed_look_up(monkeypatch):
+    adopt(declined=(norm := RMSNorm(has_weight=False)))
+    with monkeypatch.context() as patched:
+        patched.setattr(nn.Module, "__getattr__", lambda _, name: pytest.fail(name))
+        assert layer.forward(lambda module, x: (module, x), norm, 1) == (norm, 1)
+
+
 def test_only_what_feeds_a_quantized_layer_is_left_for_that():
     def block(dtype):
         linear = nn.Linear(16, 16).to(dtype)

@@ -37,6 +37,13 @@ def test_declined_layers_are_reported_with_their_reasons():
         assert sum(reason in line and "1 x layers.*.proj" in line for line in lines) == 1
 
 
+def test_a_declined_layers_calls_go_to_the_engine_without_a_failed_look_up(monkeypatch):
+    adopt(layer := layer_of(new_weight().half()))
+    with monkeypatch.context() as patched:
+        patched.setattr(torch.nn.Module, "__getattr__", lambda _, name: pytest.fail(name))
+        assert try_linear(layer, X, None) is None
+
+
 def test_layers_past_the_memory_bound_are_declined(monkeypatch):
     monkeypatch.setenv("KERNEL_ROUTES_MAX_EXTRA_MEMORY", "60kB")
     layers = [layer_of(new_weight(seed)) for seed in range(3)]

@@ -125,6 +125,11 @@ def find(module: Any) -> RoutedLinear | None:
     return layer
 
 
+def decline(module: Any) -> None:
+    """Spares each of its calls a failed look-up, which takes a module two microseconds."""
+    vars(module).setdefault(_ATTRIBUTE, None)
+
+
 def routed(module: Any) -> RoutedLinear:
     """The caller must keep it."""
     return find(module) or RoutedLinear(module)

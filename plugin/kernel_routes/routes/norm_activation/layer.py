@@ -132,6 +132,11 @@ ACTIVATION_OP = library.register(
 )
 
 
+def decline(module: Any) -> None:
+    """As for a linear layer."""
+    vars(module).setdefault(_ATTRIBUTE, None)
+
+
 def find(module: Any) -> RoutedNorm | RoutedActivation | None:
     layer: RoutedNorm | RoutedActivation | None = getattr(module, _ATTRIBUTE, None)
     return layer

@@ -19,7 +19,7 @@ from kernel_routes.kernels.rms_norm import MOST_COLUMNS
 from kernel_routes.routes.linear import layer as linear
 from kernel_routes.routes.norm_activation import mlp
 from kernel_routes.routes.norm_activation import trials as checks
-from kernel_routes.routes.norm_activation.layer import RoutedActivation, RoutedNorm
+from kernel_routes.routes.norm_activation.layer import RoutedActivation, RoutedNorm, decline
 
 NAME = "norm-activation"
 QUANTIZED = "its block is quantized, and the engine may fuse it with an input's quantization"
@@ -172,6 +172,7 @@ class NormActivation:
             module = found.module
             if reason:
                 self._declined[found.name] = reason
+                decline(module)
             elif found.is_norm:
                 eps = module.variance_epsilon if hasattr(module, "variance_epsilon") else module.eps
                 zero_centered = isinstance(module, classes.zero_centered_norms)

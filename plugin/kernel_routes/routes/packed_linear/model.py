@@ -13,7 +13,7 @@ from kernel_routes.formats.packed import PackedWeight
 from kernel_routes.kernels import dispatch, eligibility
 from kernel_routes.routes.linear import trials as linear_trials
 from kernel_routes.routes.linear.finding import LinearLayer
-from kernel_routes.routes.linear.layer import RoutedLinear, routed
+from kernel_routes.routes.linear.layer import RoutedLinear, decline, routed
 from kernel_routes.routes.packed_linear import contest
 from kernel_routes.tiles import SEGMENTS
 from kernel_routes.weights import loading, released
@@ -97,6 +97,7 @@ class PackedLinear:
         for layer in layers:
             if reason := _why_decline(loaded, layer):
                 self._declined[layer.name] = reason
+                decline(layer.module)
             elif owner := owners.get(released.identity(layer.module.weight)):
                 self._declined[layer.name] = f"it shares its weight with {owner}"
             else:
