@@ -50,12 +50,13 @@ def compare(baseline: HttpServer, candidate: HttpServer, prompts: Path, output: 
     found = json.loads(output.read_text())
     if not (drift := found.get("drift")):
         return f"{found['verdict']}: {found['reason']}"
-    noise = drift["noise"]
-    shares = (
+    noises = {"repeated_error": drift["noise"], "extra_noise": drift["baseline_noise"]}
+    shares = ", ".join(
         f"{name} {drift[name]['mean'] / noise:.0%} +/- {drift[name]['half_width'] / noise:.0%}"
-        for name in ("repeated_error", "extra_noise")
+        for name, noise in noises.items()
     )
-    return f"{found['verdict']}: noise {noise:.3f}, {', '.join(shares)}"
+    worst = f"worst steps {drift['worst_steps']:.1f}"
+    return f"{found['verdict']}: noise {drift['noise']:.3f}, {shares}, {worst}"
 
 
 def main() -> None:

@@ -41,7 +41,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--tolerance",
         type=float,
         metavar="N",
-        help="allow this mean log-probability gap (default: judge by the baseline's noise)",
+        help="allow this mean log-probability gap (default: judge by the measured noise)",
     )
     add("--model", metavar="NAME", help="the model to ask for (default: the first listed)")
     add("--candidate-model", metavar="NAME", help="the candidate's, if it has another name")

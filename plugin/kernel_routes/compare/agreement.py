@@ -36,14 +36,14 @@ class Agreement:
     equal_bits: bool
 
 
-def _is_fragment(token: str) -> bool:
+def is_fragment(token: str) -> bool:
     """Parts of a character, of which many share one text."""
     return not token or "\ufffd" in token
 
 
 def step_gap(ours: Mapping[str, float], theirs: Mapping[str, float]) -> float | None:
     gaps = []
-    for token in itertools.filterfalse(_is_fragment, {**ours, **theirs}):
+    for token in itertools.filterfalse(is_fragment, {**ours, **theirs}):
         if token in ours and token in theirs:
             gaps.append(abs(ours[token] - theirs[token]))
         else:  # A token that a list lacks is at most as likely as that list's last.
@@ -67,7 +67,7 @@ def measure(reference: Run, other: Run) -> Agreement:
         common = _common_length(ours.tokens, theirs.tokens)
         matching += common
         # After a fragment the contexts may differ unseen.
-        known = next((i for i in range(common) if _is_fragment(ours.tokens[i])), common)
+        known = next((i for i in range(common) if is_fragment(ours.tokens[i])), common)
         steps = map(step_gap, ours.likeliest[: known + 1], theirs.likeliest)
         gaps += (gap for gap in steps if gap is not None)
         if ours.tokens != theirs.tokens:

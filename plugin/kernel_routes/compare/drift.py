@@ -1,8 +1,9 @@
 """Tells a changed model from rounding, on tokens that both servers have scored.
 
-A server computes each step twice: in decode as it writes, and in prefill as it scores. The two
-round differently, and their gap is its noise. A changed weight moves both alike, so it adds to the
-gaps between the servers, and not to either one's own.
+Each scores the baseline's text twice, the second time behind one more token. That barely changes
+what a wrong weight does to a step, but every sum rounds anew. So a changed model repeats its
+difference from the baseline, and rounding does not. Other batches would not do, since the first
+layers round alike in all of them.
 """
 
 import math
@@ -10,13 +11,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from statistics import NormalDist, fmean, median, stdev
 
-from kernel_routes.compare.agreement import Run, step_gap
+from kernel_routes.compare.agreement import Run, is_fragment, step_gap
 from kernel_routes.compare.scores import CONFIDENCE, Estimate
 
 LEAST_PROMPTS = 8
 # Once two sums round apart, the difference spreads to every value within a few layers. A median gap
 # far below the mean says that this seldom happened, and a lossless candidate may well exceed it.
 _LEAST_MEDIAN = 0.3
+_WORST_SHARE = 0.05  # Few enough steps to show a fault at the edge of each block of 16.
 
 
 class CannotTellError(Exception):
@@ -25,15 +27,16 @@ class CannotTellError(Exception):
 
 @dataclass(frozen=True)
 class Texts:
-    """What one server wrote, and the same tokens as each server scored them."""
+    """What one server wrote in decode, and scored in prefill."""
 
     written: Run
-    by_itself: Run
-    by_the_other: Run
+    own: Run  # The same tokens.
+    baselines: Run  # The baseline's tokens.
+    shifted: Run  # Those again, behind one more token.
 
     def as_rescored(self) -> Run:
         """Its own scoring, as a run with the same text."""
-        return {i: replace(s, tokens=self.written[i].tokens) for i, s in self.by_itself.items()}
+        return {i: replace(s, tokens=self.written[i].tokens) for i, s in self.own.items()}
 
 
 @dataclass(frozen=True)
@@ -42,9 +45,11 @@ class Drift:
 
     prompts: int
     steps: int
-    noise: float  # The baseline's.
+    baseline_noise: float  # Between its decode and its prefill.
+    noise: float  # That, or the servers' gap that did not repeat, if it is larger.
     repeated_error: Estimate
     extra_noise: Estimate  # The candidate's, beyond the baseline's.
+    worst_steps: float  # The largest gaps between the servers, over the baseline's own largest.
 
 
 def _students_t(freedom: int) -> float:
@@ -59,35 +64,66 @@ def _estimate(values: Sequence[float]) -> Estimate:
     return Estimate(fmean(values), _students_t(len(values) - 1) * error)
 
 
-def _gaps(texts: Texts, prompt: int) -> list[tuple[float, float]]:
-    """For each step, the writer's gap from itself and from the other. The first is no decode."""
-    runs = texts.written, texts.by_itself, texts.by_the_other
-    steps = zip(*(run[prompt].likeliest[1:] if prompt in run else () for run in runs), strict=False)
-    gaps = ((step_gap(written, own), step_gap(written, other)) for written, own, other in steps)
-    return [(own, other) for own, other in gaps if own is not None and other is not None]
+def _steps(prompt: int, *runs: Run) -> list[tuple[dict[str, float], ...]]:
+    return list(
+        zip(*(run[prompt].likeliest if prompt in run else () for run in runs), strict=False)
+    )
 
 
-def _noise(gaps: Sequence[tuple[float, float]], otherwise: float) -> float:
+def _gaps(prompt: int, run: Run, other: Run) -> list[float]:
+    """Less the first step, which is no decode."""
+    gaps = (step_gap(*step) for step in _steps(prompt, run, other)[1:])
+    return [gap for gap in gaps if gap is not None]
+
+
+def _differences(baseline: Texts, candidate: Texts, prompt: int) -> list[tuple[float, float]]:
+    """The candidate's from the baseline, both times, for each token that all four lists have."""
+    runs = baseline.baselines, candidate.baselines, baseline.shifted, candidate.shifted
+    return [
+        (theirs[token] - ours[token], theirs_again[token] - ours_again[token])
+        for ours, theirs, ours_again, theirs_again in _steps(prompt, *runs)
+        for token in ours.keys() & theirs.keys() & ours_again.keys() & theirs_again.keys()
+        if not is_fragment(token)
+    ]
+
+
+def _noise(gaps: Sequence[float], otherwise: float) -> float:
     """A step with equal bits rounded alike both times, and so says nothing of rounding."""
-    return fmean([own for own, _ in gaps if own] or [otherwise])
+    return fmean([gap for gap in gaps if gap] or [otherwise])
+
+
+def _worst(gaps: Sequence[float]) -> float:
+    return fmean(sorted(gaps)[-math.ceil(_WORST_SHARE * len(gaps)) :] or [0.0])
 
 
 def measure(baseline: Texts, candidate: Texts) -> Drift:
-    both = ((_gaps(baseline, prompt), _gaps(candidate, prompt)) for prompt in baseline.written)
-    prompts = [(ours, theirs) for ours, theirs in both if ours and theirs]
+    prompts, across = [], []
+    for i in baseline.written:
+        ours, theirs = (_gaps(i, each.written, each.own) for each in (baseline, candidate))
+        if ours and theirs and (differences := _differences(baseline, candidate, i)):
+            prompts.append((ours, theirs, differences))
+            across += _gaps(i, baseline.baselines, candidate.baselines)
     if len(prompts) < LEAST_PROMPTS:
         raise CannotTellError(
-            f"Only {len(prompts)} prompts could be scored, and {LEAST_PROMPTS} are needed."
+            f"Only {len(prompts)} prompts could be scored, and {LEAST_PROMPTS} are needed, "
+            "each with an answer of 4 tokens or more."
         )
-    own = [gap for ours, _ in prompts for gap, _ in ours]
+    own = [gap for ours, _, _ in prompts for gap in ours]
     if not any(own) or median(own) < _LEAST_MEDIAN * fmean(filter(None, own)):
         raise CannotTellError("The baseline mostly rounds alike in decode and in prefill.")
-    typical, noises, repeated, extra = fmean(filter(None, own)), [], [], []
-    for ours, theirs in prompts:
+    typical, noises, unrepeated, repeated, extra = fmean(filter(None, own)), [], [], [], []
+    for ours, theirs, differences in prompts:
         noises.append(our_noise := _noise(ours, typical))
-        their_noise = _noise(theirs, our_noise)
-        across = sum(fmean(gap for _, gap in gaps) for gaps in (ours, theirs))
-        repeated.append((across - our_noise - their_noise) / 2)
-        extra.append(their_noise - our_noise)
-    steps = sum(len(ours) + len(theirs) for ours, theirs in prompts)
-    return Drift(len(prompts), steps, fmean(noises), _estimate(repeated), _estimate(extra))
+        extra.append(_noise(theirs, our_noise) - our_noise)
+        # Two independent differences are as large added as subtracted: the root of two times one.
+        unrepeated.append(fmean(abs(a - b) for a, b in differences) / math.sqrt(2))
+        repeated.append(fmean(abs(a + b) for a, b in differences) / math.sqrt(2) - unrepeated[-1])
+    return Drift(
+        prompts=len(prompts),
+        steps=sum(len(ours) + len(theirs) for ours, theirs, _ in prompts),
+        baseline_noise=fmean(noises),
+        noise=max(fmean(noises), fmean(unrepeated)),
+        repeated_error=_estimate(repeated),
+        extra_noise=_estimate(extra),
+        worst_steps=_worst(across) / _worst(own),
+    )

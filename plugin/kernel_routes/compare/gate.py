@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 from kernel_routes.compare import agreement, drift, verdict
 from kernel_routes.compare.prompts import Prompt
-from kernel_routes.compare.results import BASELINE, CANDIDATE, Results
+from kernel_routes.compare.results import BASELINE, CANDIDATE, SHIFTED, Results
 from kernel_routes.compare.sending import send_all
-from kernel_routes.compare.server import Completion, Server, ServerError
+from kernel_routes.compare.server import Completion, Server, ServerError, shifted
 from kernel_routes.compare.tasks import Tasks
 from kernel_routes.errors import ConfigError
 
@@ -22,7 +22,7 @@ class Settings:
     max_tokens: int
     concurrency: int
     exact: bool
-    tolerance: float | None  # None judges by the baseline's noise.
+    tolerance: float | None  # None judges by the measured noise.
     tasks: Sequence[str]
     repeats: int
     limit: int | None
@@ -55,12 +55,14 @@ def _why_not_scored(servers: Sequence[Server], prompt: Prompt, as_ids: bool) -> 
 
 
 def _score(results: Results, settings: Settings, prompts: Sequence[Prompt], as_ids: bool) -> None:
-    def score(server: Server, writer: str, index: int) -> Completion | None:
-        return server.score(prompts[index], results.runs[writer][index], as_ids=as_ids)
+    def score(server: Server, text: str, index: int) -> Completion | None:
+        given = prompts[index], results.runs[CANDIDATE if text == CANDIDATE else BASELINE][index]
+        return server.score(*(shifted(*given) if text == SHIFTED else given), as_ids=as_ids)
 
-    for writer, server in itertools.product((BASELINE, CANDIDATE), results.servers):
-        run = results.scorings[writer, server.role] = {}
-        send, label = functools.partial(score, server, writer), f"{server.role} scores the {writer}"
+    by_both = itertools.product((BASELINE, SHIFTED), results.servers)
+    for text, server in (*by_both, (CANDIDATE, results.servers[1])):
+        run = results.scorings[text, server.role] = {}
+        send, label = functools.partial(score, server, text), f"{server.role} scores the {text}"
         for index, scored in send_all(send, range(len(prompts)), settings.concurrency, label):
             if scored:
                 run[index] = scored

@@ -32,9 +32,11 @@ def _drift(summary: dict[str, Any]) -> str:
     if not (drift := summary["drift"]):
         return ""
     heading = f"scored: {drift['steps']} steps of {drift['prompts']} prompts"
-    rows = [[heading, "mean gap"], ["the baseline's noise", f"{drift['noise']:.4f}"]]
+    rows = [[heading, "mean gap"], ["the baseline's noise", f"{drift['baseline_noise']:.4f}"]]
+    rows.append(["rounding noise", f"{drift['noise']:.4f}"])
     for name in ("repeated_error", "extra_noise"):
         rows.append([name.replace("_", " "), _ESTIMATE.format(**drift[name])])
+    rows.append(["worst steps", f"{drift['worst_steps']:.1f} times the baseline's"])
     return text.table(rows)
 
 

@@ -15,7 +15,7 @@ from kernel_routes.compare.server import Completion, Server
 from kernel_routes.compare.verdict import Outcome, Verdict
 from kernel_routes.errors import ConfigError
 
-BASELINE, CANDIDATE = "baseline", "candidate"
+BASELINE, CANDIDATE, SHIFTED = "baseline", "candidate", "shifted baseline"
 
 
 def new_file(path: Path | None) -> Path:
@@ -42,7 +42,7 @@ class Results:
     settings: dict[str, Any]
     verdict: Verdict = field(default=Verdict(Outcome.UNDECIDED, "The comparison did not finish."))
     runs: dict[str, dict[int, Completion]] = field(default_factory=dict)
-    # By the server that wrote the tokens, and the one that scored them.
+    # By the text, and the server that scored it.
     scorings: dict[tuple[str, str], dict[int, Completion]] = field(default_factory=dict)
     drift: Drift | None = None
     task_runs: dict[str, list[scores.TaskRun]] = field(
@@ -57,9 +57,9 @@ class Results:
             if name != BASELINE and run
         }
 
-    def texts(self, writer: str) -> Texts:
-        other = CANDIDATE if writer == BASELINE else BASELINE
-        return Texts(self.runs[writer], self.scorings[writer, writer], self.scorings[writer, other])
+    def texts(self, role: str) -> Texts:
+        scored = (self.scorings[text, role] for text in (role, BASELINE, SHIFTED))
+        return Texts(self.runs[role], *scored)
 
     def scores(self) -> list[scores.Score]:
         return scores.compare(self.task_runs[BASELINE], self.task_runs[CANDIDATE])
@@ -78,7 +78,7 @@ class Results:
         }
 
     def save(self) -> None:
-        scorings = {f"{by} scores the {writer}": run for (writer, by), run in self.scorings.items()}
+        scorings = {f"{by} scores the {text}": run for (text, by), run in self.scorings.items()}
         completions = {
             name: [{"prompt": index + 1, **vars(run[index])} for index in sorted(run)]
             for name, run in (self.runs | scorings).items()

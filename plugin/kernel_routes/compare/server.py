@@ -12,7 +12,7 @@ import threading
 import time
 import urllib.parse
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from kernel_routes.compare.prompts import Prompt
@@ -103,6 +103,14 @@ def _steps(found: Any) -> list[tuple[str, Any, Any]]:
         (str(s["token"]), s["logprob"], {top["token"]: top["logprob"] for top in s["top_logprobs"]})
         for s in found["content"]
     ]
+
+
+def shifted(prompt: Prompt, written: Completion) -> tuple[Prompt, Completion]:
+    """The same text behind one more token. It loses its end, so that it still fits the context."""
+    if ids := written.ids:
+        return prompt, replace(written, tokens=written.tokens[:-1], ids=[ids[0], *ids[:-1]])
+    moved = f"\n{prompt}" if isinstance(prompt, str) else prompt  # That may be two tokens.
+    return moved, replace(written, tokens=written.tokens[:-2])
 
 
 class Server:

@@ -1,6 +1,7 @@
 """The rules that admit or reject a candidate. docs/compare.md states them."""
 
 import enum
+import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -17,12 +18,15 @@ _OUTLIER_FACTOR = 8
 _STRAY_SHARE = 0.1
 _LEAST_STEPS = 16
 _LEAST_DOCUMENTS = 10
-# As shares of the baseline's noise. A lossless change has shown up to 13%, since the first layers,
-# the prompt and some products round alike in decode and in prefill.
+# As shares of the rounding noise. A lossless change repeats a little, since what comes before the
+# first attention depends on the token alone.
 _ALLOWED_ERROR = 0.15
-# A baseline's products may round alike both times, as cuBLAS's often do, and a lossless candidate's
-# differently. If they bring as much variance as all else, the noise grows by the root of two.
-_ALLOWED_EXTRA_NOISE = 0.4
+# As a share of the baseline's noise. Its products may round alike both times, as cuBLAS's often do,
+# and a lossless candidate's differently, which has shown up to 43%.
+_ALLOWED_EXTRA_NOISE = 0.5
+# Rounding that the baseline's decode and prefill share is missing from its noise. So between these
+# two, a coarser kernel cannot be told from a model whose first layer weighs much.
+_ALLOWED_WORST_STEPS, _MOST_WORST_STEPS = 2, 4
 
 
 class Outcome(enum.IntEnum):
@@ -108,31 +112,50 @@ def without_noise(candidate: Agreement, noise: Sequence[Agreement], cause: str) 
     )
 
 
-def _on_estimate(name: str, found: Estimate, allowed: float, noise: float) -> Verdict:
+def _on_estimate(
+    name: str, found: Estimate, allowed: float, noise: float, of: str, caught: float
+) -> Verdict:
+    """`of` names the noise. `caught` is the share of it that would read as twice `allowed`."""
     mean, width = found.mean / noise, found.half_width / noise
     if mean - width > allowed:
         return Verdict(
             Outcome.REJECTED,
-            f"The {name} is {mean:.0%} of the baseline's noise, and with {CONFIDENCE:.0%} "
+            f"The {name} is {mean:.0%} of {of}, and with {CONFIDENCE:.0%} "
             f"confidence over the {allowed:.0%} that rounding may explain.",
         )
     if mean + width > 2 * allowed:
         return Verdict(
             Outcome.UNDECIDED,
-            f"The {name} may be {mean + width:.0%} of the baseline's noise, and admission needs "
+            f"The {name} may be {mean + width:.0%} of {of}, and admission needs "
             f"{2 * allowed:.0%} at most. Give more prompts, or raise --max-tokens.",
         )
     return Verdict(
         Outcome.ADMITTED,
-        f"Any {name} over {2 * allowed * noise:.2g}, which is {2 * allowed:.0%} of the baseline's "
-        f"noise, would have been caught with {CONFIDENCE:.0%} confidence.",
+        f"Any {name} that by itself makes a mean gap of {caught * noise:.2g} would have been "
+        f"caught with {CONFIDENCE:.0%} confidence.",
     )
 
 
+def _on_worst_steps(ratio: float) -> list[Verdict]:
+    found = f"In their worst steps the servers differ by {ratio:.1f} times the baseline's noise"
+    if ratio > _MOST_WORST_STEPS:
+        return [
+            Verdict(Outcome.REJECTED, f"{found}, and rounding may explain {_MOST_WORST_STEPS}.")
+        ]
+    doubt = f"{found}. That may be coarser arithmetic, or only other rounding."
+    return [Verdict(Outcome.UNDECIDED, doubt)] if ratio > _ALLOWED_WORST_STEPS else []
+
+
 def on_drift(drift: Drift, candidate: Agreement, noise: Sequence[Agreement]) -> Verdict:
+    # Gaps add as squares, and a repeated error counts twice in drift.py's sum.
+    error = math.sqrt(((1 + 2 * _ALLOWED_ERROR) ** 2 - 1) / 2)
+    extra = math.sqrt((1 + 2 * _ALLOWED_EXTRA_NOISE) ** 2 - 1)
+    rounding = drift.noise, "the rounding noise"
+    baselines = drift.baseline_noise, "the baseline's noise"
     verdicts = [
-        _on_estimate("repeated error", drift.repeated_error, _ALLOWED_ERROR, drift.noise),
-        _on_estimate("extra noise", drift.extra_noise, _ALLOWED_EXTRA_NOISE, drift.noise),
+        _on_estimate("repeated error", drift.repeated_error, _ALLOWED_ERROR, *rounding, error),
+        _on_estimate("extra noise", drift.extra_noise, _ALLOWED_EXTRA_NOISE, *baselines, extra),
+        *_on_worst_steps(drift.worst_steps),
     ]
     # Means would hide a rare fault, and scoring would not show a wrong choice of token.
     coarse = on_gaps(candidate, noise, min(_NOISE_FACTOR * drift.noise, _MOST_NOISE))
