@@ -16,12 +16,12 @@ ONLY_VLLM = pytest.mark.parametrize("engine", ["vllm"], indirect=True)
 FAMILIES = {"llama": 7, "qwen3": 11, "gemma3_text": 15}
 
 
-def write(folder, family, size, seed=0):
+def write(folder, family, size, seed=0, layers=2):
     """With norms whose weights are far from neutral, and an eps that counts."""
     settings = {name: value for name, value in size.items() if isinstance(value, int)}
-    settings |= {"num_hidden_layers": 2, "rms_norm_eps": 1e-4}
+    settings |= {"num_hidden_layers": layers, "rms_norm_eps": 1e-4}
     if family == "gemma3_text":
-        settings["layer_types"] = ["full_attention"] * 2
+        settings["layer_types"] = ["full_attention"] * layers
     torch.manual_seed(seed)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings))
     for name, parameter in model.named_parameters():
@@ -123,6 +123,16 @@ def test_under_inductor_each_add_is_inside_a_chain(
     source = next((tmp_path / "cache").rglob("computation_graph.py")).read_text()
     assert source.count("= torch.ops.kernel_routes.routed_rms_norm") == apart
     assert "= torch.ops.kernel_routes.routed_act" not in source
+
+
+@ONLY_VLLM
+@pytest.mark.parametrize("family", ["qwen3", "gemma3_text"])
+def test_inductor_compiles_the_middle_layers_once(start_compiled, size, family, tmp_path):
+    """As for a stock model. Each further piece would add about a second to a first start."""
+    model = write(tmp_path / "model", family, size, layers=5)
+    with start_compiled(model, f"packed-linear,{ROUTE}") as server:
+        server.call("reports")
+        assert "6 entries, 3 artifacts" in server.log
 
 
 @ONLY_VLLM

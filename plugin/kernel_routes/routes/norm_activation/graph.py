@@ -45,6 +45,14 @@ def _last_step_before(node: fx.Node) -> fx.Node:
     return node
 
 
+def _result(op: fx.Node, index: int) -> fx.Node:
+    """Named getitem_N, it would shift the names in the next layer's piece of the graph.
+
+    vLLM compiles pieces once only if their text is the same.
+    """
+    return op.graph.create_node("call_function", operator.getitem, (op, index), name="routed")
+
+
 def fuse_adds(module: fx.GraphModule) -> None:
     """Moves residual adds into the norms that follow them.
 
@@ -60,7 +68,7 @@ def fuse_adds(module: fx.GraphModule) -> None:
         norm.args = add.args[0], weight, add.args[1], key
         norm.meta["example_value"] = [*_example(norm), _example(add)]
         with graph.inserting_after(norm):
-            total = graph.call_function(operator.getitem, (norm, 1))
+            total = _result(norm, 1)
         add.replace_all_uses_with(total, propagate_meta=True)
         graph.erase_node(add)
     module.recompile()
@@ -131,8 +139,7 @@ def _replace_by_one_op(graph: fx.Graph, chain: _Chain) -> None:
         op.meta["example_value"] = [_example(old or chain.residual) for old in results]
         for i, old in enumerate(results):
             if old:
-                new = graph.call_function(operator.getitem, (op, i))
-                old.replace_all_uses_with(new, propagate_meta=True)
+                old.replace_all_uses_with(_result(op, i), propagate_meta=True)
     for node in reversed(chain.nodes):
         graph.erase_node(node)
 
