@@ -80,7 +80,13 @@ class Launch:
     def is_running(self) -> bool:
         return self._child.poll() is None if self._child else Path(f"/proc/{self._pid}").exists()
 
+    def _wait_for_the_end(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while self.is_running and time.monotonic() < deadline:
+            time.sleep(0.02)
+
     def stopped(self, what_happened: str) -> EngineStoppedError:
+        self._wait_for_the_end(2)  # A process closes its connections before it says why.
         return EngineStoppedError(f"{what_happened} The log ends:\n{self.log[-6000:]}")
 
     def __enter__(self) -> Self:
@@ -90,9 +96,7 @@ class Launch:
         for ending, seconds in ((signal.SIGTERM, 2), (signal.SIGKILL, 10)):
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self._pid, ending)
-            deadline = time.monotonic() + seconds
-            while self.is_running and time.monotonic() < deadline:
-                time.sleep(0.02)
+            self._wait_for_the_end(seconds)
         self._scratch.cleanup()
 
 

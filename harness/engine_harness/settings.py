@@ -79,4 +79,6 @@ def environment(engine: str, scratch: Path, *, gpu: bool) -> dict[str, str]:
             values |= _VLLM_CPU
         else:
             values["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{scratch}/store"
+            # Each rank reads the host's free memory in its own time, while other servers start.
+            values["SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK"] = "0"
     return values

@@ -31,10 +31,9 @@ def run(server, model, calls):
     assert agreement.compare(found, moe_checkpoints.score(model, PROMPTS, found)).mean < 2**-6
     for report in server.call("reports"):
         ours = report["routes"][ROUTE]
-        assert (sum(count >= 6 for count in ours["calls"].values()), ours["declined"]) == (
-            calls,
-            {},
-        )
+        steps = 6 if report["arch"] == "cpu" else 2  # A CUDA graph's replays are not counted.
+        reached = sum(count >= steps for count in ours["calls"].values())
+        assert (reached, ours["declined"]) == (calls, {})
     return as_integers(found), " ".join(ours["notes"])
 
 

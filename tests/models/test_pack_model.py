@@ -36,6 +36,7 @@ def test_it_is_as_close_to_float64_as_before_with_its_weights_freed(is_tied, dev
     for name, weight in model.state_dict().items():
         assert_same_bits(weight.clone(), plain.state_dict()[name])
 
+    model.set_attn_implementation("eager")  # A traced SDPA gets a mask, and so another kernel.
     with torch.no_grad():
         expected = model(ids).logits
         assert_same_bits(
