@@ -2,7 +2,7 @@
 
     python benchmarks/serving.py vllm --json vllm.json
     python benchmarks/serving.py vllm --shape Llama-3.1-8B --fp8 --measure token first-token loads
-    python benchmarks/serving.py vllm --shape Qwen3-0.6B --kv-tokens 8192 --turns 3 --measure token
+    python benchmarks/serving.py vllm --shape Qwen3-0.6B --kv-tokens 9000 --turns 3 --measure token
 
 Run it in the engine's environment, with this project and harness/ installed; SGLang's client also
 needs `datasets`. Nothing else may use the GPU meanwhile. The servers take all of it, one after the
@@ -77,7 +77,8 @@ def kv_cache_of(engine: str, shape: Mapping[str, Any], tokens: int) -> dict[str,
     if engine == "sglang":
         return {"max_total_tokens": tokens, "mem_fraction_static": 0.95}
     token_bytes = 4 * shape["num_hidden_layers"] * shape["num_key_value_heads"] * shape["head_dim"]
-    return {"kv_cache_memory_bytes": tokens * token_bytes, "gpu_memory_utilization": 0.02}
+    memory = {"kv_cache_memory_bytes": tokens * token_bytes, "gpu_memory_utilization": 0.02}
+    return memory | {"max_model_len": "auto"}  # It refuses a cache that is shorter than a context.
 
 
 @contextlib.contextmanager
