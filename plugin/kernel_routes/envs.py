@@ -348,10 +348,18 @@ def gather_max_tokens(environment: Environment | None = None) -> int:
     return min(limit, DCP_MAX_TOKENS.get(environment) or limit)
 
 
-def api_keys() -> tuple[str | None, str | None]:
-    """For `compare`: the baseline's and the candidate's. They stay out of the registry's reach."""
-    baseline = os.environ.get("OPENAI_API_KEY", "").strip() or None
-    return baseline, os.environ.get("CANDIDATE_API_KEY", baseline or "").strip() or None
+def api_key_variable(role: str) -> str:
+    """For `compare`'s baseline or candidate. Keys stay out of the registry's reach."""
+    return f"{role.upper()}_API_KEY"
+
+
+def api_key(role: str) -> str | None:
+    return os.environ.get(api_key_variable(role), "").strip() or None
+
+
+def without_api_keys() -> dict[str, str]:
+    """The process's environment, for code that is not trusted with a server's key."""
+    return {name: text for name, text in os.environ.items() if not name.endswith("_API_KEY")}
 
 
 def torchrun_local_rank() -> int | None:

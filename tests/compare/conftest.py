@@ -93,7 +93,7 @@ def stub():
 def compare(tmp_path, monkeypatch, capfd):
     """Runs the command in an empty folder. `saved` is the file that it leaves there."""
     monkeypatch.chdir(tmp_path)
-    for name in ("OPENAI_API_KEY", "CANDIDATE_API_KEY"):
+    for name in ("BASELINE_API_KEY", "CANDIDATE_API_KEY"):
         monkeypatch.delenv(name, raising=False)
 
     def run(baseline, candidate, *flags, tolerance=0.125):

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 from pathlib import Path
+from urllib.parse import urlencode
 
 import pytest
 
@@ -133,7 +134,7 @@ NAN = {"tokens": ["a"], "token_logprobs": [float("nan")], "top_logprobs": [{}]}
         ((400, {"error": {"message": "too long"}}), "HTTP 400: too long"),
         ((500, {"message": "out of memory"}), "HTTP 500: out of memory"),
         ((502, b"<h1>Bad\ngateway</h1>\x1b[2J"), r"HTTP 502: <h1>Bad gateway</h1>\x1b[2J"),
-        ((401, {}), "Set OPENAI_API_KEY"),
+        ((401, {}), "Set CANDIDATE_API_KEY"),
         ((200, b"hello"), "no JSON: hello"),
         ((200, {"choices": [{"logprobs": None}]}), "no usable log-probabilities"),
         ((200, {"choices": [{"logprobs": NAN}]}), "NaN or infinite"),
@@ -210,30 +211,40 @@ def test_an_interrupt_keeps_the_results(stub, tmp_path, ending):
     assert len(saved["completions"]["baseline"]) == 16
 
 
-@pytest.mark.parametrize(
-    ("own_key", "expected"), [(None, f"Bearer {KEY}"), ("two", "Bearer two"), ("", None)]
-)
-def test_each_server_gets_its_key(stub, compare, monkeypatch, own_key, expected):
-    monkeypatch.setenv("OPENAI_API_KEY", f"{KEY}\r\n")
-    if own_key is not None:
-        monkeypatch.setenv("CANDIDATE_API_KEY", own_key)
-    baseline, candidate = stub(), stub()
-    found = compare(baseline, candidate)
-    assert (baseline.keys, candidate.keys) == ({f"Bearer {KEY}"}, {expected})
+@pytest.mark.parametrize("roles", [(), ("BASELINE",), ("CANDIDATE",), ("BASELINE", "CANDIDATE")])
+def test_each_server_gets_its_own_key_and_no_other(stub, compare, monkeypatch, roles):
+    monkeypatch.setenv("OPENAI_API_KEY", f"{KEY}-ambient")
+    for role in roles:
+        monkeypatch.setenv(f"{role}_API_KEY", f"{KEY}-{role}\r\n")
+    servers = {"BASELINE": stub(), "CANDIDATE": stub()}
+    found = compare(*servers.values())
+    assert found.status == 0
+    for role, server in servers.items():
+        assert server.keys == {f"Bearer {KEY}-{role}" if role in roles else None}
+    assert KEY not in str(found)
+
+
+@pytest.mark.parametrize("is_redirect", [False, True])
+def test_a_key_that_comes_back_escaped_is_hidden(stub, compare, monkeypatch, is_redirect):
+    key = f"{KEY}/+\\="
+    monkeypatch.setenv("CANDIDATE_API_KEY", key)
+    reply = (307, f"/login?{urlencode({'key': key})}") if is_redirect else (200, {"sent": key})
+    found = compare(stub(), stub(pages={"/v1/models": reply}))
+    assert "[key]" in found.out
     assert KEY not in str(found)
 
 
 @pytest.mark.parametrize("status", [200, 401, 500])
 @pytest.mark.parametrize("padding", [0, 290])  # The second lays the key across the message's cut.
 def test_a_key_that_the_server_echoes_is_hidden(stub, compare, monkeypatch, status, padding):
-    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    monkeypatch.setenv("CANDIDATE_API_KEY", KEY)
     found = compare(stub(), stub(fault=lambda body: (status, {"error": "x" * padding + KEY})))
     assert found.status == 2
     assert KEY[:7] not in str(found)
 
 
 def test_a_key_that_http_cannot_carry_is_not_shown(stub, compare, monkeypatch):
-    monkeypatch.setenv("OPENAI_API_KEY", f"{KEY}\nmore")
+    monkeypatch.setenv("BASELINE_API_KEY", f"{KEY}\nmore")
     found = compare(stub(), stub())
     assert "API key has a character" in found.err
     assert KEY not in str(found)
@@ -242,11 +253,12 @@ def test_a_key_that_http_cannot_carry_is_not_shown(stub, compare, monkeypatch):
 @pytest.mark.parametrize("form", ["http://user:{key}@{host}", "http://{host}/?key={key}"])
 def test_a_key_in_a_url_is_refused_and_not_shown(stub, compare, form):
     found = compare(stub(), form.format(key=KEY, host=stub().url.removeprefix("http://")))
-    assert "Put a key in OPENAI_API_KEY" in found.err
+    assert "Put a key in CANDIDATE_API_KEY" in found.err
     assert KEY not in str(found)
 
 
-def test_a_redirect_is_not_followed(stub, compare):
+def test_a_redirect_is_not_followed(stub, compare, monkeypatch):
+    monkeypatch.setenv("CANDIDATE_API_KEY", KEY)
     elsewhere = stub()
     found = compare(stub(), stub(pages={"/v1/models": (307, f"{elsewhere.url}/v1/models")}))
     assert (found.status, elsewhere.keys) == (2, set())

@@ -25,7 +25,8 @@ SCORER = """
 import os, pathlib
 
 def score(document, replies):
-    seen = os.environ["OPENAI_API_KEY"] + os.environ["HF_ALLOW_CODE_EVAL"]
+    keys = [value for value in os.environ.values() if value == "sk-made-up"]
+    seen = "".join(keys) + os.environ["HF_ALLOW_CODE_EVAL"]
     pathlib.Path("scored").write_text(seen)
     return {"right": replies[0] == document["word"]}
 """
@@ -70,7 +71,8 @@ def test_a_lower_score_rejects_a_candidate_whose_tokens_agree(stub, compare, tas
 
 
 def test_code_runs_only_with_the_flag_and_without_the_key(stub, compare, task, monkeypatch):
-    monkeypatch.setenv("OPENAI_API_KEY", "sk-made-up")
+    for owner in ("BASELINE", "CANDIDATE", "OPENAI", "VLLM"):
+        monkeypatch.setenv(f"{owner}_API_KEY", "sk-made-up")
     servers = stub(text=knows(18)), stub(text=knows(18))
     found = compare(*servers, task(unsafe_code=True))
     assert (found.status, servers[0].requests, Path("scored").exists()) == (2, [], False)

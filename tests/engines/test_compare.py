@@ -53,8 +53,8 @@ def test_a_lossless_route_is_admitted_and_int8_weights_are_rejected(
     model = write_model(tmp_path / "model", size | {"num_hidden_layers": 6})
     perturbed = damage.write(tmp_path / "perturbed", model, "int8")
     options = {"served_model_name": "tiny"} | ({"mem_fraction_static": 0.3} if gpu else {})
-    monkeypatch.setenv("OPENAI_API_KEY", KEY)
-    monkeypatch.delenv("CANDIDATE_API_KEY", raising=False)
+    monkeypatch.setenv("BASELINE_API_KEY", KEY)
+    monkeypatch.setenv("CANDIDATE_API_KEY", KEY)
     options |= {"api_key": KEY, "admin_api_key": KEY}  # SGLang updates weights for admins only.
     options |= {"enable_metrics": True, **SIXTEEN_AT_ONCE}
     with (
@@ -92,7 +92,8 @@ def test_on_a_trained_model_small_damage_is_told_from_another_order_of_summation
     engine, gpu, forks, smollm2, tmp_path, monkeypatch
 ):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    monkeypatch.setenv("BASELINE_API_KEY", KEY)
+    monkeypatch.setenv("CANDIDATE_API_KEY", KEY)
     source = Path(smollm2)
     models = {kind: damage.write(tmp_path / kind, source, kind) for kind in damage.KINDS}
     models["reordered"] = damage.write_reordered(tmp_path / "reordered", source)

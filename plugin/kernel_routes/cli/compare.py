@@ -91,10 +91,9 @@ def run(arguments: argparse.Namespace) -> int:
     settings = _settings(arguments)
     fields = _names(arguments.prompt_fields)
     chosen = prompt_file.read(arguments.prompts, fields) if arguments.prompts else prompts.BUILT_IN
-    baseline_key, candidate_key = envs.api_keys()
     servers = (
-        Server(BASELINE, arguments.baseline, baseline_key, arguments.timeout),
-        Server(CANDIDATE, arguments.candidate, candidate_key, arguments.timeout),
+        Server(BASELINE, arguments.baseline, envs.api_key(BASELINE), arguments.timeout),
+        Server(CANDIDATE, arguments.candidate, envs.api_key(CANDIDATE), arguments.timeout),
     )
     if servers[0].url == servers[1].url and not settings.candidate_model:
         print("kernel-routes: both URLs are the same, so this tests no route.", file=sys.stderr)

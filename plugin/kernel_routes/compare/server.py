@@ -15,6 +15,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+from kernel_routes import envs
 from kernel_routes.compare.prompts import Prompt
 from kernel_routes.errors import ConfigError, KernelRoutesError
 
@@ -50,7 +51,8 @@ def _split_url(role: str, url: str) -> urllib.parse.SplitResult:
     if not is_valid:
         raise ConfigError(f"The {role}'s URL is not of the form http://HOST:PORT.")
     if "@" in parts.netloc or parts.query:
-        raise ConfigError(f"The {role}'s URL has a login or a query. Put a key in OPENAI_API_KEY.")
+        variable = envs.api_key_variable(role)
+        raise ConfigError(f"The {role}'s URL has a login or a query. Put a key in {variable}.")
     root = parts.path.rstrip("/").removesuffix("/completions").removesuffix("/chat")
     return parts._replace(path=root.removesuffix("/v1"), fragment="")
 
@@ -122,9 +124,18 @@ class Server:
         self.model: str | None = None
         self.engine: str | None = None
 
+    def _without_key(self, text: str) -> str:
+        """Also as a quoted reply or a redirect's address would spell it."""
+        if not self._key:
+            return text
+        escaped = repr(self._key)[1:-1], json.dumps(self._key)[1:-1]
+        encoded = urllib.parse.quote(self._key), urllib.parse.quote_plus(self._key)
+        for spelling in (*escaped, *encoded, self._key):
+            text = text.replace(spelling, "[key]")
+        return text
+
     def _error(self, problem: str, quoted: object = "") -> ServerError:
-        detail = str(quoted).replace(self._key, "[key]") if self._key else str(quoted)
-        detail = " ".join(detail.split())[:300]
+        detail = " ".join(self._without_key(str(quoted)).split())[:300]
         return ServerError(f"The {self.role} at {self.url} {problem} {detail}".rstrip())
 
     def _request(self, path: str, body: dict[str, Any] | None = None) -> Any:
@@ -146,10 +157,8 @@ class Server:
         if len(answer) > _MOST_REPLY_BYTES:
             raise self._error(f"answered {path} with over {_MOST_REPLY_BYTES >> 20} MiB.")
         if reply.status in (401, 403):
-            raise self._error(
-                f"refused access (HTTP {reply.status}). Set OPENAI_API_KEY, and "
-                "CANDIDATE_API_KEY if the candidate's key differs."
-            )
+            variable = envs.api_key_variable(self.role)
+            raise self._error(f"refused access (HTTP {reply.status}). Set {variable} to its key.")
         if 300 <= reply.status < 400:
             raise self._error("redirects, which is not followed, to", reply.getheader("Location"))
         if reply.status != 200:

@@ -20,13 +20,13 @@ class Tasks:
     def __init__(self, names: Sequence[str], limit: int | None, allow_code: bool) -> None:
         if importlib.util.find_spec("lm_eval") is None:
             raise ConfigError('--tasks needs lm-eval: pip install "kernel-routes[eval]".')
-        variables = {"OPENAI_API_KEY": "", "CANDIDATE_API_KEY": ""}
+        variables = envs.without_api_keys()
         variables["HF_ALLOW_CODE_EVAL"] = str(int(allow_code))
         request = json.dumps({"names": names, "limit": limit, "allow_code": allow_code})
         self._log = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
         self._process = subprocess.Popen(
             [sys.executable, "-m", "kernel_routes.compare.task_worker", request],
-            env=envs.overlay(variables),
+            env=variables,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
