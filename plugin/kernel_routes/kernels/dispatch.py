@@ -13,6 +13,7 @@ from kernel_routes.cuda import device as devices
 from kernel_routes.cuda.tensor_map import can_map
 from kernel_routes.formats.stored import StoredWeight
 from kernel_routes.kernels import (
+    cublas,
     gemm,
     gemm_packed,
     linear,
@@ -127,14 +128,6 @@ def choose_gated(
     return tiles.in_force(gpu, kernel, tokens, tile) if _is_decode(gpu, tokens, SEGMENTS) else None
 
 
-def _by_cublas(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
-    x, out = operands.dense_rows(x), operands.as_rows(out)
-    if bias is None:
-        torch.mm(x, weight.T, out=out)
-    else:
-        torch.addmm(bias, x, weight.T, out=out)
-
-
 def band_rows(rows: int, columns: int) -> int:
     """How many rows are unpacked at a time, where a batch needs that."""
     return 128 * ceil_div(rows, 128 * ceil_div(2 * rows * columns, _SCRATCH_BYTES))
@@ -155,7 +148,8 @@ def _prepare_unpacked(device: int, product: Product) -> Callable[..., None]:
     def fill(x: Tensor, weight: StoredWeight, bias: Tensor | None, out: Tensor) -> None:
         for band, unpack_band, multiply in steps:
             part = target = out if height >= rows else operands.as_rows(out)[:, band]
-            if segments and not part.is_contiguous():  # Only cuBLAS takes a stride.
+            # Only cuBLAS takes a stride, and it fuses no bias then.
+            if (segments or bias is not None) and not part.is_contiguous():
                 target = part.new_empty(part.shape)
             multiply(x, [unpack_band(weight)], None if bias is None else bias[band], [target])
             if target is not part:
@@ -182,7 +176,7 @@ def prepare(device: int | None, product: Product, choice: Any = None) -> Fill:
     x, (weight, *_), (out, *_), segments, _ = product
     if device is None:
         return partial(summation.fill_on_cpu, segments or SEGMENTS)
-    one: Callable[[Tensor, Any, Tensor | None, Tensor], None] = _by_cublas
+    one: Callable[[Tensor, Any, Tensor | None, Tensor], None]
     match choice := choice or choose(devices.gpu(device), product):
         case Tile():
             return linear.prepare(device, x, product.weights, product.outs, choice)
@@ -193,6 +187,8 @@ def prepare(device: int | None, product: Product, choice: Any = None) -> Fill:
             return lambda x, weights, *rest: plain(x, [operands.plain_form(weights[0])], *rest)
         case Step.UNPACK:
             one = _prepare_unpacked(device, product)
+        case Step.CUBLAS:
+            one = partial(cublas.gemm, devices.gpu(device).arch)
         case gemm.Schedule():
             one = gemm.prepare(device, x, weight, out, segments or SEGMENTS, choice)
         case gemm_packed.Schedule():
