@@ -16,6 +16,8 @@ def check(family, rank, *, patches_first):
         patch(model)
     policy = MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.float32)
     heads = [] if model.config.tie_word_embeddings else [model.lm_head]
+    if family == "llama":  # A group has hooks of another kind.
+        heads = [[model.model.norm, model.lm_head]]
     for module in (*model.model.layers, *heads, model):
         fully_shard(module, mesh=init_device_mesh("cpu", (2,)), mp_policy=policy)
     with_checkpointing(patch(model))
@@ -31,4 +33,8 @@ if __name__ == "__main__":
     (group,) = join_group()
     check("qwen3_moe", group.rank(), patches_first=True)
     check("qwen2", group.rank(), patches_first=False)
+    check("llama", group.rank(), patches_first=False)
+    whole, ids = patch(tiny_model("qwen3")), token_ids(2, 9)
+    found = token_logprobs(torch.nn.parallel.DistributedDataParallel(whole), ids)
+    assert_same_bits(found.detach(), token_logprobs(whole, ids).detach())
     print("matched")

@@ -22,6 +22,15 @@ INSTEAD_OF_LOGITS = contextvars.ContextVar[Callable[[Tensor, Tensor], Tensor] | 
     "instead_of_logits", default=None
 )
 
+# What reaches the decoder. Transformers would pass any other keyword on, or drop it.
+_KEYWORDS = {
+    *("input_ids", "inputs_embeds", "attention_mask", "position_ids", "sequences", "seq_idx"),
+    *("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"),
+    *("use_cache", "return_dict", "output_hidden_states", "output_router_logits"),
+    *("num_items_in_batch", "shift_labels", "ignore_index"),  # For the loss.
+}
+_ONLY_VALUES = {"is_causal": True, "output_attentions": False}
+
 
 def _whole(weight: Tensor) -> Tensor:
     if hasattr(weight, "device_mesh"):
@@ -31,14 +40,21 @@ def _whole(weight: Tensor) -> Tensor:
     return weight
 
 
+def _check_keywords(kwargs: dict[str, Any]) -> None:
+    if any(kwargs.get(name) is not None for name in ("cache", "past_key_values")):
+        raise RouteError("A patched model scores whole sequences. Sample from the server instead.")
+    for name, value in kwargs.items():
+        if not (name in _KEYWORDS or value is None or value is _ONLY_VALUES.get(name)):
+            raise RouteError(f"This call cannot match a server: it sets {name}. Leave that out.")
+
+
 def before_decoder(
     engine: str, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """Finds the sequences once. Transformers hands the keyword on to each attention block."""
     names = list(inspect.signature(type(module).forward).parameters)[1:]
     kwargs = dict(zip(names, args, strict=False)) | kwargs
-    if any(kwargs.get(name) is not None for name in ("cache", "past_key_values")):
-        raise RouteError("A patched model scores whole sequences. Sample from the server instead.")
+    _check_keywords(kwargs)
     if (tokens := kwargs.get("inputs_embeds")) is not None:
         kwargs["inputs_embeds"] = gradients.autocast(tokens)
     elif (tokens := kwargs.get("input_ids")) is None:
@@ -46,7 +62,7 @@ def before_decoder(
     attention.require_kernel(engine, tokens.device, rotary.head_size(module.config))
     if kwargs.get("sequences") is None:
         mask, positions = kwargs.get("attention_mask"), kwargs.get("position_ids")
-        kwargs["sequences"] = Sequences(tokens, mask, positions)
+        kwargs["sequences"] = Sequences(tokens, mask, positions, kwargs)
     ready_mask = tokens.new_empty((0, 0, 0, 0))  # With four dimensions, no mask is built.
     return (), kwargs | {"attention_mask": ready_mask, "use_cache": False}
 

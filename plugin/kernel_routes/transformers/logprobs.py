@@ -1,6 +1,7 @@
 """The log-probabilities that an on-policy server gave, with a gradient."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,14 +12,14 @@ from kernel_routes.transformers.sequences import Sequences
 
 
 def _check(model: nn.Module, input_ids: Tensor, temperature: float) -> None:
-    require_patched(model)
+    config: Any = require_patched(model).config
     if not isinstance(input_ids, Tensor) or input_ids.dtype not in (torch.int32, torch.int64):
         raise TypeError("input_ids must be a tensor of int32 or int64.")
     if input_ids.ndim != 2 or input_ids.numel() == 0:
         raise ValueError(f"input_ids must be [batch, length], not {list(input_ids.shape)}.")
     if not 0 < temperature < math.inf:
         raise ValueError(f"temperature must be positive, not {temperature}. For greedy, pass 1.")
-    size = next(m.num_embeddings for m in model.modules() if isinstance(m, nn.Embedding))
+    size = config.vocab_size
     if ((input_ids < 0) | (input_ids >= size)).any():
         raise ValueError(f"input_ids must be from 0 to {size - 1}, padding included.")
 
@@ -34,10 +35,11 @@ def token_logprobs(
     """FP32 [batch, length - 1]. Column i is the log-probability of token i + 1.
 
     Padding may be on either side. For sequences packed into one row, `position_ids` counts each
-    from 0. The result is 0 for padding, and for a sequence's first token.
+    from 0, or the mask numbers them: 1, 1, 2, 2. The result is 0 for padding, and for a sequence's
+    first token.
     """
     _check(model, input_ids, temperature)
-    sequences = Sequences(input_ids, attention_mask, position_ids)
+    sequences = Sequences(input_ids, attention_mask, position_ids, {})
     follows = sequences.positions[1:] > 0
     before, scored = sequences.places[:-1][follows], sequences.places[1:][follows]
     targets = input_ids.flatten()[scored, None].long()

@@ -1,51 +1,106 @@
 """Where the sequences of a padded or packed batch lie."""
 
 import functools
+import itertools
 from collections import defaultdict
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
+
+
+def _per_token(name: str, values: object, like: Tensor, *, may_be_one_row: bool) -> Tensor:
+    """With a value for each token of the flattened batch."""
+    shape = like.shape[:2]
+    shapes = (shape, (1, shape[1])) if may_be_one_row else (shape,)
+    if not isinstance(values, Tensor) or values.shape not in shapes:
+        raise ValueError(f"{name} must be a tensor of the batch's shape, {list(shape)}.")
+    return values.to(like.device).expand(shape).flatten()
+
+
+def _firsts_by_number(name: str, numbers: Tensor, begins_row: Tensor) -> Tensor:
+    """From the number of each token's sequence within its row."""
+    whole = numbers.long()
+    steps = whole.diff(prepend=whole[:1])
+    if ((whole != numbers) | (whole < 0) | ((steps < 0) & ~begins_row)).any():
+        raise ValueError(f"{name} must number a row's sequences in rising order, as in 1, 1, 2, 2.")
+    return begins_row | (steps > 0)
+
+
+def _firsts_by_offset(name: str, offsets: object, begins_row: Tensor) -> Tensor:
+    """From where each sequence starts among the real tokens, and where the last one ends."""
+    count = len(begins_row)
+    found = offsets.tolist() if isinstance(offsets, Tensor) and offsets.ndim == 1 else []
+    is_rising = all(isinstance(each, int) for each in found) and found == sorted(found)
+    if not (found and is_rising and found[0] == 0 and found[-1] == count):
+        raise ValueError(
+            f"{name} must be a tensor of integers that rise from 0 to {count}, the number of "
+            "tokens that are not padding."
+        )
+    is_first = torch.zeros_like(begins_row)
+    is_first[[start for start in found if start < count]] = True
+    if (begins_row & ~is_first).any():
+        raise ValueError(f"{name} has a sequence that runs from one row into the next.")
+    return is_first
 
 
 class Sequences:
     """Each counts its positions from 0, as a request does, wherever it lies in its row."""
 
     def __init__(
-        self, like: Tensor, attention_mask: Tensor | None, position_ids: Tensor | None
+        self,
+        like: Tensor,
+        attention_mask: Tensor | None,
+        position_ids: Tensor | None,
+        keywords: Mapping[str, object],
     ) -> None:
-        """`like` is [batch, length, ...]. A position of 0 begins a new sequence."""
+        """`like` is [batch, length, ...]. `keywords` may hold Transformers' other ways to pack."""
         shape, device = like.shape[:2], like.device
         if attention_mask is None:
             attention_mask = torch.ones(shape, dtype=torch.bool, device=device)
-        if not isinstance(attention_mask, Tensor) or attention_mask.shape != shape:
-            raise ValueError(
-                f"attention_mask must be a tensor of the batch's shape, {list(shape)}."
-            )
-        is_real = attention_mask.to(device) != 0
-        is_first = is_real.cumsum(1) == 1
-        if position_ids is not None:
-            if position_ids.shape not in (shape, (1, shape[1])):
-                raise ValueError(f"position_ids must have the batch's shape, {list(shape)}.")
-            position_ids = position_ids.to(device).expand(shape)
-            is_first |= position_ids == 0
+        mask = _per_token("attention_mask", attention_mask, like, may_be_one_row=False)
 
         # The real tokens' places in the flattened batch. All below counts only those.
-        (self.places,) = is_real.flatten().nonzero(as_tuple=True)
-        self.is_dense = len(self.places) == shape.numel()
-        is_first = is_first.flatten()[self.places]
-        (firsts,) = is_first.nonzero(as_tuple=True)
-        self.starts = torch.cat((firsts, firsts.new_tensor([len(is_first)]))).int()
-        self.lengths: list[int] = self.starts.diff().tolist()
-        self.positions = torch.arange(len(is_first), device=device) - firsts[is_first.cumsum(0) - 1]
-        if not self.lengths:
+        (self.places,) = mask.nonzero(as_tuple=True)
+        count = len(self.places)
+        if not count:
             raise ValueError("The batch has no token that is not padding.")
-        if (
-            position_ids is not None
-            and (position_ids.flatten()[self.places] != self.positions).any()
-        ):
+        self.is_dense = count == shape.numel()
+        if position_ids is not None:
+            position_ids = _per_token("position_ids", position_ids, like, may_be_one_row=True)
+            position_ids = position_ids[self.places]
+        is_first = self._find_firsts(like, mask[self.places], position_ids, keywords)
+        (firsts,) = is_first.nonzero(as_tuple=True)
+        self.starts = torch.cat((firsts, firsts.new_tensor([count]))).int()
+        self.lengths: list[int] = self.starts.diff().tolist()
+        self.positions = torch.arange(count, device=device) - firsts[is_first.cumsum(0) - 1]
+        if position_ids is not None and (position_ids != self.positions).any():
             raise ValueError(
                 "position_ids must count each sequence's tokens from 0, as servers do."
             )
+
+    def _find_firsts(
+        self, like: Tensor, mask: Tensor, positions: Tensor | None, keywords: Mapping[str, object]
+    ) -> Tensor:
+        """Whether each real token begins a sequence. All arguments that tell it must agree."""
+        rows = self.places // like.shape[1]
+        begins_row = rows.diff(prepend=rows[:1] - 1) > 0
+        told = {}
+        by_mask = _firsts_by_number("attention_mask", mask, begins_row)
+        if not torch.equal(by_mask, begins_row):  # A mask of ones says nothing of packing.
+            told["attention_mask"] = by_mask
+        if positions is not None:
+            told["position_ids"] = begins_row | (positions == 0)
+        if (numbers := keywords.get("seq_idx")) is not None:
+            numbers = _per_token("seq_idx", numbers, like, may_be_one_row=True)
+            told["seq_idx"] = _firsts_by_number("seq_idx", numbers[self.places], begins_row)
+        for name in ("cu_seq_lens_q", "cu_seq_lens_k"):
+            if (offsets := keywords.get(name)) is not None:
+                told[name] = _firsts_by_offset(name, offsets, begins_row)
+        for one, other in itertools.pairwise(told):
+            if not torch.equal(told[one], told[other]):
+                raise ValueError(f"{one} and {other} disagree on where the sequences begin.")
+        return next(iter(told.values()), begins_row)
 
     def real_rows(self, x: Tensor) -> Tensor:
         """[batch, length, width] -> [tokens, width]"""

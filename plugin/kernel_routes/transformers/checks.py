@@ -1,0 +1,151 @@
+"""Holds the model that is there against its config's structure. It runs before every pass."""
+
+import reprlib
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from torch import nn
+from torch.nn.modules import module as torch_module
+
+from kernel_routes.errors import RouteError
+from kernel_routes.routes.on_policy import families, rotary
+from kernel_routes.transformers import allowed, forwards, structure
+from kernel_routes.transformers.structure import Spec, Unpatched
+
+FORWARD = "_kernel_routes_forward"  # The one that a module was given.
+Forwards = dict[nn.Module, Callable[..., Any]]
+
+
+def refusal(name: str, reason: str) -> RouteError:
+    return RouteError(f"{name or 'This model'} cannot match a server: {reason}.")
+
+
+def _path(parent: str, child: str) -> str:
+    return f"{parent}.{child}" if parent else child
+
+
+def _described(class_name: str) -> str:
+    return f"{class_name.rpartition('.')[2]} from {class_name.partition('.')[0]}"
+
+
+def _check_call(name: str, module: nn.Module) -> None:
+    """What torch runs around a forward."""
+    if module._forward_pre_hooks or module._forward_hooks:
+        hooks = *module._forward_pre_hooks.values(), *module._forward_hooks.values()
+        if hook := allowed.unknown_hook(hooks):
+            raise refusal(name, f"it has a forward hook, {hook}")
+    if module._compiled_call_impl is not None:
+        raise refusal(name, "it is compiled, and torch.compile rounds in other places")
+
+
+def unwrapped(name: str, module: nn.Module) -> nn.Module:
+    """The module inside any allowed wrappers."""
+    while inner := allowed.WRAPPERS.get(allowed.class_name(module)):
+        _check_call(name, module)
+        if "forward" in vars(module):
+            raise refusal(name, "its wrapper's forward was replaced")
+        module = module.get_submodule(inner)
+    return module
+
+
+def _check_class(name: str, module: nn.Module, spec: Spec) -> None:
+    if (found := allowed.class_name(module)) not in spec.classes:
+        raise refusal(name, f"it is a {_described(found)}, not a {_described(spec.classes[0])}")
+
+
+def _check_parameters(name: str, module: nn.Module, spec: Spec) -> None:
+    for key, parameter in module._parameters.items():
+        if parameter is not None and key not in spec.parameters:
+            raise refusal(name, f"it has a {key}, which a server does not build from this config")
+    for key, shape in spec.parameters.items():
+        if (parameter := module._parameters.get(key)) is None:
+            raise refusal(name, f"it lacks the parameter {key}, which its config gives it")
+        if (kind := allowed.class_name(parameter)) not in allowed.TENSORS:
+            raise refusal(name, f"its {key} is a {_described(kind)}, not a plain tensor")
+        if parameter.shape != shape:
+            found = list(parameter.shape)
+            raise refusal(name, f"its {key} is {found}, and the config gives {list(shape)}")
+
+
+def _check_attributes(name: str, module: nn.Module, spec: Spec) -> None:
+    for key, expected in spec.attributes.items():
+        found = getattr(module, key, None)
+        if found is not expected and found != expected:
+            values = f"{reprlib.repr(found)}, and a server's is {reprlib.repr(expected)}"
+            raise refusal(name, f"its {key} is {values}")
+
+
+def _check_stock_forward(name: str, module: nn.Module) -> None:
+    if not allowed.is_transformers_code(type(module).forward):
+        raise refusal(name, "its class's forward was replaced")
+    own = vars(module).get("forward")
+    if own is not None and not allowed.is_class_forward(module, own):
+        raise refusal(name, "its forward was replaced")
+
+
+class _Walk:
+    def __init__(self, engine: str, angles: rotary.Rotary) -> None:
+        self._attention_settings = engine, angles
+        self.missing: Forwards = {}
+
+    def _check_patched_forward(
+        self, name: str, module: nn.Module, forward: Callable[..., Any]
+    ) -> None:
+        given = vars(module).get(FORWARD)
+        if vars(module).get("forward") is not given:
+            raise refusal(name, f"its forward was replaced{' after patch' if given else ''}")
+        settings = self._attention_settings if forward is forwards.self_attention else ()
+        arguments = *settings, module
+        # A module may be new, moved or a shallow copy, or the config's RoPE may have changed.
+        if given is None or given.func is not forward or given.args != arguments:
+            self.missing[module] = partial(forward, *arguments)
+
+    def visit(self, name: str, module: nn.Module, spec: Spec) -> None:
+        module = unwrapped(name, module)
+        _check_class(name, module, spec)
+        _check_call(name, module)
+        _check_parameters(name, module, spec)
+        _check_attributes(name, module, spec)
+        if not isinstance(spec.forward, Unpatched):
+            self._check_patched_forward(name, module, spec.forward)
+        elif spec.forward is Unpatched.STOCK:
+            _check_stock_forward(name, module)
+        children = module._modules
+        # The top module may hold more, such as a value head: its forward never calls them.
+        for key in children if name else ():
+            if key not in spec.children:
+                raise refusal(_path(name, key), "a server does not build it from this config")
+        for key, child_spec in spec.children.items():
+            if (child := children.get(key)) is None:
+                raise refusal(_path(name, key), "it is missing, and the config calls for it")
+            self.visit(_path(name, key), child, child_spec)
+
+
+def _check_tie(model: Any) -> None:
+    """A server ties by the config, and then ignores the head's weight."""
+    if model.config.tie_word_embeddings and (
+        model.lm_head.weight is not model.model.embed_tokens.weight
+    ):
+        raise refusal(
+            "lm_head",
+            "its config ties it to the embedding, but it has a weight of its own. Call "
+            "tie_weights(), or unset tie_word_embeddings on both sides",
+        )
+
+
+def missing_forwards(model: nn.Module, engine: str) -> Forwards:
+    """What to install so that the model matches a server. If nothing would do, it raises."""
+    config: Any = model.config
+    if reason := families.obstacle(config):
+        raise refusal("", reason)
+    hooks = (
+        *torch_module._global_forward_pre_hooks.values(),
+        *torch_module._global_forward_hooks.values(),
+    )
+    if hook := allowed.unknown_hook(hooks):
+        raise refusal("", f"every module has a forward hook, {hook}")
+    walk = _Walk(engine, rotary.Rotary.of(config))
+    walk.visit("", model, structure.of(config))
+    _check_tie(model)
+    return walk.missing
