@@ -33,6 +33,7 @@ _YARN |= {"mscale_all_dim": 1.0, "original_max_position_embeddings": 1024}
 FAMILIES: dict[str, dict[str, Any]] = {
     "qwen3_moe": {"num_experts": 8, "moe_intermediate_size": 128, "norm_topk_prob": True},
     "mixtral": {"num_local_experts": 4},
+    "olmoe": {"num_experts": 8, "num_key_value_heads": 4},  # vLLM runs it by Transformers' code.
     "granitemoe": {"num_local_experts": 8, "attention_multiplier": 0.125},
     "glm4_moe": _WITH_SHARED_EXPERT | {"head_dim": 64},
     "deepseek_v3": _WITH_SHARED_EXPERT
@@ -47,9 +48,9 @@ FAMILIES: dict[str, dict[str, Any]] = {
 }
 
 
-def write(folder: Path, family: str, seed: int) -> str:
+def write(folder: Path, family: str, seed: int, **changes: Any) -> str:
     torch.manual_seed(seed)
-    config = AutoConfig.for_model(family, **_COMMON | FAMILIES[family])
+    config = AutoConfig.for_model(family, **_COMMON | FAMILIES[family] | changes)
     # Drawn in BF16, how many weights are exactly zero would depend on the release of torch.
     model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)  # type: ignore[no-untyped-call]
     model.bfloat16().save_pretrained(folder)

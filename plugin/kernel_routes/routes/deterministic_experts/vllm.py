@@ -9,9 +9,11 @@ from torch import Tensor
 from kernel_routes.engines import session
 from kernel_routes.engines.hooks import Hook
 from kernel_routes.engines.loaded_model import LoadedModel
+from kernel_routes.ops import routing
 from kernel_routes.routes.deterministic_experts import model
 from kernel_routes.routes.linear.vllm import tp_transport
 from kernel_routes.routes.packed_experts import vllm as experts
+from kernel_routes.routes.packed_experts import vllm_backend
 from kernel_routes.routes.packed_experts.layer import ExpertLayer, find
 
 _PACKAGE = "vllm.model_executor.layers.fused_moe"
@@ -19,13 +21,20 @@ _ATTRIBUTE = "_kernel_routes_router"
 _OTHER_ROUTING = ("use_grouped_topk", "custom_routing_function", "e_score_correction_bias")
 
 
-def _select_backend(original: Callable[..., Any], moe_config: Any) -> Any:
-    config = moe_config
-    if not session.is_chosen(model.NAME) or experts.config_obstacle(config):
-        return original(config)
-    if model.kernel_obstacle(None, config.in_dtype, *experts.sizes(config)):
-        return original(config)
-    return experts.triton_backend()
+def _get_quant_method(original: Callable[..., Any], module: Any, *args: Any, **kwargs: Any) -> Any:
+    """Only a layer that the route will serve is built for Triton, which keeps weights as loaded."""
+    method = original(module, *args, **kwargs)
+    if not session.is_chosen(model.NAME):
+        return method
+    config = module.moe_config
+    is_declined = (
+        experts.layer_obstacle(module, method)
+        or model.kernel_obstacle(None, config.in_dtype, *experts.sizes(config))
+        or routing.obstacle(max(config.num_local_experts, module.top_k), module.top_k)
+    )
+    if not is_declined:
+        method.unquantized_backend, method.experts_cls = vllm_backend.triton()
+    return method
 
 
 def _compute_routing(
@@ -55,7 +64,7 @@ def _reduce(
 
 _SOFTMAX_ROUTERS = {"FusedTopKRouter": "fused_topk_router", "CPURouter": "cpu_router"}
 HOOKS = (
-    Hook(experts.SELECT_BACKEND, _select_backend, ("moe_config",)),
+    Hook(f"{_PACKAGE}.routed_experts:RoutedExperts._get_quant_method", _get_quant_method),
     experts.APPLY,
     Hook(
         f"{_PACKAGE}.runner.moe_runner:MoERunner._maybe_reduce_final_output",

@@ -28,8 +28,6 @@ LORA = "LoRA is on, and adapters of experts need their plain weights"
 EPLB = "EPLB moves experts between ranks as plain tensors"
 UNGATED = "its experts are not gated"
 WEIGHTED_INPUT = "it applies the router's weights to the experts' input"
-# Experts, hidden and inner width at which Hopper measures ahead, but short of what `auto` asks.
-_SHORT_OF_THE_FLOOR = {(256, 2048, 512)}
 
 
 def first_reason(reasons: dict[str, object]) -> str | None:
@@ -51,13 +49,10 @@ def obstacle_on(arch: str, dtype: torch.dtype, experts: int, hidden: int, inner:
         return reason
     if envs.KEEP_ORIGINAL.get():
         return f"{envs.KEEP_ORIGINAL.name} is set, and experts are not held twice"
-    is_short = arch == "sm_90" and (experts, hidden, inner) in _SHORT_OF_THE_FLOOR
-    if is_short and selection.is_left_to_auto(NAME):
-        return "it gains less than 1.25x on experts of this shape; name the route to use it"
     return shape_obstacle((experts, 2 * inner, hidden), (experts, hidden, inner))
 
 
-def _obstacle(loaded: LoadedModel, layer: ExpertLayer) -> str | None:
+def obstacle(loaded: LoadedModel, layer: ExpertLayer) -> str | None:
     if layer.obstacle:
         return layer.obstacle
     w13, w2 = (getattr(layer.module, name) for name in PARAMETERS)
@@ -75,14 +70,14 @@ def _obstacle(loaded: LoadedModel, layer: ExpertLayer) -> str | None:
 
 
 def _why_decline(loaded: LoadedModel, layer: ExpertLayer) -> str | None:
-    if reason := _obstacle(loaded, layer):
+    if reason := obstacle(loaded, layer):
         return reason
     verdict = loaded.verdict(NAME, contest.label(layer))
     return verdict.obstacle(is_freed=True) if verdict else None
 
 
 def contests(engine: str, loaded: LoadedModel, layers: Iterable[ExpertLayer]) -> Iterator[Contest]:
-    return (contest.of(engine, layer) for layer in layers if not _obstacle(loaded, layer))
+    return (contest.of(engine, layer) for layer in layers if not obstacle(loaded, layer))
 
 
 def trials(loaded: LoadedModel, layers: Iterable[ExpertLayer]) -> Iterator[Trial]:
@@ -109,10 +104,19 @@ def create_weights(
     return loading.create_blank(create, layer, lambda weight: weight.ndim == 3)
 
 
-def claim(loaded: LoadedModel, layers: Iterable[ExpertLayer]) -> None:
-    """Has the weights packed as they are loaded."""
-    for layer in layers if not loaded.offloads_weights else ():
-        for name in () if _why_decline(loaded, layer) else PARAMETERS:
+def claim(
+    loaded: LoadedModel,
+    layers: Iterable[ExpertLayer],
+    prepare: Callable[[Any], None] = lambda module: None,
+) -> None:
+    """Has the weights packed as they are loaded. `prepare` gets each layer that will be served."""
+    if loaded.offloads_weights:
+        return
+    for layer in layers:
+        if _why_decline(loaded, layer):
+            continue
+        prepare(layer.module)
+        for name in PARAMETERS:
             loading.claim(PackedWeight, f"{layer.name}.{name}", getattr(layer.module, name))
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from kernel_routes.calibration.contests import Contest
 from kernel_routes.calibration.self_check import Trial
+from kernel_routes.engines import subclasses
 from kernel_routes.engines.hooks import Hook
 from kernel_routes.engines.loaded_model import LoadedModel
 from kernel_routes.kernels.expert_operands import Activation
@@ -67,10 +68,11 @@ def _obstacle(module: Any, plain_layer: Any, plain_method: Any) -> str | None:
     method, config = module.quant_method, module.moe_runner_config
     if type(method) is not plain_method:
         return f"it has a method of its own, {type(method).__name__}"
+    if reason := subclasses.unsupported_reason(type(module), plain_layer):
+        return reason
     runner = method.runner.runner_backend
     return _server_obstacle() or model.first_reason(
         {
-            f"it is a {type(module).__name__}": type(module) is not plain_layer,
             f"its runner is {runner.value}, not triton": not runner.is_triton(),
             "AMX has its own layout of the weights": getattr(module, "use_intel_amx_backend", None),
             model.UNGATED: not config.is_gated,

@@ -1,24 +1,19 @@
-"""packed-experts in vLLM.
-
-Most of its backends pad the weights, and reorder them after each load. A layer that the route will
-take is therefore built for Triton's, which does neither. Not so if calibration may yet drop the
-route: it times Triton's, and a layer that it drops must have the backend that vLLM wanted.
-"""
+"""packed-experts in vLLM."""
 
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
 
 from kernel_routes.calibration.contests import Contest
 from kernel_routes.calibration.self_check import Trial
-from kernel_routes.engines import hooks, session
+from kernel_routes.engines import session, subclasses
 from kernel_routes.engines.hooks import Hook
 from kernel_routes.engines.loaded_model import LoadedModel
-from kernel_routes.errors import RouteError
 from kernel_routes.kernels.expert_operands import Activation
-from kernel_routes.routes.packed_experts import model
+from kernel_routes.routes.packed_experts import model, vllm_backend
 from kernel_routes.routes.packed_experts.layer import ExpertLayer, find
 from kernel_routes.weights import loading, released
 
@@ -58,38 +53,7 @@ def config_obstacle(config: Any) -> str | None:
 
 def sizes(config: Any) -> tuple[int, int, int]:
     """Without any backend's padding."""
-    inner = config.intermediate_size_per_partition_unpadded
-    return config.num_local_experts, config.hidden_dim, inner
-
-
-def _hooks_fit() -> bool:
-    """If not, `auto` drops the route once the model is built, too late for this choice."""
-    try:
-        for hook in HOOKS:
-            hooks.resolve(hook)
-    except RouteError:
-        return False
-    return True
-
-
-def triton_backend() -> tuple[Any, type]:
-    from vllm.model_executor.layers.fused_moe.oracle import unquantized as oracle
-
-    triton = oracle.UnquantizedMoeBackend.TRITON
-    (experts,) = oracle.backend_to_kernel_cls(triton)
-    return triton, experts
-
-
-def _select_backend(original: Callable[..., Any], moe_config: Any) -> Any:
-    config = moe_config
-    device = loading.building_on()
-    if device is None or not session.is_chosen(model.NAME) or not _hooks_fit():
-        return original(config)
-    if session.is_candidate(model.NAME):
-        return original(config)
-    if config_obstacle(config) or model.kernel_obstacle(device, config.in_dtype, *sizes(config)):
-        return original(config)
-    return triton_backend()
+    return config.num_local_experts, config.hidden_dim, vllm_backend.unpadded_inner(config)
 
 
 def _replace_parameter(
@@ -115,67 +79,104 @@ def _apply(
     return served(x, topk_weights, topk_ids)
 
 
-SELECT_BACKEND = f"{_MODULE}:select_unquantized_moe_backend"
 APPLY = Hook(f"{_METHOD}.apply", _apply, ("layer", "x", "topk_weights", "topk_ids"))
 HOOKS = (
-    Hook(SELECT_BACKEND, _select_backend, ("moe_config",)),
     Hook(f"{_MODULE}:replace_parameter", _replace_parameter, ("layer", "param_name", "new_tensor")),
     Hook(f"{_METHOD}.create_weights", model.create_weights, ("layer",)),
     APPLY,
 )
 
 
-def _obstacle(
-    module: Any, plain_layer: Any, plain_method: Any, kernel_obstacle: Callable[..., str | None]
-) -> str | None:
-    method = module.quant_method
-    if module.moe_config.is_lora_enabled:  # It replaces the method.
+def layer_obstacle(module: Any, method: Any) -> str | None:
+    """What can be told as soon as the layer has its method, before it has weights."""
+    from vllm.model_executor.layers.fused_moe import RoutedExperts, UnquantizedFusedMoEMethod
+
+    config = module.moe_config
+    if config.is_lora_enabled:  # It replaces the method.
         return model.LORA
-    if type(method) is not plain_method:
+    if type(method) is not UnquantizedFusedMoEMethod:
         return f"it has a method of its own, {type(method).__name__}"
-    if type(module) is not plain_layer:
-        return f"it is a {type(module).__name__}"
-    w2, backend = module.w2_weight, method.unquantized_backend
+    is_summed_by_the_model = getattr(config, "use_deferred_moe_finalize", False)
     return (
-        config_obstacle(module.moe_config)
-        or kernel_obstacle(w2.device, w2.dtype, *sizes(module.moe_config))
+        subclasses.unsupported_reason(type(module), RoutedExperts)
+        or config_obstacle(config)
         or model.first_reason(
             {
                 model.WEIGHTED_INPUT: module.apply_router_weight_on_input,
-                f"{backend.value} has its own layout of the weights": backend.name != "TRITON",
+                "the model sums the experts' outputs itself": is_summed_by_the_model,
             }
         )
     )
 
 
-def find_layers(
-    loaded: LoadedModel, kernel_obstacle: Callable[..., str | None] = model.kernel_obstacle
-) -> Iterator[ExpertLayer]:
-    from vllm.model_executor.layers.fused_moe import RoutedExperts, UnquantizedFusedMoEMethod
+def _modules(loaded: LoadedModel) -> Iterator[tuple[str, Any]]:
+    from vllm.model_executor.layers.fused_moe import RoutedExperts
 
     for name, module in loaded.model.named_modules():
-        if not isinstance(module, RoutedExperts):
-            continue
-        config = module.moe_config
-        if reason := _obstacle(module, RoutedExperts, UnquantizedFusedMoEMethod, kernel_obstacle):
-            yield ExpertLayer(name, module, reason)
-        elif activation := activation_of(config):
-            keys = ("expert_map", *(("w13_bias", "w2_bias") if config.has_bias else ()))
-            tensors = {key: key for key in keys}
-            yield ExpertLayer(name, module, None, module.top_k, activation, tensors=tensors)
+        if isinstance(module, RoutedExperts):
+            yield name, module
+
+
+def _describe(name: str, module: Any, kernel_obstacle: Callable[..., str | None]) -> ExpertLayer:
+    config, method = module.moe_config, module.quant_method
+    if reason := layer_obstacle(module, method):
+        return ExpertLayer(name, module, reason)
+    w2, activation = module.w2_weight, activation_of(config)
+    assert activation is not None
+    reason = kernel_obstacle(w2.device, w2.dtype, *sizes(config))
+    keys = ("expert_map", *(("w13_bias", "w2_bias") if config.has_bias else ()))
+    tensors = {key: key for key in keys}
+    return ExpertLayer(name, module, reason, module.top_k, activation, tensors=tensors)
+
+
+def _layout_reason(module: Any) -> str | None:
+    backend = module.quant_method.unquantized_backend
+    return (
+        None if backend.name == "TRITON" else f"{backend.value} has its own layout of the weights"
+    )
+
+
+def find_layers(
+    loaded: LoadedModel, kernel_obstacle: Callable[..., str | None]
+) -> Iterator[ExpertLayer]:
+    """For a route that takes the backends as they are."""
+    for name, module in _modules(loaded):
+        layer = _describe(name, module, kernel_obstacle)
+        yield replace(layer, obstacle=layer.obstacle or _layout_reason(module))
+
+
+def _layers(loaded: LoadedModel) -> Iterator[ExpertLayer]:
+    """A layer that is declined keeps its backend, so that is the last reason to give."""
+    # Calibration times Triton's backend, which says nothing of a gain over any other.
+    may_move = session.is_chosen(model.NAME) and not session.is_candidate(model.NAME)
+    for name, module in _modules(loaded):
+        layer = _describe(name, module, model.kernel_obstacle)
+        reason = model.obstacle(loaded, layer)
+        if not reason and not (may_move and module.quant_method.moe_kernel is None):
+            reason = _layout_reason(module)
+        yield replace(layer, obstacle=reason)
 
 
 def contests(route: str, loaded: LoadedModel) -> Iterator[Contest]:
-    return model.contests("vllm", loaded, find_layers(loaded))
+    return model.contests("vllm", loaded, _layers(loaded))
 
 
 def trials(route: str, loaded: LoadedModel) -> Iterator[Trial]:
-    return model.trials(loaded, find_layers(loaded))
+    return model.trials(loaded, _layers(loaded))
 
 
 def claim(loaded: LoadedModel) -> None:
-    model.claim(loaded, find_layers(loaded))
+    with loading.building(loaded.device):  # Weights that lose their padding are made anew.
+        model.claim(loaded, _layers(loaded), vllm_backend.use_triton)
 
 
 def adopt(route: str, loaded: LoadedModel) -> model.PackedExperts:
-    return model.PackedExperts(loaded, find_layers(loaded))
+    return model.PackedExperts(loaded, _layers(loaded))
+
+
+def release_unserved(loaded: LoadedModel) -> None:
+    """For a layer that was declined only once it was loaded, as after a failed self-check."""
+    for _, module in _modules(loaded):
+        if find(module) is None and vllm_backend.was_moved(module):
+            with loaded.weights_pool():
+                vllm_backend.use_stock(module)
