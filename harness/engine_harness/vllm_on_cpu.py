@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from engine_harness import probes, vllm_experts_on_cpu
+from kernel_routes.engines.hooks import Hook, install_on_import
 
 
 def _write_cache(
@@ -85,6 +86,21 @@ def _compile_as_on_a_gpu() -> None:
     pass_manager.AllReduceFusionPass = pass_manager.NoOpEliminationPass  # So does this one.
 
 
+def _fuse_as_on_a_gpu(init: Callable[..., None], attention: Any, *args: Any, **kwargs: Any) -> None:
+    init(attention, *args, **kwargs)
+    attention.use_fused_qk_norm_rope_gate = attention.supports_fused_qk_norm_rope_gate
+
+
+def _qwen3_5_as_on_a_gpu() -> None:
+    """vLLM has other classes for it there. Triton's interpreter runs their attention layers."""
+    from vllm import ModelRegistry
+
+    for name in ("Qwen3_5ForCausalLM", "Qwen3_5MoeForCausalLM"):
+        ModelRegistry.register_model(name, f"vllm.models.qwen3_5.nvidia.model:{name}")
+    attention = "vllm.model_executor.models.qwen3_next:Qwen3NextAttention.__init__"
+    install_on_import(Hook(attention, _fuse_as_on_a_gpu), required=True)
+
+
 def platform() -> str | None:
     """Older releases choose by how the wheel was built, whatever the variable says."""
     is_cpu = os.environ.get("VLLM_TARGET_DEVICE") == "cpu"
@@ -109,3 +125,5 @@ def register() -> None:
     vllm_experts_on_cpu.register()
     if os.environ.get("HARNESS_GPU_COMPILE_MODE"):
         _compile_as_on_a_gpu()
+    if os.environ.get("HARNESS_GPU_QWEN3_5"):
+        _qwen3_5_as_on_a_gpu()

@@ -18,7 +18,7 @@ from kernel_routes.routes.linear import layer as linear
 from kernel_routes.routes.norm_activation.layer import RoutedActivation
 
 PRODUCT = "gate_up_proj"
-_PLAIN_MLPS = ("LlamaMLP", "MistralMLP", "Qwen2MLP", "Qwen3MLP", "Gemma3MLP")
+_PLAIN_MLPS = ("LlamaMLP", "MistralMLP", "Qwen2MLP", "Qwen3MLP", "Qwen3MoeMLP", "Gemma3MLP")
 
 
 class _Forward:

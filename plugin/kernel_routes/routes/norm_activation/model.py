@@ -10,7 +10,7 @@ from torch import nn
 from kernel_routes import selection
 from kernel_routes.calibration.self_check import Trial
 from kernel_routes.cuda import launch
-from kernel_routes.engines import inventory
+from kernel_routes.engines import inventory, subclasses
 from kernel_routes.engines.loaded_model import LoadedModel
 from kernel_routes.engines.report import RouteReport
 from kernel_routes.formats.stored import DTYPES
@@ -26,8 +26,12 @@ QUANTIZED = "its block is quantized, and the engine may fuse it with an input's 
 # The gain is that packed weights stream while it runs. Alone, it is no faster than the engine's.
 NOTHING_PACKED = "its block has no packed weight; name the route to use it"
 NO_GRAPHS = "with no CUDA graphs, the engine's costs the host less; name the route to use it"
+WITH_ROPE = "the engine fuses it with RoPE"
+NOT_CALLED = "no step has called it; the engine may run it inside a fused kernel"
 
 OF_QUERIES_AND_KEYS = ("q_norm", "k_norm")
+# Subclasses whose `forward` only reshapes or gathers around their base class's.
+_WRAP_THEIR_BASE = ("TPAwareNormMixin", "Glm4vRMSNorm", "Gemma3nRMSNorm")
 
 
 @dataclass(frozen=True)
@@ -71,14 +75,25 @@ def _find_layers(model: nn.Module, classes: LayerClasses) -> Iterator[Found]:
             yield Found(name, module, parent, is_norm)
 
 
+def _wraps_its_base(owner: type, module: nn.Module) -> bool:
+    if owner.__name__ == "K2HorizonRMSNorm":
+        return bool(module.n_groups == 1)
+    return owner.__name__ in _WRAP_THEIR_BASE
+
+
 def _has_math_of_its_own(module: nn.Module, classes: LayerClasses) -> bool:
-    """A subclass that overrides only `forward` either calls the route, or never reaches it."""
-    for kind in type(module).__mro__:
-        if kind in (classes.norm, *classes.zero_centered_norms, classes.silu, classes.gelu):
-            return False
-        if any(name.startswith(("forward_", "_forward_impl", "_norm")) for name in vars(kind)):
-            break
-    return True
+    known = classes.norm, *classes.zero_centered_norms, classes.silu, classes.gelu
+    kind = type(module)
+    base = next((each for each in kind.__mro__ if each in known), None)
+    if base is None:
+        return True
+    if any(name.startswith("forward_") and not hasattr(base, name) for name in dir(kind)):
+        return True  # The model may call that instead.
+    harmless = ["extra_repr", "_torch_compile_forward"]  # The hook comes before the latter.
+    owner = subclasses.overrides(kind, base).get("forward")
+    if owner and _wraps_its_base(owner, module):
+        harmless.append("forward")
+    return subclasses.unsupported_reason(kind, base, harmless) is not None
 
 
 def _is_quantized(block: nn.Module, linear: type[nn.Module]) -> bool:
@@ -189,4 +204,8 @@ class NormActivation:
         calls = {name: layer.calls for name, layer in self._served.items()}
         run = sum(layer.has_run_joined for layer in self._joined)
         note = f"{run} of {len(self._joined)} activations have run joined to their packed product"
-        return RouteReport(calls, dict(self._declined), 0, (note,) if self._joined else ())
+        declined = dict(self._declined)
+        if any(calls.values()):  # So a step has passed by the others.
+            declined |= {name: NOT_CALLED for name, count in calls.items() if not count}
+            calls = {name: count for name, count in calls.items() if count}
+        return RouteReport(calls, declined, 0, (note,) if self._joined else ())

@@ -59,6 +59,12 @@ HOOKS = (
 )
 
 
+def _fuses_with_rope(attention: Any) -> bool:
+    if hasattr(attention, "forward_prepare_cuda_fused"):  # Qwen3.5 and its successors.
+        return bool(attention.attn_output_gate)
+    return any(getattr(attention, flag, False) for flag in _WITH_ROPE)
+
+
 def _engines_own(is_on_gpu: bool, found: Found) -> str | None:
     from sglang.srt.model_executor import cuda_graph_config as graphs
     from sglang.srt.runtime_context import get_exec, get_parallel
@@ -68,8 +74,8 @@ def _engines_own(is_on_gpu: bool, found: Found) -> str | None:
         return "--rl-on-policy-target fixes its rounding"
     if any(getattr(module, option, None) for option in _OWN_ROUNDING):
         return "the model asks for a rounding of its own"
-    if found.is_of_queries_or_keys and any(getattr(parent, flag, False) for flag in _WITH_ROPE):
-        return "SGLang fuses it with RoPE"
+    if found.is_of_queries_or_keys and _fuses_with_rope(parent):
+        return model.WITH_ROPE
     fuses = getattr(settings.comm, "flashinfer_allreduce_fusion_backend", None) is not None
     if found.is_of_the_stream and fuses and get_parallel().tp_size > 1:
         return "SGLang's FlashInfer backend may fuse it with an all-reduce"

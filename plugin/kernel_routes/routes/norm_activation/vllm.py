@@ -1,6 +1,7 @@
 """norm-activation in vLLM. Its Transformers backend builds the same classes."""
 
 import copy
+import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 from torch import fx, nn
 
 from kernel_routes.calibration.self_check import Trial
+from kernel_routes.engines import hooks
 from kernel_routes.engines.hooks import Hook
 from kernel_routes.engines.loaded_model import LoadedModel
 from kernel_routes.routes.norm_activation import (
@@ -25,6 +27,11 @@ from kernel_routes.routes.norm_activation.model import (
 _LAYERS = "vllm.model_executor.layers"
 _ALL_REDUCE_PASSES = ("fuse_allreduce_rms", "enable_sp")
 _ROPE_PASSES = ("enable_qk_norm_rope_fusion",)
+_WITH_ROPE = ("use_fused_qk_norm_rope_gate", "fused_qk_norm_rope_kv_insert")
+# On a GPU, Qwen3.5 is not compiled, and has a zero-centered norm that is no subclass of Gemma's.
+_QWEN3_5_NORM = Hook(
+    "vllm.models.qwen3_5.nvidia.model:Qwen3_5RMSNorm.forward", layer.forward, ("x", "residual")
+)
 
 
 def _compile(
@@ -67,8 +74,21 @@ def _is_compiled(config: Any) -> bool:
     return bool(config.compilation_config.mode == CompilationMode.VLLM_COMPILE)
 
 
+def _fused_by_the_model(found: Found) -> str | None:
+    """Such a model reads the norm's weight, and does not call it."""
+    parent = found.parent
+    if found.is_of_queries_or_keys and any(getattr(parent, flag, False) for flag in _WITH_ROPE):
+        return model.WITH_ROPE
+    takes_partial_sums = getattr(found.module, "reduce_inputs", False)
+    if takes_partial_sums or (found.is_norm and getattr(parent, "mlp_output_is_partial", False)):
+        return "the model fuses it with an all-reduce"
+    return None
+
+
 def _engines_own(config: Any, found: Found) -> str | None:
     """The passes match vLLM's own norm, and would not find ours."""
+    if reason := _fused_by_the_model(found):
+        return reason
     compilation, passes = config.compilation_config, tuple[str, ...]()
     if not _is_compiled(config):
         # vLLM has no kernel for Gemma's, which takes it many launches.
@@ -90,6 +110,15 @@ def _unshare(root: nn.Module, kinds: tuple[type, ...]) -> None:
                 setattr(parent, name, copy.copy(child))
 
 
+def _hook_model_norms() -> tuple[type[nn.Module], ...]:
+    """Only if the model is in use: importing its code would slow every other start."""
+    if _QWEN3_5_NORM.module not in sys.modules:
+        return ()
+    hooks.install(_QWEN3_5_NORM)
+    kind, _ = hooks.resolve(_QWEN3_5_NORM)
+    return (kind,)
+
+
 def _engine(loaded: LoadedModel) -> model.Engine:
     from vllm.config import get_current_vllm_config
     from vllm.model_executor.layers.activation import GeluAndMul, SiluAndMul
@@ -97,7 +126,8 @@ def _engine(loaded: LoadedModel) -> model.Engine:
     from vllm.model_executor.layers.linear import LinearBase
 
     _unshare(loaded.model, (SiluAndMul, GeluAndMul))
-    classes = LayerClasses(LinearBase, RMSNorm, (GemmaRMSNorm,), SiluAndMul, GeluAndMul)
+    zero_centered = GemmaRMSNorm, *_hook_model_norms()
+    classes = LayerClasses(LinearBase, RMSNorm, zero_centered, SiluAndMul, GeluAndMul)
     config = get_current_vllm_config()
     return model.Engine(classes, partial(_engines_own, config), _is_compiled(config))
 
