@@ -46,12 +46,18 @@ def obstacles(**options):
         ({"proj": module(quant_method=Quantized())}, "a method of its own, Quantized"),
         ({"kv_b_proj": module()}, "without calling the layer"),
         ({"proj": module(_use_min_latency_gemm=True)}, "without calling the layer"),
+        ({"linear_gate": module(), "use_hpc_gated_mla": True}, "without calling the layer"),
+        ({"proj": module(type("Step5FusedQKVIndexerLinear", (nn.Linear,), {}))}, "without calling"),
         ({"gate_up_proj": module(), "dual_gemm": SimpleNamespace(mode=0)}, "without calling"),
     ],
 )
 def test_a_layer_that_decode_would_not_reach_is_declined(children, reason):
     (obstacle,) = obstacles(**children).values()
     assert reason in obstacle
+
+
+def test_a_convolution_is_no_linear_layer():
+    assert obstacles(conv1d=module(), q_conv1d=module(), proj=module()) == {"proj": None}
 
 
 def test_encoders_and_fp32_heads_are_marked():
@@ -94,3 +100,6 @@ def test_an_embedding_that_shares_the_heads_weight_is_looked_up_if_it_is_ordinar
     assert (found.other_reader, found.tables) == (None, (table, head))
     (found,) = layers(embed_tokens=module(Scaled, weight=head.weight), lm_head=head)
     assert "Scaled has a forward" in found.other_reader
+    Scaled.__name__ = "GemmaTextScaledWordEmbedding"
+    (found,) = layers(embed_tokens=module(Scaled, weight=head.weight), lm_head=head)
+    assert found.other_reader is None

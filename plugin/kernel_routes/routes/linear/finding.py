@@ -23,12 +23,31 @@ _READ_DIRECTLY = frozenset(
         "input_mix_weight_down",
         "input_mix_weight_down_block_inject",
         "input_mix_weight_up",
+        "v_router",
+        "key_value_projection",
+        "token_key_projection",
+        "head_weight_projection",
+        "mlp_res_proj",
+        "self_attention_res_proj",
+        "output_attn_res_proj",
     }
 )
 # Some batches call these, and others read their `.weight`.
 _ALSO_READ_DIRECTLY = frozenset(
     {"kvqr", "qkvr", "wo_ud", "f_b_proj", "routed_expert_up_proj", "v_experts"}
-    | {"pre_expert_proj", "post_expert_proj"}
+    | {"pre_expert_proj", "post_expert_proj", "fused_qkv_a_g_proj", "in_proj_qkvgfab"}
+)
+# A block's flag -> the layer whose `.weight` a fused kernel reads while it is set.
+_FUSED_IF_SET = {"use_hpc_gated_mla": "linear_gate", "low_latency_projection": "qkv_gate_proj"}
+# Subclasses whose `forward` multiplies `.weight` itself in every batch.
+_NEVER_CALL_THEIR_METHOD = ("Step5FusedQKVIndexerLinear", "Step5SparseIndexerIndexTPLinear")
+# The endings of those whose `forward` reaches the weight's values only through the base class's.
+_WRAP_THEIR_BASE = (
+    "ScaledWordEmbedding",
+    "DiffusionGemmaTextEmbedding",
+    "EmbeddingGemma2VocabParallelEmbedding",
+    "NemotronParseEmbedding",
+    "DeepSeekV2FusedQkvAProjLinear",  # Its other path is `_use_min_latency_gemm`.
 )
 
 
@@ -68,15 +87,25 @@ def _heads(loaded: LoadedModel, classes: LayerClasses) -> set[nn.Module]:
     return heads
 
 
+def _is_linear(name: str, module: nn.Module, classes: LayerClasses) -> bool:
+    """Both engines keep a convolution's filters in a linear layer, to shard them."""
+    is_convolution = any(part.endswith("conv1d") for part in name.split("."))
+    return isinstance(module, classes.linear) and not is_convolution
+
+
 def is_read_directly(name: str) -> bool:
     return bool(_READ_DIRECTLY.intersection(name.split(".")))
 
 
 def _is_bypassed(name: str, module: Any, model: nn.Module) -> bool:
     parent, _, attribute = name.rpartition(".")
-    dual_gemm = getattr(model.get_submodule(parent), "dual_gemm", None)  # SGLang, on Blackwell.
+    block = model.get_submodule(parent)
+    dual_gemm = getattr(block, "dual_gemm", None)  # SGLang, on Blackwell.
+    fused = [layer for flag, layer in _FUSED_IF_SET.items() if getattr(block, flag, False)]
     return bool(
         is_read_directly(name)
+        or attribute in fused
+        or type(module).__name__ in _NEVER_CALL_THEIR_METHOD
         or getattr(module, "_use_min_latency_gemm", False)  # vLLM, for DeepSeek V3.
         or (attribute == "gate_up_proj" and getattr(dual_gemm, "mode", None) is not None)
     )
@@ -102,8 +131,9 @@ def _other_reader(
     for holder in holders:
         if holder is not module and not (is_head and isinstance(holder, classes.embedding)):
             return "it is tied to another layer's"
-        if type(holder).forward.__module__ != home:
-            return f"{type(holder).__name__} has a forward of its own"
+        kind = type(holder)
+        if kind.forward.__module__ != home and not kind.__name__.endswith(_WRAP_THEIR_BASE):
+            return f"{kind.__name__} has a forward of its own"
     if is_head and loaded.has_draft_model:
         return SHARED_WITH_A_DRAFT
     return "the model reads it too" if _ALSO_READ_DIRECTLY.intersection(name.split(".")) else None
@@ -126,7 +156,7 @@ def find_layers(
     for name, module in loaded.model.named_modules():
         if owner := loaded.owners.get(module):
             yield LinearLayer(name, module, f"{owner} serves it")
-        elif module in heads or isinstance(module, classes.linear):
+        elif module in heads or _is_linear(name, module, classes):
             holders = by_weight[id(getattr(module, "weight", None))]
             yield LinearLayer(
                 name,

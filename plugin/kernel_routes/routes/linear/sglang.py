@@ -1,6 +1,8 @@
 """Where both linear routes meet SGLang's layers."""
 
+import sys
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor, nn
@@ -16,6 +18,8 @@ Original = Callable[..., Tensor]
 LINEAR_METHOD = "sglang.srt.layers.quantization.unquant:UnquantizedLinearMethod"
 SCALED_EMBEDDING = "Gemma3TextScaledWordEmbedding"
 _HEAD = "sglang.srt.layers.logits_processor:LogitsProcessor._compute_lm_head"
+SEQUENCE_PARALLEL = "sequence parallelism reads its weight without calling the layer"
+_FUSES_INPUT_PROJECTIONS = "sglang.srt.models.qwen4_exp"  # Qwen3.8-Flash-Next.
 
 
 def _wants_fp32(processor: Any) -> bool:
@@ -87,6 +91,28 @@ def _plain_heads(loaded: LoadedModel) -> Iterator[LinearLayer]:
             yield LinearLayer(name, module, None, wants_fp32_logits(loaded), reader, (module,))
 
 
+def _is_sequence_parallel(module: Any) -> bool:
+    """Prefill then runs the GEMM and its collective as one op."""
+    from sglang.srt.layers.linear import ColumnParallelLinear, RowParallelLinear
+
+    feature = sys.modules.get("sglang.srt.layers.layernorm_sp")  # Older releases lack it.
+    if feature is None or not feature.layernorm_sp_enabled():
+        return False
+    if not isinstance(module, ColumnParallelLinear | RowParallelLinear):
+        return False
+    is_sharded = module.tp_group is not None and module.tp_group.world_size > 1
+    return bool(is_sharded and feature.sp_fused_matmul_eligible(module))
+
+
+def _fused_input_projections(model: nn.Module) -> set[nn.Module]:
+    """Once they are loaded, a gated delta net's two become one weight, which decode multiplies."""
+    modules: list[Any] = list(model.modules())
+    if not any(type(module).__module__ == _FUSES_INPUT_PROJECTIONS for module in modules):
+        return set()
+    blocks = [module for module in modules if hasattr(module, "finalize_fused_in_proj")]
+    return {layer for block in blocks for layer in (block.in_proj_qkvz, block.in_proj_ba)}
+
+
 def find_layers(loaded: LoadedModel) -> Iterator[LinearLayer]:
     from sglang.srt.layers import vocab_parallel_embedding as embedding
     from sglang.srt.layers.linear import LinearBase
@@ -98,5 +124,12 @@ def find_layers(loaded: LoadedModel) -> Iterator[LinearLayer]:
         embedding.ParallelLMHead,
         (unquant.UnquantizedLinearMethod, unquant.UnquantizedEmbeddingMethod),
     )
-    yield from finding.find_layers(loaded, classes, fp32_logits=wants_fp32_logits(loaded))
+    fused = _fused_input_projections(loaded.model)
+    for layer in finding.find_layers(loaded, classes, fp32_logits=wants_fp32_logits(loaded)):
+        if not layer.obstacle and layer.module in fused:
+            yield replace(layer, obstacle=finding.BYPASSED)
+        elif not layer.obstacle and _is_sequence_parallel(layer.module):
+            yield replace(layer, obstacle=SEQUENCE_PARALLEL)
+        else:
+            yield layer
     yield from _plain_heads(loaded)
