@@ -3,6 +3,7 @@
     python benchmarks/serving.py vllm --json vllm.json
     python benchmarks/serving.py vllm --shape Llama-3.1-8B --fp8 --measure token first-token loads
     python benchmarks/serving.py vllm --shape Qwen3-0.6B --kv-tokens 9000 --turns 3 --measure token
+    python benchmarks/serving.py vllm --shape OLMoE-1B-7B --kv-tokens 60000 --turns 3 --measure chat
 
 Run it in the engine's environment, with this project and harness/ installed; SGLang's client also
 needs `datasets`. Nothing else may use the GPU meanwhile. The servers take all of it, one after the
@@ -60,6 +61,9 @@ SWEEPS = {
             Load(64, 128, 768, 128),
             Load(256, 512, 128, 128),
         ),
+    ),
+    "chat": Sweep(
+        "tokens a second", "output_throughput", tuple(Load(n, 2 * n, 700, 128) for n in (16, 64))
     ),
     # More than a stock Qwen3-30B-A3B's KV cache holds in 80 GB.
     "full-cache": Sweep("tokens a second", "output_throughput", (Load(128, 128, 2048, 256),)),

@@ -15,7 +15,27 @@ def _dense(architecture: str, model_type: str, *sizes: int) -> dict[str, Any]:
     return family | dict(zip(_SIZES, sizes, strict=True))
 
 
+def _hybrid(architecture: str, model_type: str, *sizes: int) -> dict[str, Any]:
+    """Qwen3.5's language model, in which three of four layers are gated delta nets."""
+    rope = {"rope_type": "default", "rope_theta": 10_000_000, "partial_rotary_factor": 0.25}
+    rope |= {"mrope_section": [11, 11, 10], "mrope_interleaved": True}
+    delta_net = {"linear_num_key_heads": 16, "linear_num_value_heads": 32}
+    delta_net |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
+    return _dense(architecture, model_type, *sizes) | delta_net | {"rope_parameters": rope}
+
+
+_OLMOE = _dense("OlmoeForCausalLM", "olmoe", 2048, 1024, 16, 16, 16, 128, 50304)
+_OLMOE |= {"num_experts": 64, "num_experts_per_tok": 8, "max_position_embeddings": 4096}
+_QWEN3_5 = _hybrid("Qwen3_5ForCausalLM", "qwen3_5_text", 4096, 12288, 32, 16, 4, 256, 248320)
+_QWEN3_5_MOE = _hybrid(
+    "Qwen3_5MoeForCausalLM", "qwen3_5_moe_text", 2048, 512, 40, 16, 2, 256, 248320
+)
+_QWEN3_5_MOE |= {"num_experts": 256, "num_experts_per_tok": 8, "moe_intermediate_size": 512}
+_QWEN3_5_MOE |= {"shared_expert_intermediate_size": 512}
 _SHAPES = {
+    "OLMoE-1B-7B": _OLMOE,
+    "Qwen3.5-35B-A3B": _QWEN3_5_MOE,
+    "Qwen3.5-9B": _QWEN3_5,
     "Qwen3-30B-A3B": checkpoints.QWEN3_30B_A3B,
     "Qwen3-8B": checkpoints.QWEN3_8B,
     "Qwen3-4B": checkpoints.QWEN3_4B,
