@@ -64,7 +64,7 @@ def _nbytes(parameter: torch.Tensor) -> int:
     from kernel_routes.weights.released import values_of
 
     values = values_of(parameter)
-    return values.packed.nbytes if values and values.packed else parameter.nbytes
+    return values.buffer.stored.nbytes if values and values.buffer else parameter.nbytes
 
 
 def _starve(original: Callable[..., None], packed: Any, found: Any) -> None:

@@ -95,8 +95,8 @@ ROUTES = (
         is_model_specific=True,
     ),
     _aux_gemv("split", "exact weights, one launch per projection"),
-    _aux_gemv("exact", "one launch, same bits as aux-gemv-split"),
-    _aux_gemv("packed", "one launch on packed weights, same bits again", "aux_projections-packed"),
+    _aux_gemv("exact", "one launch, same bits as aux-gemv-split", "aux_projections-exact"),
+    _aux_gemv("packed", "one launch on packed copies, same bits again"),
     _aux_gemv("fp13", "approximate: weights below 2^-14 move by at most 4.5e-7"),
     Route(
         "gated-residual",
@@ -116,7 +116,8 @@ ROUTES = (
         min_arch=70,
         batch_invariant=True,
         measured_ahead=_ON_HOPPER,
-        measured_ahead_if_invariant=(("vllm", "sm_90"),),
+        # SGLang's kernel for that mode has been neither timed nor shown to be right.
+        measured_ahead_if_invariant=_ON_HOPPER,
         preferred_as="qsa_topk-exact",
         is_model_specific=True,
         tiled_kernels=(),

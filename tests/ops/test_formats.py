@@ -11,7 +11,7 @@ import torch
 from kernel_routes import ops
 from kernel_routes.formats import stored, tiling
 from kernel_routes.ops import packing
-from kernel_routes.weights.entry import Entry
+from kernel_routes.weights.entry import FreedEntry
 from kernel_routes.weights.store import WeightStore
 from support.tensors import assert_same_bits, gaussian, weight_with_escapes
 
@@ -121,7 +121,7 @@ def test_a_product_has_the_plain_weights_bits(kind, by_kernels, tokens, device, 
 def test_the_store_frees_the_original_and_follows_an_update(kind, shape, device):
     module, store = torch.nn.Module(), WeightStore(logging.getLogger(), bound=0)
     module.w13 = torch.nn.Parameter(values_for(kind, *shape, device=device).clone(), False)
-    assert store.hold(kind, [Entry("experts", module, None, "w13")]).nbytes < 0
+    assert store.hold(kind, [FreedEntry("experts", module, "w13")]).nbytes < 0
     new = values_for(kind, *shape, device=device)
     new[-1] *= -1
     module.w13.data[-1].copy_(new[-1])

@@ -9,15 +9,16 @@ import pytest
 torch = pytest.importorskip("torch")
 
 from kernel_routes.formats import tiling  # noqa: E402
-from kernel_routes.ops import packed_linear, plain_linear, unpack  # noqa: E402
+from kernel_routes.ops import packed_linear, packing, plain_linear, unpack  # noqa: E402
 from kernel_routes.routes.linear.layer import try_linear  # noqa: E402
 from kernel_routes.weights import loading, released, values  # noqa: E402
+from kernel_routes.weights.values import State  # noqa: E402
 from support.packed_route import X, adopt, blank_layer, new_weight  # noqa: E402
 from support.tensors import assert_same_bits, gaussian  # noqa: E402
 
 
 def packed_of(layer):
-    return released.values_of(layer.weight).packed
+    return released.values_of(layer.weight).buffer.stored
 
 
 @pytest.mark.parametrize("threads", [1, 4])
@@ -31,8 +32,10 @@ def test_parts_arrive_in_any_order_with_no_more_than_two_weights_unpacked(shape,
     def write(i, part):
         layers[i].weight.data.chunk(3)[part].copy_(expected[i].chunk(3)[part])
         held = [released.values_of(layer.weight) for layer in layers]
-        assert threads > 1 or sum(each.has_unpacked_copy for each in held) <= 2
-        assert sum(each.packed.extra_nbytes for each in held) == 0  # No room went to blank rows.
+        assert threads > 1 or sum(each.state is State.OPEN for each in held) <= 2
+        assert (
+            sum(each.buffer.stored.extra_nbytes for each in held) == 0
+        )  # No room went to blank rows.
 
     with ThreadPoolExecutor(threads) as pool:
         list(pool.map(write, *zip(*writes, strict=True)))
@@ -70,7 +73,7 @@ def test_a_weight_that_the_loader_needs_whole_becomes_ordinary_again():
         assert_same_bits(layer.weight.data.view(64, 256), new_weight())
     assert (type(view), addressed.weight.data_ptr()) == (torch.Tensor, address)
     assert view.data_ptr() == viewed.weight.data_ptr() + 6
-    assert list(route.report().kept.values()) == ["another tensor shares its storage"]
+    assert list(route.report().declined.values()) == ["another tensor shares its storage"]
 
 
 @pytest.mark.gpu
@@ -105,7 +108,7 @@ def test_a_head_is_loaded_and_updated_with_no_unpacked_copy(vocabulary, large, d
     for kind in (torch.clone, torch.tril, torch.Tensor.float):  # Zeros make the patches grow.
         weight = kind(gaussian(vocabulary, 200, scale=0.02))
         load_vocabulary(layer, weight)
-        assert not released.values_of(layer.weight).has_unpacked_copy
+        assert released.values_of(layer.weight).state is State.PACKED
         assert (packed_of(layer).extra_nbytes > 0) == (kind is torch.tril) or vocabulary < 200
         expected = torch.nn.functional.pad(weight.bfloat16(), (0, 0, 0, 200 - vocabulary))
         assert_same_bits(unpack(packed_of(layer)).cpu(), expected)
@@ -135,9 +138,9 @@ def test_a_head_that_finds_no_memory_is_lost_until_it_is_written_again(large, mo
         patched.setattr(torch, "cat", Mock(side_effect=torch.OutOfMemoryError))
         with pytest.raises(torch.OutOfMemoryError, match="no memory to update"):
             load_vocabulary(layer, weight)
-    assert released.values_of(layer.weight).lost_rows
+    assert released.values_of(layer.weight).rows.lost
     load_vocabulary(layer, weight)
-    assert not released.values_of(layer.weight).lost_rows
+    assert not released.values_of(layer.weight).rows.lost
     assert_same_bits(unpack(packed_of(layer))[:193], weight)
 
 
@@ -167,3 +170,55 @@ def test_an_engines_pool_gets_the_packed_buffers_and_no_temporary():
         values.settle_all()
     assert sum(segment["total_size"] for segment in pool.snapshot()) == before < 3.2 * weight.nbytes
     assert_same_bits(layers[0].weight.cpu(), weight)
+
+
+def test_two_shards_of_a_blank_weight_are_written_by_one_call():
+    layer = blank_layer()
+    torch._foreach_copy_(list(layer.weight.data.chunk(2)), list(new_weight().chunk(2)))
+    others = [blank_layer() for _ in range(2)]
+    for other in others:  # These push it out of the open ones.
+        other.weight.data.copy_(new_weight(1))
+    assert_same_bits(layer.weight.clone(), new_weight())
+
+
+def test_a_weight_that_is_made_a_view_of_another_shares_its_values():
+    """As vLLM's indexers do with `weights_proj`."""
+    fused, part = blank_layer((128, 256), claims=False), blank_layer(claims=False)
+    whole = fused.weight.data
+    del fused.weight
+    part.weight.data = whole[64:]
+    part.weight.data.copy_(new_weight())
+    assert_same_bits(whole[64:].clone(), new_weight())
+    assert (type(whole), part.weight.data_ptr()) == (torch.Tensor, whole[64:].data_ptr())
+    assert list(adopt(part).report().declined.values()) == ["another tensor shares its storage"]
+
+
+@pytest.mark.parametrize("claims", [False, True])
+def test_an_address_that_was_taken_while_loading_stays_valid(claims):
+    layers = [blank_layer(claims=claims) for _ in range(2)]
+    addresses = [layer.weight.data_ptr() for layer in layers]
+    loading.restore_unless(torch.nn.ModuleList(layers), lambda each: claims)
+    declined = adopt(*layers).report().declined
+    assert list(declined.values()) == ["other code has taken its address"] * 2
+    assert [layer.weight.data_ptr() for layer in layers] == addresses
+
+
+def test_interleaved_layers_are_repacked_no_more_often_for_having_more_experts(monkeypatch):
+    repack = Mock(side_effect=packing.repack)
+    monkeypatch.setattr(packing, "repack", repack)
+
+    def repackings(experts):
+        repack.reset_mock()
+        layers = [blank_layer((experts, 16, 64)) for _ in range(3)]
+        expected = [gaussian(experts, 16, 64, scale=0.02, seed=i) for i in range(3)]
+        for expert in range(experts):
+            for layer, weight in zip(layers, expected, strict=True):
+                source = weight[expert].clone()
+                layer.weight.data[expert].copy_(source)
+                source.zero_()  # A loader may use its buffer again.
+        values.settle_all()
+        for layer, weight in zip(layers, expected, strict=True):
+            assert_same_bits(unpack(packed_of(layer)), weight)
+        return repack.call_count
+
+    assert repackings(80) <= 2 * repackings(8)

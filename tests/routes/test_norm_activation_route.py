@@ -105,7 +105,7 @@ def test_auto_takes_only_layers_beside_packed_weights(routes, left, monkeypatch)
 
     monkeypatch.setenv("KERNEL_ROUTES", routes)
     served = block()
-    routed(served.qkv).entry = Entry("qkv", served.qkv, None)
+    routed(served.qkv).entry = Entry("qkv", served.qkv)
     report = adopt(served=served, plain=block(), norm=RMSNorm()).report()
     assert report.declined == dict.fromkeys(left, model.NOTHING_PACKED)
     assert len(report.calls) == 3 - len(left)

@@ -51,7 +51,7 @@ def test_weights_are_packed_as_they_load_and_follow_updates(monkeypatch):
     with loading.building(torch.device("cpu")):
         model.create_weights(create, None, module, WEIGHTS)
     model.claim(loaded, layers)
-    assert all(released.values_of(weight).packed for weight in module.parameters())
+    assert all(released.values_of(weight).buffer for weight in module.parameters())
     load(module, WEIGHTS)
     route = model.PackedExperts(loaded, layers)
     assert route.report().extra_bytes < -0.15 * sum(weight.nbytes for weight in WEIGHTS)

@@ -18,8 +18,8 @@ from kernel_routes.formats.packed import PackedWeight  # noqa: E402
 from kernel_routes.ops import deterministic_linear, plain_linear, unpack  # noqa: E402
 from kernel_routes.routes.linear.layer import try_linear  # noqa: E402
 from kernel_routes.weights import activity  # noqa: E402
-from kernel_routes.weights.entry import Entry  # noqa: E402
-from kernel_routes.weights.values import Values  # noqa: E402
+from kernel_routes.weights.entry import FreedEntry  # noqa: E402
+from kernel_routes.weights.values import State, Values  # noqa: E402
 from support.packed_route import WRITES, X, adopt, layer_of, new_weight  # noqa: E402
 from support.tensors import assert_same_bits, gaussian, relative_error  # noqa: E402
 from support.updates import EDITS, edited  # noqa: E402
@@ -59,7 +59,7 @@ READS = {
     "reshape": lambda w: w.T.reshape(-1).clone(),
     "product": lambda w: torch.nn.functional.linear(X.to(w.device), w),
     "tolist": lambda w: torch.tensor(w[2].tolist()),
-    "numpy": lambda w: torch.from_numpy(w.view(torch.int16).numpy(force=True)).float(),
+    "numpy": lambda w: torch.tensor(w.view(torch.int16).numpy(force=True)).float(),
     "deepcopy": lambda w: copy.deepcopy(w).detach(),
 }
 
@@ -101,7 +101,7 @@ def test_a_model_that_reads_the_weight_gets_it_back_in_place_of_the_packed_one(d
     assert (layer.weight.data_ptr(), buffer.expired()) == (address, True)
     assert_same_bits(layer.weight.cpu(), new_weight(1))
     assert try_linear(layer, X.to(device), None) is None
-    assert caplog.text.count("reads layers.0.proj.weight itself") == 1
+    assert caplog.text.count("reads layers.0.proj.weight directly") == 1
     found = route.report()
     assert (found.extra_bytes, found.calls, list(found.declined)) == (0, {}, ["layers.0.proj"])
 
@@ -111,7 +111,7 @@ def test_where_a_graph_holds_the_packed_form_both_stay_within_the_bound(monkeypa
     layers = [layer_of(new_weight()) for _ in range(2)]
     route = adopt(*layers)
     for layer in layers:
-        route.store.find(layer).values.is_pinned = True
+        route.store.find(layer).values.buffer.is_captured = True
     with activity.serving():
         layers[0].weight.sum()
         with pytest.raises(RouteError, match="within KERNEL_ROUTES_MAX_EXTRA_MEMORY"):
@@ -196,15 +196,15 @@ def test_every_write_equals_a_cold_start(write, mode, device):
         route.store.refresh()
 
 
-def test_a_step_asks_only_the_layers_that_could_have_changed(monkeypatch):
+def test_a_step_asks_no_layer_while_no_weight_has_changed(monkeypatch):
     layers = [layer_of(new_weight(seed)) for seed in range(3)]
     route, asked = adopt(*layers), []
     WRITES["copy_"](layers[0], new_weight(3))
-    WRITES["data ="](layers[1], new_weight(4))  # Its giver can write it again.
+    WRITES["data ="](layers[1], new_weight(4))
     route.store.refresh(), route.store.refresh()
-    monkeypatch.setattr(Entry, "is_stale", lambda self: asked.append(self.name))
+    monkeypatch.setattr(FreedEntry, "is_stale", lambda self: asked.append(self.name))
     route.store.refresh()
-    assert asked == ["layers.1.proj"]
+    assert asked == []
 
 
 @pytest.mark.parametrize("write", ["data =", "weight ="])
@@ -226,7 +226,7 @@ def test_dummy_weights_become_real_in_parts_with_two_layers_open_at_a_time(devic
     for rows in (slice(0, 40), slice(40, 64)):
         for seed, layer in enumerate(layers):
             layer.weight.data[rows].copy_(4 * new_weight(seed)[rows])
-    assert [route.store.find(layer).is_stale() for layer in layers] == [False, True, True]
+    assert sum(route.store.find(layer).values.state is State.OPEN for layer in layers) == 2
     route.store.refresh()
     for seed, layer in enumerate(layers):
         assert_serves(layer, 4 * new_weight(seed).to(device))
@@ -305,27 +305,29 @@ def test_a_gpu_that_is_really_full_refuses_the_update_and_takes_it_later():
     assert_same_bits(unpack(route.store.find(layer).stored), new)
 
 
-def test_an_original_stays_where_something_else_needs_it():
+def test_a_layer_whose_original_cannot_be_freed_is_declined_and_not_copied():
     viewed, part = layer_of(new_weight()), layer_of(torch.cat([new_weight()] * 2)[64:])
     view = viewed.weight[:3]
-    assert set(adopt(viewed, part).report().kept.values()) == {"another tensor shares its storage"}
+    cases = {
+        "another tensor shares its storage": adopt(viewed, part),
+        "sleep mode": adopt(layer_of(new_weight()), can_sleep=True),
+        "RDMA needs its weight's storage": adopt(layer_of(new_weight()), storage_user="RDMA"),
+        "a cache holds its weight": adopt(layer_of(new_weight()), storage_owner="a cache"),
+        "the model reads it": adopt(layer_of(new_weight()), other_reader="the model reads it"),
+    }
+    for reason, route in cases.items():
+        found = route.report()
+        assert (found.calls, found.extra_bytes) == ({}, 0)
+        assert {reason in given for given in found.declined.values()} == {True}
     assert_same_bits(view.detach(), new_weight()[:3])
-    found = adopt(layer_of(new_weight()), can_sleep=True).report()
-    assert "sleep mode" in found.kept["layers.0.proj"]
-    assert found.extra_bytes > 0
 
 
-@pytest.mark.parametrize(("keep", "kept"), [("auto", ["RDMA needs its storage"]), ("0", [])])
-def test_an_engine_feature_that_needs_storage_keeps_it_unless_told(keep, kept, monkeypatch):
+@pytest.mark.parametrize(("keep", "is_copied"), [("1", True), ("0", False)])
+def test_the_user_can_have_such_a_layer_served_anyway(keep, is_copied, monkeypatch):
     monkeypatch.setenv("KERNEL_ROUTES_KEEP_ORIGINAL", keep)
-    route = adopt(layer_of(new_weight()), storage_user="RDMA")
-    assert list(route.report().kept.values()) == kept
-
-
-def test_weights_that_another_process_holds_are_copied_within_the_bound(monkeypatch):
-    monkeypatch.setenv("KERNEL_ROUTES_KEEP_ORIGINAL", "0")
-    found = adopt(layer_of(new_weight()), storage_owner="a cache").report()
-    assert (list(found.kept.values()), found.extra_bytes > 0) == (["a cache holds it"], True)
+    found = adopt(layer_of(new_weight()), storage_user="RDMA").report()
+    assert list(found.calls) == ["layers.0.proj"]
+    assert (bool(found.kept), found.extra_bytes > 0) == (is_copied, is_copied)
 
 
 def test_a_weight_of_few_rows_is_declined_for_its_padding():

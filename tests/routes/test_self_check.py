@@ -224,7 +224,8 @@ def test_a_weight_that_is_mispacked_as_it_loads_keeps_its_values(is_head, mispac
     layer, expected = blank_layer(), new_weight()
     expected[62:] = 0
     layer.weight.data[:62].copy_(expected[:62])
-    released.values_of(layer.weight).settle(is_final=False)
+    if not is_head:
+        released.values_of(layer.weight).suspend()
     assert mispacked == ["weight"]
     assert_same_bits(layer.weight.clone(), expected)
 
@@ -239,4 +240,5 @@ def test_a_weight_that_is_mispacked_after_loading_is_not_freed(mispacked):
 @pytest.mark.parametrize("setting", ["auto", "off"])
 def test_on_the_cpu_weights_are_compared_only_on_request(setting, mispacked, monkeypatch):
     monkeypatch.setenv(envs.SELF_CHECK.name, setting)
-    assert adopt(layer_of(new_weight())).report().declined == {}
+    layer = layer_of(new_weight())
+    assert adopt(layer).report().declined == {}

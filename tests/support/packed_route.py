@@ -35,7 +35,7 @@ def blank_layer(shape=(64, 256), device="cpu", claims=True):
     return layer
 
 
-def adopt(*modules, kv_room=GIB, offloads=False, **settings):
+def adopt(*modules, kv_room=GIB, offloads=False, other_reader=None, tables=(), **settings):
     loaded = LoadedModel(
         None,
         False,
@@ -46,7 +46,10 @@ def adopt(*modules, kv_room=GIB, offloads=False, **settings):
         logging.getLogger("test"),
         **settings,
     )
-    layers = [LinearLayer(f"layers.{i}.proj", m, None) for i, m in enumerate(modules)]
+    layers = [
+        LinearLayer(f"layers.{i}.proj", m, None, other_reader=other_reader, tables=tables)
+        for i, m in enumerate(modules)
+    ]
     route = PackedLinear(loaded, layers)
     route.store = loaded.store
     return route

@@ -58,7 +58,10 @@ def test_auto_holds_only_routes_that_were_preferred_to_another_kernel(route, req
     for _, arch in places:
         definition = route.preferred_as.partition("-")[0]
         found = [r["preferred"][definition][arch] for r in runs if definition in r["preferred"]]
-        assert {choice["solution"] for choice in found} == {route.preferred_as}
+        for choice in found:
+            ranked = [candidate["solution"] for candidate in choice["candidates"]]
+            # It is faster than the one that `auto` takes, but holds the weights twice.
+            assert next(s for s in ranked if s != "aux_projections-packed") == route.preferred_as
         assert max(len(choice["candidates"]) for choice in found) > 1
 
 

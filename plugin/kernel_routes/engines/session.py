@@ -164,7 +164,7 @@ class Session:
         for route in routes:
             if self.has_chosen(route.name) and self._has_its_layers(route):
                 route.load(self._engine).claim(built)
-        loading.restore_unless(model, lambda held: held.packed)
+        loading.restore_unless(model, lambda held: held.buffer)
         return model
 
     def adopt(self, loaded: LoadedModel) -> None:
@@ -177,7 +177,7 @@ class Session:
                 with self._trying(route):
                     self._start(route, loaded)
         activity.NOW.mispacked.clear()
-        loading.restore_unless(loaded.model, lambda held: held.on_restore)
+        loading.restore_unless(loaded.model, lambda held: held.holder is values.Holder.ENGINE)
         torch.cuda.empty_cache()
         self._inventory = inventory.take(loaded)
         if not self._running:

@@ -1,12 +1,11 @@
 """Wrappers for the engines' methods that write weights, wipe them, or ask for their storage."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from kernel_routes.engines.hooks import Hook
-from kernel_routes.weights import released, store, values
+from kernel_routes.weights import store, values
 from kernel_routes.weights.activity import NOW, updating
 
 Original = Callable[..., Any]
@@ -53,20 +52,3 @@ def before_sleep(original: Original, *args: Any, **kwargs: Any) -> Any:
 def after_wake() -> None:
     for each in store.all_stores():
         each.notice_wipes()
-
-
-def identifying(original: Original, *args: Any, **kwargs: Any) -> Any:
-    with released.identifying():
-        return original(*args, **kwargs)
-
-
-def _save_file(original: Original, tensors: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
-    """The GPU unpacks one at a time. The host holds a file's worth, as it would anyway."""
-    if any(map(released.values_of, tensors.values())):
-        tensors = {
-            k: t.to("cpu", copy=True) if released.values_of(t) else t for k, t in tensors.items()
-        }
-    return original(tensors, *args, **kwargs)
-
-
-SAVE_FILE = Hook("safetensors.torch:save_file", _save_file, ("tensors",))

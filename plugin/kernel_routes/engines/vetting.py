@@ -17,7 +17,7 @@ from kernel_routes.engines.place import Place
 from kernel_routes.errors import RouteError
 from kernel_routes.weights import round_trip
 from kernel_routes.weights.activity import NOW
-from kernel_routes.weights.values import outside_pools
+from kernel_routes.weights.temporaries import outside_pools
 
 T = TypeVar("T")
 

@@ -15,6 +15,9 @@ from kernel_routes.formats import tiling
 HEADER_BYTES = 128
 DTYPES = (torch.bfloat16, torch.float16)
 PLAIN = 0  # The format number of an ordinary tensor.
+# On `data`, which is all that an op passes: torch's count of writes to the original when packed.
+_VERSION = "version_of_original"
+_IS_STALE = "is_stale"  # In a pickle.
 
 
 class UnfitWeightError(ValueError):
@@ -119,11 +122,31 @@ class StoredWeight(ABC):
         if torch.empty(0, device=device).device == self.device:
             return self
         original = None if self.original is None else self.original.to(device)
-        return dataclasses.replace(self, data=self.portable_data().to(device), original=original)
+        moved = dataclasses.replace(self, data=self.portable_data().to(device), original=original)
+        moved.watch_original(is_current=not self.has_original_changed())
+        return moved
+
+    def watch_original(self, *, is_current: bool) -> None:
+        if self.original is not None and not self.original.is_inference():
+            setattr(self.data, _VERSION, self.original._version if is_current else -1)
+
+    def has_original_changed(self) -> bool:
+        packed_at = getattr(self.data, _VERSION, None)
+        if packed_at is None or self.original is None:
+            return False
+        return bool(self.original._version != packed_at)
 
     def __getstate__(self) -> dict[str, Any]:
         fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-        return fields | {"data": self.portable_data()}
+        fields["data"] = self.portable_data()
+        if self.has_original_changed():
+            fields[_IS_STALE] = True
+        return fields
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        is_stale = vars(self).pop(_IS_STALE, False)
+        self.watch_original(is_current=not is_stale)
 
 
 Stored = TypeVar("Stored", bound=StoredWeight)

@@ -17,9 +17,6 @@ from kernel_routes.formats.stored import (
 )
 from kernel_routes.kernels.pack import encode, survey
 
-# On `data`, which is all that an op passes: torch's count of writes to the original when packed.
-_VERSION = "version_of_original"
-
 
 def _require_source(kind: type[StoredWeight], weight: Tensor) -> None:
     if not isinstance(weight, Tensor):
@@ -53,8 +50,7 @@ def write(stored: StoredWeight, weight: Tensor, found: Survey) -> UnfitWeightErr
     words[0] *= refusal is None
     # A blocking copy: kernels read a stored weight without waiting for their predecessor.
     stored.header.copy_(torch.tensor(words, dtype=torch.int32, device="cpu"))
-    if stored.original is not None and not stored.original.is_inference():
-        setattr(stored.data, _VERSION, stored.original._version)
+    stored.watch_original(is_current=True)
     return refusal
 
 
@@ -122,8 +118,7 @@ def repack_in_bands(packed: StoredWeight, source: Tensor) -> None:
 
 def follow_original(stored: StoredWeight) -> None:
     """Repacks if torch has seen a write to the original, which large batches would read."""
-    packed_at = getattr(stored.data, _VERSION, None)
-    if packed_at is None or stored.original is None or stored.original._version == packed_at:
+    if stored.original is None or not stored.has_original_changed():
         return
     if stored.data.is_cuda and torch.cuda.is_current_stream_capturing():
         raise RuntimeError(

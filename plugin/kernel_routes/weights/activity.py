@@ -25,6 +25,14 @@ class Activity:
         failure, self.failure = self.failure, None
         return failure
 
+    def report_out_of_memory(self, weight: str, error: Exception) -> None:
+        """Raises, unless an update call is under way, whose ranks must stay in step."""
+        cause = str(error).partition(". GPU ")[0]
+        failure = f"There is no memory to update {weight}. {cause}"
+        if not (self.updates or self.is_supervised):
+            raise type(error)(failure) from error
+        self.failure = self.failure or failure
+
 
 NOW = Activity()
 

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from kernel_routes.formats.stored import StoredWeight, Survey
 from kernel_routes.ops import packing
 from kernel_routes.weights import released
-from kernel_routes.weights.values import Values
+from kernel_routes.weights.buffer import PackedBuffer
+from kernel_routes.weights.values import Holder, State, Values
 
 _building_on = contextvars.ContextVar[torch.device | None]("building_on", default=None)
 
@@ -41,7 +42,7 @@ def create_blank(
         result = create()
     for parameter in layer.parameters(recurse=False):
         if parameter.is_meta:
-            released.release(parameter, Values(parameter, device))
+            released.release(parameter, Values(parameter, device, Holder.LOADER))
             if not may_be_packed(parameter):
                 released.restore(parameter)
     return result
@@ -50,11 +51,10 @@ def create_blank(
 def claim(kind: type[StoredWeight], name: str, parameter: Tensor) -> None:
     """Gives a blank weight its packed buffer, now, while the engine's pool is in use."""
     values = released.values_of(parameter)
-    if values is not None and values.packed is None and not values.is_restored:
+    if values is not None and values.state is State.BLANK:
         room = Survey(kind.least_nbytes(*parameter.shape))
-        values.hold_in(
-            packing.allocate(kind, parameter, room, keep_original=False), name, is_blank=True
-        )
+        stored = packing.allocate(kind, parameter, room, keep_original=False)
+        values.start_blank_in(PackedBuffer(stored), name)
 
 
 def restore_unless(model: nn.Module, is_taken: Callable[[Values], object]) -> None:

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from torch import Tensor
 
@@ -21,3 +22,40 @@ def spanned_by(view: Tensor, row_bytes: int) -> int:
 
 def runs(rows: int) -> Iterator[slice]:
     return (slice(*run.span()) for run in re.finditer("1+", f"{rows:b}"[::-1]))
+
+
+@dataclass
+class RowLog:
+    """What has happened to each of a weight's rows."""
+
+    blank: int  # Never written, so they read as zeros, whatever the packed form holds.
+    written: int = 0  # Since the last packing.
+    overwritten: int = 0  # Those of them whose old values no longer matter.
+    lost: int = 0  # Their last write found no memory.
+
+    def note_write(self, rows: int, *, overwrites: bool) -> None:
+        self.written |= rows
+        if overwrites:
+            self.overwritten |= rows
+
+    def note_packed(self, *, blank: int) -> None:
+        self.blank = blank
+        self.lost &= ~self.overwritten
+        self.forget_writes()
+
+    def forget_writes(self) -> None:
+        self.written = 0
+        self.overwritten = 0
+
+
+def fill_blank(plain: Tensor, blank: int) -> None:
+    """Zeros are escapes, so rows that are still to come are packed with a real row's values."""
+    matrix = plain.flatten(0, -2)
+    for run in runs(blank):
+        real = next(runs(every_row(plain.shape) & ~blank)).start
+        matrix[run] = matrix[real]
+
+
+def zero(plain: Tensor, rows: int) -> None:
+    for run in runs(rows):
+        plain.flatten(0, -2)[run] = 0

@@ -1,11 +1,9 @@
 """A model's weights in our formats, by module and parameter: finding them room, and freshness."""
 
 import contextlib
-import functools
 import gc
 import logging
 import math
-import operator
 import weakref
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
@@ -21,17 +19,23 @@ from kernel_routes.formats.stored import StoredWeight, Survey
 from kernel_routes.kernels.pack import survey
 from kernel_routes.weights import released, round_trip, rows, values
 from kernel_routes.weights.activity import NOW
-from kernel_routes.weights.entry import Entry
+from kernel_routes.weights.entry import CopiedEntry, FreedEntry, Mode, free
 
+HeldEntry = CopiedEntry | FreedEntry
 _DEFAULT_SHARE_OF_KV_ROOM = 1 / 3
 _stores: "weakref.WeakSet[WeightStore]" = weakref.WeakSet()
 
 
 def memory_bound(kv_room: int, kv_floor: int) -> int:
-    bound, kv_room = envs.MAX_EXTRA_MEMORY.get(), max(0, kv_room)
+    bound = envs.MAX_EXTRA_MEMORY.get()
+    kv_room = max(0, kv_room)
     if bound is None:
         return max(0, min(int(kv_room * _DEFAULT_SHARE_OF_KV_ROOM), kv_room - kv_floor))
     return int(kv_room * bound.share) if bound.share is not None else bound.nbytes or 0
+
+
+def _is_freed(entry: HeldEntry) -> bool:
+    return isinstance(entry, FreedEntry) and entry.mode is Mode.FREED
 
 
 @dataclass
@@ -39,10 +43,10 @@ class Holding:
     """What the store made of one route's request."""
 
     bound: int
-    made: list[Entry] = field(default_factory=list)
+    made: list[HeldEntry] = field(default_factory=list)
     not_made: dict[str, str] = field(default_factory=dict)  # Layer -> reason.
 
-    def served(self) -> list[Entry]:
+    def served(self) -> list[HeldEntry]:
         return [entry for entry in self.made if entry.stored]
 
     def declined(self) -> dict[str, str]:
@@ -52,8 +56,8 @@ class Holding:
     def _stored(self) -> list[StoredWeight]:
         return [entry.stored for entry in self.made if entry.stored]
 
-    def _freed(self) -> list[Entry]:
-        return [entry for entry in self.made if entry.values and not entry.values.is_restored]
+    def freed(self) -> list[HeldEntry]:
+        return [entry for entry in self.made if _is_freed(entry)]
 
     def _stored_bytes(self) -> int:
         return sum(stored.nbytes + stored.extra_nbytes for stored in self._stored())
@@ -61,25 +65,50 @@ class Holding:
     @property
     def nbytes(self) -> int:
         """What the model holds beyond its original weights: negative, if those were freed."""
-        return self._stored_bytes() - sum(entry.weight.nbytes for entry in self._freed())
+        return self._stored_bytes() - sum(entry.weight.nbytes for entry in self.freed())
 
     def read_unpacked(self) -> dict[str, str]:
-        return {entry.name: entry.refusal for entry in self.made if entry.refusal}
+        copies = [entry for entry in self.made if isinstance(entry, CopiedEntry)]
+        return {entry.name: entry.refusal for entry in copies if entry.refusal}
 
     def kept(self) -> dict[str, str]:
-        kept = [entry for entry in self.served() if not entry.values or entry.values.is_restored]
-        return {e.name: e.why_keep or "other code has used its weight directly" for e in kept}
+        asked = f"{envs.KEEP_ORIGINAL.name} is set"
+        return {
+            entry.name: asked if isinstance(entry, CopiedEntry) else "other code uses its storage"
+            for entry in self.served()
+            if not _is_freed(entry)
+        }
 
     def notes(self) -> tuple[str, ...]:
-        if not (held := self._stored()):
+        held = self._stored()
+        if not held:
             return ()
-        bits = 8 * self._stored_bytes() / sum(math.prod(each.shape) for each in held)
+        bits = 8 * self._stored_bytes() / sum(math.prod(stored.shape) for stored in held)
         note = f"{bits:.2f} bits a weight"
-        if freed := len(self._freed()):
+        if freed := len(self.freed()):
             note += f"; {freed} originals were freed"
         if freed < len(held):
             note += f"; copies come out of the KV cache, and may take {text.size(self.bound)}"
         return (note,)
+
+
+@dataclass
+class _Budget:
+    """For weights that are held twice."""
+
+    room: int
+    log: logging.Logger
+
+    def make_room_for_original(self, entry: FreedEntry) -> None:
+        """For a model that reads a freed weight as it runs."""
+        assert entry.values is not None
+        assert entry.stored is not None
+        if entry.is_captured:
+            if entry.stored.nbytes > self.room:
+                within = envs.MAX_EXTRA_MEMORY.name
+                raise entry.values.refusal(f"storage for the model, within {within}")
+            self.room -= entry.stored.nbytes
+        self.log.warning("The model reads %s directly, so that weight is unpacked.", entry.path)
 
 
 @dataclass(eq=False)
@@ -90,148 +119,138 @@ class WeightStore:
     can_sleep: bool = False
 
     def __post_init__(self) -> None:
-        self._entries: dict[tuple[nn.Module, str], Entry] = {}
-        self._room, self._sorted_at = self.bound, -1
+        self._entries: dict[tuple[nn.Module, str], HeldEntry] = {}
+        self._budget = _Budget(self.bound, self.log)
+        self._quiet: _QuietEntries | None = None
+        self._has_warned_of_mirrors = False
         _stores.add(self)
 
-    def find(self, module: nn.Module, parameter: str = "weight") -> Entry | None:
+    def find(self, module: nn.Module, parameter: str = "weight") -> HeldEntry | None:
         return self._entries.get((module, parameter))
 
-    def hold(self, kind: type[StoredWeight], wanted: Iterable[Entry]) -> Holding:
+    def hold(self, kind: type[StoredWeight], wanted: Iterable[HeldEntry]) -> Holding:
         """Stores these weights in that format, as far as their values and the memory allow."""
-        holding, wanted = Holding(self.bound), list(wanted)
-        no_room = f"past the bound of {text.size(self.bound)} ({envs.MAX_EXTRA_MEMORY.name})"
-        beside: dict[Entry, Survey] = {}
+        wanted = list(wanted)
         values.settle_all()
-        if any((early := released.values_of(entry.weight)) and early.views for entry in wanted):
+        if any(map(_has_views, wanted)):
             gc.collect()  # A loader's leftovers are no aliases.
+        not_made = self._copy(kind, [e for e in wanted if isinstance(e, CopiedEntry)])
         for entry in wanted:
-            if self._take_over(entry):
-                continue
+            if isinstance(entry, FreedEntry) and (reason := self._free(kind, entry)):
+                not_made[entry.name] = reason
+        made = [entry for entry in wanted if entry.name not in not_made]
+        self._entries |= {(entry.module, entry.parameter): entry for entry in made}
+        self._quiet = None
+        return Holding(self.bound, made, not_made)
+
+    def _copy(self, kind: type[StoredWeight], wanted: list[CopiedEntry]) -> dict[str, str]:
+        """Returns the layers that got no copy, with the reasons."""
+        no_room = f"past the bound of {text.size(self.bound)} ({envs.MAX_EXTRA_MEMORY.name})"
+        surveys: dict[CopiedEntry, Survey] = {}
+        not_made = {}
+        for entry in wanted:
+            if released.values_of(entry.weight):
+                released.restore(entry.weight)
             found = survey(kind, entry.weight.detach())
             # A lossy copy is made even if refused, so that an update gives a cold start's bits.
-            if found.refusal and kind.is_lossless:
-                holding.not_made[entry.name] = str(found.refusal)
-            elif self._replace(kind, entry, found):
-                continue
-            elif entry.path in NOW.mispacked:
-                holding.not_made[entry.name] = round_trip.FAILURE
-            elif found.nbytes >= entry.weight.nbytes and kind.is_lossless:
-                is_padded = kind.least_nbytes(*entry.weight.shape) >= entry.weight.nbytes
-                cause = "it is padded to tiles" if is_padded else "too many values are escapes"
-                holding.not_made[entry.name] = f"it would not shrink: {cause}"
-            elif found.nbytes > self._room:
-                holding.not_made[entry.name] = no_room
+            if kind.is_lossless and (reason := _why_not_smaller(kind, entry.weight, found)):
+                not_made[entry.name] = reason
+            elif found.nbytes > self._budget.room:
+                not_made[entry.name] = no_room
             else:
-                beside[entry], self._room = found, self._room - found.nbytes
-        holding.made = [entry for entry in wanted if entry.name not in holding.not_made]
-        if not holding.made and no_room in holding.not_made.values():
+                surveys[entry] = found
+                self._budget.room -= found.nbytes
+        if not surveys and no_room in not_made.values():
             raise RouteError(
                 f"There is no room for packed weights: every layer is {no_room}. "
                 "Raise that, give the engine more memory, or shorten its context."
             )
         # Only the copies go in the engine's pool; it never gives back what temporaries took.
         with self.pool():
-            for entry, found in beside.items():
-                entry.keep_beside(kind, found)
-        for entry, found in beside.items():
+            for entry, found in surveys.items():
+                entry.allocate(kind, found)
+        for entry, found in surveys.items():
             entry.write(found)
-        self._entries |= {(entry.module, entry.parameter): entry for entry in holding.made}
-        self._sorted_at = -1
-        return holding
+        return not_made
 
-    def _take_over(self, entry: Entry) -> bool:
-        """A weight that is freed already. If it must stay ordinary, it gets its storage back."""
-        early = released.values_of(entry.weight)
-        if early is None:
-            return False
-        if entry.why_keep is not None or early.is_restored or early.views:
-            released.restore(entry.weight)
-            return False
-        early.settle()
-        entry.values, entry.stored, early.is_pinned = early, early.packed, self.can_sleep
-        early.on_restore = functools.partial(self._make_room_for_original, weakref.proxy(entry))
-        return True
+    def why_not_freed(self, weight: Tensor) -> str | None:
+        """A weight that cannot stay freed gets its storage back here."""
+        loaded = released.values_of(weight)
+        if loaded is not None:
+            loaded.settle()
+            if loaded.buffer is not None and not loaded.views:
+                return None
+            released.restore(weight)
+        if released.keeps_address(weight):
+            return "other code has taken its address"
+        if self.can_sleep:
+            return "it was loaded unpacked into sleep mode's pool, which keeps the memory"
+        return "another tensor shares its storage" if released.is_aliased(weight) else None
 
-    def _replace(self, kind: type[StoredWeight], entry: Entry, found: Survey) -> bool:
+    def _free(self, kind: type[StoredWeight], entry: FreedEntry) -> str | None:
         """Whatever the values, so that an update always gives a cold start's bits."""
-        if entry.why_keep is None and self.can_sleep:
-            entry.why_keep = "it was loaded unpacked into sleep mode's pool, which keeps the memory"
-        if entry.why_keep is None and released.is_aliased(entry.weight):
-            entry.why_keep = "another tensor shares its storage"
-        if entry.why_keep is not None:
-            return False
-        # Or the packed form would be carved out of a freed block, and keep all of it reserved.
-        torch.cuda.empty_cache()
-        entry.replace_original(kind, found)
-        torch.cuda.empty_cache()
-        return self._take_over(entry)
+        if reason := self.why_not_freed(entry.weight):
+            return reason
+        if released.values_of(entry.weight) is None:
+            found = survey(kind, entry.weight.detach())
+            if found.refusal:
+                return str(found.refusal)
+            if not free(kind, entry.path, entry.weight, found):
+                return round_trip.FAILURE
+        entry.take_over(self._budget.make_room_for_original)
+        return None
 
-    def _make_room_for_original(self, entry: Entry) -> None:
-        """For a model that reads a freed weight as it runs. It then goes back to the engine."""
-        assert entry.values is not None
-        assert entry.stored is not None
-        if not entry.values.is_pinned:
-            entry.stored = None
-        elif (nbytes := entry.stored.nbytes) <= self._room:
-            self._room -= nbytes
-        else:
-            raise entry.values.refusal(
-                f"storage for the model, within {envs.MAX_EXTRA_MEMORY.name}"
-            )
-        self.log.warning("The model reads %s itself, so it gets it back.", entry.path)
+    def _freed_values(self) -> list[values.Values]:
+        entries = [entry for entry in self._entries.values() if isinstance(entry, FreedEntry)]
+        return [entry.values for entry in entries if entry.values is not None]
 
-    def _all_values(self) -> list[values.Values]:
-        return [entry.values for entry in self._entries.values() if entry.values and entry.stored]
+    def _copied(self) -> list[CopiedEntry]:
+        return [entry for entry in self._entries.values() if isinstance(entry, CopiedEntry)]
 
     def copies(self) -> list[Tensor]:
         """The buffers that lie beside an original."""
-        return [e.stored.data for e in self._entries.values() if e.stored and not e.values]
+        return [entry.stored.data for entry in self._copied() if entry.stored]
 
     def notice_wipes(self) -> None:
-        for each in self._all_values():
-            each.notice_wipe()
+        for freed in self._freed_values():
+            freed.notice_wipe()
         self.invalidate()
 
     def has_lost_writes(self) -> bool:
-        return any(each.lost_rows for each in self._all_values())
+        return any(freed.rows.lost for freed in self._freed_values())
 
     def lose_all(self) -> int:
         """Says how many freed weights must now be written again."""
-        for each in (freed := self._all_values()):
-            each.lost_rows = rows.every_row(each.shape)
-        return len(freed)
+        all_freed = self._freed_values()
+        for freed in all_freed:
+            freed.rows.lost = rows.every_row(freed.shape)
+        return len(all_freed)
 
     def invalidate(self) -> None:
-        for entry in self._entries.values():
+        for entry in self._copied():
             entry.invalidate()
-        self._sorted_at = -1
+        self._quiet = None
 
-    def _stale(self) -> list[Entry]:
-        """This runs before every step, on cold caches, so it touches as few objects as it can."""
-        if self._sorted_at != NOW.changes or self._has_new_parameter():
-            self._sorted_at, entries = NOW.changes, self._entries.values()
+    def _stale(self) -> list[HeldEntry]:
+        if self._quiet is None or not self._quiet.is_unchanged():
+            self._quiet = None
             if self.has_lost_writes() and not NOW.is_gated and not NOW.updates:
-                self._sorted_at = -1
                 raise RouteError("A write to a weight ran out of memory, so it must be repeated.")
-            self._to_ask = [e for e in entries if not e.is_only_packed() or e.is_stale()]
-            others = set(entries).difference(self._to_ask)
-            self._tables = [entry.module._parameters for entry in others]
-            self._names = [entry.parameter for entry in others]
-            self._weights = [entry.weight for entry in others]
-        return [entry for entry in self._to_ask if entry.is_stale()]
-
-    def _has_new_parameter(self) -> bool:
-        return any(map(operator.is_not, map(dict.get, self._tables, self._names), self._weights))
+            self._quiet = _QuietEntries(self._entries.values())
+        return [entry for entry in self._quiet.others if entry.is_stale()]
 
     def refresh(self) -> None:
-        if not (stale := self._stale()):
+        stale = self._stale()
+        if not stale:
             return
-        self._sorted_at = -1  # Once they are refreshed, they need not be asked.
+        self._quiet = None
         with torch.inference_mode(False), torch.no_grad():
             for entry in stale:
                 entry.refresh()
-        if refused := [entry for entry in stale if entry.refusal]:
+        self._warn_of_slow_layers(stale)
+
+    def _warn_of_slow_layers(self, refreshed: list[HeldEntry]) -> None:
+        if refused := [e for e in refreshed if isinstance(e, CopiedEntry) and e.refusal]:
             self.log.warning(
                 "%d updated weights are read unpacked, which is right but slower, until an "
                 "update fits. The first is %s: %s.",
@@ -239,6 +258,55 @@ class WeightStore:
                 refused[0].name,
                 refused[0].refusal,
             )
+        mirrored = [e for e in refreshed if isinstance(e, FreedEntry) and e.mode is Mode.MIRRORED]
+        if mirrored and not self._has_warned_of_mirrors:
+            self._has_warned_of_mirrors = True
+            self.log.warning(
+                "%d weights share their storage with other code, so they are held twice and "
+                "compared before each step, which is slow. The first is %s. Drop the other "
+                "references, or update with copy_.",
+                len(mirrored),
+                mirrored[0].path,
+            )
+
+
+class _QuietEntries:
+    """The freed weights that are up to date, in a form that is quick to check before each step."""
+
+    def __init__(self, entries: Iterable[HeldEntry]) -> None:
+        self.others: list[HeldEntry] = []
+        self._changes = NOW.changes
+        self._parameters: list[tuple[dict[str, Any], str, dict[str, Any]]] = []
+        for entry in entries:
+            if isinstance(entry, CopiedEntry) or entry.is_stale():
+                self.others.append(entry)
+            elif entry.mode is Mode.FREED:
+                for module in (entry.module, *entry.tied):
+                    self._parameters.append((vars(module), entry.parameter, vars(entry.weight)))
+
+    def is_unchanged(self) -> bool:
+        if self._changes != NOW.changes:
+            return False
+        # A new parameter has other attributes, and so has one that `swap_tensors` refilled.
+        for module, name, attributes in self._parameters:
+            if getattr(module["_parameters"].get(name), "__dict__", None) is not attributes:
+                return False
+        return True
+
+
+def _has_views(entry: HeldEntry) -> bool:
+    loaded = released.values_of(entry.weight)
+    return loaded is not None and bool(loaded.views)
+
+
+def _why_not_smaller(kind: type[StoredWeight], weight: Tensor, found: Survey) -> str | None:
+    if found.refusal:
+        return str(found.refusal)
+    if found.nbytes < weight.nbytes:
+        return None
+    if kind.least_nbytes(*weight.shape) >= weight.nbytes:
+        return "it would not shrink: it is padded to tiles"
+    return "it would not shrink: too many values are escapes"
 
 
 def all_stores() -> list[WeightStore]:

@@ -1,304 +1,363 @@
-"""The values of a weight that is held only in packed form.
+"""The values of a freed weight: what a storage is to an ordinary tensor.
 
 A read unpacks them. A write goes to an unpacked copy, which is packed again when other weights need
 the room, or the update ends.
 """
 
-import functools
-import os
+import enum
 import weakref
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from kernel_routes import envs
-from kernel_routes.cuda import device as devices
-from kernel_routes.cuda.stream_order import StreamOrder
 from kernel_routes.errors import RouteError
-from kernel_routes.formats.stored import StoredWeight, Survey
-from kernel_routes.kernels import unpack
 from kernel_routes.ops import packing
-from kernel_routes.weights import round_trip, rows
+from kernel_routes.weights import rows
 from kernel_routes.weights.activity import NOW, is_serving
+from kernel_routes.weights.buffer import PackedBuffer
+from kernel_routes.weights.temporaries import join_streams, outside_pools
 
-T = TypeVar("T")
 _MOST_OPEN = 2  # Checkpoints alternate between a layer's two stacks of experts.
 _LARGE_BYTES = 256 << 20  # The allocator's cache gets no block of this size to keep.
-_open: "weakref.WeakKeyDictionary[Values, None]" = weakref.WeakKeyDictionary()  # Oldest first.
-_streams = StreamOrder()
 _MOST_PADDING = 1 / 16  # Of a vocabulary's rows.
+_MOST_STAGED = 1 / 4  # Of a weight's bytes, in host memory.
 
 
-@functools.cache
-def _other_thread(process_id: int) -> ThreadPoolExecutor:
-    """It is kept, since a thread's first CUDA call costs more than packing a layer."""
-    return ThreadPoolExecutor(1, "kernel-routes")
+class State(enum.Enum):
+    BLANK = "zeros, with no memory yet"
+    PACKED = "in the packed buffer"
+    OPEN = "in an unpacked copy that is being written"
+    SUSPENDED = "packed to make room for another weight, with more writes to come"
+    UNPACKED = "in ordinary storage"
 
 
-def outside_pools(device: torch.device, work: Callable[[], T]) -> T:
-    """Engines load into a pool that never gives temporaries back. It takes one thread's only."""
-    if device.type != "cuda" or torch.cuda.is_current_stream_capturing():
-        with torch.inference_mode(False), torch.no_grad():
-            return work()
-    _streams.join(device)  # Weight transfers write from several.
-    stream = torch.cuda.current_stream(device)
-
-    def on_this_stream() -> T:
-        with torch.cuda.device(device), torch.cuda.stream(stream), torch.no_grad():
-            return work()
-
-    return _other_thread(os.getpid()).submit(on_this_stream).result()
+class Holder(enum.Enum):
+    LOADER = "an engine that is still building or loading the model"
+    ENGINE = "a layer that an engine serves from the packed buffer"
+    USER = "nothing but the tensors that refer to them"
 
 
-def fails_self_check(packed: StoredWeight, source: Tensor) -> bool:
-    is_checked = envs.is_on(envs.SELF_CHECK, on_gpu=packed.data.is_cuda)
-    return is_checked and not round_trip.comes_back(packed, source)
+def view_like(view: Tensor, whole: Tensor) -> Tensor:
+    """The view that a freed tensor stands for, of a tensor that has storage."""
+    offset = view.storage_offset() + whole.storage_offset() * whole.itemsize // view.itemsize
+    empty = whole.new_empty(0, dtype=view.dtype)
+    return empty.set_(whole.untyped_storage(), offset, view.shape, view.stride())
+
+
+def shares_storage(plain: Tensor) -> bool:
+    storage = plain.untyped_storage()
+    users = torch._C._storage_Use_Count(storage._cdata) - 1  # One is `storage` itself.
+    return users > 1 or storage.nbytes() != plain.nbytes
+
+
+class _Unfinished:
+    """The weights whose writes are not packed yet, each kind with the oldest first."""
+
+    def __init__(self) -> None:
+        self._weights = weakref.WeakKeyDictionary["Values", None]()
+
+    def touch(self, values: "Values") -> None:
+        self.discard(values)
+        self._weights[values] = None
+
+    def discard(self, values: "Values") -> None:
+        self._weights.pop(values, None)
+
+    def in_state(self, state: State) -> list["Values"]:
+        return [values for values in self._weights if values.state is state]
+
+
+_unfinished = _Unfinished()
 
 
 class Values:
     """One weight's values, behind its parameter and all views of that. They start as zeros."""
 
-    def __init__(self, like: Tensor, device: torch.device) -> None:
-        self.shape, self.dtype, self.device = tuple(like.shape), like.dtype, device
-        self.name, self.nbytes, self.is_on_gpu = "A weight", like.nbytes, device.type == "cuda"
-        self.packed: StoredWeight | None = None
-        self.views: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
-        # Until a store takes them, any use that needs storage gets it. Then the store is asked.
-        self.on_restore: Callable[[], None] | None = None
-        self.is_restored = False  # Then the unpacked copy stays, since graphs may hold its address.
-        self.is_pinned = False  # The same for the packed form, by a graph or by an engine's pool.
-        self.lost_rows = 0  # Their last write found no memory.
-        self._plain: Tensor | None = None
-        self._packed_version: int | None = None  # Of the unpacked copy, if the two agree.
-        self._header: list[int] = []
-        self._blank_rows, self._has_filler = rows.every_row(self.shape), False
-        self._written_rows = self._replaced_rows = 0  # Since the last packing.
+    def __init__(self, like: Tensor, device: torch.device, holder: Holder) -> None:
+        self.shape = tuple(like.shape)
+        self.dtype = like.dtype
+        self.device = device
+        self.nbytes = like.nbytes
+        self.name = "A weight"
+        self.holder = holder
+        self.state = State.BLANK
+        self.buffer: PackedBuffer | None = None  # While PACKED, OPEN or SUSPENDED.
+        self.rows = rows.RowLog(blank=rows.every_row(self.shape))
+        self.views = weakref.WeakValueDictionary[int, Tensor]()
+        self.must_stay_unpacked = False  # Other code has the storage's address, or reads each step.
+        # The engine's layer is told before it loses them, and may refuse.
+        self.before_unpacking: Callable[[], None] = lambda: None
+        self._plain: Tensor | None = None  # While OPEN or UNPACKED.
+        self._staged: list[tuple[Tensor, Tensor]] = []  # While SUSPENDED: layouts and host values.
+        self._staged_bytes = 0
+
+    @classmethod
+    def sharing(cls, plain: Tensor) -> "Values":
+        """Values that live in this tensor's storage."""
+        values = cls(plain, plain.device, Holder.USER)
+        values._enter(State.UNPACKED, Tensor.detach(plain))
+        return values
+
+    def _enter(self, state: State, plain: Tensor | None = None) -> None:
+        was_open = self.state is State.OPEN
+        NOW.changes += 1
+        self.state = state
+        self._plain = plain
+        self._staged = []
+        self._staged_bytes = 0
+        if state is State.UNPACKED:
+            self.buffer = None
+        if state in (State.OPEN, State.SUSPENDED):
+            _unfinished.touch(self)
+        else:
+            _unfinished.discard(self)
+        if was_open and self.nbytes > _LARGE_BYTES:
+            torch.cuda.empty_cache()
 
     def refusal(self, what: str) -> RouteError:
+        advice = "Take a copy with .clone()"
+        if self.holder is Holder.ENGINE:
+            advice += f", or start the engine with {envs.KEEP_ORIGINAL.name}=1"
         return RouteError(
-            f"{self.name} is held only in packed form, so it has no {what}. "
-            f"Take a copy with .clone() or .cpu(), or start with {envs.KEEP_ORIGINAL.name}=1."
+            f"{self.name} is held only in packed form, so it has no {what}. {advice}."
         )
 
-    def hold_in(self, packed: StoredWeight, name: str, *, is_blank: bool) -> None:
-        self.packed, self.name = packed, name
-        if is_blank:
-            self._clear()
-        else:
-            self._header, self._blank_rows = packed.header.tolist(), 0
+    def move_into(self, buffer: PackedBuffer, name: str) -> None:
+        """The buffer must hold these values already."""
+        self.buffer = buffer
+        self.name = name
+        self.rows = rows.RowLog(blank=0)
+        self._enter(State.PACKED)
+
+    def start_blank_in(self, buffer: PackedBuffer, name: str) -> None:
+        self.buffer = buffer
+        self.name = name
+        self._clear()
+
+    def leave_engine(self) -> None:
+        """The layer needs its buffer for other values, so these go on in a copy of it."""
+        self.settle()
+        if self.buffer is not None:
+            self.buffer = outside_pools(self.device, self.buffer.clone)
+        self.holder = Holder.USER
+        self.before_unpacking = lambda: None
 
     def _clear(self) -> None:
-        """Zero bytes are zero values, in every format."""
-        assert self.packed is not None
-        self.packed.make_room(Survey(0))
-        self.packed.data.zero_()
-        self._header = self.packed.header_words(0)
-        self.packed.header.copy_(torch.tensor(self._header, device="cpu"))
-        self._blank_rows, self._has_filler = rows.every_row(self.shape), False
+        assert self.buffer is not None
+        self.buffer.clear()
+        self.rows.blank = rows.every_row(self.shape)
+        self.rows.forget_writes()
+        self._enter(State.PACKED)
 
     def notice_wipe(self) -> None:
-        """After a sleep that kept no backup, or a packing that was cut short."""
-        if self.packed is not None and self.packed.header.tolist() != self._header:
+        if self.buffer is not None and not self.buffer.is_intact():
             self._clear()
 
     def _unpack(self) -> Tensor:
-        packed = self.packed
-        if packed is None or self._blank_rows == rows.every_row(self.shape):
-            return torch.zeros(self.shape, dtype=self.dtype, device=self.device)
-        if (device := devices.index_of(packed.data)) is None:
-            plain = packing.unpack(packed)
+        if self.buffer is None or self.rows.blank == rows.every_row(self.shape):
+            plain = torch.zeros(self.shape, dtype=self.dtype, device=self.device)
         else:
-            plain = unpack.prepare(device, packed, self.shape)(packed).contiguous()
-        for run in rows.runs(self._blank_rows):
-            plain.flatten(0, -2)[run] = 0
+            plain = self.buffer.unpack()
+            rows.zero(plain, self.rows.blank)
+        for layout, staged in self._staged:
+            view_like(layout, plain).copy_(staged)
         return plain
 
-    def _hold(self, plain: Tensor) -> Tensor:
-        NOW.changes += 1
-        self._plain, self._packed_version = plain, None
-        return plain
+    def _is_capturing(self) -> bool:
+        return self.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
-    @property
-    def has_unpacked_copy(self) -> bool:
-        return self._plain is not None
-
-    def restore(self) -> Tensor:
-        """An unpacked copy that stays."""
-        if not self.is_restored:
-            if self.is_on_gpu and torch.cuda.is_current_stream_capturing():
+    def unpack_for_good(self) -> Tensor:
+        if self.state is not State.UNPACKED:
+            if self._is_capturing():
                 raise self.refusal("storage for a CUDA graph to read")
-            if self.on_restore:
-                self.on_restore()
-            _open.pop(self, None)
-            if self._plain is None:
-                with torch.inference_mode(False):
-                    self._packed_version = self._hold(self._unpack())._version
-            self.is_restored = True
-            if self.on_restore and not self.is_pinned:
-                self.packed = None
+            if self.holder is Holder.USER and self.buffer is not None and self.buffer.is_captured:
+                raise self.refusal("storage while a CUDA graph reads its packed form")
+            with torch.inference_mode(False):
+                plain = self._unpack() if self._plain is None else self._plain
+            self.before_unpacking()
+            self._enter(State.UNPACKED, plain)
         assert self._plain is not None
         return self._plain
 
     def read(self) -> Tensor:
-        if self.packed is None or is_serving():
-            return self.restore()
+        if self.holder is Holder.ENGINE and is_serving():  # Then it is read in every step.
+            plain = self.unpack_for_good()
+            self.must_stay_unpacked = True
+            return plain
+        if self.state is State.BLANK:
+            return self.unpack_for_good()
         if self._plain is None:
             return outside_pools(self.device, self._unpack)
-        if self.is_on_gpu:
-            _streams.join(self.device)
+        if self.state is State.OPEN:
+            join_streams(self.device)
+        elif self._is_capturing():
+            self.must_stay_unpacked = True
         return self._plain
 
-    def replace(self, values: Tensor) -> None:
-        """As `.data = values` does: whoever holds `values` can go on writing the weight."""
-        _open.pop(self, None)
-        self._hold(values.detach())
-        self.is_restored, self.lost_rows, self._blank_rows = True, 0, 0
+    def is_exposed(self) -> bool:
+        """Whether they can be read or written other than through a freed tensor."""
+        if self.state is not State.UNPACKED:
+            return self.buffer is not None and self.buffer.is_captured
+        assert self._plain is not None
+        return self.must_stay_unpacked or shares_storage(self._plain)
 
     def _lose(self, lost_rows: int, error: Exception) -> None:
-        self.lost_rows |= lost_rows
+        self.rows.lost |= lost_rows
         NOW.changes += 1
-        failure = f"There is no memory to update {self.name}. {str(error).partition('. GPU ')[0]}"
-        if not (NOW.updates or NOW.is_supervised):
-            raise torch.OutOfMemoryError(failure) from error
-        NOW.failure = NOW.failure or failure
+        NOW.report_out_of_memory(self.name, error)
 
-    def _unpack_for_writing(self, most_open: int) -> None:
-        while len(_open) >= most_open:
-            next(iter(_open)).settle(is_final=False)
+    def _rows_of(self, view: Tensor) -> int:
+        return rows.spanned_by(view, self.shape[-1] * self.dtype.itemsize)
+
+    def _open(self, most_open: int) -> None:
+        while len(others := _unfinished.in_state(State.OPEN)) >= most_open:
+            others[0].suspend()
         if self.nbytes > _LARGE_BYTES:
             torch.cuda.empty_cache()
-        self._hold(outside_pools(self.device, self._unpack))
+        self._enter(State.OPEN, outside_pools(self.device, self._unpack))
 
-    def open(self, view: Tensor, *, replaces: bool) -> Tensor | None:
-        """What a write to that view goes to, or None to drop it. `replaces` reads nothing of it."""
-        if self.packed is None:
-            return self.restore()
-        written = rows.spanned_by(view, self.shape[-1] * self.dtype.itemsize)
-        if self._plain is None:
+    def open(self, view: Tensor, *, overwrites: bool) -> bool:
+        """Makes `read` give what a write to that view must go to. False drops the write."""
+        if self.buffer is None:
+            self.unpack_for_good()
+            return True
+        written = self._rows_of(view)
+        if self.state is State.OPEN:
+            _unfinished.touch(self)
+        else:
             try:
                 try:
-                    self._unpack_for_writing(_MOST_OPEN)
+                    self._open(_MOST_OPEN)
                 except torch.OutOfMemoryError:
-                    self._unpack_for_writing(1)
+                    self._open(1)
             except torch.OutOfMemoryError as error:
                 self._lose(written, error)
-                return None
-        elif self.is_on_gpu:
-            _streams.join(self.device)
-        if not self.is_restored:
-            _open.pop(self, None)
-            _open[self] = None
-        self._written_rows |= written
-        self._replaced_rows |= written if replaces else 0
-        self._packed_version = None
-        return self._plain
+                return False
+        self.rows.note_write(written, overwrites=overwrites)
+        return True
 
-    def write_through(self, view: Tensor, source: object) -> bool:
+    def stage(self, view: Tensor, source: Tensor) -> bool:
+        """Takes a small write to a suspended weight into host memory.
+
+        A checkpoint that interleaves many weights would else repack a whole one for each write.
+        """
+        staged_bytes = self._staged_bytes + view.nbytes
+        if self.state is not State.SUSPENDED or staged_bytes > _MOST_STAGED * self.nbytes:
+            return False
+        layout = view_like(view, torch.empty(self.shape, dtype=self.dtype, device="meta"))
+        staged = torch.empty(view.shape, dtype=view.dtype, device="cpu").copy_(source)
+        self._staged.append((layout, staged))
+        self._staged_bytes = staged_bytes
+        self.rows.note_write(self._rows_of(view), overwrites=True)
+        return True
+
+    def write_vocabulary(self, view: Tensor, source: object) -> bool:
         """Takes a loader's write to a head or an embedding, which is too large to unpack for it.
 
         That is a tensor for the vocabulary's rows, or 0 for the padding after them.
         """
-        packed, is_closed = self.packed, self._plain is None and not self._has_filler
-        if not (packed and is_closed and self.nbytes > _LARGE_BYTES):
+        buffer = self.buffer
+        if buffer is None or self.state is not State.PACKED or self.nbytes <= _LARGE_BYTES:
             return False
         is_whole_rows = view.shape[1:] == self.shape[1:] and view.stride() == (self.shape[1], 1)
-        if not (is_whole_rows and view.dtype == self.dtype and packing.can_repack_in_bands(packed)):
+        if not (is_whole_rows and view.dtype == self.dtype):
             return False
-        written = rows.spanned_by(view, self.shape[1] * self.dtype.itemsize)
-        padding = rows.every_row(self.shape) & ~written
+        if not packing.can_repack_in_bands(buffer.stored):
+            return False
+        written = self._rows_of(view)
         if isinstance(source, Tensor):
-            is_start = view.storage_offset() == 0 and source.shape == view.shape
-            has_little_padding = padding.bit_count() <= _MOST_PADDING * self.shape[0]
-            if not (is_start and has_little_padding) or padding & ~self._blank_rows:
-                return False
-            try:
-                is_right = outside_pools(self.device, lambda: self._pack_in_bands(source))
-            except torch.OutOfMemoryError as error:
-                self._clear()
-                self._lose(written, error)
-                return True
-            if not is_right:
-                self._give_up_packing()
-                return False
-            self._header, self._blank_rows = packed.header.tolist(), padding
-        elif not (isinstance(source, int) and source == 0) or written & ~self._blank_rows:
+            return self._write_in_bands(buffer, view, source)
+        if not (isinstance(source, int) and source == 0) or written & ~self.rows.blank:
             return False
-        self.lost_rows &= ~written
+        self.rows.lost &= ~written
         NOW.changes += 1
         return True
 
-    def _pack_in_bands(self, source: Tensor) -> bool:
-        assert self.packed is not None
-        packing.repack_in_bands(self.packed, source)
-        return not self._is_mispacked(source)
+    def _write_in_bands(self, buffer: PackedBuffer, view: Tensor, source: Tensor) -> bool:
+        written = self._rows_of(view)
+        padding = rows.every_row(self.shape) & ~written
+        is_start = view.storage_offset() == 0 and source.shape == view.shape
+        has_little_padding = padding.bit_count() <= _MOST_PADDING * self.shape[0]
+        if not (is_start and has_little_padding) or padding & ~self.rows.blank:
+            return False
 
-    def _is_mispacked(self, source: Tensor) -> bool:
-        """Only while the model loads: the weights that a store has taken are past the check."""
-        assert self.packed is not None
-        return self.on_restore is None and fails_self_check(self.packed, source)
+        def pack() -> bool:
+            buffer.pack_in_bands(source)
+            return not self._is_mispacked(buffer, source)
 
-    def _give_up_packing(self) -> None:
-        NOW.mispacked.append(self.name)
-        self.packed = None
-        self.restore()
-
-    def invalidate(self) -> None:
-        self._packed_version = None
-
-    def is_stale(self) -> bool:
-        if self._plain is None:
-            return self._has_filler
-        return self.packed is not None and self._plain._version != self._packed_version
-
-    def _pack(self, filled_rows: int) -> None:
-        assert self.packed is not None
-        plain = self._unpack() if self._plain is None else self._plain
-        # Zeros are escapes. Rows that are still to come get a real row's values, which cost less.
-        for run in rows.runs(filled_rows):
-            real = next(rows.runs(rows.every_row(self.shape) & ~filled_rows)).start
-            plain.flatten(0, -2)[run] = plain.flatten(0, -2)[real]
-        packing.repack(self.packed, plain, grow=True)
-        self._header = self.packed.header.tolist()
-        if self._is_mispacked(plain):
-            for run in rows.runs(filled_rows):
-                plain.flatten(0, -2)[run] = 0
-            self._hold(plain)
-            self._give_up_packing()
-
-    def settle(self, *, is_final: bool = True) -> None:
-        """Packs what was written. Unless `is_final`, other rows may be yet to come."""
-        _open.pop(self, None)
-        if not self.is_stale():
-            return
-        written, replaced = self._written_rows, self._replaced_rows
-        blank = 0 if is_final or not written else self._blank_rows & ~written
-        self._written_rows = self._replaced_rows = 0
         try:
-            outside_pools(self.device, lambda: self._pack(blank))
+            is_right = outside_pools(self.device, pack)
         except torch.OutOfMemoryError as error:
-            self._release_copy()
-            if self.packed is not None and not self.packed.header[0]:
-                self._clear()
-                written = self._blank_rows
-            return self._lose(written or rows.every_row(self.shape), error)
-        self._blank_rows, self._has_filler = blank, blank != 0
-        self.lost_rows &= 0 if self.is_restored else ~replaced
-        self._release_copy()
+            self._clear()
+            self._lose(written, error)
+            return True
+        if not is_right:
+            self._clear()
+            self.unpack_for_good()
+            return False
+        self.rows.note_write(written, overwrites=True)
+        self.rows.note_packed(blank=padding)
+        NOW.changes += 1
+        return True
 
-    def _release_copy(self) -> None:
-        if self.is_restored and self._plain is not None:
-            self._packed_version = self._plain._version
+    def _is_mispacked(self, buffer: PackedBuffer, source: Tensor) -> bool:
+        """Only while the model loads: the weights that are served are past the check."""
+        if self.holder is Holder.LOADER and buffer.fails_self_check(source):
+            NOW.mispacked.append(self.name)
+            return True
+        return False
+
+    def _pack(self, blank: int) -> Tensor | None:
+        """Returns the unpacked values only if the packed form failed the self-check."""
+        assert self.buffer is not None
+        plain = self._unpack() if self._plain is None else self._plain
+        rows.fill_blank(plain, blank)
+        self.buffer.pack(plain)
+        if not self._is_mispacked(self.buffer, plain):
+            return None
+        rows.zero(plain, blank)
+        return plain
+
+    def _close(self, state: State, blank: int) -> None:
+        try:
+            mispacked = outside_pools(self.device, lambda: self._pack(blank))
+        except torch.OutOfMemoryError as error:
+            lost = self.rows.written or rows.every_row(self.shape)
+            self.rows.forget_writes()
+            self._enter(State.SUSPENDED if self.rows.blank else State.PACKED)
+            if self.buffer is not None and not self.buffer.is_intact():
+                self._clear()
+                lost = rows.every_row(self.shape)
+            self._lose(lost, error)
+            return
+        self.rows.note_packed(blank=blank)
+        if mispacked is None:
+            self._enter(state)
         else:
-            self._plain = None
-            if self.nbytes > _LARGE_BYTES:
-                torch.cuda.empty_cache()
+            self._enter(State.UNPACKED, mispacked)
+
+    def suspend(self) -> None:
+        """Packs what was written, although other rows may be yet to come."""
+        written = self.rows.written
+        self._close(State.SUSPENDED, blank=self.rows.blank & ~written if written else 0)
+
+    def settle(self) -> None:
+        """Brings the packed form up to date."""
+        if self.state is State.SUSPENDED and not (self.rows.written or self.rows.blank):
+            self._enter(State.PACKED)
+        elif self.state in (State.OPEN, State.SUSPENDED):
+            self._close(State.PACKED, blank=0)
 
 
 def settle_all() -> None:
-    """Packs the weights that are open for writing."""
+    """Packs every write. Rows that a suspended weight still waits for are left to the next step."""
     with NOW.lock:
-        for values in list(_open):
+        for values in _unfinished.in_state(State.OPEN):
             values.settle()
+        for values in _unfinished.in_state(State.SUSPENDED):
+            if not values.rows.blank & ~values.rows.written:
+                values.settle()
+            elif values.rows.written:
+                values.suspend()

@@ -65,8 +65,9 @@ class WriteWatch:
     """Says whether a layer's parameter was written or replaced since this object was made."""
 
     def __init__(self, layer: Any, name: str) -> None:
-        self._parameters = layer._parameters  # Read every step; attribute access is far slower.
-        self._name, self._parameter = name, getattr(layer, name)
+        self._layer = layer
+        self._name = name
+        self._parameter = getattr(layer, name)
         self._parameter.__class__ = _counting_class(self._parameter.__class__)
         self.weight = Tensor.detach(self._parameter)
         self._version, self._address = self.weight._version, self.weight.data_ptr()
@@ -74,6 +75,6 @@ class WriteWatch:
     def changed(self) -> bool:
         return (
             self.weight._version != self._version
-            or self._parameters.get(self._name) is not self._parameter
+            or self._layer._parameters.get(self._name) is not self._parameter
             or self._parameter.data_ptr() != self._address
         )

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from kernel_routes.engines import updates
+from kernel_routes.engines import saving, updates
 from kernel_routes.engines.hooks import Hook, if_present
 from kernel_routes.engines.updates import Original
 from kernel_routes.errors import RouteError
@@ -62,9 +62,9 @@ HOOKS = (
     Hook(f"{_UPDATER}.release_memory_occupation", updates.before_sleep),
     Hook(f"{_UPDATER}.resume_memory_occupation", _resume),
     Hook(
-        "sglang.srt.model_loader.loader:ShardedStateLoader._filter_subtensors", updates.identifying
+        "sglang.srt.model_loader.loader:ShardedStateLoader._filter_subtensors", saving.identifying
     ),
-    updates.SAVE_FILE,
+    *saving.HOOKS,
     *if_present(
         Hook(f"{_UPDATER}.plugin_weight_update", _PART),
         Hook(f"{_UPDATER}.end_weight_update", _WHOLE),

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from kernel_routes.engines import updates
+from kernel_routes.engines import saving, updates
 from kernel_routes.engines.hooks import Hook, if_present
 from kernel_routes.engines.session import session_of
 from kernel_routes.engines.updates import Original
@@ -149,13 +149,13 @@ HOOKS = (
     Hook(f"{_WORKER}.sleep", updates.before_sleep),
     Hook(f"{_WORKER}.wake_up", _wake_up, ("tags",)),
     Hook(
-        f"{_LOADER}.sharded_state_loader:ShardedStateLoader._filter_subtensors", updates.identifying
+        f"{_LOADER}.sharded_state_loader:ShardedStateLoader._filter_subtensors", saving.identifying
     ),
-    updates.SAVE_FILE,
+    *saving.HOOKS,
     *if_present(
         Hook(f"{_LOADER}.utils:record_metadata_for_reloading", _record_metadata, ("model",)),
-        Hook(f"{_LOADER}.reload.direct:record_checkpoint_layout", updates.identifying),
-        Hook(f"{_WORKER}._discardable_parameters", updates.identifying),
+        Hook(f"{_LOADER}.reload.direct:record_checkpoint_layout", saving.identifying),
+        Hook(f"{_WORKER}._discardable_parameters", saving.identifying),
         Hook(
             "vllm.device_allocator.sleep_mode_backend:CuMemBackend.suspend",
             _suspend,

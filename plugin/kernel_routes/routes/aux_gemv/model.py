@@ -14,7 +14,7 @@ from kernel_routes.formats.stored import DTYPES, StoredWeight
 from kernel_routes.ops import Fp13Weight, PackedWeight
 from kernel_routes.ops.linear import products
 from kernel_routes.routes.aux_gemv import trials as aux_trials
-from kernel_routes.weights.entry import UNWATCHABLE, Entry
+from kernel_routes.weights.entry import UNWATCHABLE, CopiedEntry
 
 MAX_TOKENS = 16  # The routes' limit. The op takes any batch.
 _BATCHES = (8, MAX_TOKENS)  # One for each tile.
@@ -37,7 +37,7 @@ class AuxProjection:
     def __init__(self, name: str, module: Any) -> None:
         self.name, self.module = name, module
         self.fp32 = not name.endswith("weights_proj")  # The compressors accumulate in FP32.
-        self.entry: Entry | None = None
+        self.entry: CopiedEntry | None = None
         self.launched_with: Sequence[AuxProjection] = (self,)
         self.calls = 0
 
@@ -125,7 +125,7 @@ class AuxGemv:
         if self._served:
             loaded.require_resident_weights()
         for projection in self._served if route in _FORMATS else ():
-            projection.entry = Entry(projection.name, projection.module, "large batches read it")
+            projection.entry = CopiedEntry(projection.name, projection.module)
         wanted = [projection.entry for projection in self._served if projection.entry]
         self._held = loaded.store.hold(_FORMATS.get(route) or PackedWeight, wanted)
         for projection in self._served:

@@ -41,6 +41,10 @@ class RoutedLinear:
         self.key = new_key(self, module.weight.device)
         setattr(module, _ATTRIBUTE, self)
 
+    def __reduce__(self) -> tuple[type[None], tuple[()]]:
+        """A copy of the module is not served, since its key and its entry name this one."""
+        return type(None), ()
+
     def weight(self) -> Weight:
         return (self.entry and self.entry.current()) or self.module.weight
 

@@ -13,7 +13,7 @@ from kernel_routes.kernels.expert_operands import Activation, Experts
 from kernel_routes.ops import collectives, deterministic_experts, fused_experts, library
 from kernel_routes.routes.linear.ranks import EngineTransport
 from kernel_routes.tiles import SEGMENTS
-from kernel_routes.weights.entry import Entry
+from kernel_routes.weights.entry import FreedEntry
 
 PARAMETERS = ("w13_weight", "w2_weight")  # Both engines' names.
 _ATTRIBUTE = "_kernel_routes_experts"
@@ -39,7 +39,7 @@ class ServedExperts:
         self.shards: int | None = None  # As for deterministic_experts. None sums in slot order.
         self.transport: EngineTransport | None = None  # Joins the ranks' sums, in that order.
         self.gives_total = False  # On every rank. Otherwise the engine's all-reduce follows.
-        self.entries = [Entry(layer.name, layer.module, None, name) for name in PARAMETERS]
+        self.entries = [FreedEntry(layer.name, layer.module, name) for name in PARAMETERS]
         self._scalars: dict[str, Any] = layer.activation._asdict() | {"scale": layer.scale}
         self._scalars["activation"] = self._scalars.pop("name")
         self._key = new_key(self, self.entries[0].weight.device)

@@ -17,7 +17,8 @@ from kernel_routes.routes.linear.layer import RoutedLinear, decline, routed
 from kernel_routes.routes.packed_linear import contest
 from kernel_routes.tiles import SEGMENTS
 from kernel_routes.weights import loading, released
-from kernel_routes.weights.entry import UNWATCHABLE, Entry
+from kernel_routes.weights.entry import UNWATCHABLE, CopiedEntry, Entry, FreedEntry
+from kernel_routes.weights.store import HeldEntry
 
 NAME = "packed-linear"
 _ALLOCATOR_STEP = 2 << 20
@@ -38,22 +39,25 @@ def scratch_bytes(rows: int, columns: int) -> int:
     return 2 * min(rows, dispatch.band_rows(rows, columns)) * columns
 
 
-def _why_keep(loaded: LoadedModel, layer: LinearLayer) -> str | None:
-    keep = envs.KEEP_ORIGINAL.get()
-    if keep:
-        return f"{envs.KEEP_ORIGINAL.name} is set"
+def _keeps_originals() -> bool:
+    return bool(envs.KEEP_ORIGINAL.get())
+
+
+def _why_not_freed(loaded: LoadedModel, layer: LinearLayer) -> str | None:
     if loaded.storage_owner:
-        return f"{loaded.storage_owner} holds it"
-    if keep is None and loaded.storage_user:
-        return f"{loaded.storage_user} needs its storage"
+        return f"{loaded.storage_owner} holds its weight"
+    if loaded.storage_user and envs.KEEP_ORIGINAL.get() is None:
+        return f"{loaded.storage_user} needs its weight's storage"
     return layer.other_reader
 
 
 def _why_decline(loaded: LoadedModel, layer: LinearLayer) -> str | None:
     if reason := _obstacle(layer):
         return reason
+    if not _keeps_originals() and (reason := _why_not_freed(loaded, layer)):
+        return reason
     verdict = loaded.verdict(NAME, contest.label(layer.module.weight.shape))
-    return verdict.obstacle(is_freed=not _why_keep(loaded, layer)) if verdict else None
+    return verdict.obstacle(is_freed=not _keeps_originals()) if verdict else None
 
 
 def contests(layers: Iterable[LinearLayer]) -> Iterator[Contest]:
@@ -63,7 +67,7 @@ def contests(layers: Iterable[LinearLayer]) -> Iterator[Contest]:
 def trials(loaded: LoadedModel, layers: Iterable[LinearLayer]) -> Iterator[Trial]:
     segments = SEGMENTS if loaded.is_invariant else None
     for layer in (layer for layer in layers if not _why_decline(loaded, layer)):
-        weight, is_kept = layer.module.weight, bool(_why_keep(loaded, layer))
+        weight, is_kept = layer.module.weight, _keeps_originals()
         form = tuple(weight.shape), weight.dtype, PackedWeight, is_kept
         yield Trial(linear_trials.products, (*form, segments, False))
         if layer.tables and loaded.ties_embeddings and not is_kept:
@@ -80,10 +84,18 @@ def create_weights(
 
 def claim(loaded: LoadedModel, layers: Iterable[LinearLayer]) -> None:
     """Has the weights that will be freed anyway packed as they are loaded."""
-    for layer in layers if not loaded.offloads_weights else ():
-        # An indexer's may yet go to a model-specific route.
-        if not (_why_decline(loaded, layer) or _why_keep(loaded, layer) or "indexer" in layer.name):
+    if loaded.offloads_weights or _keeps_originals():
+        return
+    for layer in layers:
+        may_go_to_aux_gemv = layer.name.endswith("indexer.weights_proj")
+        if not (_why_decline(loaded, layer) or may_go_to_aux_gemv):
             loading.claim(PackedWeight, f"{layer.name}.weight", layer.module.weight)
+
+
+def _entry_for(layer: LinearLayer) -> HeldEntry:
+    if _keeps_originals():
+        return CopiedEntry(layer.name, layer.module)
+    return FreedEntry(layer.name, layer.module, tied=layer.tables)
 
 
 class PackedLinear:
@@ -91,7 +103,7 @@ class PackedLinear:
         loaded.require_resident_weights()
         self._declined: dict[str, str] = {}
         self.tables: list[Any] = []  # Embeddings whose lookups must reach the hook.
-        self._layers: dict[Entry, RoutedLinear] = {}
+        self._layers: dict[HeldEntry, RoutedLinear] = {}
         segments, owners = SEGMENTS if loaded.is_invariant else None, dict[object, str]()
         # By configuration alone: this shapes the graph that an engine caches.
         for layer in layers:
@@ -102,7 +114,7 @@ class PackedLinear:
                 self._declined[layer.name] = f"it shares its weight with {owner}"
             else:
                 owners[released.identity(layer.module.weight)] = layer.name
-                entry = Entry(layer.name, layer.module, _why_keep(loaded, layer))
+                entry = _entry_for(layer)
                 served = self._layers[entry] = routed(layer.module)
                 served.entry, served.segments = entry, segments
                 timed = loaded.verdict(NAME, contest.label(entry.weight.shape))
@@ -110,10 +122,11 @@ class PackedLinear:
                     timed.max_tokens if timed else eligibility.max_tokens(entry.weight)
                 )
                 for table in layer.tables:
-                    routed(table).entry = entry
+                    if table is not layer.module:
+                        routed(table).entry = Entry(layer.name, table)
                     self.tables.append(table)
         self._held = loaded.store.hold(PackedWeight, self._layers)
-        kinds = {(e.stored.shape, e.values is None): e.stored for e in self._held.made if e.stored}
+        kinds = {entry.stored.shape: entry.stored for entry in self._held.made if entry.stored}
         for packed in kinds.values():
             dispatch.preload(packed, segments)
 
@@ -121,7 +134,7 @@ class PackedLinear:
         held, notes = self._held, self._held.notes()
         if held.made and held.made[0].weight.device.type == "cpu":
             notes += ("on the CPU this checks the route; it is slower than the stock path",)
-        elif shapes := [entry.weight.shape for entry in held.served() if entry.values]:
+        elif shapes := [entry.weight.shape for entry in held.freed()]:
             scratch = max(scratch_bytes(*shape) for shape in shapes)
             notes += (
                 f"the KV cache gains that less up to {text.size(scratch)} of scratch for large "

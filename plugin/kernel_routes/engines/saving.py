@@ -1,0 +1,39 @@
+"""Lets safetensors, which reads a tensor through its address, save freed weights."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from kernel_routes.engines.hooks import Hook
+from kernel_routes.weights import released
+
+Original = Callable[..., Any]
+
+
+def identifying(original: Original, *args: Any, **kwargs: Any) -> Any:
+    """A wrapper for code that asks for addresses only to find tensors that share storage."""
+    with released.identifying():
+        return original(*args, **kwargs)
+
+
+def with_host_copies(
+    original: Original, tensors: Mapping[str, Any], *args: Any, **kwargs: Any
+) -> Any:
+    """The GPU unpacks one at a time. The host holds a file's worth, as it would anyway."""
+    if isinstance(tensors, dict):
+        tensors = {
+            name: tensor.to("cpu", copy=True) if released.values_of(tensor) else tensor
+            for name, tensor in tensors.items()
+        }
+    return original(tensors, *args, **kwargs)
+
+
+# Callers import `save` and `save_file` by name, so the hook is on what both call.
+HOOKS = (
+    Hook(
+        "safetensors.torch:_flatten_as_ptr",
+        with_host_copies,
+        ("tensors",),
+        older=Hook("safetensors.torch:_flatten", with_host_copies, ("tensors",)),
+    ),
+    Hook("safetensors.torch:_remove_duplicate_names", identifying, ("state_dict",)),
+)
