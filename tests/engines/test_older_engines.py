@@ -24,7 +24,7 @@ def test_the_audit_names_the_unsupported_routes_and_no_other(layers, engine):
 def test_auto_leaves_them_out_and_runs_the_rest(layers):
     layers.call("start_auto")
     report = layers.call("report")
-    assert set(report["routes"]) == {"aux-gemv-packed", "packed-linear", "norm-activation"}
+    assert set(report["routes"]) == {"aux-gemv-exact", "packed-linear", "norm-activation"}
     assert set(report["left_out"]) == {"gated-residual", "exact-topk", "packed-experts"}
 
 

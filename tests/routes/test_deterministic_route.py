@@ -22,7 +22,7 @@ def test_beside_auto_it_stays_deterministic():
         "exact-topk",
         "deterministic-linear",
     ]
-    assert "depend on the batch size" in selection.left_out["aux-gemv-packed"]
+    assert "depend on the batch size" in selection.left_out["aux-gemv-exact"]
 
 
 def test_packed_weights_can_join_it_and_a_route_whose_bits_follow_the_batch_cannot():

@@ -67,9 +67,9 @@ def test_auto_says_what_it_left_out_and_warns_when_nothing_is_left():
     ],
 )
 def test_what_drops_a_route_from_auto_is_an_error_if_it_is_named(target, cause):
-    assert cause in select(target, {"KERNEL_ROUTES": "auto"}).left_out["aux-gemv-packed"]
+    assert cause in select(target, {"KERNEL_ROUTES": "auto"}).left_out["aux-gemv-exact"]
     with pytest.raises(RouteError, match=cause):
-        active("aux-gemv-packed", target)
+        active("aux-gemv-exact", target)
 
 
 @pytest.mark.parametrize("arch", ["cpu", "sm_80", "sm_120", None])
@@ -95,7 +95,7 @@ def test_what_auto_leaves_to_calibration(target, variables, expected):
 
 def test_candidates_are_hooked_before_the_device_is_known_and_hopper_keeps_its_choice():
     assert set(PACKED) <= set(active("auto", Target("vllm")))
-    assert active("auto") == ["aux-gemv-packed", "exact-topk", *PACKED, "norm-activation"]
+    assert active("auto") == ["aux-gemv-exact", "exact-topk", *PACKED, "norm-activation"]
 
 
 @pytest.mark.parametrize("engine", ["vllm", "sglang"])
@@ -103,3 +103,8 @@ def test_auto_picks_gated_residual_only_against_an_invariant_mode(engine):
     assert "gated-residual" not in active("auto", Target(engine, "sm_90"))
     assert "gated-residual" in active("auto", Target(engine, "sm_90", "the mode"))
     assert active("auto", Target(engine, "sm_100", "the mode")) == []
+
+
+def test_auto_takes_the_exact_top_k_in_both_invariant_modes():
+    for engine in ("vllm", "sglang"):
+        assert "exact-topk" in active("auto", Target(engine, "sm_90", "its invariant mode"))

@@ -93,7 +93,7 @@ class _PackedEmbedding(_PackedModule):
 
 
 @functools.cache
-def _packed_class(plain: type[nn.Module]) -> type[_PackedModule]:
+def _packed_class(plain: type) -> type[_PackedModule]:
     """It keeps the name, by which Transformers knows some layers."""
     packed = _PackedLinear if issubclass(plain, nn.Linear) else _PackedEmbedding
     return type(plain.__name__, (packed, plain), {"_plain_class": plain, "__module__": __name__})

@@ -95,7 +95,7 @@ class HeldOnlyInPackedForm(Tensor):
         return _stand_in(type(self), self._values_of_weight, self.copy_(other))
 
     # Torch would make these on the meta device.
-    def new(self, *args: Any, **kwargs: Any) -> Tensor:
+    def new(self, *args: Any, **kwargs: Any) -> Tensor:  # type: ignore[override]
         made: Tensor = self.new_empty(0).new(*args, **kwargs)
         return made
 
@@ -261,12 +261,13 @@ def _run_unpacked(func: Any, args: Any, kwargs: Any) -> Any:
         if id(result) in stand_ins and func._schema.is_mutable:
             return stand_ins[id(result)]
         for values, whole in wholes.items():
-            if values.state is not State.UNPACKED and torch._C._is_alias_of(result, whole):
+            is_alias = torch._C._is_alias_of(result, whole)  # type: ignore[attr-defined]
+            if is_alias and values.state is not State.UNPACKED:
                 return _view_of(values, result)
         return result
 
     args, kwargs = tree_map_only(HeldOnlyInPackedForm, unpacked, (args, kwargs))
-    out = upload.copy(*args[:2]) if func is _aten.copy_.default else func(*args, **kwargs)
+    out: Any = upload.copy(*args[:2]) if func is _aten.copy_.default else func(*args, **kwargs)
     if func.namespace == "c10d":  # The unpacked copy must outlast it.
         torch.distributed.Work.unbox(out[1]).wait()
     return tree_map_only(Tensor, returned, out)
