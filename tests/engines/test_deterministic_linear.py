@@ -1,12 +1,13 @@
 """Bitwise log-probabilities: across TP sizes on the CPU, and across batches on a GPU."""
 
 import random
+import subprocess
 
 import pytest
 
-from engine_harness import agreement, checkpoints
+from engine_harness import agreement, checkpoints, settings
 from engine_harness.agreement import as_integers
-from engine_harness.launch import EngineStoppedError, other_release
+from engine_harness.launch import EngineStoppedError, find_python, other_release
 
 ROUTE = "deterministic-linear"
 LAYERS = 9
@@ -52,6 +53,17 @@ def assert_every_layer_ran(server, ranks, routes=(ROUTE,)):
         found = report["routes"][ROUTE]
         assert (len(found["calls"]), found["declined"], list(found["notes"])) == (LAYERS, {}, [])
         assert min(found["calls"].values()) > 0
+
+
+def test_the_invariant_modes_outer_products_are_exact(engine, gpu, pytestconfig, tmp_path):
+    """RoPE's angles are one, in Transformers before 5.19. A GPU would round them to TF32."""
+    if other_release(engine):
+        pytest.skip("the script names the pinned release's functions")
+    script = pytestconfig.rootpath / "tests" / "support" / "invariant_matmuls.py"
+    environment = settings.environment(engine, tmp_path, gpu=gpu) | {"KERNEL_ROUTES": ROUTE}
+    command = [find_python(engine), script, engine, "cuda" if gpu else "cpu"]
+    printed = subprocess.check_output(command, env=environment, text=True, timeout=300)
+    assert "exact" in printed.split()
 
 
 def test_tp_1_and_2_agree_to_the_bit_where_stock_differs(serve, gpu):

@@ -9,7 +9,7 @@ from torch import Tensor
 from kernel_routes.engines.hooks import Hook
 from kernel_routes.engines.loaded_model import LoadedModel
 from kernel_routes.formats.stored import DTYPES
-from kernel_routes.routes.deterministic_linear import model
+from kernel_routes.routes.deterministic_linear import model, outer_product
 from kernel_routes.routes.deterministic_linear.model import DeterministicLinear
 from kernel_routes.routes.linear import ranks
 from kernel_routes.routes.linear import sglang as linear
@@ -28,7 +28,11 @@ def _all_reduce(
 
 
 _GROUP = "sglang.srt.distributed.parallel_state:GroupCoordinator"
-HOOKS = (*linear.HOOKS, Hook(f"{_GROUP}.all_reduce", _all_reduce, ("input_",)))
+HOOKS = (
+    *linear.HOOKS,
+    Hook(f"{_GROUP}.all_reduce", _all_reduce, ("input_",)),
+    *outer_product.hooks("sglang.srt.batch_invariant_ops.batch_invariant_ops"),
+)
 
 
 def check_settings(runner: Any) -> None:
@@ -65,6 +69,7 @@ def adopt(route: str, loaded: LoadedModel) -> DeterministicLinear:
     from sglang.srt.layers.linear import RowParallelLinear
     from sglang.srt.runtime_context import get_lora
 
+    outer_product.require_exact(loaded.device)
     for module in loaded.model.modules():
         _close_bypasses(module)
     layers = [*linear.find_layers(loaded)]

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernel_routes import envs
+from kernel_routes import envs, packages
 from kernel_routes.engines.hooks import Hook
 from kernel_routes.engines.loaded_model import LoadedModel
-from kernel_routes.routes.deterministic_linear import model
+from kernel_routes.routes.deterministic_linear import model, outer_product
 from kernel_routes.routes.deterministic_linear.model import DeterministicLinear
 from kernel_routes.routes.linear import vllm as linear
 from kernel_routes.routes.linear.layer import find
@@ -39,8 +39,11 @@ def _apply_head(
     return original(processor, lm_head, hidden_states, embedding_bias)
 
 
+_MODE = "vllm.model_executor.determinism.batch_invariant"
+_MODE_IN_OLDER_RELEASES = f"{linear.LAYERS}.batch_invariant"
 HOOKS = (
     *linear.HOOKS,
+    *outer_product.hooks(_MODE if packages.source_of(_MODE) else _MODE_IN_OLDER_RELEASES),
     Hook(f"{linear.LAYERS}.linear:RowParallelLinear.forward", _row_forward, ("input_",)),
     Hook(
         f"{linear.LAYERS}.logits_processor:LogitsProcessor._apply_head",
@@ -71,6 +74,7 @@ def check_settings(worker: Any) -> None:
 def adopt(route: str, loaded: LoadedModel) -> DeterministicLinear:
     from vllm.model_executor.layers.linear import RowParallelLinear
 
+    outer_product.require_exact(loaded.device)
     return DeterministicLinear(
         loaded, linear.find_layers(loaded), RowParallelLinear, linear.tp_transport(loaded)
     )
