@@ -75,7 +75,6 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             model.save_pretrained(folder)
             llm.collective_rpc("reload_weights", kwargs={"weights_path": folder})
-        llm.reset_prefix_cache()  # It holds the old weights' keys and values.
 
 
 if __name__ == "__main__":

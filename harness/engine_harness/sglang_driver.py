@@ -8,6 +8,7 @@ from typing import Any
 
 from safetensors.torch import load_file
 from sglang import Engine
+from sglang.srt.utils import MultiprocessingSerializer
 
 
 def _check(result: Any) -> None:
@@ -78,8 +79,30 @@ class Driver:
         output = self._run(1, input_ids=ids, return_logprob=True, logprob_start_len=0)
         return [value for value, *_ in output["meta_info"]["input_token_logprobs"][1:]]
 
-    def clear_prefix_cache(self) -> None:
-        self._wait_until_idle()
+    def chat_defaults(self) -> dict[str, Any]:
+        """What a chat request gets for the sampling settings that it leaves out."""
+        return self._engine.tokenizer_manager.model_config.get_default_sampling_params()
+
+    def cached_tokens(self, prompt: list[int]) -> int:
+        """How many of the prompt's tokens a request finds in the prefix cache."""
+        return self._run(1, input_ids=prompt)["meta_info"]["cached_tokens"]
+
+    def sample_across_update(
+        self, prompt: list[int], tokens: int, folder: str
+    ) -> list[tuple[int, float]]:
+        """As `sample`, with new weights after the first tokens."""
+        from sglang.srt.managers import io_struct
+
+        manager, wait = self._engine.tokenizer_manager, self._engine.loop.run_until_complete
+        chunks = self._run(tokens, 1.0, input_ids=prompt, return_logprob=True, stream=True)
+        next(chunks)
+        wait(manager.pause_generation(io_struct.PauseGenerationReqInput(mode="in_place")))
+        try:
+            self.push(folder, "tensors")
+        finally:
+            wait(manager.continue_generation(io_struct.ContinueGenerationReqInput()))
+        *_, last = chunks
+        return [(token, value) for value, token, _ in last["meta_info"]["output_token_logprobs"]]
 
     def seconds_for(self, prompts: list[list[int]], tokens: int) -> float:
         started = time.perf_counter()
@@ -112,6 +135,26 @@ class Driver:
         results = [self._engine.update_weights_from_tensor(list(tensors.items()))]
         for result in results + ([self._engine.end_weight_update()] if has_sessions else []):
             _check(result)
+
+    def push(self, folder: str, path: str) -> None:
+        """An update by one of the engine's paths, which neither waits nor clears a cache."""
+        from sglang.srt.weight_sync.tensor_bucket import FlattenedTensorBucket
+
+        if path == "disk":
+            _check(self._engine.update_weights_from_disk(folder, load_format="safetensors"))
+            return
+        tensors: Any = list(load_file(Path(folder, "model.safetensors")).items())
+        if path == "bucket":
+            bucket = FlattenedTensorBucket(named_tensors=tensors)
+            flat = {"flattened_tensor": bucket.get_flattened_tensor()}
+            flat["metadata"] = bucket.get_metadata()
+            ranks = range(self._engine.server_args.tp_size)
+            tensors = [MultiprocessingSerializer.serialize(flat) for _ in ranks]
+        form = {"tensors": None, "bucket": "flattened_bucket", "direct": "direct"}[path]
+        _check(self._engine.begin_weight_update())
+        result = self._engine.update_weights_from_tensor(tensors, form, flush_cache=False)
+        _check(self._engine.end_weight_update())
+        _check(result)
 
     def export(self, folder: str) -> None:
         self._engine.save_sharded_model(path=folder, pattern=None, max_size=None)

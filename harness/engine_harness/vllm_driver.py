@@ -4,6 +4,7 @@ import time
 import uuid
 from typing import Any
 
+from safetensors.torch import load_file
 from vllm import LLM, SamplingParams
 from vllm.config import KernelConfig
 from vllm.lora.request import LoRARequest
@@ -70,8 +71,25 @@ class Driver:
             step[t].logprob for t, step in zip(ids[1:], result.prompt_logprobs[1:], strict=True)
         ]
 
-    def clear_prefix_cache(self) -> None:
-        self._llm.reset_prefix_cache()
+    def cached_tokens(self, prompt: list[int]) -> int:
+        """How many of the prompt's tokens a request finds in the prefix cache."""
+        return self._run([prompt], 1)[0].num_cached_tokens
+
+    def sample_across_update(
+        self, prompt: list[int], tokens: int, folder: str
+    ) -> list[tuple[int, float]]:
+        """As `sample`, with new weights after the first tokens."""
+        engine = self._llm.llm_engine
+        sampling = SamplingParams(max_tokens=tokens, ignore_eos=True, logprobs=0)
+        engine.add_request(uuid.uuid4().hex, {"prompt_token_ids": prompt}, sampling)
+        while not (results := engine.step()):
+            pass
+        self.push(folder, "tensors")
+        while engine.has_unfinished_requests():
+            results += engine.step()
+        (output,) = results[-1].outputs
+        steps = zip(output.token_ids, output.logprobs, strict=True)
+        return [(token, step[token].logprob) for token, step in steps]
 
     def seconds_for(self, prompts: list[list[int]], tokens: int) -> float:
         started = time.perf_counter()
@@ -108,6 +126,31 @@ class Driver:
     def update_directly(self, folder: str) -> None:
         """Writes the parameters with no engine method in between."""
         self._llm.collective_rpc("load_weights_directly", args=(folder,))
+
+    def push(self, folder: str, path: str) -> None:
+        """An update by one of the engine's paths, which neither waits nor clears a cache."""
+        file, call = f"{folder}/model.safetensors", self._llm.collective_rpc
+        if path == "disk":
+            self.update_from_disk(folder)
+        elif path == "tensors":
+            call("attach_file_transfer")
+            call("start_weight_update")
+            call("update_weights", args=({"file": file},))
+            call("finish_weight_update")
+        elif path == "unseen":
+            self.update_directly(folder)
+        else:
+            method = {"model": "load_weights_by_model", "direct": "load_own_parameters"}[path]
+            call(method, args=(file,))
+
+    def write_in_process(self, folder: str, *, by_loader: bool) -> None:
+        """As a trainer does that shares the worker's process."""
+        model = self._llm.llm_engine.model_executor.driver_worker.get_model()
+        tensors = load_file(f"{folder}/model.safetensors")
+        if by_loader:
+            model.load_weights(tensors.items())
+        else:
+            model.load_state_dict(tensors, strict=False)
 
     def export(self, folder: str) -> None:
         self._llm.collective_rpc("save_sharded_state", args=(folder,))

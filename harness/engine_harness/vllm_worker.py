@@ -22,7 +22,10 @@ class FileTransfer:
 
     def update_weights(self, update_info: dict[str, str]) -> None:
         with torch.autograd._unsafe_preserve_version_counter(tuple(self._model.parameters())):
-            _load(self._model, update_info["folder"])
+            if "file" in update_info:
+                self._model.load_weights(load_file(update_info["file"]).items())
+            else:
+                _load(self._model, update_info["folder"])
 
     def start_weight_update(self) -> None: ...
     def finish_weight_update(self) -> None: ...
@@ -36,6 +39,13 @@ class Extension:
 
     def attach_file_transfer(self: Any) -> None:
         self.weight_transfer_engine = FileTransfer(self.get_model())
+
+    def load_weights_by_model(self: Any, file: str) -> None:
+        self.get_model().load_weights(weights=load_file(file).items())
+
+    def load_own_parameters(self: Any, file: str) -> None:
+        with torch.no_grad():
+            self.reload_weights(load_file(file).items(), is_checkpoint_format=False)
 
     def load_weights_directly(self: Any, folder: str) -> None:
         _load(self.get_model(), folder)

@@ -8,6 +8,7 @@ from collections import Counter
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from engine_harness import checkpoints, seeded_weights, settings
 from engine_harness.http_server import HttpServer
@@ -31,24 +32,26 @@ SIZES = {
     "qwen3": _SIZE | checkpoints.QWEN3 | {"tie_word_embeddings": True},
     "qwen3_moe": _SIZE | checkpoints.QWEN3_MOE | {"num_experts_per_tok": 4, "norm_topk_prob": True},
 }
+_AS_QWEN3 = {"architectures": ["Qwen3ForCausalLM"]}
+_PATHS = {"vllm": ("disk", "tensors", "model"), "sglang": ("disk", "tensors", "bucket")}
 WHOLE_SIZES = {
     "Qwen3-4B": checkpoints.QWEN3_4B,
     "Qwen3-30B-A3B": checkpoints.QWEN3_30B_A3B | {"num_hidden_layers": 4},
 }
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture(scope="module", autouse=True)
 def needs_attention(engine, gpu):
     if gpu and engine not in engines_with_attention():
         pytest.skip("on a GPU, needs sm_90 and the engine's FlashAttention 3 in this environment")
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def place(gpu):
     return "cuda" if gpu else "cpu"
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def serve(start, engine, gpu):
     def start_server(model, ranks=1, routes="on-policy", variables=(), chunk=32, **options):
         """With prefix caching, and prompts that are cut into chunks."""
@@ -154,8 +157,20 @@ def step_and_push(server, model, batch, scores, folder):
     model.zero_grad()
     assert not torch.equal(model.lm_head.weight, before)
     model.save_pretrained(folder)
-    server.call("update_from_disk", str(folder))
-    server.call("clear_prefix_cache")
+    server.call("push", str(folder), "disk")
+
+
+def perturb(model):
+    for parameter in model.parameters():
+        parameter.data.add_(torch.randn_like(parameter), alpha=5e-3)
+
+
+def write_tensors(folder, model, tensors=None):
+    """By default its state dict: with fused experts, and a tied weight under both names."""
+    model.config.save_pretrained(folder)
+    tensors = model.state_dict() if tensors is None else tensors
+    save_file({name: t.clone() for name, t in tensors.items()}, folder / "model.safetensors")
+    return str(folder)
 
 
 @pytest.mark.parametrize(
@@ -185,6 +200,9 @@ def test_a_server_on_two_ranks_equals_a_trainer_on_one(serve, engine, family, pl
         prompt = batch.input_ids[1].tolist()
         assert_same_bits(torch.tensor(server.call("score", prompt)), scores[1].detach().cpu())
         step_and_push(server, model, batch, scores, tmp_path / "1")
+        assert_matches(server, model, prompts[:2], 2)
+        perturb(model)
+        server.call("push", write_tensors(tmp_path / "2", model), "tensors")
         assert_matches(server, model, prompts[:2], 2)
         routes = ["packed-experts", "deterministic-experts"] if is_moe else []
         report, *_ = assert_every_layer_ran(server, 1 if gpu else 2, "packed-linear", *routes)
@@ -252,6 +270,49 @@ def test_a_model_that_cannot_be_matched_stops_the_server(serve, tmp_path):
 def test_a_bias_that_the_engine_drops_stops_the_server(serve, family, setting, layer, tmp_path):
     with serve(checkpoints.write_qwen(tmp_path, SIZES[family] | {setting: True}, 0)) as server:
         assert_stops(server, f"model.layers.0.{layer}.bias is in Transformers' model only")
+
+
+@pytest.mark.parametrize(
+    ("engine", "changes", "reason"),
+    [
+        ("sglang", {"mlp_only_layers": [0]}, "layers.0.mlp is Experts(number=8, top_k=4, "),
+        *(
+            pytest.param(*case, marks=pytest.mark.full)
+            for case in [
+                ("sglang", {"decoder_sparse_step": 2}, "in the engine, and dense in Transformers"),
+                ("sglang", {"tie_word_embeddings": True}, "the head is untied in the engine"),
+                ("vllm", {"num_experts": 0, "qk_norm": False} | checkpoints.QWEN3, "q_norm is in"),
+                ("vllm", {"num_experts": 0, "model_type": "llama"} | _AS_QWEN3, "built a Qwen3For"),
+            ]
+        ),
+    ],
+    indirect=["engine"],
+)
+def test_a_model_that_the_engine_builds_otherwise_stops_the_server(
+    serve, changes, reason, tmp_path
+):
+    folder = checkpoints.write_qwen(tmp_path, SIZES["qwen3_moe"] | changes, 0)
+    with serve(folder, load_format="dummy") as server:
+        assert_stops(server, reason)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("engine", ["vllm"], indirect=True)
+def test_dense_layers_among_sparse_ones_are_matched(serve, engine, place, tmp_path):
+    config = transformers.AutoConfig.for_model(**SIZES["qwen3_moe"], mlp_only_layers=[0])
+    transformers.AutoModelForCausalLM.from_config(config).bfloat16().save_pretrained(tmp_path)
+    with serve(tmp_path) as server:
+        assert_matches(server, patch(load(tmp_path, place), engine), prompts_of(4, 41), 4)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("engine", ["vllm"], indirect=True)
+def test_a_cache_that_outlives_updates_stops_the_server(serve, tmp_path):
+    connector = {"kv_connector": "ExampleConnector", "kv_role": "kv_both"}
+    connector["kv_connector_extra_config"] = {"shared_storage_path": str(tmp_path)}
+    folder = checkpoints.write_qwen(tmp_path, SIZES["qwen3"], 0)
+    with serve(folder, kv_transfer_config=connector) as server:
+        assert_stops(server, "cannot match a server with a KV connector")
 
 
 @pytest.mark.full
@@ -373,3 +434,111 @@ def test_4096_tokens_at_a_real_shape_through_three_updates(serve, engine, shape,
             if step < 3:
                 step_and_push(server, model, batch, scores, tmp_path / "next")
         assert_every_layer_ran(server, 1, "packed-linear")
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("engine", ["vllm"], indirect=True)
+def test_a_write_from_the_workers_own_process_clears_the_prefix(serve, place, tmp_path):
+    folder, prompts = checkpoints.write_qwen(tmp_path / "0", SIZES["qwen3"], 0), prompts_of(41)
+    model = patch(load(folder, place))
+    with serve(folder, variables={"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}) as server:
+        assert_matches(server, model, prompts, 2)
+        for by_loader in (True, False):
+            for part in ("input_layernorm", "mlp.down_proj"):  # One is plain, and one is freed.
+                assert server.call("cached_tokens", *prompts) >= 32
+                name = f"model.layers.0.{part}.weight"
+                weight = model.get_parameter(name).data.mul_(1.25)
+                written = write_tensors(tmp_path / "1", model, {name: weight})
+                server.call("write_in_process", written, by_loader=by_loader)
+                assert_matches(server, model, prompts, 2)
+
+
+@pytest.fixture(scope="class")
+def folder(tmp_path_factory):
+    folder = checkpoints.write_qwen(tmp_path_factory.mktemp("moe"), SIZES["qwen3_moe"], 0)
+    sampling = {"do_sample": True, "repetition_penalty": 1.05, "temperature": 0.7, "top_p": 0.8}
+    (folder / "generation_config.json").write_text(json.dumps(sampling))
+    return folder
+
+
+@pytest.fixture(scope="class")
+def server(serve, folder):
+    with serve(folder, 2, whole_experts=True) as server:
+        yield server
+
+
+class TestOneServer:
+    """It has two ranks. No test clears its prefix cache."""
+
+    PROMPTS = prompts_of(41)
+
+    @pytest.fixture
+    def model(self, server, folder, engine, place):
+        """The server's weights. Its prefix cache then holds the prompt."""
+        server.call("update_from_disk", str(folder))
+        server.call("sample", self.PROMPTS, 1)
+        return patch(load(folder, place), engine)
+
+    def test_no_default_of_the_model_changes_the_reported_scores(self, server, engine):
+        if engine == "vllm":
+            pytest.skip("by default, vLLM reports them before the temperature and penalties")
+        assert server.call("chat_defaults") == {"top_p": 0.8}
+
+    def test_a_state_dict_changes_the_experts_by_every_path(self, server, model, engine, tmp_path):
+        for path in _PATHS[engine]:
+            perturb(model)
+            server.call("push", write_tensors(tmp_path / path, model), path)
+            assert_matches(server, model, [self.PROMPTS[0][:8]], 3)
+
+    def test_the_old_prefix_is_never_served(self, server, model, engine, tmp_path):
+        for path in (*_PATHS[engine], "direct", *(["unseen"] if engine == "vllm" else [])):
+            assert server.call("cached_tokens", *self.PROMPTS) >= 32
+            norm = "model.layers.0.input_layernorm.weight"
+            model.get_parameter(norm).data.mul_(1.25)
+            tensors = None if path == "disk" else {norm: model.get_parameter(norm).detach()}
+            server.call("push", write_tensors(tmp_path / path, model, tensors), path)
+            assert_matches(server, model, self.PROMPTS, 2)
+
+    def test_a_running_request_goes_on_with_the_new_weights_alone(
+        self, server, model, folder, engine, gpu, tmp_path
+    ):
+        if gpu and engine == "sglang":
+            pytest.skip("on a GPU, the request ends before the pause arrives")
+        old = patch(load(folder, model.device), engine)
+        perturb(model)
+        (prompt,) = self.PROMPTS
+        steps = server.call("sample_across_update", prompt, 40, write_tensors(tmp_path, model))
+        tokens, served = zip(*steps, strict=True)
+        ids = torch.tensor([[*prompt, *tokens]], device=model.device)
+        with torch.no_grad():
+            before, after = (token_logprobs(m, ids)[0, len(prompt) - 1 :] for m in (old, model))
+        update = int((before.cpu() == torch.tensor(served)).cumprod(0).sum())
+        assert 0 < update < len(tokens) == 40
+        assert_same_bits(torch.tensor(served[update:]), after[update:].cpu())
+        assert_matches(server, model, self.PROMPTS, 2)
+
+    def test_a_tensor_that_no_weight_takes_fails_the_update(self, server, model, engine, tmp_path):
+        row = model.model.norm.weight.detach()
+        strays = {
+            "model.layers.0.mlp.experts.8.up_proj.weight": row.expand(128, -1),
+            "model.layers.2.input_layernorm.weight": row,
+            "model.layers.0.self_attn.o_proj.bias": row,
+            "model.layers.0.self_attn.q_proj.base_layer.weight": row.expand(512, -1),
+            "model.layers.1.self_attn.k_norm.weight": row,  # Of another shape.
+        }
+        strays = {name: tensor.contiguous() for name, tensor in strays.items()}
+        for path in (*_PATHS[engine], "direct"):
+            tensors = strays if path == "direct" else model.state_dict() | strays
+            error = server.call("error_of", "push", write_tensors(tmp_path, model, tensors), path)
+            assert [name for name in strays if name not in error] == [], (path, error)
+            assert_matches(server, model, self.PROMPTS, 2)
+        # As an adapter's wrapper renames them, so that their weights get nothing.
+        renamed = {
+            k.replace("q_proj", "q_proj.base_layer"): t for k, t in model.state_dict().items()
+        }
+        error = server.call("error_of", "push", write_tensors(tmp_path, model, renamed), "disk")
+        assert "layers.1.self_attn.q_proj.base_layer.weight" in error
+        assert len(server.call("sample", self.PROMPTS, 1)) == 1
+        perturb(model)
+        server.call("push", write_tensors(tmp_path, model), "tensors")
+        assert_matches(server, model, self.PROMPTS, 2)

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from engine_harness import checkpoints
 from engine_harness.agreement import as_integers
@@ -118,3 +118,21 @@ def test_the_engines_export_and_checksums_see_the_checkpoints_values(servers, fi
     name = "model.layers.3.mlp.down_proj.weight"
     assert_same_bits(torch.cat([rank[name] for rank in ranks], 1), expected[name])
     assert saved_bytes(servers.dense)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("family", ["qwen3_moe", "mixtral"])
+@pytest.mark.parametrize("engine", ["sglang"], indirect=True)
+def test_a_state_dicts_fused_experts_are_loaded_under_any_route(start, family, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    from engine_harness import moe_checkpoints
+
+    old, new = (moe_checkpoints.write(tmp_path / str(seed), family, seed) for seed in (0, 1))
+    model = transformers.AutoModelForCausalLM.from_pretrained(new, dtype=torch.bfloat16)
+    save_file(model.state_dict(), tmp_path / "model.safetensors")
+    with start(old, "packed-experts", skip_tokenizer_init=True) as server:
+        before = run(server)
+        server.call("update_in_session", str(tmp_path))
+        pushed = run(server)
+        server.call("update_from_disk", new)
+        assert pushed == run(server) != before

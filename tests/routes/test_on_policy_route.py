@@ -63,10 +63,14 @@ def test_explain_foresees_a_refusal(engine, changes, reason, tmp_path, monkeypat
     assert reason in printed.err if reason else "deterministic-experts serves 48" in printed.out
 
 
-def test_a_layer_that_no_call_has_reached_stops_the_first_log_probability():
+def test_a_layer_that_no_call_has_reached_stops_the_first_log_probability(monkeypatch):
     torch = pytest.importorskip("torch")
     from kernel_routes.engines.report import RouteReport
+    from kernel_routes.routes.on_policy import pushed, structure
     from kernel_routes.routes.on_policy.model import OnPolicy
+
+    monkeypatch.setattr(structure, "unsupported_reason", lambda *_: None)  # No engine built it.
+    monkeypatch.setattr(pushed, "filter_loads", lambda *_: None)
 
     def start(report):
         rope = {"rope_type": "default", "rope_theta": 1e4}
@@ -75,7 +79,7 @@ def test_a_layer_that_no_call_has_reached_stops_the_first_log_probability():
         reports = {"norm-activation": lambda: report}
         model = torch.nn.Linear(1, 1, dtype=torch.bfloat16)
         loaded = SimpleNamespace(model=model, device=torch.device("cpu"), reports=reports)
-        return OnPolicy(loaded, "vllm", config, 8, None, None)
+        return OnPolicy(loaded, "vllm", config, 8, None, None, None)
 
     with pytest.raises(RouteError, match="leaves q_norm to the engine: it is fused"):
         start(RouteReport({}, {"q_norm": "it is fused"}, 0))
@@ -84,25 +88,37 @@ def test_a_layer_that_no_call_has_reached_stops_the_first_log_probability():
 
 
 @pytest.mark.parametrize(
-    ("family", "settings", "reason"),
+    ("family", "changes"),
     [
-        ("llama", {}, None),
-        ("llama", {"attention_bias": True}, "qkv_proj.bias is in Transformers' model only"),
-        ("qwen2", {}, "qkv_proj.bias is in Transformers' model only"),
-        ("qwen3", {}, "self_attn.q_norm is in Transformers' model only"),
+        ("llama", {}),
+        ("llama", {"attention_bias": False, "mlp_bias": False}),
+        ("qwen2", {"attention_bias": True, "mlp_bias": True}),
+        ("qwen3", {"attention_bias": True, "mlp_bias": True, "num_experts": 4}),
+        ("qwen3_moe", {"attention_bias": True}),
+        ("qwen3_moe", {"mlp_only_layers": [3], "decoder_sparse_step": 2, "num_hidden_layers": 5}),
     ],
 )
-def test_the_engines_layers_are_compared_with_transformers(family, settings, reason):
-    nn = pytest.importorskip("torch").nn
-    from kernel_routes.routes.on_policy.families import built_obstacle
+def test_the_expected_weights_are_those_that_transformers_builds(family, changes):
+    pytest.importorskip("transformers")
+    from kernel_routes.routes.on_policy.structure import state_dict_shapes
+    from support.trainers import tiny_model
 
-    config = SimpleNamespace(model_type=family, **settings)
-    block = nn.ModuleDict({name: nn.Linear(1, 1, bias=False) for name in ("qkv_proj", "o_proj")})
-    model = nn.ModuleDict({"self_attn": block})
-    found = built_obstacle(config, model)
-    assert found.endswith(reason) if reason else found is None
-    if not reason:
-        block["o_proj"] = nn.Linear(1, 1)
-        assert (
-            built_obstacle(config, model) == "self_attn.o_proj.bias is in the engine's model only"
-        )
+    model = tiny_model(family, **changes)
+    built = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
+    assert state_dict_shapes(model.config) == built
+
+
+def test_a_tied_weight_is_taken_under_either_name_but_not_with_two_values():
+    pytest.importorskip("transformers")
+    from kernel_routes.engines import updates
+    from kernel_routes.routes.on_policy.pushed import CheckpointFilter
+    from support.trainers import tiny_model
+
+    model = tiny_model("qwen2")
+    accepted, table = CheckpointFilter(model.config), model.lm_head.weight.detach()
+    for names in (["lm_head.weight"], ["embed_tokens.weight", "lm_head.weight"]):
+        tensors = dict.fromkeys([*names, "model.rotary_emb.inv_freq"], table)
+        assert list(dict(accepted(tensors.items()))) == ["model.embed_tokens.weight"]
+    assert updates.take_rejection() is None
+    list(accepted([("model.embed_tokens.weight", table), ("lm_head.weight", -table)]))
+    assert "lm_head.weight (the head is tied" in updates.take_rejection()

@@ -12,7 +12,9 @@ def route_reports() -> list[dict[str, Any]]:
 
 def weights_changed() -> None:
     """Call after writing weights by means that torch cannot see, such as RDMA or CUDA IPC."""
+    from kernel_routes.engines import updates
     from kernel_routes.weights.store import all_stores
 
+    updates.LOG.writes += 1
     for store in all_stores():
         store.invalidate()

@@ -1,16 +1,51 @@
 """Wrappers for the engines' methods that write weights, wipe them, or ask for their storage."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 
+from kernel_routes.errors import RouteError
 from kernel_routes.weights import store, values
 from kernel_routes.weights.activity import NOW, updating
 
 Original = Callable[..., Any]
 REFUSAL = "A weight update ran out of memory, so nothing is served until one succeeds."
 ON_SUCCESS: list[Callable[[], None]] = []  # Called after each outermost update.
+_NAMES_SHOWN = 5
+
+
+@dataclass
+class UpdateLog:
+    writes: int = 0  # Rises with each call that may have written weights.
+    # Why no weight took a tensor, by its name, until that is reported. Raising in a loader would
+    # stop SGLang, and leave vLLM's layers half replaced.
+    rejected: dict[str, str] = field(default_factory=dict)
+
+
+LOG = UpdateLog()
+
+
+def version() -> tuple[int, int]:
+    """Changes with each update in this process, and with a write to a stored weight."""
+    return LOG.writes, NOW.changes
+
+
+def reject(name: str, reason: str) -> None:
+    """Fails the update that is under way, once its other tensors are loaded."""
+    LOG.rejected[name] = reason
+
+
+def take_rejection() -> str | None:
+    named = [f"{name} ({reason})" for name, reason in LOG.rejected.items()]
+    LOG.rejected.clear()
+    if not named:
+        return None
+    shown = ", ".join(named[:_NAMES_SHOWN])
+    if len(named) > _NAMES_SHOWN:
+        shown += f" and {len(named) - _NAMES_SHOWN} more"
+    return f"No weight took {shown}. Any other tensors were loaded, so push all the weights again."
 
 
 def run(update: Callable[[], Any], *, is_whole: bool) -> Any:
@@ -19,6 +54,7 @@ def run(update: Callable[[], Any], *, is_whole: bool) -> Any:
     Copies beside originals wait for the next step, unless the update `is_whole`.
     """
     stores, result = store.all_stores(), None
+    LOG.writes += 1
     with updating():
         try:
             result = update()
@@ -26,6 +62,10 @@ def run(update: Callable[[], Any], *, is_whole: bool) -> Any:
             if not sum(each.lose_all() for each in stores):
                 raise
             NOW.failure = f"There is no memory for the update. {error}"
+        except Exception as error:
+            if rejection := take_rejection():  # It may be the cause, and is not the next update's.
+                raise RouteError(f"{rejection} The engine then failed: {error}") from error
+            raise
         finally:
             for each in stores:
                 each.invalidate()
@@ -34,7 +74,8 @@ def run(update: Callable[[], Any], *, is_whole: bool) -> Any:
             for each in stores if is_whole else ():
                 each.refresh()
     # SGLang answers a failure, and does not raise it.
-    if not NOW.updates and not NOW.failure and getattr(result, "success", True):
+    has_failed = NOW.failure or LOG.rejected or not getattr(result, "success", True)
+    if not NOW.updates and not has_failed:
         for notify in ON_SUCCESS:
             notify()
     return result
@@ -42,6 +83,25 @@ def run(update: Callable[[], Any], *, is_whole: bool) -> Any:
 
 def has_lost_writes() -> bool:
     return any(each.has_lost_writes() for each in store.all_stores())
+
+
+class Outcome(NamedTuple):
+    """How an update went on one rank, or on all."""
+
+    failure: str | None  # It ran out of memory.
+    rejection: str | None
+    has_lost_writes: bool
+
+    @classmethod
+    def take(cls, *, has_ended: bool = True) -> "Outcome":
+        rejection = take_rejection() if has_ended else None
+        return cls(NOW.take_failure(), rejection, has_lost_writes())
+
+    @classmethod
+    def merge(cls, ranks: Sequence["Outcome"]) -> "Outcome":
+        failure = next((rank.failure for rank in ranks if rank.failure), None)
+        rejection = next((rank.rejection for rank in ranks if rank.rejection), None)
+        return cls(failure, rejection, any(rank.has_lost_writes for rank in ranks))
 
 
 def before_sleep(original: Original, *args: Any, **kwargs: Any) -> Any:

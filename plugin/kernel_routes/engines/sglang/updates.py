@@ -7,6 +7,7 @@ from torch import Tensor
 
 from kernel_routes.engines import saving, updates
 from kernel_routes.engines.hooks import Hook, if_present
+from kernel_routes.engines.sglang import fused_experts
 from kernel_routes.engines.updates import Original
 from kernel_routes.errors import RouteError
 from kernel_routes.weights import released
@@ -26,11 +27,13 @@ def _update(is_whole: bool, original: Original, manager: Any, request: Any) -> A
         if failure := NOW.take_failure():
             raise RouteError(failure)
         return result
-    outcomes = gather((NOW.take_failure(), updates.has_lost_writes()))
-    NOW.is_gated = any(has_lost for _, has_lost in outcomes)
-    if failure := next((failure for failure, _ in outcomes if failure), None):
+    outcome = updates.Outcome.merge(gather(updates.Outcome.take()))
+    NOW.is_gated = outcome.has_lost_writes
+    if failure := outcome.failure:
         result.success, result.message = False, f"{failure} {updates.REFUSAL}"
         manager.scheduler.abort_request(AbortReq(abort_all=True, abort_message=updates.REFUSAL))
+    elif outcome.rejection:
+        result.success, result.message = False, outcome.rejection
     return result
 
 
@@ -53,21 +56,22 @@ def _hash(original: Original, t: Tensor) -> Any:
     return original(t.clone() if released.values_of(t) else t)
 
 
-_UPDATER = "sglang.srt.managers.scheduler_components.weight_updater:SchedulerWeightUpdaterManager"
+UPDATER = "sglang.srt.managers.scheduler_components.weight_updater:SchedulerWeightUpdaterManager"
 _PART, _WHOLE = partial(_update, False), partial(_update, True)
 HOOKS = (
-    *(Hook(f"{_UPDATER}.update_weights_from_{x}", _PART) for x in ("distributed", "ipc", "tensor")),
-    Hook(f"{_UPDATER}.update_weights_from_disk", _WHOLE),
+    *(Hook(f"{UPDATER}.update_weights_from_{x}", _PART) for x in ("distributed", "ipc", "tensor")),
+    Hook(f"{UPDATER}.update_weights_from_disk", _WHOLE),
     Hook("sglang.srt.managers.scheduler:Scheduler._set_or_validate_priority", _admit, ("req",)),
-    Hook(f"{_UPDATER}.release_memory_occupation", updates.before_sleep),
-    Hook(f"{_UPDATER}.resume_memory_occupation", _resume),
+    Hook(f"{UPDATER}.release_memory_occupation", updates.before_sleep),
+    Hook(f"{UPDATER}.resume_memory_occupation", _resume),
     Hook(
         "sglang.srt.model_loader.loader:ShardedStateLoader._filter_subtensors", saving.identifying
     ),
     *saving.HOOKS,
+    fused_experts.HOOK,
     *if_present(
-        Hook(f"{_UPDATER}.plugin_weight_update", _PART),
-        Hook(f"{_UPDATER}.end_weight_update", _WHOLE),
+        Hook(f"{UPDATER}.plugin_weight_update", _PART),
+        Hook(f"{UPDATER}.end_weight_update", _WHOLE),
         Hook("sglang.srt.model_executor.weight_checker:_hash_tensor", _hash, ("t",)),
     ),
 )

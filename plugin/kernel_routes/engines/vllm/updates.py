@@ -14,7 +14,7 @@ import torch
 from kernel_routes.engines import saving, updates
 from kernel_routes.engines.hooks import Hook, if_present
 from kernel_routes.engines.session import session_of
-from kernel_routes.engines.updates import Original
+from kernel_routes.engines.updates import Original, Outcome
 from kernel_routes.errors import RouteError
 from kernel_routes.weights import released, store, values
 from kernel_routes.weights.activity import NOW, updating
@@ -33,31 +33,45 @@ def conclude(worker: Any) -> None:
         "external_launcher",
     ):
         return
-    group, outcomes = get_tp_group(), [(NOW.take_failure(), updates.has_lost_writes())]
+    group, outcomes = get_tp_group(), [_take_outcome(worker)]
     if group.world_size > 1:
         mine, outcomes = outcomes[0], outcomes * group.world_size
         torch.distributed.all_gather_object(outcomes, mine, group.cpu_group)
     _follow(outcomes, lambda call: call(worker))
 
 
+def _is_in_transfer(worker: Any) -> bool:
+    return getattr(worker, "_weight_update_active", False)
+
+
+def _take_outcome(worker: Any) -> Outcome:
+    """A rejection waits for the end of a transfer: until then the model's layers cannot run."""
+    return Outcome.take(has_ended=not _is_in_transfer(worker))
+
+
 def _end_transfer(worker: Any) -> None:
     """As the engine does when an update fails, so that the next one can start."""
-    if getattr(worker, "_weight_update_active", False):
+    updates.LOG.rejected.clear()
+    if _is_in_transfer(worker):
         worker._end_weight_update(refresh=False)
 
 
-def _follow(outcomes: list[tuple[str | None, bool]], on_workers: Original) -> None:
-    NOW.is_gated = any(has_lost for _, has_lost in outcomes)
-    if failure := next((failure for failure, _ in outcomes if failure), None):
+def _follow(outcomes: list[Outcome], on_workers: Original) -> None:
+    outcome = Outcome.merge(outcomes)
+    NOW.is_gated = outcome.has_lost_writes
+    if outcome.failure:
         on_workers(_end_transfer)
-        raise RouteError(f"{failure} {updates.REFUSAL}")
+        raise RouteError(f"{outcome.failure} {updates.REFUSAL}")
+    if outcome.rejection:
+        raise RouteError(outcome.rejection)
 
 
-def _outcome(worker: Any) -> tuple[str | None, bool]:
+def _outcome(worker: Any) -> Outcome:
     with updating():
         values.settle_all()
-    NOW.is_gated = updates.has_lost_writes()
-    return NOW.take_failure(), NOW.is_gated
+    outcome = _take_outcome(worker)
+    NOW.is_gated = outcome.has_lost_writes
+    return outcome
 
 
 def _supervised(method: Any, worker: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-from torch import nn
-
 from kernel_routes.routes.on_policy import rotary
 
 FAMILIES = {"llama": "Llama", "qwen2": "Qwen2", "qwen3": "Qwen3", "qwen3_moe": "Qwen3-MoE"}
@@ -32,24 +30,3 @@ def obstacle(config: Any) -> str | None:
         if getattr(config, name, usual) not in (usual, None):
             return f"its config sets {name}, which only the engines read"
     return rotary.obstacle(config)
-
-
-def built_obstacle(config: Any, model: nn.Module) -> str | None:
-    """The engines read a config in their own ways, and skip a bias that they have no place for."""
-    kind = config.model_type
-    attention_bias = kind != "qwen2" and bool(getattr(config, "attention_bias", False))
-    mlp_bias = kind == "llama" and bool(getattr(config, "mlp_bias", False))
-    in_transformers = {
-        "self_attn": ("q_norm", kind.startswith("qwen3")),
-        "qkv_proj": ("bias", attention_bias or kind == "qwen2"),
-        "o_proj": ("bias", attention_bias),
-        "gate_up_proj": ("bias", mlp_bias),
-        "down_proj": ("bias", mlp_bias),
-    }
-    for name, module in model.named_modules():
-        if (leaf := name.rpartition(".")[2]) in in_transformers:
-            part, is_expected = in_transformers[leaf]
-            if (getattr(module, part, None) is not None) != is_expected:
-                owner = "Transformers'" if is_expected else "the engine's"
-                return f"{name}.{part} is in {owner} model only"
-    return None

@@ -17,7 +17,17 @@ from kernel_routes.errors import RouteError
 from kernel_routes.formats.stored import DTYPES
 from kernel_routes.ops.log_softmax import log_softmax
 from kernel_routes.ops.rope import rope
-from kernel_routes.routes.on_policy import families, fingerprints, flash, layer, rotary, trials
+from kernel_routes.routes.on_policy import (
+    families,
+    fingerprints,
+    flash,
+    layer,
+    pushed,
+    rotary,
+    structure,
+    trials,
+)
+from kernel_routes.weights import released
 
 NAME = "on-policy"
 LOG_SOFTMAX, CPU_ATTENTION = "log-softmax", "attention on the CPU"
@@ -66,24 +76,24 @@ class OnPolicy:
         length: int,
         ranks: Transport,
         describe: Callable[[Any], tuple[Callable[..., Any], int, int]],
+        readers: structure.Readers,
     ) -> None:
         """`describe` gives an attention block's new forward, and this rank's heads and KV heads."""
-        if reason := families.built_obstacle(config, loaded.model):
-            raise RouteError(f"A trainer cannot match this model: {reason}.")
         needs = selection.find(NAME).needs
         self._parts = {name: loaded.reports[name] for name in needs if name in loaded.reports}
         for name, report in self._parts.items():
             _require_every_layer(name, report())
+        blocks = dict(attention_blocks(loaded))
+        if reason := structure.unsupported_reason(config, loaded.model, readers):
+            raise RouteError(f"A trainer cannot match this model: {reason}.")
+        pushed.filter_loads(loaded.model, config)
+        plain = (p for p in loaded.model.parameters() if not released.values_of(p))
+        self._versioned = [parameter for parameter in plain if not parameter.is_inference()]
         dtype, device = next(loaded.model.parameters()).dtype, loaded.device
         table = rotary.table(rotary.Rotary.of(config), length, dtype, device)
         self._blocks = {
-            name: layer.serve(module, *describe(module), table)
-            for name, module in attention_blocks(loaded)
+            name: layer.serve(module, *describe(module), table) for name, module in blocks.items()
         }
-        if len(self._blocks) != config.num_hidden_layers:
-            raise RouteError(
-                f"Only {len(self._blocks)} of the model's attention blocks were found."
-            )
         self.calls = {LOG_SOFTMAX: 0} | ({CPU_ATTENTION: 0} if device.type == "cpu" else {})
         if device.type == "cuda":
             for heads in {(block.heads, block.kv_heads) for block in self._blocks.values()}:
@@ -113,6 +123,11 @@ class OnPolicy:
                     f"{NAME} cannot match a trainer: the engine ran {', '.join(idle[:3])} by a "
                     f"path of its own, past {name}."
                 )
+
+    def weights_version(self) -> int:
+        """Rises with each write that torch counts to a weight that has storage."""
+        with torch._C.DisableTorchFunctionSubclass():  # It is read in every step.
+            return sum(parameter._version for parameter in self._versioned)
 
     def trials(self) -> list[Trial]:
         return [self._trial]

@@ -12,10 +12,17 @@ from kernel_routes.engines.loaded_model import LoadedModel
 from kernel_routes.errors import RouteError
 from kernel_routes.kernels import attention_cpu
 from kernel_routes.routes.linear.sglang import tp_transport, wants_fp32_logits
-from kernel_routes.routes.on_policy import layer, model
+from kernel_routes.routes.on_policy import layer, model, sglang_updates, structure
 
 Original = Callable[..., Any]
 _SPARE_POSITIONS = 64  # The overlapped scheduler runs a step past a request's end.
+_OUTSIDE_CACHES = (
+    "enable_flexkv",
+    "enable_hierarchical_cache",
+    "enable_lmcache",
+    "enable_unified_cache_external_linker",
+    "radix_cache_backend",
+)
 
 
 def _resolve_arguments(original: Original, arguments: Any) -> Any:
@@ -28,6 +35,12 @@ def _resolve_arguments(original: Original, arguments: Any) -> Any:
 def _seed(original: Original, req: Any, deterministic: bool) -> Any:
     """That mode gives all requests one default seed, so a prompt's samples would be copies."""
     return original(req, deterministic and model.running() is None)
+
+
+def _sampling_defaults(original: Original, model_config: Any) -> dict[str, Any]:
+    """Of a model's generation config, only what leaves the reported log-probabilities alone."""
+    defaults = original(model_config)
+    return {name: defaults[name] for name in ("top_k", "top_p", "min_p") if name in defaults}
 
 
 def _forward(module: Any, positions: Tensor, hidden_states: Tensor, forward_batch: Any) -> Tensor:
@@ -101,6 +114,10 @@ _PAGED = ("query", "output", "k_cache", "v_cache", "req_to_token", "req_pool_ind
 _SCORES = "sglang.srt.layers.logprob_processor"
 HOOKS = (
     Hook("sglang.srt.server_args:ServerArgs.resolve_once", _resolve_arguments),
+    Hook(
+        "sglang.srt.configs.model_config:ModelConfig.get_default_sampling_params",
+        _sampling_defaults,
+    ),
     Hook("sglang.srt.sampling.sampling_params_pool:_seed", _seed, ("req", "deterministic")),
     Hook(
         "sglang.srt.layers.sampler:Sampler.forward",
@@ -115,6 +132,7 @@ HOOKS = (
         _attend,
         (*_PAGED, "extend_prefix_lens", "extend_seq_lens"),
     ),
+    *sglang_updates.HOOKS,
 )
 
 
@@ -126,6 +144,7 @@ def check_settings(runner: Any) -> None:
     backend = "fa3" if runner.device == "cuda" else "torch_native"
     dtype = runner.model_config.dtype
     is_plain_cache = cache == "auto" or (cache in ("bf16", "bfloat16") and dtype == torch.bfloat16)
+    memory = context.get_memory()
     refused = {
         "quantization": runner.model_config.quantization,
         f"--kv-cache-dtype {cache}": not is_plain_cache,
@@ -137,6 +156,10 @@ def check_settings(runner: Any) -> None:
         "LoRA": context.get_lora().enable_lora or context.get_lora().lora_paths,
         "speculative decoding": not runner.spec_algorithm.is_none(),
         "pipeline parallelism": context.get_parallel().pp_size > 1,
+        "disaggregation": context.get_disagg().disaggregation_mode != "null",
+        "a second tier of KV cache, which outlives a weight update": any(
+            getattr(memory, setting) for setting in _OUTSIDE_CACHES
+        ),
     }
     model.check_settings(runner.model_config.hf_config, dtype, torch.device(runner.device), refused)
     is_eager = runner.device != "cuda" or cuda_graph_fully_disabled()
@@ -148,6 +171,24 @@ def _describe(module: Any) -> tuple[Original, int, int]:
     return _forward, module.attn.tp_q_head_num, module.attn.tp_k_head_num
 
 
+def _read_attention(block: Any) -> structure.Attention:
+    attn = block.attn
+    window = attn.sliding_window_size if attn.sliding_window_size > 0 else None
+    is_causal = attn.attn_type.value == "decoder"
+    return structure.Attention(attn.scaling, is_causal, window, attn.logit_cap or None)
+
+
+def _read_experts(mlp: Any) -> structure.Experts:
+    router = mlp.topk.topk_config
+    return structure.Experts(mlp.experts.num_experts, router.top_k, router.renormalize)
+
+
+def _read_logits(processor: Any) -> structure.Logits:
+    vocab_size = processor.valid_vocab_size or processor.vocab_size
+    scale = 1.0 if processor.logit_scale is None else processor.logit_scale
+    return structure.Logits(vocab_size, scale, processor.final_logit_softcapping or None)
+
+
 def adopt(route: str, loaded: LoadedModel) -> model.OnPolicy:
     from sglang.srt.runtime_context import process_model_config
 
@@ -155,6 +196,7 @@ def adopt(route: str, loaded: LoadedModel) -> model.OnPolicy:
         raise RouteError("A trainer cannot match a server with FP32 logits.")
     settings = process_model_config()
     length = settings.context_len + _SPARE_POSITIONS
+    readers = structure.Readers(_read_attention, _read_experts, _read_logits)
     return model.OnPolicy(
-        loaded, "sglang", settings.hf_config, length, tp_transport(loaded), _describe
+        loaded, "sglang", settings.hf_config, length, tp_transport(loaded), _describe, readers
     )

@@ -13,7 +13,7 @@ from kernel_routes.engines.loaded_model import LoadedModel
 from kernel_routes.errors import RouteError
 from kernel_routes.kernels import attention_cpu
 from kernel_routes.routes.linear.vllm import tp_transport
-from kernel_routes.routes.on_policy import layer, model
+from kernel_routes.routes.on_policy import layer, model, structure, vllm_updates
 
 Original = Callable[..., Any]
 
@@ -118,7 +118,7 @@ _HOOKS_ON = {
         ),
     ),
 }
-HOOKS = (*_HOOKS_ON["cuda"], *_HOOKS_ON["cpu"])
+HOOKS = (*_HOOKS_ON["cuda"], *_HOOKS_ON["cpu"], *vllm_updates.HOOKS)
 
 
 def check_settings(worker: Any) -> None:
@@ -131,6 +131,7 @@ def check_settings(worker: Any) -> None:
         "a head_dtype of its own": settings.head_dtype != settings.dtype,
         "--masked-token-ids": getattr(settings, "masked_token_ids", None),
         "LoRA": config.lora_config,
+        "a KV connector, whose cache outlives a weight update": config.kv_transfer_config,
         "speculative decoding": config.speculative_config,
         "pipeline parallelism": config.parallel_config.pipeline_parallel_size > 1,
     }
@@ -150,9 +151,26 @@ def _describe(module: Any) -> tuple[Original, int, int]:
     return forward, module.attn.num_heads, module.attn.num_kv_heads
 
 
+def _read_attention(block: Any) -> structure.Attention:
+    attn = block.attn
+    soft_cap = getattr(attn.impl, "logits_soft_cap", None) or None
+    is_causal = attn.attn_type == "decoder"
+    return structure.Attention(attn.impl.scale, is_causal, attn.sliding_window, soft_cap)
+
+
+def _read_experts(mlp: Any) -> structure.Experts:
+    router = mlp.experts.router
+    return structure.Experts(router.global_num_experts, router.top_k, router.renormalize)
+
+
+def _read_logits(processor: Any) -> structure.Logits:
+    return structure.Logits(processor.org_vocab_size, processor.scale, processor.soft_cap)
+
+
 def adopt(route: str, loaded: LoadedModel) -> model.OnPolicy:
     from vllm.config import get_current_vllm_config
 
     settings = get_current_vllm_config().model_config
     length, ranks = settings.max_model_len, tp_transport(loaded)
-    return model.OnPolicy(loaded, "vllm", settings.hf_config, length, ranks, _describe)
+    readers = structure.Readers(_read_attention, _read_experts, _read_logits)
+    return model.OnPolicy(loaded, "vllm", settings.hf_config, length, ranks, _describe, readers)

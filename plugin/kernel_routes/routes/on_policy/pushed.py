@@ -1,0 +1,82 @@
+"""Holds an update's tensors against the model's weights, since the engines skip unknown ones."""
+
+import functools
+import re
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from kernel_routes.engines import updates
+from kernel_routes.routes.on_policy import structure
+from kernel_routes.routes.on_policy.structure import EMBEDDING, HEAD, Shape
+
+Named = Iterable[tuple[str, Tensor]]
+# Older checkpoints hold RoPE's tables, which both sides make from the config.
+_DERIVED = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")
+_ONE_EXPERT = re.compile(r"(.+\.experts)\.(0|[1-9]\d*)\.(gate|up|down)_proj\.weight")
+
+
+def _fits(name: str, tensor: Tensor, shape: Shape | None) -> bool:
+    if shape is None:
+        updates.reject(name, "the model has no such weight")
+        return False
+    if tuple(tensor.shape) != shape:
+        updates.reject(name, f"its shape is {tuple(tensor.shape)}, not {shape}")
+        return False
+    return True
+
+
+class CheckpointFilter:
+    """Passes on the tensors of a checkpoint or of a trainer's state dict, and rejects any other."""
+
+    def __init__(self, config: Any) -> None:
+        self._shapes = structure.state_dict_shapes(config)
+        self._is_tied = config.tie_word_embeddings
+
+    def _shape_of(self, name: str) -> Shape | None:
+        if (match := _ONE_EXPERT.fullmatch(name)) is None:
+            return self._shapes.get(name)
+        experts, index, projection = match.groups()
+        fused = self._shapes.get(f"{experts}.down_proj")
+        if fused is None or int(index) >= fused[0]:
+            return None
+        _, hidden, inner = fused
+        return (hidden, inner) if projection == "down" else (inner, hidden)
+
+    def __call__(self, weights: Named) -> Iterator[tuple[str, Tensor]]:
+        table = None
+        for given, tensor in weights:
+            # A checkpoint of the decoder alone has no prefix.
+            name = f"model.{given}" if self._shape_of(f"model.{given}") else given
+            if name.endswith(_DERIVED) or not _fits(name, tensor, self._shape_of(name)):
+                continue
+            if not self._is_tied or name not in (EMBEDDING, HEAD):
+                yield name, tensor
+            elif table is None:
+                table = tensor
+                yield EMBEDDING, tensor  # The engines skip a tied weight's other name.
+            elif not torch.equal(table, tensor.to(table)):
+                updates.reject(name, "the head is tied to the embedding, and the two differ")
+
+
+def filter_loads(model: nn.Module, config: Any) -> None:
+    """Every update by checkpoint names goes through the model's `load_weights`."""
+    original: Callable[..., Any] = model.load_weights  # type: ignore[assignment]
+    accepted = CheckpointFilter(config)
+
+    @functools.wraps(original)
+    def load_weights(weights: Named, *args: Any, **kwargs: Any) -> Any:
+        return original(accepted(weights), *args, **kwargs)
+
+    vars(model)["load_weights"] = load_weights
+
+
+def filter_parameters(
+    model: nn.Module, weights: Named, *, aliases: bool = True
+) -> Iterator[tuple[str, Tensor]]:
+    """For updates by the engine's own names, with this rank's shards."""
+    parameters = model.named_parameters(remove_duplicate=not aliases)
+    shapes = {name: tuple(parameter.shape) for name, parameter in parameters}
+    return ((name, tensor) for name, tensor in weights if _fits(name, tensor, shapes.get(name)))
