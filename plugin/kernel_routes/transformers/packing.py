@@ -171,7 +171,7 @@ def pack_model(model: Model) -> Model:
         packed.append(Entry(name, linear).current())
         for module in group.values():
             if not isinstance(module, _PackedModule):
-                module.__class__ = _packed_class(type(module))
+                module.__class__ = _packed_class(module.__class__)  # type: ignore[arg-type]
             assert isinstance(module, _PackedModule)
             module.attach()
     if not packed:
