@@ -5,7 +5,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from engine_harness import agreement, checkpoints, moe_checkpoints
-from engine_harness.launch import EngineStoppedError
+from engine_harness.launch import EngineStoppedError, other_release
 
 pytestmark = pytest.mark.full
 ONLY_VLLM = pytest.mark.parametrize("engine", ["vllm"], indirect=True)
@@ -107,6 +107,18 @@ def test_a_head_that_is_tied_to_a_scaled_embedding_is_freed_in_a_compiled_model(
         assert_right(server, model)
         report = report_of(server, "packed-linear")
     assert (len(report["calls"]), report["kept"], report["unpacked"]) == (9, {}, {})
+
+
+@ONLY_SGLANG
+def test_a_gated_delta_nets_fused_inputs_are_declined_and_its_convolution_is_not_listed(
+    layers, engine
+):
+    if other_release(engine):
+        pytest.skip("the older release does not fuse these inputs")
+    declined = layers.call("packed_gdn_report")["declined"]
+    declined.pop("gdn.out_proj", None)  # It is too narrow for a GPU.
+    reason = "decode reads its weight without calling the layer"
+    assert declined == {"gdn.in_proj_qkvz": reason, "gdn.in_proj_ba": reason}
 
 
 @ONLY_SGLANG

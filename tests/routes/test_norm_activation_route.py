@@ -22,6 +22,12 @@ class RMSNorm(nn.Module):
         self.weight = nn.Parameter(gaussian(columns, dtype=dtype), requires_grad=False)
         vars(self).update(variance_epsilon=1e-6, **attributes)
 
+    def forward_native(self): ...
+
+
+class ForwardRMSNorm(RMSNorm):
+    def forward(self): ...
+
 
 class GroupedRMSNorm(RMSNorm):
     def forward_native(self): ...
@@ -63,6 +69,7 @@ def test_the_self_check_takes_no_layer_so_that_a_failure_leaves_none():
         (RMSNorm(variance_size_override=8), "part of a row"),
         (RMSNorm(32776), "over 32768 columns"),
         (GroupedRMSNorm(), "GroupedRMSNorm has a forward of its own"),
+        (ForwardRMSNorm(), "ForwardRMSNorm has a forward of its own"),
         (nn.RMSNorm(16), "RMSNorm has a forward of its own"),
         (GeluAndMul(), "not the tanh form"),
         (nn.ModuleDict({"visual": RMSNorm()}), "encoder"),
@@ -72,6 +79,16 @@ def test_a_layer_that_it_cannot_serve_is_left_with_its_reason(module, reason):
     report = adopt(served=RMSNorm(), other=module).report()
     assert list(report.calls) == ["served"]
     assert [reason in text for text in report.declined.values()] == [True]
+
+
+def test_a_layer_that_a_step_has_passed_by_is_not_reported_as_served():
+    modules = {"called": RMSNorm(), "fused": RMSNorm()}
+    running = adopt(**modules)
+    layer.forward(None, modules["called"], gaussian(3, 16))
+    report = running.report()
+    assert (report.calls, list(report.declined)) == ({"called": 1}, ["fused"])
+    layer.forward(None, modules["fused"], gaussian(3, 16))
+    assert running.report().declined == {}
 
 
 def test_a_declined_layers_calls_go_to_the_engine_without_a_failed_look_up(monkeypatch):

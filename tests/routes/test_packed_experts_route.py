@@ -111,6 +111,11 @@ def test_gpus_from_ampere_on_are_served(arch, is_served, monkeypatch):
     assert (model.kernel_obstacle(None, torch.bfloat16, 129, 2048, 768) is None) == is_served
 
 
+def test_auto_serves_the_experts_of_qwen3_5_35b_on_hopper(monkeypatch):
+    monkeypatch.setenv("KERNEL_ROUTES", "auto")
+    assert model.obstacle_on("sm_90", torch.bfloat16, 256, 2048, 512) is None
+
+
 def vllm_config(activation="silu", **changes):
     parallel = {"dp_size": 1, "pcp_size": 1, "sp_size": 1, "enable_eplb": False}
     config = dict.fromkeys(("swiglu_limit", "swiglu_alpha", "swiglu_beta"))

@@ -2,6 +2,7 @@
 
 import os
 from types import SimpleNamespace
+from typing import Any
 
 import torch
 from torch import nn
@@ -27,6 +28,14 @@ def _build() -> nn.Module:
         layer._fused_in_proj_weight = torch.cat(weights)
         layer._fused_in_proj_qkvz_width = len(weights[0])
     return layer
+
+
+@torch.no_grad()
+def packed_report() -> dict[str, Any]:
+    os.environ["KERNEL_ROUTES"] = "packed-linear"
+    session = Session(SimpleNamespace(device=DEVICE.type), "sglang", DEVICE, 0, None)
+    adopt(session, nn.ModuleDict({"gdn": _build()}))
+    return session.snapshot()["routes"]["packed-linear"]
 
 
 @torch.no_grad()

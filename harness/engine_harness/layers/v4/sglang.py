@@ -114,6 +114,9 @@ class Driver(LayersDriver):
         with self.gated.mode(invariant=True):
             return gdn.count_calls(batches)
 
+    def packed_gdn_report(self) -> dict[str, Any]:
+        return gdn.packed_report()
+
     def build(self) -> list[Any]:
         return build(COMPRESS_RATIOS)
 

@@ -104,13 +104,19 @@ def _is_sequence_parallel(module: Any) -> bool:
     return bool(is_sharded and feature.sp_fused_matmul_eligible(module))
 
 
-def _fused_input_projections(model: nn.Module) -> set[nn.Module]:
+def _fused_input_projections(loaded: LoadedModel) -> set[nn.Module]:
     """Once they are loaded, a gated delta net's two become one weight, which decode multiplies."""
-    modules: list[Any] = list(model.modules())
-    if not any(type(module).__module__ == _FUSES_INPUT_PROJECTIONS for module in modules):
-        return set()
-    blocks = [module for module in modules if hasattr(module, "finalize_fused_in_proj")]
-    return {layer for block in blocks for layer in (block.in_proj_qkvz, block.in_proj_ba)}
+    modules: list[Any] = list(loaded.model.modules())
+    has_family = any(type(module).__module__ == _FUSES_INPUT_PROJECTIONS for module in modules)
+    found: set[nn.Module] = set()
+    for block in modules:
+        if not hasattr(block, "finalize_fused_in_proj"):
+            continue
+        is_prevented = "finalize_fused_in_proj" in vars(block)  # By deterministic-linear.
+        will_fuse = has_family and loaded.device.type == "cuda" and not is_prevented
+        if will_fuse or block._fused_in_proj_weight is not None:
+            found |= {block.in_proj_qkvz, block.in_proj_ba}
+    return found
 
 
 def find_layers(loaded: LoadedModel) -> Iterator[LinearLayer]:
@@ -124,7 +130,7 @@ def find_layers(loaded: LoadedModel) -> Iterator[LinearLayer]:
         embedding.ParallelLMHead,
         (unquant.UnquantizedLinearMethod, unquant.UnquantizedEmbeddingMethod),
     )
-    fused = _fused_input_projections(loaded.model)
+    fused = _fused_input_projections(loaded)
     for layer in finding.find_layers(loaded, classes, fp32_logits=wants_fp32_logits(loaded)):
         if not layer.obstacle and layer.module in fused:
             yield replace(layer, obstacle=finding.BYPASSED)
