@@ -24,8 +24,7 @@ class Driver:
         self._engine = Engine(
             model_path=model,
             host="127.0.0.1",
-            log_level="info",
-            **{"disable_radix_cache": True} | arguments,
+            **{"disable_radix_cache": True, "log_level": "info"} | arguments,
         )
 
     def _run(self, tokens: int, temperature: float = 0, **request: Any) -> Any:

@@ -62,3 +62,29 @@ def test_an_fp16_model_is_served_by_the_engine_and_the_log_says_so(start, tiny):
         assert "no layer to serve in this model: its weight is float16" in server.log
         assert "routes serve 0.0% of the weight bytes" in server.log
     assert report["model"]["routed_bytes"] == report["model"]["weight_bytes"]
+
+
+@pytest.mark.parametrize("engine", ["sglang", pytest.param("vllm", marks=FULL)], indirect=True)
+def test_an_engine_that_logs_only_errors_shows_that_auto_found_nothing(start, engine, tiny):
+    """TRL sets vLLM's level so, and `sglang.Engine` its own."""
+    variables = {"VLLM_LOGGING_LEVEL": "ERROR"}  # It is read on import, so before any fork.
+    options = {"log_level": "error"} if engine == "sglang" else {"forks": None}
+    options |= {"skip_tokenizer_init": True, "dtype": "float16"}
+    with start(tiny, "auto", variables, **options) as server:
+        reports_of(server)
+        log = server.log
+    assert re.search("no route is left to run here|found no layer to serve", log)
+    assert log.count("routes serve 0.0% of the weight bytes") == 1
+    assert not re.search("Loading weights took|Load weight end", log)
+
+
+@FULL
+@pytest.mark.parametrize("engine", ["vllm"], indirect=True)  # SGLang's drafts need a GPU.
+def test_the_report_says_that_a_draft_model_runs_stock(start, tiny):
+    draft = {"method": "draft_model", "model": str(tiny), "num_speculative_tokens": 2}
+    with start(tiny, "packed-linear", skip_tokenizer_init=True, speculative_config=draft) as server:
+        (report,) = server.call("reports")
+        log = server.log
+    assert "of the target model's weight bytes" in log
+    assert "the draft model runs stock" in log
+    assert report["has_draft_model"]

@@ -27,14 +27,17 @@ class Coverage:
     served_share: float  # Of the bytes read for one token at batch 1.
     unserved: dict[str, float]  # What the rest is -> its share, the largest first.
 
-    def lines(self) -> list[str]:
+    def lines(self, has_draft_model: bool = False) -> list[str]:
         sizes = f"weights take {text.size(self.routed_bytes)}, from {text.size(self.weight_bytes)}"
-        return [sizes, *describe(self.served_share, self.unserved)]
+        if not has_draft_model:
+            return [sizes, *describe(self.served_share, self.unserved)]
+        shares = describe(self.served_share, self.unserved, "the target model's")
+        return [sizes, *shares, "the draft model runs stock, and these figures leave it out"]
 
 
-def describe(served_share: float, unserved: Mapping[str, float]) -> list[str]:
+def describe(served_share: float, unserved: Mapping[str, float], whose: str = "the") -> list[str]:
     return [
-        f"routes serve {served_share:.1%} of the weight bytes read for one token",
+        f"routes serve {served_share:.1%} of {whose} weight bytes read for one token",
         *(f"  no route serves {share:.1%}: {what}" for what, share in unserved.items()),
     ]
 

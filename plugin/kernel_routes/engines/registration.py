@@ -10,9 +10,30 @@ from kernel_routes.errors import ConfigError
 from kernel_routes.selection import Target, select
 
 
+class _UnshownRecords(logging.Handler):
+    """Prints the records that are below the level of all the engine's handlers."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        ancestor = logging.getLogger(record.name)
+        while ancestor.propagate and ancestor.parent:
+            ancestor = ancestor.parent
+            if any(record.levelno >= handler.level for handler in ancestor.handlers):
+                return
+        print(f"{record.levelname} [{record.name}] {self.format(record)}", file=sys.stderr)
+
+
 def logger(engine: str) -> logging.Logger:
-    """A child of the engine's logger, so that it is shown wherever the engine's own log is."""
-    return logging.getLogger(f"{engine}.kernel_routes")
+    """A child of the engine's logger, so that it is shown wherever the engine's own log is.
+
+    It has a level of its own: TRL and `sglang.Engine` have the engine log errors only, and whoever
+    set a route must still learn what runs. An engine that configures logging again resets both.
+    """
+    log = logging.getLogger(f"{engine}.kernel_routes")
+    if log.level == logging.NOTSET:
+        log.setLevel(logging.INFO)
+    if not log.handlers:
+        log.addHandler(_UnshownRecords())
+    return log
 
 
 def hooks_of(engine: str, part: str) -> tuple[hooks.Hook, ...]:

@@ -42,9 +42,10 @@ def render(
     reports: Mapping[str, RouteReport],
     left_out: Mapping[str, str],
     coverage: Coverage | None = None,
+    has_draft_model: bool = False,
 ) -> str:
     rows: list[tuple[object, ...]] = [("route", "layers run", "declined", "memory")]
-    details = coverage.lines() if coverage else []
+    details = coverage.lines(has_draft_model) if coverage else []
     for name, report in reports.items():
         run = f"{report.layers_run} of {len(report.calls)}"
         memory = ("+" if report.extra_bytes >= 0 else "") + text.size(report.extra_bytes)

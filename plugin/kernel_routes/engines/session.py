@@ -58,6 +58,7 @@ class Session:
         self.place = Place(leads_stage=rank == 0)
         self.on_change: Callable[[], None] = lambda: None  # Called when `samples` may differ.
         self._inventory: list[coverage.LayerBytes] = []
+        self._has_draft_model = False
         self._updates: int | None = None  # Counted from the end of the warm-up.
         self._device = device
         self._engine, self._arch, self._rank = engine, arch_name(device), rank
@@ -180,6 +181,7 @@ class Session:
         loading.restore_unless(loaded.model, lambda held: held.holder is values.Holder.ENGINE)
         torch.cuda.empty_cache()
         self._inventory = inventory.take(loaded)
+        self._has_draft_model = loaded.has_draft_model
         if not self._running:
             self.log.warning("%s is set, but no route is left to run here.", envs.ROUTES.name)
         elif load_weights := getattr(loaded.model, "load_weights", None):
@@ -254,6 +256,7 @@ class Session:
             "arch": self._arch,
             "rank": self._rank,
             "routes": {name: dataclasses.asdict(found) for name, found in self._reports().items()},
+            "has_draft_model": self._has_draft_model,
             "left_out": dict(self._left_out),
             "self_checks": dict(Counter(self._vetting.passed.values())),
             "model": dataclasses.asdict(self._coverage(self._reports())),
@@ -293,7 +296,8 @@ class Session:
             title += f", rank {self._rank}"
             if self.place.stages > 1:
                 title += f", pipeline stage {self.place.stage + 1} of {self.place.stages}"
-            shown = report.render(title, reports, self._left_out, self._coverage(reports))
+            covered = self._coverage(reports)
+            shown = report.render(title, reports, self._left_out, covered, self._has_draft_model)
             self.log.info("%s", shown)
         self._logged_layers_run = layers_run
         if layers_run == sum(len(found.calls) for found in reports.values()):
