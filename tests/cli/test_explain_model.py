@@ -1,6 +1,7 @@
 """`explain MODEL` and `compile` on configs. tests/engines holds them against real starts."""
 
 import json
+import sys
 
 import pytest
 
@@ -15,6 +16,7 @@ GIB = 2**30
 QWEN3_30B = QWEN3_8B | QWEN3_MOE | {"hidden_size": 2048, "num_hidden_layers": 48}
 QWEN3_30B |= {"num_key_value_heads": 4, "moe_intermediate_size": 768}
 QWEN3_30B |= {"num_experts": 128, "num_experts_per_tok": 8}
+UNKNOWN = {"model_type": "new", "architectures": ["NewForCausalLM"]}
 FP8 = {"quantization_config": {"quant_method": "fp8", "modules_to_not_convert": ["lm_head"]}}
 
 
@@ -43,11 +45,11 @@ def test_auto_takes_norms_only_beside_packed_weights(write, dtype, served):
     assert len(found["routes"]["norm-activation"]["served"]) == served
 
 
-@pytest.mark.parametrize(("routes", "served"), [("auto", 0), ("auto,packed-experts", 48)])
-def test_experts_that_gain_less_are_served_by_name(write, routes, served, monkeypatch):
-    monkeypatch.setenv("KERNEL_ROUTES", routes)
-    found = explained(write(QWEN3_30B, num_experts=256, moe_intermediate_size=512), "--gpu=h100")
-    assert len(found["routes"]["packed-experts"]["served"]) == served
+def test_auto_serves_a_qwen3_5_moe_but_for_the_norms_that_run_in_rope(write):
+    routes = explained(write({"model_type": "qwen3_5_moe_text"}), "--gpu=h100")["routes"]
+    assert len(routes["packed-experts"]["served"]) == 40
+    declined = routes["norm-activation"]["declined"]
+    assert [*declined.values()] == ["the engine fuses it with RoPE"] * 20
 
 
 @pytest.mark.parametrize(
@@ -104,21 +106,71 @@ def test_copies_beside_originals_cost_kv_cache(write, tmp_path):
 
 @pytest.mark.parametrize(
     ("changes", "words", "speedup"),
-    [(FP8, "little to gain", "1.04x"), ({"dtype": "float16"}, "nothing to gain", "1.00x")],
+    [
+        (FP8, "little to gain", "at most 1.04x"),
+        ({"dtype": "float16"}, "nothing to gain", "no speed"),
+    ],
 )
 def test_where_there_is_little_to_gain_that_comes_first(write, capsys, changes, words, speedup):
     assert main(["explain", write(QWEN3_8B, **changes), "--gpu=h100"]) == 0
     shown = capsys.readouterr().out
     assert shown.index(words) < shown.index("packed-linear serves")
-    assert f"at most {speedup}" in shown
+    assert speedup in shown
 
 
 def test_a_model_with_an_encoder_is_judged_by_its_language_model(write):
     inner = {"model_type": "gemma3_text", "hidden_size": 2560, "intermediate_size": 10240}
+    tower = {"hidden_size": 1152, "intermediate_size": 4304, "num_hidden_layers": 27}
+    tower |= {"num_attention_heads": 16, "image_size": 896, "patch_size": 14}
     config = {"model_type": "gemma3", "text_config": inner | {"num_hidden_layers": 34}}
-    found = explained(write(config), "--gpu=h100")
-    assert found["weight_bytes"] == pytest.approx(2 * 3.88e9, rel=0.001)
-    assert "not its encoders" in found["notes"][0]
+    found = explained(write(config, vision_config=tower | {"vision_use_head": False}), "--gpu=h100")
+    assert found["weight_bytes"] == pytest.approx(2 * 4.30e9, rel=0.001)
+    assert found["served_share"] > 0.999
+    alone = explained(write(config, model_type="not_yet_known"), "--gpu=h100")
+    assert alone["weight_bytes"] == pytest.approx(2 * 3.88e9, rel=0.001)
+    assert "Only its language model is counted" in alone["notes"][0]
+
+
+@pytest.mark.parametrize(
+    ("config", "gpu", "routes", "is_said"),
+    [
+        (QWEN3_8B, "h100", "auto", True),
+        (QWEN3_8B, "h100", "packed-linear", False),
+        (QWEN3_8B, "l40s", "packed-linear,norm-activation", False),
+        (QWEN3_8B | {"dtype": "float16"}, "l40s", "auto", False),
+        (QWEN3_8B | FP8, "h100", "auto", False),
+    ],
+)
+def test_overlap_is_promised_only_where_it_was_measured(
+    write, capsys, monkeypatch, config, gpu, routes, is_said
+):
+    monkeypatch.setenv("KERNEL_ROUTES", routes)
+    assert main(["explain", write(config), "--gpu", gpu]) == 0
+    assert ("can add a tenth" in capsys.readouterr().out) == is_said
+
+
+@pytest.mark.parametrize(
+    ("engine", "flag"), [("vllm", "--enable-expert-parallel"), ("sglang", "--ep-size 4")]
+)
+@pytest.mark.parametrize("route", ["on-policy", "deterministic-experts"])
+def test_a_fixed_order_of_experts_asks_for_expert_parallelism(
+    write, monkeypatch, route, engine, flag
+):
+    monkeypatch.setenv("KERNEL_ROUTES", route)
+    flags = write(QWEN3_30B, num_hidden_layers=2), "--gpu=h100", "--engine", engine
+    whole, part = (explained(*flags, "--tp", ranks) for ranks in (1, 4))
+    (note,) = part["notes"]
+    assert flag in note
+    assert whole["notes"] == []
+    assert 4 * part["weight_bytes"] == pytest.approx(whole["weight_bytes"], rel=0.002)
+
+
+def test_on_policy_refuses_the_dense_layers_that_sglang_would_not_build(write, monkeypatch, capsys):
+    monkeypatch.setenv("KERNEL_ROUTES", "on-policy")
+    command = ["explain", write(QWEN3_30B, num_hidden_layers=2, mlp_only_layers=[0]), "--gpu=h100"]
+    assert main([*command, "--engine=vllm"]) == 0
+    assert main([*command, "--engine=sglang"]) == 2
+    assert "builds every layer with them" in capsys.readouterr().err
 
 
 def test_a_hub_name_fetches_the_config_alone(smollm2, monkeypatch):
@@ -126,13 +178,14 @@ def test_a_hub_name_fetches_the_config_alone(smollm2, monkeypatch):
 
     asked = []
 
-    def download(*names):
-        asked.append(names)
-        return f"{smollm2}/{names[1]}"
+    def download(name, allow_patterns):
+        asked.extend(allow_patterns)
+        return smollm2
 
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
     found = explained("HuggingFaceTB/SmolLM2-135M-Instruct", "--gpu=cpu")
-    assert asked == [("HuggingFaceTB/SmolLM2-135M-Instruct", "config.json")]
+    assert {"config.json", "hf_quant_config.json"} <= set(asked)
+    assert all(name.endswith(".json") and "*" not in name for name in asked)
     assert found["weight_bytes"] == 2 * 134_515_008
 
 
@@ -142,9 +195,10 @@ def test_a_hub_name_fetches_the_config_alone(smollm2, monkeypatch):
         (None, [], "has no config.json"),
         ('{"model_type": "qwen3",', [], "truncated or not JSON"),
         ("[]", [], "has no model_type"),
-        ({"model_type": "rwkv\x1b[2J"}, [], r"layers of a 'rwkv\x1b[2J' model are not known"),
-        ({"model_type": "rwkv"} | FP8, [], "little to gain"),
-        ({"hidden_size": None}, [], "has no hidden_size"),
+        (UNKNOWN | {"model_type": "new\x1b[2J"}, [], r"does not know the 'new\x1b[2J' family"),
+        ({"model_type": "t5"}, [], "it is no causal language model"),
+        ({"hidden_size": None}, [], "hidden_size is None, and not a whole number"),
+        ({"intermediate_size": -1}, [], "cannot build"),
         ({"hidden_size": "4096"}, [], "hidden_size is '4096', and not a whole number"),
         ({"num_hidden_layers": 10**6}, [], "over 1024 layers"),
         ({}, ["--tp=3"], "--tp 3 does not divide the num_attention_heads of 32"),
@@ -158,6 +212,21 @@ def test_a_bad_model_gets_one_line(write, tmp_path, capsys, content, flags, mess
     assert main(["explain", str(tmp_path), "--gpu=h100", *flags]) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
+
+
+@pytest.mark.parametrize(("config", "status"), [(SMALL, 0), (SMALL | UNKNOWN, 2)])
+def test_a_checkpoints_own_code_is_never_run(write, tmp_path, config, status):
+    (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    classes = dict.fromkeys(("AutoConfig", "AutoModelForCausalLM"), "own.Own")
+    folder = write(config, auto_map=classes, _name_or_path=str(tmp_path))
+    assert main(["explain", folder, "--gpu=h100"]) == status
+    assert not (tmp_path / "ran").exists()
+
+
+def test_without_transformers_the_error_says_what_to_install(write, capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    assert main(["explain", write(SMALL), "--gpu=h100"]) == 2
+    assert "pip install transformers" in capsys.readouterr().err
 
 
 def test_a_missing_folder_is_not_taken_for_a_hub_name(tmp_path, capsys):

@@ -31,12 +31,21 @@ FAMILIES = {
     },
     "gpt_oss": {"num_local_experts": 32},
     "gemma2": {},
+    "minimax_m2": {
+        "num_local_experts": 32,
+        "rotary_dim": 32,
+        "scoring_func": "sigmoid",
+        "use_qk_norm": True,
+        "use_routing_bias": True,
+    },
+    "gemma4_text": {"hidden_size_per_layer_input": 0, "global_head_dim": 64},
+    "nemotron_h": {"layers_block_type": ["attention", "mlp"]},
     "smollm3": {},
 }
 # These do not start on the CPU, or take another form there.
 NEED_A_GPU = {
     "vllm": {"deepseek_v3", "qwen3_5_text", "qwen3_5_moe_text"},
-    "sglang": {"gpt_oss", "gemma2", "smollm3"},
+    "sglang": {"gpt_oss", "gemma2", "smollm3", "gemma4_text"},
 }
 WIDE = checkpoints.QWEN3_8B | {"hidden_size": 2048, "intermediate_size": 6144, "vocab_size": 8192}
 WIDE |= {"num_attention_heads": 16, "num_hidden_layers": 1}

@@ -1,6 +1,5 @@
-"""A model's config.json, from a folder or the Hugging Face Hub. No weight is fetched."""
+"""A model's config files, from a folder or the Hugging Face Hub. No weight is fetched."""
 
-import fnmatch
 import json
 import os
 import re
@@ -10,82 +9,51 @@ from typing import Any
 
 from kernel_routes import files
 from kernel_routes.errors import CheckpointError
+from kernel_routes.planning import quantization
+from kernel_routes.planning.quantization import Quantization
 
 _NAME = "config.json"
-_EXEMPTIONS = ("modules_to_not_convert", "ignore", "ignored_layers", "exclude_modules")
-_LARGEST = 1 << 24
-# Transformers leaves an inner config's defaults out of the file, and Gemma 3 relies on these.
-_INNER_DEFAULTS = {
-    "gemma3_text": {"vocab_size": 262208, "head_dim": 256}
-    | {"num_attention_heads": 8, "num_key_value_heads": 4}
+_MODELOPT_FILE = "hf_quant_config.json"
+# Where the engines look for a quantization that config.json lacks -> the method that writes it.
+_QUANTIZATION_FILES = {
+    _MODELOPT_FILE: "modelopt",
+    "quantize_config.json": "gptq",
+    "quant_config.json": "awq",
+    "quantization_config.json": "auto-round",
+    "quant_model_description.json": "modelslim",
 }
-
-
-@dataclass(frozen=True)
-class Quantization:
-    method: str
-    bits: int
-    exempt: tuple[str, ...]  # Patterns of the layers that keep the model's type.
-
-    def covers(self, layer: str) -> bool:
-        patterns = (each.removeprefix("re:").replace(".*", "*").rstrip("$") for each in self.exempt)
-        return not any(fnmatch.fnmatchcase(f".{layer}.", f"*{each}.*") for each in patterns)
 
 
 @dataclass(frozen=True)
 class Config:
     source: str
-    values: dict[str, Any]  # The language model's, laid over those of any model around it.
-    has_encoder: bool = False
-
-    def count(self, *names: str, default: int | None = None, least: int = 1) -> int:
-        """Under the first of these names that is given."""
-        name = next((name for name in names if self.values.get(name) is not None), names[0])
-        value = default if self.values.get(name) is None else self.values[name]
-        if value is None:
-            raise CheckpointError(f"The config of {self.source} has no {name}.")
-        if type(value) is not int or not least <= value <= _LARGEST:
-            raise CheckpointError(
-                f"In the config of {self.source}, {name} is {value!r}, "
-                f"and not a whole number from {least} to {_LARGEST}."
-            )
-        return value
-
-    def optional(self, *names: str) -> int:
-        return self.count(*names, default=0, least=0)
-
-    def listed(self, name: str) -> list[Any]:
-        if not isinstance(found := self.values.get(name) or [], list):
-            raise CheckpointError(f"In the config of {self.source}, {name} is not a list.")
-        return found
-
-    @property
-    def model_type(self) -> str:
-        return str(self.values.get("model_type"))
+    values: dict[str, Any]  # Of config.json.
+    quantization: Quantization | None
 
     @property
     def dtype(self) -> str | None:
-        named = self.values.get("dtype") or self.values.get("torch_dtype")
-        return named and str(named).removeprefix("torch.")
+        for values in (self.values, _text_values(self.values)):
+            if named := values.get("dtype") or values.get("torch_dtype"):
+                return str(named).removeprefix("torch.")
+        return None
 
-    @property
-    def quantization(self) -> Quantization | None:
-        if not isinstance(settings := self.values.get("quantization_config"), dict):
-            return None
-        # Each method has its own way to name its width.
-        is_narrow = re.search(r'fp4|int4|bits?": 4|4bit": true', json.dumps(settings).lower())
-        lists = (settings[name] for name in _EXEMPTIONS if isinstance(settings.get(name), list))
-        exempt = tuple(str(pattern) for patterns in lists for pattern in patterns)
-        return Quantization(str(settings.get("quant_method")), 4 if is_narrow else 8, exempt)
+
+def _text_values(values: dict[str, Any]) -> dict[str, Any]:
+    inner = values.get("text_config")
+    return inner if isinstance(inner, dict) else {}
 
 
 def _fetch(model: str) -> Path:
+    """The folder that holds the model's config files."""
     import huggingface_hub
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
     if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", model):
         raise CheckpointError(f"{model!r} is missing: there is no such folder or file.")
+    disable_progress_bars()
+    names = [_NAME, *_QUANTIZATION_FILES]
     try:
-        return Path(huggingface_hub.hf_hub_download(model, _NAME))
+        return Path(huggingface_hub.snapshot_download(model, allow_patterns=names))
     except Exception as error:  # The hub's errors share no base across its releases.
         cause = str(error).strip().split("\n")[0]
         raise CheckpointError(
@@ -93,22 +61,59 @@ def _fetch(model: str) -> Path:
         ) from error
 
 
+def _untag_float(values: dict[str, Any]) -> Any:
+    """Transformers saves an infinity as an object, since JSON has none."""
+    return float(str(values["__float__"])) if values.keys() == {"__float__"} else values
+
+
+def _read_json(path: Path) -> Any:
+    try:
+        return json.loads(files.read_text(path), object_hook=_untag_float)
+    except (RecursionError, ValueError) as error:
+        raise CheckpointError(f"{path} is truncated or not JSON: {error}") from error
+
+
+def _as_settings(found: Any, path: Path) -> dict[str, Any]:
+    """ModelOpt may keep its settings one level down."""
+    if not isinstance(found, dict):
+        raise CheckpointError(f"The quantization in {path} is not a JSON object.")
+    nested = found.get("quantization")
+    return {"quant_method": "modelopt"} | found | nested if isinstance(nested, dict) else found
+
+
+def _read_quantization(path: Path, values: dict[str, Any]) -> Quantization | None:
+    """From the places that the engines read, in their order."""
+    inline = (
+        values.get("quantization_config")
+        or _text_values(values).get("quantization_config")
+        or values.get("compression_config")
+    )
+    settings = _as_settings(inline, path) if inline else {}
+    # A config under another name is not its folder's.
+    names = _QUANTIZATION_FILES if path.name == _NAME else ()
+    name = next((name for name in names if path.with_name(name).is_file()), None)
+    # ModelOpt's own file may hold the lists of layers that config.json leaves out.
+    is_modelopt = "modelopt" in str(settings.get("quant_method", "modelopt"))
+    if name and (not settings or (is_modelopt and name == _MODELOPT_FILE)):
+        path = path.with_name(name)
+        beside = _as_settings(_read_json(path), path)
+        settings = {"quant_method": _QUANTIZATION_FILES[name]} | beside | settings
+    try:
+        return quantization.parse(settings) if settings else None
+    except (AttributeError, KeyError, TypeError, ValueError, re.error) as error:
+        cause = f"it has no {error}" if isinstance(error, KeyError) else error
+        raise CheckpointError(f"The quantization in {path} cannot be read: {cause}.") from error
+
+
 def read(model: str) -> Config:
     path = Path(os.path.expanduser(model))
     if not (model and path.exists()):
         path = _fetch(model)
-    elif path.is_dir() or path.suffix != ".json":
+    if path.is_dir() or path.suffix != ".json":
         folder = path if path.is_dir() else path.parent
         if not (path := folder / _NAME).is_file():
             raise CheckpointError(f"{folder} has no {_NAME}, which gives the model's shapes.")
-    try:
-        values = json.loads(files.read_text(path))
-    except (RecursionError, ValueError) as error:
-        raise CheckpointError(f"{path} is truncated or not JSON: {error}") from error
+    values = _read_json(path)
     if not isinstance(values, dict) or "model_type" not in values:
         raise CheckpointError(f"{path} is no Transformers config: it has no model_type.")
-    if not isinstance(inner := values.get("text_config"), dict):
-        return Config(model, values)
-    defaults = _INNER_DEFAULTS.get(str(inner.get("model_type")), {})
-    given = {name: value for name, value in inner.items() if value is not None}
-    return Config(model, defaults | values | given, has_encoder=True)
+    return Config(model, values, _read_quantization(path, values))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from kernel_routes.formats.packed import PackedWeight, layout_of
 from kernel_routes.formats.stored import StoredWeight
 from kernel_routes.formats.tiling import LANES
 from kernel_routes.kernels import pack, unpack
+from kernel_routes.planning import families
 from kernel_routes.planning.config import Config
 from kernel_routes.planning.layers import Kind, Layer
 from kernel_routes.tiles import Gpu
@@ -25,11 +27,13 @@ class Forecast:
     declined: dict[str, str] = field(default_factory=dict)  # Layer -> reason.
     extra_bytes: int = 0  # As in the report.
     scratch_bytes: int = 0  # Of large batches, which the KV cache does not get.
+    notes: list[str] = field(default_factory=list)
 
 
 @dataclass
 class PlannedModel:
     config: Config
+    text_config: Any  # Transformers' config of the language model.
     layers: Sequence[Layer]
     dtype: torch.dtype
     ranks: int
@@ -40,6 +44,14 @@ class PlannedModel:
     # What the routes that came earlier have made of a linear layer's weight.
     stored: dict[str, StoredWeight] = field(default_factory=dict)
     packed_experts: dict[str, int] = field(default_factory=dict)  # Layer -> bytes.
+
+    @property
+    def family(self) -> families.Family:
+        return families.find(self.text_config.model_type)
+
+    @property
+    def expert_parallel_flag(self) -> str:
+        return "--enable-expert-parallel" if self.engine == "vllm" else f"--ep-size {self.ranks}"
 
     def of_kind(self, *kinds: Kind) -> Iterator[Layer]:
         return (layer for layer in self.layers if layer.kind in kinds)

@@ -6,19 +6,23 @@ from typing import Any
 
 import torch
 
-from kernel_routes import routes
+from kernel_routes import routes, text
 from kernel_routes.cuda import rehearsal
 from kernel_routes.cuda.compiler import KernelSpec
 from kernel_routes.engines import coverage
-from kernel_routes.errors import CheckpointError, RouteError
+from kernel_routes.errors import RouteError
 from kernel_routes.gpus import Card
+from kernel_routes.planning import meta_model
+from kernel_routes.planning.builder import Builder
 from kernel_routes.planning.config import Config
-from kernel_routes.planning.layers import Builder, Kind, Layer
+from kernel_routes.planning.layers import Kind, Layer
 from kernel_routes.planning.model import Forecast, PlannedModel
 from kernel_routes.weights.store import memory_bound
 
 # About what both engines give the weights and the KV cache by default.
 MEMORY_SHARE = 0.9
+# Packing a smaller share of the bytes that a token reads gains under 5%.
+_LITTLE_SHARE = 0.2
 
 
 @dataclass
@@ -29,22 +33,32 @@ class Deployment:
     engine: str
     card: Card | None
     model: PlannedModel
-    kv_bytes: int  # For one token.
+    kv_bytes: int  # For one token. 0 if that is not known.
     notes: list[str]
     candidates: tuple[str, ...]  # The routes that start-up will time.
     forecasts: dict[routes.Route, Forecast] = field(default_factory=dict)
 
 
-def _limits(config: Config, dtype: str) -> list[str]:
-    """What can be said of any family."""
-    if quantization := config.quantization:
-        return [
-            f"It is quantized ({quantization.method}), so there is little to gain: only its head, "
-            "and any other layer that stays in bfloat16, can be packed."
-        ]
-    if dtype == "float16":
-        return ["It is in float16, and only bfloat16 is packed, so there is nothing to gain."]
-    return []
+def _model_notes(model: PlannedModel, lacks_encoders: bool) -> list[str]:
+    notes = []
+    if quantization := model.config.quantization:
+        read = [(layer.bits, layer.read_share * layer.nbytes) for layer in model.layers]
+        share = sum(nbytes for bits, nbytes in read if bits == 16) / sum(n for _, n in read)
+        verdict = ", so there is little to gain" if share < _LITTLE_SHARE else ""
+        notes.append(
+            f"It is quantized ({quantization.method}){verdict}: only the layers that stay in "
+            f"bfloat16 can be packed, and those are {share:.0%} of the bytes read for one token."
+        )
+    if model.dtype == torch.float16:
+        notes.append("It is in float16, and only bfloat16 is packed, so there is nothing to gain.")
+    if lacks_encoders:
+        notes.append("Only its language model is counted: Transformers does not know the rest.")
+    for layer in model.of_kind(Kind.ENCODER):
+        size = text.size(layer.nbytes)
+        notes.append(f"Its encoders, of {size}, count whole on each rank. Decode reads none of it.")
+    if model.family.has_own_routes:
+        notes.append("This family also has routes of its own, which are left out here.")
+    return notes
 
 
 def _kv_room(card: Card | None, weight_bytes: int) -> int | None:
@@ -64,42 +78,65 @@ def plan(
     is_invariant: bool = False,
 ) -> Deployment:
     dtype = dtype or config.dtype or "unknown"
-    notes = _limits(config, dtype)
+    assumptions = []
     if dtype not in ("bfloat16", "float16"):
-        notes.append(f"Its type is {dtype}, so this assumes a server with --dtype bfloat16.")
+        assumptions.append(f"Its type is {dtype}, so this assumes a server with --dtype bfloat16.")
         dtype = "bfloat16"
     if selection.candidates:
-        notes.append("This assumes that start-up times each candidate ahead on every shape.")
-    if config.has_encoder:
-        notes.append("Only its language model is counted, and not its encoders.")
-    try:
-        builder = Builder(config, ranks, engine)
-    except CheckpointError as error:
-        raise CheckpointError(" ".join([*_limits(config, dtype), str(error)])) from None
+        assumptions.append("This assumes that start-up times each candidate ahead on every shape.")
+    built = meta_model.build(config)
+    # That route stops a server whose ranks do not hold whole experts.
+    is_expert_parallel = routes.find("on-policy") in selection.active
+    builder = Builder(config, built, ranks, engine, is_expert_parallel)
     layers = list(builder.layers())
     room = _kv_room(card, sum(layer.nbytes for layer in layers))
     is_invariant |= any(route.fixes_order for route in selection.active)
     bound = math.inf if room is None else memory_bound(room, 0)
     gpu = card.gpu if card else None
     model = PlannedModel(
-        config, layers, getattr(torch, dtype), ranks, gpu, is_invariant, bound, engine
+        config,
+        built.text_config,
+        layers,
+        getattr(torch, dtype),
+        ranks,
+        gpu,
+        is_invariant,
+        bound,
+        engine,
     )
+    notes = _model_notes(model, built.lacks_encoders) + assumptions
     deployment = Deployment(
         config, engine, card, model, builder.kv_bytes, notes, selection.candidates
     )
-    # No family that is known has a model-specific route's layers.
     for route in (route for route in selection.active if not route.is_model_specific):
         try:
             deployment.forecasts[route] = route.load("plan").forecast(route.name, model)
         except RouteError as error:
             raise RouteError(f"{route.name} cannot run. {error}") from error
+        notes += deployment.forecasts[route].notes
     return deployment
 
 
 def _bytes_of(layer: Layer, dtype: torch.dtype) -> coverage.LayerBytes:
-    kind = str(dtype).removeprefix("torch.") if layer.bits == 16 else f"{layer.bits}-bit"
+    kind = str(dtype).removeprefix("torch.") if layer.bits == 16 else f"{int(layer.bits)}-bit"
     kind += " experts" if layer.kind is Kind.EXPERTS else ""
     return coverage.LayerBytes((layer.name,), layer.nbytes, layer.read_share * layer.nbytes, kind)
+
+
+def _kv_tokens(deployment: Deployment, room: int | None) -> int | None:
+    if room is None or not deployment.kv_bytes:
+        return None
+    return max(0, room) // deployment.kv_bytes
+
+
+def _gains_from_overlap(deployment: Deployment) -> bool:
+    """That was measured on Hopper, for dense models with packed layers between routed norms."""
+    model, norms = deployment.model, deployment.forecasts.get(routes.find("norm-activation"))
+    is_hopper = model.gpu is not None and model.gpu.arch == 90
+    if not is_hopper or any(model.of_kind(Kind.EXPERTS)) or norms is None:
+        return False
+    all_packed = all(layer.name in model.stored for layer in model.of_kind(Kind.LINEAR))
+    return all_packed and any(layer.name in norms.served for layer in model.of_kind(Kind.NORM))
 
 
 def summary(deployment: Deployment) -> dict[str, Any]:
@@ -114,7 +151,7 @@ def summary(deployment: Deployment) -> dict[str, Any]:
     return {
         **asdict(found),
         "name": deployment.config.source,
-        "model_type": deployment.config.model_type,
+        "model_type": model.text_config.model_type,
         "engine": deployment.engine,
         "device": deployment.card.name if deployment.card else "CPU",
         "tp": model.ranks,
@@ -124,11 +161,9 @@ def summary(deployment: Deployment) -> dict[str, Any]:
         },
         "estimates": {
             "fits": {side: None if room is None else room > 0 for side, room in rooms.items()},
-            "kv_tokens": {
-                side: room and max(0, room) // max(1, deployment.kv_bytes)
-                for side, room in rooms.items()
-            },
+            "kv_tokens": {side: _kv_tokens(deployment, room) for side, room in rooms.items()},
             "decode_speedup": sum(layer.read_bytes for layer in layers) / read,
+            "gains_from_overlap": _gains_from_overlap(deployment),
         },
         "notes": deployment.notes,
     }

@@ -6,7 +6,7 @@ from kernel_routes.cuda.compiler import KernelSpec
 from kernel_routes.kernels import expert_dispatch, experts_route, logits
 from kernel_routes.planning.layers import Kind
 from kernel_routes.planning.model import Forecast, PlannedModel
-from kernel_routes.routes.deterministic_experts.model import kernel_obstacle
+from kernel_routes.routes.deterministic_experts.model import cut, kernel_obstacle
 from kernel_routes.routes.packed_experts.plan import example_call, layer_obstacle
 from kernel_routes.tiles import SEGMENTS
 
@@ -14,10 +14,14 @@ from kernel_routes.tiles import SEGMENTS
 def forecast(route: str, model: PlannedModel) -> Forecast:
     found = Forecast()
     for layer in model.of_kind(Kind.EXPERTS):
-        if reason := layer_obstacle(layer) or kernel_obstacle(None, model.dtype, *layer.shapes[1]):
+        if reason := layer_obstacle(model, layer) or kernel_obstacle(
+            None, model.dtype, *layer.shapes[1]
+        ):
             found.declined[layer.name] = reason
         else:
             found.served[layer.name] = model.packed_experts.get(layer.name, layer.nbytes)
+    if any(layer.shards > 1 and layer.name in found.served for layer in model.layers):
+        found.notes.append(f"{route}: the experts {cut(model.expert_parallel_flag)}.")
     return found
 
 
@@ -30,4 +34,4 @@ def preload(model: PlannedModel, found: Forecast) -> Iterator[KernelSpec]:
     for (*_, is_packed), layer in kinds.items():
         call = example_call(model, layer, model.packed if is_packed else model.plain)
         expert_dispatch.preload(call._replace(segments=SEGMENTS))
-        yield from (experts_route.kernel_spec(d, layer.shapes[1][0]) for d in logits.DTYPES)
+        yield from (experts_route.kernel_spec(d, layer.all_experts) for d in logits.DTYPES)

@@ -13,6 +13,7 @@ from kernel_routes.routes.norm_activation.model import (
     NOTHING_PACKED,
     OF_QUERIES_AND_KEYS,
     QUANTIZED,
+    WITH_ROPE,
 )
 from kernel_routes.routes.norm_activation.vllm import fused_by
 from kernel_routes.tiles import SEGMENTS
@@ -36,6 +37,10 @@ def _obstacle(layer: Layer, model: PlannedModel, quantized: list[str]) -> str | 
     if layer.kind is Kind.ACTIVATION:
         is_known = layer.activation in ("silu", "swish", _GELU_TANH)
         return None if is_known else f"its activation is {layer.activation}"
+    has_kernel = model.gpu is not None or model.engine == "sglang"
+    is_in_rope = has_kernel and model.engine in model.family.qk_norms_in_rope
+    if is_in_rope and layer.name.endswith(OF_QUERIES_AND_KEYS):
+        return WITH_ROPE
     # By default, on Hopper and on sm_100 to sm_103.
     fuses = model.engine == "vllm" and model.gpu and 90 <= model.gpu.arch < 110
     if fuses and model.ranks > 1 and not (model.is_invariant or is_inside):

@@ -1,14 +1,13 @@
 """on-policy on a planned model. It reads no weights of its own."""
 
 from collections.abc import Iterator
-from types import SimpleNamespace
 
 import torch
 
 from kernel_routes.cuda.compiler import KernelSpec
 from kernel_routes.errors import RouteError
 from kernel_routes.kernels import logsumexp, rope
-from kernel_routes.planning.config import Config
+from kernel_routes.planning.layers import Kind
 from kernel_routes.planning.model import Forecast, PlannedModel
 from kernel_routes.routes.on_policy import families, flash
 
@@ -20,29 +19,32 @@ _DROPPED_BIASES = {
 }
 
 
-def _as_transformers_reads(config: Config) -> SimpleNamespace:
-    """With its defaults, and with older files' RoPE settings under today's names."""
-    values = {"hidden_act": "silu", "use_sliding_window": config.model_type == "llama"}
-    values |= config.values
-    given = values.get("rope_scaling") or values.get("rope_parameters")
-    rope = given if isinstance(given, dict) else {}
-    kind = str(rope.get("rope_type", rope.get("type", "default")))
-    share = {"partial_rotary_factor": values.get("partial_rotary_factor") or 1}
-    return SimpleNamespace(**values | {"rope_parameters": share | rope | {"rope_type": kind}})
+def _unsupported_reason(model: PlannedModel) -> str | None:
+    config, arch = model.text_config, f"sm_{model.gpu.arch}" if model.gpu else "cpu"
+    if model.config.quantization:
+        return "it is quantized"
+    if reason := families.obstacle(config):
+        return reason
+    dropped = _DROPPED_BIASES.get((model.engine, config.model_type))
+    if dropped and getattr(config, dropped, False):
+        return f"its config sets {dropped}, and {model.engine} drops such a bias"
+    has_both_kinds = any(model.of_kind(Kind.EXPERTS)) and any(model.of_kind(Kind.ACTIVATION))
+    if model.engine == "sglang" and has_both_kinds:
+        return "some of its layers have no experts, and sglang builds every layer with them"
+    usual = config.hidden_size // config.num_attention_heads
+    return flash.obstacle(arch, getattr(config, "head_dim", None) or usual)
 
 
 def forecast(route: str, model: PlannedModel) -> Forecast:
-    config, arch = model.config, f"sm_{model.gpu.arch}" if model.gpu else "cpu"
-    reason = families.obstacle(_as_transformers_reads(config))
-    dropped = _DROPPED_BIASES.get((model.engine, config.model_type))
-    if not reason and dropped and config.values.get(dropped):
-        reason = f"its config sets {dropped}, and {model.engine} drops such a bias"
-    if not reason:
-        usual = config.count("hidden_size") // config.count("num_attention_heads")
-        reason = flash.obstacle(arch, config.count("head_dim", default=usual))
-    if reason:
+    if reason := _unsupported_reason(model):
         raise RouteError(f"A trainer cannot match this model: {reason}.")
-    return Forecast()
+    found = Forecast()
+    if model.ranks > 1 and any(model.of_kind(Kind.EXPERTS)):
+        found.notes.append(
+            f"{route} needs expert parallelism at TP {model.ranks}, and this assumes it: "
+            f"the server starts only with {model.expert_parallel_flag}."
+        )
+    return found
 
 
 def preload(model: PlannedModel, found: Forecast) -> Iterator[KernelSpec]:

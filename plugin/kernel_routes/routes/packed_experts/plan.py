@@ -10,15 +10,23 @@ from kernel_routes.kernels.expert_operands import Activation, Experts
 from kernel_routes.kernels.operands import Weight
 from kernel_routes.planning.layers import Kind, Layer
 from kernel_routes.planning.model import Forecast, PlannedModel
-from kernel_routes.routes.packed_experts.model import first_reason, obstacle_on
+from kernel_routes.routes.packed_experts.model import (
+    UNGATED,
+    WEIGHTED_INPUT,
+    first_reason,
+    obstacle_on,
+)
 
 _ACTIVATIONS = {"silu": "silu", "gelu": "gelu", "gelu_pytorch_tanh": "gelu_tanh"}
 
 
-def layer_obstacle(layer: Layer) -> str | None:
+def layer_obstacle(model: PlannedModel, layer: Layer) -> str | None:
+    (_, up_rows, _), (_, _, inner) = layer.shapes
     return first_reason(
         {
             "it is quantized": layer.bits < 16,
+            UNGATED: up_rows == inner,
+            WEIGHTED_INPUT: model.family.weights_expert_input,
             f"its activation is {layer.activation}": layer.activation not in _ACTIVATIONS,
         }
     )
@@ -27,7 +35,9 @@ def layer_obstacle(layer: Layer) -> str | None:
 def forecast(route: str, model: PlannedModel) -> Forecast:
     found, arch = Forecast(), f"sm_{model.gpu.arch}" if model.gpu else "cpu"
     for layer in model.of_kind(Kind.EXPERTS):
-        if reason := layer_obstacle(layer) or obstacle_on(arch, model.dtype, *layer.shapes[1]):
+        if reason := layer_obstacle(model, layer) or obstacle_on(
+            arch, model.dtype, *layer.shapes[1]
+        ):
             found.declined[layer.name] = reason
         else:
             found.served[layer.name] = sum(model.packed(shape).nbytes for shape in layer.shapes)

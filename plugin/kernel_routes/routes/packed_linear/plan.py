@@ -7,6 +7,7 @@ import torch
 from kernel_routes import envs
 from kernel_routes.cuda.compiler import KernelSpec
 from kernel_routes.kernels import dispatch, eligibility, lookup
+from kernel_routes.planning.layers import Kind
 from kernel_routes.planning.model import Forecast, PlannedModel
 from kernel_routes.routes.linear.plan import find_layers
 from kernel_routes.routes.packed_linear import contest
@@ -21,6 +22,8 @@ def forecast(route: str, model: PlannedModel) -> Forecast:
         packed = model.packed(shape, keep_original=keep)
         if reason := obstacle or eligibility.shape_obstacle(model.gpu, model.dtype, *shape):
             found.declined[layer.name] = reason
+        elif layer.kind is Kind.ROUTER and model.engine == "vllm" and not keep:
+            found.declined[layer.name] = "GateLinear has a forward of its own"
         elif keep and packed.nbytes > model.room_for_copies:
             found.declined[layer.name] = f"past the bound ({envs.MAX_EXTRA_MEMORY.name})"
         else:
