@@ -112,6 +112,9 @@ class Driver:
     def reports(self) -> list[dict[str, Any]]:
         return [report for rank in self._llm.collective_rpc("route_reports") for report in rank]
 
+    def call_workers(self, method: str, *args: Any) -> None:
+        self._llm.collective_rpc(method, args=args)
+
     def update_from_disk(self, folder: str) -> None:
         self._llm.collective_rpc("update_config", args=({"load_config": {"load_format": "auto"}},))
         self._llm.collective_rpc("reload_weights", kwargs={"weights_path": folder})

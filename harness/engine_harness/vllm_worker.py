@@ -37,6 +37,18 @@ class Extension:
     def route_reports(self) -> list[dict[str, Any]]:
         return probes.reports()
 
+    def swap_weights(self: Any, attribute: str) -> None:
+        """Negates each projection, by a new "data" or a new "weight". A second call undoes it."""
+        kept = vars(self).setdefault("_swapped_out", {})
+        for name, layer in self.get_model().named_modules():
+            if name.endswith("_proj"):
+                holder = layer.weight if attribute == "data" else layer
+                if name in kept:
+                    setattr(holder, attribute, kept.pop(name))
+                else:
+                    kept[name] = getattr(holder, attribute)
+                    setattr(holder, attribute, torch.nn.Parameter(-layer.weight, False))
+
     def attach_file_transfer(self: Any) -> None:
         self.weight_transfer_engine = FileTransfer(self.get_model())
 

@@ -103,6 +103,17 @@ def test_no_memory_on_one_rank_fails_the_call_and_a_good_update_revives(
     server.call(update, files.dense)
 
 
+@pytest.mark.parametrize("attribute", ["data", "weight"])
+def test_weights_that_are_swapped_out_and_back_give_the_old_answers(servers, attribute, engine):
+    if engine == "sglang":
+        pytest.skip("SGLang runs no outside code in its workers")
+    before, freed = run(servers.dense), saved_bytes(servers.dense)
+    servers.dense.call("call_workers", "swap_weights", attribute)
+    assert run(servers.dense) != before
+    servers.dense.call("call_workers", "swap_weights", attribute)
+    assert (run(servers.dense), saved_bytes(servers.dense)) == (before, freed)
+
+
 def test_the_engines_export_and_checksums_see_the_checkpoints_values(servers, files, tmp_path, gpu):
     servers.odd.call("update_from_disk", files.dense)
     assert run(servers.odd) == servers.cold.dense

@@ -219,3 +219,13 @@ def test_an_out_that_does_not_fit_is_refused_and_changes_nothing():
     with pytest.warns(UserWarning, match="resized"), pytest.raises(RouteError, match="resize"):
         torch.neg(new_weight(1)[:5], out=layer.weight)
     assert_same_bits(served_weight(route, layer), new_weight())
+
+
+def test_a_write_through_numpy_lands_or_is_refused():
+    served, own = layer_of(new_weight()), nn.Linear(256, 64, bias=False, dtype=torch.bfloat16)
+    route = adopt(served)
+    with pytest.raises(ValueError, match="read-only"):
+        served.weight.view(torch.int16).numpy()[:] = 0
+    assert_same_bits(served_weight(route, served), new_weight())
+    pack_model(own).weight.view(torch.int16).numpy()[:] = 0
+    assert not own(X).any()

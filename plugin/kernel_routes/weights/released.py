@@ -140,7 +140,7 @@ class HeldOnlyInPackedForm(Tensor):
 
     def numpy(self, *, force: bool = False) -> Any:
         array = self.clone().numpy(force=force)  # Raises for a type or device that NumPy lacks.
-        if not force:
+        if not force and self._values_of_weight.holder is not Holder.ENGINE:
             return self._with_storage("storage for NumPy to share").numpy()
         array.flags.writeable = False  # A write would not reach the weight.
         return array
