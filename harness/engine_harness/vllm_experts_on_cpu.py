@@ -32,8 +32,17 @@ def _as_on_hopper(*_: Any) -> list[Any]:
     return [UnquantizedMoeBackend.FLASHINFER_CUTEDSL]
 
 
+def _keep_an_alias(process: Callable[..., None], method: Any, layer: Any) -> None:
+    layer.harness_alias = layer.w2_weight.clone()
+    layer.w2_weight = torch.nn.Parameter(layer.harness_alias, requires_grad=False)
+    process(method, layer)
+
+
 def register() -> None:
-    """With HARNESS_HOPPER_EXPERTS, stock experts load and are reordered, but cannot run."""
+    """With HARNESS_HOPPER_EXPERTS, stock experts load and are reordered, but cannot run.
+
+    With HARNESS_ALIASED_EXPERTS, the model replaces a loaded weight by one that it shares.
+    """
     stand_ins: dict[str, Callable[..., Any]] = {
         f"{_PACKAGE}.experts.cpu_moe:cpu_prepack_moe_weight": lambda _, weight, isa: weight,
         f"{_PACKAGE}.experts.cpu_moe:cpu_fused_moe": _experts,
@@ -42,5 +51,8 @@ def register() -> None:
         stand_ins[f"{_PACKAGE}.oracle.unquantized:_get_priority_backends"] = _as_on_hopper
         for kind in _GPU_CLASSES:
             stand_ins[f"{_PACKAGE}.experts.{kind}._supports_current_device"] = lambda _: True
+    if "HARNESS_ALIASED_EXPERTS" in os.environ:
+        method = f"{_PACKAGE}.unquantized_fused_moe_method:UnquantizedFusedMoEMethod"
+        stand_ins[f"{method}.process_weights_after_loading"] = _keep_an_alias
     for target, stand_in in stand_ins.items():
         install_on_import(Hook(target, stand_in), required=False)  # Older releases lack them.

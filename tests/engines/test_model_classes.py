@@ -84,6 +84,22 @@ def test_experts_that_are_declined_once_built_keep_the_engines_backend(serve, tm
 
 
 @ONLY_VLLM
+def test_experts_that_are_declined_once_loaded_get_the_engines_backend_back(serve, tmp_path):
+    aliased = {"HARNESS_ALIASED_EXPERTS": "1"}
+    model = moe_checkpoints.write(tmp_path / "plain", "qwen3_moe", 0)
+    with serve(model, "packed-experts", aliased) as server:
+        declined = report_of(server, "packed-experts")["declined"]
+        assert ["shares its storage" in why for why in declined.values()] == [True] * 2
+        assert_right(server, model)
+    padded = moe_checkpoints.write(tmp_path / "padded", "qwen3_moe", 0, moe_intermediate_size=144)
+    with serve(padded, "off", aliased | HOPPER) as server:
+        stock = server.call("checksums")
+    with serve(padded, "packed-experts", aliased | HOPPER) as server:
+        assert server.call("checksums") == stock
+        assert_runs_flashinfer(server)
+
+
+@ONLY_VLLM
 def test_the_residual_norms_of_qwen3_5_run_in_the_classes_of_a_gpu(serve, tmp_path):
     model = write(tmp_path, "qwen3_5_text", head_dim=256, layer_types=["full_attention"] * 2)
     variables = {"HARNESS_GPU_QWEN3_5": "1"}

@@ -179,6 +179,10 @@ class Session:
                     self._start(route, loaded)
         activity.NOW.mispacked.clear()
         loading.restore_unless(loaded.model, lambda held: held.holder is values.Holder.ENGINE)
+        for route in self._selection.active:  # Also for one that has just been left out.
+            release = getattr(route.load(self._engine), "release_unserved", None)
+            if release and self._has_its_layers(route):
+                release(loaded)
         torch.cuda.empty_cache()
         self._inventory = inventory.take(loaded)
         self._has_draft_model = loaded.has_draft_model
