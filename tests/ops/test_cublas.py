@@ -19,7 +19,9 @@ SWITCHES = (
 def operands(tokens, rows, columns, device, dtype=torch.bfloat16):
     """The bias is strided, and as large as the sums, so that an early rounding shows."""
     options = {"device": device, "dtype": dtype}
-    weight = gaussian(rows, columns, scale=columns**-0.5, **options)
+    weight = gaussian(rows, columns, scale=columns**-0.5, device=device).to(
+        dtype
+    )  # So that it packs.
     bias = gaussian(2 * rows, seed=2, **options)[::2]
     return gaussian(tokens, columns, seed=1, **options), weight, bias
 

@@ -43,6 +43,8 @@ class RunningRoute(Protocol):
 def _raise_failure() -> None:
     if failure := activity.NOW.take_failure():
         raise RouteError(f"{failure} {updates.REFUSAL}")
+    if rejection := updates.take_rejection():
+        raise RouteError(rejection)
 
 
 class Session:

@@ -1,7 +1,7 @@
 """A GEMM by cuBLAS that is summed in FP32 and rounded once, as those of our own kernels are.
 
-By default torch lets cuBLAS round the parts of a split sum. On unaligned operands, cuBLAS may also
-round the sum before it adds the bias.
+By default torch lets cuBLAS round the parts of a split sum. On unaligned operands, cuBLAS also
+rounds the sum before it adds the bias.
 """
 
 import threading
@@ -21,7 +21,7 @@ _EARLY_ROUNDING = {
 _switches_lock = threading.Lock()
 
 
-def _through_fp32(arch: int, x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
+def _through_fp32(arch: int, x: Tensor, weight: Tensor, bias: Tensor, out: Tensor) -> None:
     """In bands of tokens, which bound the FP32 result."""
     needs_fp32_operands = x.dtype == torch.bfloat16 and arch < _MIN_ARCH_FOR_FP32_OUTPUT
     if needs_fp32_operands:
@@ -34,17 +34,15 @@ def _through_fp32(arch: int, x: Tensor, weight: Tensor, bias: Tensor | None, out
             torch.mm(rows.float(), weight.T, out=sums)
         else:
             sums = torch.mm(rows, weight.T, out_dtype=torch.float32)
-        if bias is None:
-            target.copy_(sums)
-        else:
-            torch.add(sums, bias, out=target)
+        torch.add(sums, bias, out=target)
 
 
 def _launch(arch: int, x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
-    is_aligned = operands.is_aligned(x) and operands.is_aligned(weight) and operands.is_aligned(out)
-    if is_aligned and bias is None:
+    if bias is None:
         torch.mm(x, weight.T, out=out)
-    elif is_aligned and bias is not None and bias.data_ptr() % 16 == 0 and out.is_contiguous():
+        return
+    is_aligned = operands.is_aligned(x) and operands.is_aligned(weight) and operands.is_aligned(out)
+    if is_aligned and bias.data_ptr() % 16 == 0 and out.is_contiguous():
         torch.addmm(bias, x, weight.T, out=out)  # The bias joins the FP32 sum in the epilogue.
     else:
         _through_fp32(arch, x, weight, bias, out)
