@@ -17,7 +17,7 @@ import torch
 from engine_harness import checkpoints, settings
 from engine_harness.layers.gated.model import HIDDEN, STREAMS, GatedLayers
 from kernel_routes import text
-from kernel_routes.validate import timing
+from kernel_routes.autotune import timer
 
 SITES = 16  # Their weights are four times the size of L2.
 TOKEN_COUNTS = (1, 8, 16, 32, 128, 1024)
@@ -28,7 +28,7 @@ def microseconds(layers: GatedLayers, routes: str, invariant: bool) -> list[str]
     with layers.model(routes, invariant, SITES) as (model, _):
         for tokens in TOKEN_COUNTS:
             hidden = torch.randn(tokens, STREAMS * HIDDEN, dtype=torch.bfloat16, device="cuda")
-            chained, _ = timing.time_all({"": lambda i, x=hidden: model[i].mix(x)}, SITES)
+            chained, _ = timer.time_all({"": lambda i, x=hidden: model[i].mix(x)}, SITES)
             cells.append(f"{chained['']:.1f}")
     return cells
 

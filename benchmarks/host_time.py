@@ -53,10 +53,10 @@ def microseconds(call: Callable[[], object]) -> float:
 @torch.inference_mode()
 def main() -> None:
     with torch.inference_mode(False):  # As an engine's weights are made.
-        contenders = calls()
-    bursts = [[*map(microseconds, contenders.values())] for _ in range(BURSTS)]
+        candidates = calls()
+    bursts = [[*map(microseconds, candidates.values())] for _ in range(BURSTS)]
     medians = (f"{statistics.median(times):.1f}" for times in zip(*bursts, strict=True))
-    print(text.table([("op", "microseconds"), *zip(contenders, medians, strict=True)]))
+    print(text.table([("op", "microseconds"), *zip(candidates, medians, strict=True)]))
 
 
 if __name__ == "__main__":

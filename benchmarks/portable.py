@@ -15,14 +15,15 @@ import torch
 from torch import Tensor
 
 from kernel_routes import ops, text
+from kernel_routes.autotune import timer
 from kernel_routes.cuda import device as devices
-from kernel_routes.kernels import dispatch, expert_dispatch, gemm, linear_wide, wide_core
-from kernel_routes.kernels.expert_operands import Experts
-from kernel_routes.kernels.wide_core import Block
+from kernel_routes.kernels.gemm import dispatch, plain_gemm, sm80_core, sm80_packed_gemm
+from kernel_routes.kernels.gemm.sm80_core import Block
+from kernel_routes.kernels.moe import expert_dispatch
+from kernel_routes.kernels.moe.expert_operands import Experts
 from kernel_routes.routes.packed_experts.check import example_weights
 from kernel_routes.routes.packed_linear.check import SHAPES
 from kernel_routes.tiles import MAX_DECODE_TOKENS, SEGMENTS, Tile
-from kernel_routes.validate import timing
 from kernel_routes.validate.tensors import gaussian
 
 DEVICE = torch.device("cuda")
@@ -30,13 +31,13 @@ TOKEN_COUNTS = (1, 16, 32, 48, 64, 128, 192, 256, 384, 512, 768, 832, 1024, 2048
 FLOORS = ((16, 1.25), (64, 1.0), (TOKEN_COUNTS[-1], 0.6))  # Of the speed-up, up to so many tokens.
 MOST_CANDIDATE_TOKENS = 1024
 BLOCKS = (
-    *(wide_core.FOR_64_TOKENS, Block(4, 2, 64, 2), Block(4, 1, 64, 3), Block(8, 2, 64, 2)),
-    *(wide_core.FOR_128_TOKENS, Block(4, 2, 128, 1), Block(8, 2, 128, 1), Block(4, 4, 64, 2)),
+    *(sm80_core.FOR_64_TOKENS, Block(4, 2, 64, 2), Block(4, 1, 64, 3), Block(8, 2, 64, 2)),
+    *(sm80_core.FOR_128_TOKENS, Block(4, 2, 128, 1), Block(8, 2, 128, 1), Block(4, 4, 64, 2)),
 )
 GEMM_SIZES, GEMM_CEILING = (2048, 4096, 4096), 1.8
 GEMM_BLOCKS = (
-    *(gemm.Block(128, n, shares_top) for n in (2, 3, 4) for shares_top in (False, True)),
-    *(gemm.Block(64, n) for n in (3, 4)),
+    *(plain_gemm.Block(128, n, shares_top) for n in (2, 3, 4) for shares_top in (False, True)),
+    *(plain_gemm.Block(64, n) for n in (3, 4)),
 )
 EXPERTS, EXPERT_TOKEN_COUNTS = (128, 768, 2048), (128, 256, 384, 512, 768, 1024, 2048, 8192)
 TOP_K = 8
@@ -44,7 +45,7 @@ TOP_K = 8
 Times = dict[str, tuple[float, float]]
 
 
-def contest(calls: Mapping[str, timing.Call], out: Tensor, copies: int, tokens: int) -> Times:
+def benchmark(calls: Mapping[str, timer.Call], out: Tensor, copies: int, tokens: int) -> Times:
     """Each call fills `out`, and must agree with the first."""
     expected = None
     for name, call in calls.items():
@@ -53,7 +54,7 @@ def contest(calls: Mapping[str, timing.Call], out: Tensor, copies: int, tokens: 
         expected = out.float() if expected is None else expected
         if not (out - expected).norm() <= 2**-7 * expected.norm():
             raise SystemExit(f"{name} is wrong on an output of {list(out.shape)}.")
-    chained, spaced = timing.time_all(calls, copies, least_calls=16 if tokens <= 256 else 1)
+    chained, spaced = timer.time_all(calls, copies, least_calls=16 if tokens <= 256 else 1)
     return {name: (chained[name], spaced[name]) for name in calls}
 
 
@@ -62,18 +63,18 @@ def shown(pair: tuple[float, float], digits: int = 1) -> str:
 
 
 def describe(choice: object) -> str:
-    if isinstance(choice, linear_wide.Schedule):
+    if isinstance(choice, sm80_packed_gemm.Schedule):
         return f"{choice.block}, {choice.splits} splits"
     return choice.name.lower() if isinstance(choice, dispatch.Step) else str(choice)
 
 
-def candidates(tokens: int, rows: int) -> Iterator[linear_wide.Schedule | dispatch.Step]:
+def candidates(tokens: int, rows: int) -> Iterator[sm80_packed_gemm.Schedule | dispatch.Step]:
     """Those that have a chance: splits only while the grid is small."""
     if not MAX_DECODE_TOKENS < tokens <= MOST_CANDIDATE_TOKENS:
         return
     yield dispatch.Step.UNPACK
     for block in (block for block in BLOCKS if block.tokens < tokens + 64):
-        for schedule in (linear_wide.Schedule(block, n, n) for n in linear_wide.SPLITS):
+        for schedule in (sm80_packed_gemm.Schedule(block, n, n) for n in sm80_packed_gemm.SPLITS):
             blocks = schedule.tiles(tokens, rows) * schedule.splits
             if schedule.splits == 1 or blocks <= 4 * devices.gpu(0).multiprocessors:
                 yield schedule
@@ -82,21 +83,21 @@ def candidates(tokens: int, rows: int) -> Iterator[linear_wide.Schedule | dispat
 def time_shape(rows: int, columns: int) -> Iterator[tuple[int, str, Times]]:
     weight = gaussian(rows, columns, 0.02, DEVICE)
     first = ops.pack(weight)
-    plain = [weight.clone() for _ in range(timing.copies_past_l2(first.nbytes))]
+    plain = [weight.clone() for _ in range(timer.copies_past_l2(first.nbytes))]
     packed = [ops.PackedWeight(first.data.clone(), first.shape) for _ in plain]
 
-    def in_turn(fill: Callable[..., None], product: dispatch.Product) -> timing.Call:
-        return lambda i: fill(product.x, [packed[i]], None, product.outs)
+    def in_turn(fill: Callable[..., None], gemm: dispatch.Gemm) -> timer.Call:
+        return lambda i: fill(gemm.x, [packed[i]], None, gemm.outs)
 
     for tokens in TOKEN_COUNTS:
         x = gaussian(tokens, columns, 1, DEVICE)
         out = x.new_empty(tokens, rows)
-        product = dispatch.Product(x, [first], [out], None)
-        chosen = dispatch.choose(devices.gpu(0), product)
+        gemm = dispatch.Gemm(x, [first], [out], None)
+        chosen = dispatch.choose(devices.gpu(0), gemm)
         calls = {"cuBLAS": lambda i, x=x, out=out: torch.mm(x, plain[i].T, out=out)}
         for choice in (chosen, *candidates(tokens, rows)):
-            calls[describe(choice)] = in_turn(dispatch.prepare(0, product, choice), product)
-        yield tokens, describe(chosen), contest(calls, out, len(plain), tokens)
+            calls[describe(choice)] = in_turn(dispatch.prepare(0, gemm, choice), gemm)
+        yield tokens, describe(chosen), benchmark(calls, out, len(plain), tokens)
 
 
 def bench_linear() -> None:
@@ -125,16 +126,16 @@ def bench_linear() -> None:
 def bench_gemm() -> None:
     (tokens, rows, columns), gpu = GEMM_SIZES, devices.gpu(0)
     x, weight = gaussian(tokens, columns, 1, DEVICE), gaussian(rows, columns, 0.02, DEVICE)
-    weights = [weight.clone() for _ in range(timing.copies_past_l2(weight.nbytes))]
+    weights = [weight.clone() for _ in range(timer.copies_past_l2(weight.nbytes))]
     out = x.new_empty(tokens, rows)
-    schedules = {"chosen": gemm.choose_schedule(gpu, x, weight, out, SEGMENTS)}
+    schedules = {"chosen": plain_gemm.choose_schedule(gpu, x, weight, out, SEGMENTS)}
     fitting = (block for block in GEMM_BLOCKS if block.shared_bytes <= gpu.shared_bytes)
-    schedules |= {str(block): gemm.Schedule(block=block) for block in fitting}
+    schedules |= {str(block): plain_gemm.Schedule(block=block) for block in fitting}
     calls = {"cuBLAS": lambda i: torch.mm(x, weights[i].T, out=out)}
     for name, schedule in schedules.items():
-        fill = gemm.prepare(0, x, weight, out, SEGMENTS, schedule)
+        fill = plain_gemm.prepare(0, x, weight, out, SEGMENTS, schedule)
         calls[name] = lambda i, fill=fill: fill(x, weights[i], None, out)
-    times = contest(calls, out, len(weights), tokens)
+    times = benchmark(calls, out, len(weights), tokens)
     print(f"The deterministic GEMM at {tokens} x {rows} x {columns}:")
     ratios = {name: max(t[k] / times["cuBLAS"][k] for k in (0, 1)) for name, t in times.items()}
     print(text.table([(name, shown(times[name]), f"{ratios[name]:.2f}x") for name in times]))
@@ -158,7 +159,7 @@ def bench_experts() -> None:
         fills = {
             n: partial(expert_dispatch.prepare(0, call, c), out, call) for n, c in choices.items()
         }
-        times = contest({n: lambda _, f=f: f() for n, f in fills.items()}, out, 1, tokens)
+        times = benchmark({n: lambda _, f=f: f() for n, f in fills.items()}, out, 1, tokens)
         rows.append((tokens, *(f"{spaced:.0f}" for _, spaced in times.values())))
     print(f"Qwen3-30B-A3B's experts, packed, with uniform routing:\n{text.table(rows)}")
 

@@ -18,8 +18,8 @@ from engine_harness import checkpoints, settings
 from engine_harness.layers.v4 import sglang as v4
 from engine_harness.layers.v4.model import HIDDEN, Layers
 from kernel_routes import text
+from kernel_routes.autotune import timer
 from kernel_routes.routes.aux_gemv import model as aux_gemv
-from kernel_routes.validate import timing
 
 C4_LAYERS = 21
 TOKEN_COUNTS = (1, 8, 16)
@@ -45,7 +45,7 @@ class Flash(Layers):
     def microseconds(self, tokens: int) -> str:
         x = torch.randn(tokens, HIDDEN, dtype=torch.bfloat16, device="cuda")
         calls = {"layer": lambda i: v4.prepare(self.layers[i], x)}
-        chained, _ = timing.time_all(calls, C4_LAYERS)
+        chained, _ = timer.time_all(calls, C4_LAYERS)
         return f"{chained['layer']:.1f}"
 
 

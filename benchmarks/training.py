@@ -13,12 +13,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM
 
 from engine_harness import checkpoints
 from kernel_routes import text
-from kernel_routes.routes import ENGINES
+from kernel_routes.selection import ENGINES
 from kernel_routes.transformers import patch, token_logprobs
+from transformers import AutoConfig, AutoModelForCausalLM
 
 SHAPES = {
     "Qwen3-4B": checkpoints.QWEN3_4B,

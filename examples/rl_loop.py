@@ -12,10 +12,10 @@ import tempfile
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoModelForCausalLM
 from vllm import LLM, SamplingParams
 
 from kernel_routes.transformers import patch, token_logprobs
+from transformers import AutoModelForCausalLM
 
 PROMPTS = ["The answer is", "Once upon a time, there were"]
 GROUP = 4  # Samples of each prompt.

@@ -60,13 +60,13 @@ def _given_times(original: Original, calls: Mapping[str, Original]) -> dict[str,
 
 
 _FAULTS: dict[str, dict[str, Original]] = {
-    "wrong-linear": {f"{_KERNELS}.dispatch:prepare": wrong_linear},
-    "wrong-experts": {f"{_KERNELS}.expert_dispatch:prepare": wrong_experts},
-    "wrong-norm": {f"{_KERNELS}.rms_norm:fill_on_cpu": _wrong_norm},
+    "wrong-linear": {f"{_KERNELS}.gemm.dispatch:prepare": wrong_linear},
+    "wrong-experts": {f"{_KERNELS}.moe.expert_dispatch:prepare": wrong_experts},
+    "wrong-norm": {f"{_KERNELS}.norm.rms_norm:fill_on_cpu": _wrong_norm},
     "wrong-packing": {"kernel_routes.ops.packing:repack": _wrong_packing},
     "slow-linear": {
-        f"{_KERNELS}.linear:prepare": _slow_on_a_gpu,
-        f"{_KERNELS}.summation:fill_on_cpu": _slow_on_the_cpu,
+        f"{_KERNELS}.gemm.decode_gemm:prepare": _slow_on_a_gpu,
+        f"{_KERNELS}.gemm.summation:fill_on_cpu": _slow_on_the_cpu,
     },
 }
 
@@ -81,7 +81,7 @@ def _on_the_faulty_rank(fault: Original, original: Original, *args: Any, **kwarg
 _HOOKS = {
     name: [Hook(target, partial(_on_the_faulty_rank, fault)) for target, fault in faults.items()]
     for name, faults in _FAULTS.items()
-} | {"given-times": [Hook("kernel_routes.validate.timing:time_on_host", _given_times)]}
+} | {"given-times": [Hook("kernel_routes.autotune.timer:time_on_host", _given_times)]}
 
 
 def hooks() -> list[Hook]:

@@ -4,9 +4,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
 
 from engine_harness.agreement import Run
+from transformers import AutoConfig, AutoModelForCausalLM
 
 _COMMON = {
     "hidden_size": 256,

@@ -61,7 +61,7 @@ def _measure_load(original: Callable[..., Any], *args: Any, **kwargs: Any) -> An
 
 
 def _nbytes(parameter: torch.Tensor) -> int:
-    from kernel_routes.weights.released import values_of
+    from kernel_routes.weights.freed_tensor import values_of
 
     values = values_of(parameter)
     return values.buffer.stored.nbytes if values and values.buffer else parameter.nbytes

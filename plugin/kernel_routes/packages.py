@@ -35,6 +35,6 @@ def source_of(module: str) -> Path | None:
 def own_digest() -> str:
     """Of this package's source and its kernels."""
     digest = hashlib.sha256()
-    for path in (*sorted(_ROOT.rglob("*.py")), *sorted(KERNEL_DIR.glob("*.cu*"))):
+    for path in (*sorted(_ROOT.rglob("*.py")), *sorted(KERNEL_DIR.rglob("*.cu*"))):
         digest.update(path.read_bytes())
     return digest.hexdigest()

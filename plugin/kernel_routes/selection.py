@@ -234,7 +234,7 @@ def _shared_slot(a: Route, b: Route) -> str | None:
     return next((slot for slot in a.slots if slot in b.slots), None)
 
 
-def obstacle(route: Route, target: Target) -> str | None:
+def unsupported_reason(route: Route, target: Target) -> str | None:
     """Why the route cannot run there, if it cannot."""
     if target.invariant_mode and not route.batch_invariant:
         return f"its output bits depend on the batch size, and {target.invariant_mode} is set"
@@ -247,7 +247,7 @@ def obstacle(route: Route, target: Target) -> str | None:
 
 def is_candidate(route: Route, target: Target, environment: envs.Environment | None = None) -> bool:
     """Whether `auto` leaves it to start-up's timings. No invariant mode's bits may follow those."""
-    if not route.is_calibrated or target.invariant_mode or obstacle(route, target):
+    if not route.is_calibrated or target.invariant_mode or unsupported_reason(route, target):
         return False
     if (wanted := envs.CALIBRATE.get(environment)) is not None:
         return wanted
@@ -262,7 +262,7 @@ def _why_not_auto(
     for other in chosen:
         if slot := _shared_slot(route, other):
             return f"{other.name} holds the {slot} slot"
-    if reason := obstacle(route, target):
+    if reason := unsupported_reason(route, target):
         return reason
     if is_candidate(route, target, environment):
         return None
@@ -362,13 +362,13 @@ def select(
     if first := next((route for route in named if route.fixes_order), None):
         target = replace(target, invariant_mode=first.name)
     for route, source in named.items():
-        if reason := obstacle(route, target):
+        if reason := unsupported_reason(route, target):
             raise RouteError(f"{route.name}, set by {source}, cannot run: {reason}.")
 
     chosen, left_out, candidates = [*named, *engines_own], {}, []
     preferred = {name: route.name for route in named for name in route.prefers}
     for route in (find(name, table) for name in preferred):
-        if route not in {*named, *excluded} and not obstacle(route, target):
+        if route not in {*named, *excluded} and not unsupported_reason(route, target):
             chosen.append(route)
     for route in table if "auto" in items else ():
         if route in chosen or not route.may_be_in_auto:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from kernel_routes import envs
 from kernel_routes.errors import ConfigError
 
-# What a warp fetches at a time, and the order of summation. csrc/types.cuh agrees.
+# What a warp fetches at a time, and the order of summation. csrc/common/types.cuh agrees.
 TILE_ROWS, TILE_COLUMNS = 16, 64
 STEP_COLUMNS = 16
 SEGMENTS = 8

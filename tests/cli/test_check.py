@@ -6,14 +6,14 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
-from safetensors.torch import save_file  # noqa: E402
+from safetensors.torch import save_file
 
-from kernel_routes.cli import main  # noqa: E402
-from kernel_routes.routes.packed_experts import check as packed_experts  # noqa: E402
-from kernel_routes.routes.packed_linear import check as packed_linear  # noqa: E402
-from kernel_routes.validate.checkpoint import open_checkpoint  # noqa: E402
-from support.experts import weights_for  # noqa: E402
-from support.tensors import gaussian  # noqa: E402
+from kernel_routes.cli import main
+from kernel_routes.routes.packed_experts import check as packed_experts
+from kernel_routes.routes.packed_linear import check as packed_linear
+from kernel_routes.validate.checkpoint import open_checkpoint
+from support.experts import weights_for
+from support.tensors import gaussian
 
 SHARDS = [f"model-0000{i}-of-00002.safetensors" for i in (1, 2)]
 INDEX = "model.safetensors.index.json"
@@ -78,9 +78,9 @@ def test_experts_are_checked_one_matrix_at_a_time(tmp_path, monkeypatch, is_stac
     save_file(tensors | {"a.weight": gaussian(64, 256)}, tmp_path / "model.safetensors")
     checkpoint, cpu = open_checkpoint(str(tmp_path)), torch.device("cpu")
     assert next(packed_linear.check_checkpoint(checkpoint, cpu)).figures["tensors"] == 1
-    round_trip, *products = packed_experts.check_checkpoint(checkpoint, cpu)
+    round_trip, *gemms = packed_experts.check_checkpoint(checkpoint, cpu)
     assert round_trip.figures["matrices"] == (12 if is_stacked else 18)
-    assert [finding.passed for finding in (round_trip, *products)] == [True] * 4
+    assert [finding.passed for finding in (round_trip, *gemms)] == [True] * 4
     monkeypatch.setattr(packed_experts, "unpack", lambda packed: torch.ones(packed.shape))
     assert not next(packed_experts.check_checkpoint(checkpoint, cpu)).passed
 

@@ -8,7 +8,7 @@ pytest.importorskip("torch")
 
 from engine_harness.checkpoints import QWEN3_30B_A3B, TINY
 from kernel_routes.cli import main
-from support.forecasts import explained
+from support.estimates import explained
 
 BLOCK_FP8 = {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [128, 128]}
 # A config gives only what differs from Transformers' defaults for the family.

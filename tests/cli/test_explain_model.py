@@ -10,7 +10,7 @@ pytest.importorskip("torch")
 from engine_harness.checkpoints import QWEN3_8B, QWEN3_MOE, SMALL
 from kernel_routes.cli import main
 from kernel_routes.cuda import compiler
-from support.forecasts import explained
+from support.estimates import explained
 
 GIB = 2**30
 QWEN3_30B = QWEN3_8B | QWEN3_MOE | {"hidden_size": 2048, "num_hidden_layers": 48}
@@ -255,16 +255,16 @@ def test_compile_covers_each_route_and_adds_only_what_is_missing(write, cache, c
     monkeypatch.setenv("KERNEL_ROUTES", "packed-linear")
     command = ["compile", write(QWEN3_30B, tie_word_embeddings=True), "--gpu=h100"]
     assert main(command) == 0
-    linear = {"linear", "gemm_packed", "pack", "unpack", "lookup"}
+    linear = {"decode_gemm", "sm90_packed_gemm", "pack", "unpack", "lookup"}
     assert kernels_in(cache) == linear
     next(cache.iterdir()).write_bytes(b"cut short")
     assert main(command) == 0
     assert "; 1 of them are new" in capsys.readouterr().out
     monkeypatch.setenv("KERNEL_ROUTES", "packed-linear,packed-experts,gather,deterministic-linear")
     assert main([*command, "--tp=2"]) == 0
-    experts = {"experts", "experts_hopper", "experts_sort", "experts_sum"}
+    experts = {"decode_experts", "sm90_experts", "experts_sort", "experts_sum"}
     experts |= {"experts_down_sum", "experts_spread"}
-    assert kernels_in(cache) == linear | experts | {"gather", "join", "gemm_hopper"}
+    assert kernels_in(cache) == linear | experts | {"gather", "reduce_partials", "sm90_gemm"}
 
 
 @pytest.mark.full

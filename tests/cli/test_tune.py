@@ -5,7 +5,7 @@ from kernel_routes.cli import main, tune
 
 torch = pytest.importorskip("torch")
 
-from kernel_routes.tools import tuning  # noqa: E402
+from kernel_routes.tools import tuning
 
 TURING = tiles.TABLE[75].example
 

@@ -11,43 +11,39 @@ import pytest
 import torch
 
 from kernel_routes import tiles
+from kernel_routes.autotune.timer import READ_ALL
 from kernel_routes.comm import ipc
 from kernel_routes.cuda import compiler
 from kernel_routes.errors import RouteError
 from kernel_routes.formats.stored import DTYPES
-from kernel_routes.kernels import (
-    act_and_mul,
+from kernel_routes.kernels.attention import rope, topk
+from kernel_routes.kernels.formats import lookup, pack, unpack
+from kernel_routes.kernels.gemm import (
     activated_dispatch,
+    decode_gemm,
+    decode_gemm_activated,
+    gated_gemm,
+    plain_gemm,
+    reduce_partials,
+    sm80_core,
+    sm80_packed_gemm,
+    sm90_packed_gemm,
+)
+from kernel_routes.kernels.moe import (
+    decode_experts,
     expert_dispatch,
-    experts,
     experts_down_sum,
-    experts_hopper,
     experts_route,
     experts_sort,
     experts_spread,
     experts_sum,
     experts_tree,
-    experts_wide,
-    gated,
-    gated_silu,
-    gemm,
-    gemm_packed,
-    join,
-    linear,
-    linear_activated,
-    linear_wide,
-    logsumexp,
-    lookup,
-    pack,
-    rms_norm,
-    rope,
-    topk,
-    unpack,
-    wide_core,
+    sm80_experts,
+    sm90_experts,
 )
-from kernel_routes.kernels.expert_operands import Activation, Experts, Projection
+from kernel_routes.kernels.moe.expert_operands import Activation, Experts, Projection
+from kernel_routes.kernels.norm import act_and_mul, gated_silu, logsumexp, rms_norm
 from kernel_routes.ops import Fp13Weight, PackedWeight
-from kernel_routes.validate.timing import READ_ALL
 
 pytest.importorskip("cuda.bindings.nvrtc", reason="needs cuda-bindings and NVRTC")
 
@@ -56,8 +52,8 @@ NVRTC_12 = ROOT / ".venvs" / "nvrtc12"
 GPUS = [row.example for row in tiles.TABLE.values()]
 FORMS = (None, PackedWeight, Fp13Weight)
 EVERY_TILE_ON = (75, 80, 90)  # One for each way to copy and multiply that CUDA 13 compiles.
-WIDE_KERNELS = {"linear_wide.cu", "experts_wide.cu"}  # Hopper has its own.
-EXPERT_KERNELS = {tiles.Tile: experts, wide_core.Block: experts_wide}
+WIDE_KERNELS = {"sm80_packed_gemm.cu", "sm80_experts.cu"}  # Hopper has its own.
+EXPERT_KERNELS = {tiles.Tile: decode_experts, sm80_core.Block: sm80_experts}
 COMPILE = (
     "from kernel_routes.cuda.compiler import KernelSpec, cached_cubin; import hashlib;"
     f"print(hashlib.sha256(cached_cubin({READ_ALL!r}, 90)).hexdigest())"
@@ -72,7 +68,9 @@ def linear_tiles_for(gpu):
         for rows in range(512, 40000, 512)
         for columns in (512, 3072, 4096)
     }
-    return [linear.kernel_spec(t, torch.bfloat16, PackedWeight, 1, aligned=True) for t in chosen]
+    return [
+        decode_gemm.kernel_spec(t, torch.bfloat16, PackedWeight, 1, aligned=True) for t in chosen
+    ]
 
 
 def linear_variants_for(gpu):
@@ -84,13 +82,13 @@ def linear_variants_for(gpu):
         cases.append((early, torch.bfloat16, None, projections))
     for segments in (1, 2, 4) if gpu.arch >= 80 else ():
         cases.append((tiles.for_linear(gpu, 8, 4096, 512, segments), torch.bfloat16, None, 1))
-    specs = [linear.kernel_spec(*case, aligned=True) for case in cases]
-    return [*specs, linear.kernel_spec(*cases[-1], aligned=False)]
+    specs = [decode_gemm.kernel_spec(*case, aligned=True) for case in cases]
+    return [*specs, decode_gemm.kernel_spec(*cases[-1], aligned=False)]
 
 
 def deterministic_specs_for(gpu, *, variants=False):
     """The deepest tree needs the most registers. The variants cover each remaining path."""
-    if gpu.arch < gemm.MIN_ARCH:
+    if gpu.arch < plain_gemm.MIN_ARCH:
         return []
     usual, *others = [
         (torch.bfloat16, (False, False), 8, False),
@@ -99,26 +97,26 @@ def deterministic_specs_for(gpu, *, variants=False):
     ]
     clusters = [(2, 1), (1, 2)] if gpu.arch == tiles.HOPPER else []
     specs = [
-        gemm.kernel_spec(how, *case[:3], fp32=case[3])
+        plain_gemm.kernel_spec(how, *case[:3], fp32=case[3])
         for case in (others if variants else [usual])
-        for how in (*clusters, gemm.choose_block(gpu, case[2], aligned=True))
+        for how in (*clusters, plain_gemm.choose_block(gpu, case[2], aligned=True))
     ]
     specs.append(gated_silu.kernel_spec(torch.bfloat16, backward=variants))
     if variants:
-        block = gemm.choose_block(gpu, 8, aligned=False)
-        return [*specs, gemm.kernel_spec(block, *usual[:3], fp32=False, aligned=False)]
-    return [*specs, join.kernel_spec(8, fp16=False)]
+        block = plain_gemm.choose_block(gpu, 8, aligned=False)
+        return [*specs, plain_gemm.kernel_spec(block, *usual[:3], fp32=False, aligned=False)]
+    return [*specs, reduce_partials.kernel_spec(8, fp16=False)]
 
 
 def gated_specs_for(gpu, *, variants=False):
     """Every tile in the type that the engines use there, or the first in the other."""
     usual, other = DTYPES if gpu.arch >= 80 else DTYPES[::-1]
-    specs = {gated.finish_spec(k, usual, 16) for k in ("down", "mix") if gpu.arch >= 80}
+    specs = {gated_gemm.finish_spec(k, usual, 16) for k in ("down", "mix") if gpu.arch >= 80}
     for tokens, dtype in [(8, other)] if variants else [(n, usual) for n in tiles.TOKEN_COUNTS]:
         down = tiles.for_down(gpu, tokens, 10240, early=True)
         mix = tiles.for_mix(gpu, tokens, 320, 4, early=True)
         for kernel, tile in (("down", down), ("mix", mix)):
-            specs.add(gated.kernel_spec(kernel, tile, dtype, aligned=True))
+            specs.add(gated_gemm.kernel_spec(kernel, tile, dtype, aligned=True))
     return list(specs)
 
 
@@ -126,11 +124,11 @@ def wgmma_specs_for(gpu, *, variants=False):
     """Every block size, the deepest tree and one join of splits. The variants are the others."""
     if gpu.arch != tiles.HOPPER:
         return []
-    schedules = [s for n in (None, 8) for s in gemm_packed.schedules(n)]
+    schedules = [s for n in (None, 8) for s in sm90_packed_gemm.schedules(n)]
     usual = [s for s in schedules if s.segments == 1 or s == (128, 8, 1, 8) or s == (64, 8, 4, 8)]
     chosen = [s for s in schedules if (s in usual) != variants]
-    chosen += gemm_packed.decode_schedules(8) if variants else ()
-    specs = [gemm_packed.kernel_spec(s, torch.bfloat16, fp32=False) for s in chosen]
+    chosen += sm90_packed_gemm.decode_schedules(8) if variants else ()
+    specs = [sm90_packed_gemm.kernel_spec(s, torch.bfloat16, fp32=False) for s in chosen]
     return specs + activated_specs_for(gpu, variants=variants)
 
 
@@ -140,15 +138,15 @@ def activated_specs_for(gpu, *, variants):
     shapes = [(rows, columns) for rows in range(3072, 40000, 2048) for columns in (1024, 4096)]
     weights = [PackedWeight(torch.empty(0), shape) for shape in shapes]
     choices = {
-        linear_activated.Block(tiles.Tile(1, 8, 3), True),
-        gemm_packed.Schedule(256, 8, 1, 1),
+        decode_gemm_activated.Block(tiles.Tile(1, 8, 3), True),
+        sm90_packed_gemm.Schedule(256, 8, 1, 1),
     }
     for weight, segments in itertools.product(weights if variants else (), (None, 8)):
         choices.update(activated_dispatch.batches(gpu, weight, segments))
     return [
-        gemm_packed.kernel_spec(choice, dtype, fp32=False, activation=kind)
-        if isinstance(choice, gemm_packed.Schedule)
-        else linear_activated.kernel_spec(choice, dtype, PackedWeight, kind)
+        sm90_packed_gemm.kernel_spec(choice, dtype, fp32=False, activation=kind)
+        if isinstance(choice, sm90_packed_gemm.Schedule)
+        else decode_gemm_activated.kernel_spec(choice, dtype, PackedWeight, kind)
         for choice in choices
         for dtype, kind in [(torch.bfloat16, silu), (torch.float16, gelu)][: 1 + variants]
     ]
@@ -156,8 +154,8 @@ def activated_specs_for(gpu, *, variants):
 
 def wide_specs_for():
     """Each block with its deepest tree."""
-    deepest = {schedule.block: schedule for schedule in reversed(linear_wide.schedules(8))}
-    return [linear_wide.kernel_spec(s, torch.bfloat16, PackedWeight) for s in deepest.values()]
+    deepest = {schedule.block: schedule for schedule in reversed(sm80_packed_gemm.schedules(8))}
+    return [sm80_packed_gemm.kernel_spec(s, torch.bfloat16, PackedWeight) for s in deepest.values()]
 
 
 def expert_specs_for(gpu, batches=(1, 8192), forms=(PackedWeight,), activation="silu"):
@@ -171,11 +169,11 @@ def expert_specs_for(gpu, batches=(1, 8192), forms=(PackedWeight,), activation="
         shapes = (128, 1536, 2048), (128, 2048, 768)
         w13, w2 = (form(x, shape) if form else x.new_empty(shape) for shape in shapes)
         choice = expert_dispatch.choose(gpu, Experts(x, w13, w2, x[:, :8], x[:, :8]))
-        products = Projection(x, w13, None, Activation(activation)), Projection(x, w2, None, None)
-        kernels = [EXPERT_KERNELS.get(type(how), experts_hopper) for how in choice[:2]]
+        gemms = Projection(x, w13, None, Activation(activation)), Projection(x, w2, None, None)
+        kernels = [EXPERT_KERNELS.get(type(how), sm90_experts) for how in choice[:2]]
         kernels[1] = experts_down_sum if choice.sums else kernels[1]
-        for kernel, how, product in zip(kernels, choice[:2], products, strict=True):
-            specs.add(kernel.kernel_spec(how, product))
+        for kernel, how, gemm in zip(kernels, choice[:2], gemms, strict=True):
+            specs.add(kernel.kernel_spec(how, gemm))
     return list(specs)
 
 
@@ -257,17 +255,17 @@ def test_every_kernel_for_experts(gpu):
 def test_every_portable_kernel_for_many_tokens(gpu):
     """For Hopper too, which can stand in for the others."""
     specs = set()
-    for dtype, schedule in itertools.product(DTYPES, linear_wide.schedules(8)):
-        specs.add(linear_wide.kernel_spec(schedule, dtype, PackedWeight))
+    for dtype, schedule in itertools.product(DTYPES, sm80_packed_gemm.schedules(8)):
+        specs.add(sm80_packed_gemm.kernel_spec(schedule, dtype, PackedWeight))
     for dtype, form, activation in itertools.product(DTYPES, FORMS, (None, Activation("gelu"))):
         x = torch.empty(2, 64, 64, dtype=dtype, device="meta")
-        product = Projection(x[0], form(x, x.shape) if form else x, None, activation)
-        blocks = wide_core.FOR_64_TOKENS, wide_core.FOR_128_TOKENS
-        specs |= {experts_wide.kernel_spec(block, product) for block in blocks}
+        gemm = Projection(x[0], form(x, x.shape) if form else x, None, activation)
+        blocks = sm80_core.FOR_64_TOKENS, sm80_core.FOR_128_TOKENS
+        specs |= {sm80_experts.kernel_spec(block, gemm) for block in blocks}
     layouts = (False, False), (False, True), (True, True)
     for transposed, segments, fp32 in itertools.product(layouts, (1, 2, 4, 8), (False, True)):
-        block = gemm.choose_block(gpu, segments, aligned=True)
-        specs.add(gemm.kernel_spec(block, torch.bfloat16, transposed, segments, fp32=fp32))
+        block = plain_gemm.choose_block(gpu, segments, aligned=True)
+        specs.add(plain_gemm.kernel_spec(block, torch.bfloat16, transposed, segments, fp32=fp32))
     assert max(spec.shared_bytes for spec in specs) <= gpu.shared_bytes
     assert_no_spills(specs, gpu)
 

@@ -9,10 +9,10 @@ import pytest
 import torch
 
 from kernel_routes import envs, tiles
+from kernel_routes.autotune.timer import READ_ALL
 from kernel_routes.cuda import device, launch
 from kernel_routes.errors import ConfigError
 from kernel_routes.tiles import Gpu
-from kernel_routes.validate.timing import READ_ALL
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from kernel_routes.routes import ROUTES
+from kernel_routes.selection import ROUTES
 
 SHARED = [r.name for r in ROUTES if r.batch_invariant and not r.fixes_order]
 # The one pair that cannot combine, so there are two largest sets.

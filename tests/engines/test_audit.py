@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from kernel_routes import routes
+from kernel_routes import selection
 from kernel_routes.cli import main
 from kernel_routes.engines import hooks
 from kernel_routes.engines.hooks import Hook
@@ -44,7 +44,7 @@ def test_the_pinned_engine_fits(auditor, engine):
     fits = [fit for fit in report["results"] if fit["kind"] == "hook"]
     assert [fit for fit in fits if fit["verdict"] != audit.NATIVE] == []
     assert (status, report["passed"]) == (0, True)
-    names = {"lifecycle", "recording", "shard-projections", *routes.families()}
+    names = {"lifecycle", "recording", "shard-projections", *selection.families()}
     assert {fit["name"] for fit in fits} == names
     found = {fit["name"]: fit for fit in report["results"] if fit["kind"] == "definition"}
     assert list(found) == [family.name for family in FAMILIES]
@@ -62,7 +62,7 @@ def test_a_changed_signature_fails_the_audit(auditor, engine, parameters):
 
 
 def test_with_no_engine_it_says_so(capsys):
-    if any(map(importlib.util.find_spec, routes.ENGINES)):
+    if any(map(importlib.util.find_spec, selection.ENGINES)):
         pytest.skip("an engine is installed")
     assert main(["audit"]) == 2
     assert "Neither vLLM nor SGLang is installed" in capsys.readouterr().err

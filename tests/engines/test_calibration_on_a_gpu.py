@@ -91,7 +91,7 @@ def test_it_calibrates_frees_the_originals_and_repeats_itself(serve, request, ki
 
 @pytest.mark.parametrize("engine", ["vllm"], indirect=True)
 def test_a_choice_is_within_3_percent_of_the_best_when_timed_again(serve, dense, tmp_path):
-    from kernel_routes.calibration.decision import STOCK, best
+    from kernel_routes.autotune.decision import STOCK, best
 
     starts = []
     for _ in range(3):
@@ -99,13 +99,15 @@ def test_a_choice_is_within_3_percent_of_the_best_when_timed_again(serve, dense,
             server.call("reports")
         entries = sorted(tmp_path.glob("calibration-*"))
         times = [json.loads(entry.read_bytes()[32:])["times"] for entry in entries]
-        starts.append([heat for of_shape in times for heat in of_shape.values()])
+        starts.append([timings for of_shape in times for timings in of_shape.values()])
         for entry in entries:
             entry.unlink()
     assert starts[0]
     for first, *later in zip(*starts, strict=True):
-        for heat in later:
-            assert heat[best(first)] <= 1.03 * min(heat[name] for name in heat.keys() - {STOCK})
+        for timings in later:
+            assert timings[best(first)] <= 1.03 * min(
+                timings[name] for name in timings.keys() - {STOCK}
+            )
 
 
 def test_a_start_of_an_8b_model_keeps_its_budget(serve, qwen3_8b, tmp_path):

@@ -55,7 +55,7 @@ def assert_every_layer_ran(server, ranks, routes=(ROUTE,)):
         assert min(found["calls"].values()) > 0
 
 
-def test_the_invariant_modes_outer_products_are_exact(engine, gpu, pytestconfig, tmp_path):
+def test_the_invariant_modes_outer_gemms_are_exact(engine, gpu, pytestconfig, tmp_path):
     """RoPE's angles are one, in Transformers before 5.19. A GPU would round them to TF32."""
     if other_release(engine):
         pytest.skip("the script names the pinned release's functions")

@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
 
 from engine_harness import agreement, checkpoints, moe_checkpoints
 from engine_harness.launch import EngineStoppedError, other_release
+from transformers import AutoConfig, AutoModelForCausalLM
 
 pytestmark = pytest.mark.full
 ONLY_VLLM = pytest.mark.parametrize("engine", ["vllm"], indirect=True)

@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
 
 from engine_harness import agreement
-from support.forecasts import assert_foreseen
+from support.estimates import assert_foreseen
+from transformers import AutoConfig, AutoModelForCausalLM
 
 pytestmark = pytest.mark.full
 ROUTE = "norm-activation"
@@ -66,7 +66,7 @@ def test_every_layer_is_served_and_follows_an_update(start, size, gpu, family, t
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_beside_packed_weights_each_activation_is_joined_to_its_product(
+def test_beside_packed_weights_each_activation_is_joined_to_its_gemm(
     start, size, gpu, family, tmp_path
 ):
     """Gemma's tied head, which SGLang builds from torch's embedding, is packed too."""

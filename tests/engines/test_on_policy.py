@@ -14,13 +14,13 @@ from engine_harness import checkpoints, seeded_weights, settings
 from engine_harness.http_server import HttpServer
 from engine_harness.launch import EngineStoppedError, find_python
 from engine_harness.rollouts import Rollouts
-from kernel_routes.routes.on_policy import fingerprints
+from kernel_routes.layers import fingerprints
 from kernel_routes.transformers import first_difference, patch, token_logprobs
 from support.tensors import assert_same_bits
 
 transformers = pytest.importorskip("transformers")
 
-from support.trainers import engines_with_attention, with_checkpointing  # noqa: E402
+from support.trainers import engines_with_attention, with_checkpointing
 
 # Heads of 128, as a GPU needs.
 _SIZE = checkpoints.TINY | {"num_hidden_layers": 2, "num_attention_heads": 4, "head_dim": 128}

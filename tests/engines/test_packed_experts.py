@@ -8,7 +8,7 @@ import torch
 
 from engine_harness import agreement, moe_checkpoints
 from engine_harness.launch import EngineStoppedError
-from support.forecasts import assert_foreseen
+from support.estimates import assert_foreseen
 
 PROMPTS = [[5, 17, 230, 9, 41], list(range(1, 50))]
 # On the mean, since a rounding may send one token to another expert. It is usually near 2^-9.

@@ -7,7 +7,7 @@ import pytest
 
 from engine_harness import agreement, checkpoints
 from engine_harness.launch import other_release
-from support.forecasts import assert_foreseen
+from support.estimates import assert_foreseen
 
 PROMPTS = [[5, 17, 230, 9, 41], [700, 3, 88]]
 LONG_PROMPT = [list(range(1, 70))]

@@ -43,16 +43,16 @@ def test_calls_recorded_in_the_engine_replay(layers, engine, tmp_path):
     assert set(statuses.values()) == {"passed"}
 
 
-def product(x, weight):
+def gemm(x, weight):
     return x @ weight.T
 
 
 @pytest.fixture
 def call(tmp_path, monkeypatch):
-    """A recorded product with a 4 x 8 weight."""
+    """A recorded GEMM with a 4 x 8 weight."""
     monkeypatch.setenv("KERNEL_ROUTES_RECORD", str(tmp_path))
     hook = recorder.hook("any:f", (), lambda c: (SMALL_BATCH, (c["x"], c["weight"], None)))
-    return lambda x: hook.wrapper(product, x, x.new_ones(4, 8))
+    return lambda x: hook.wrapper(gemm, x, x.new_ones(4, 8))
 
 
 def ones(tokens):

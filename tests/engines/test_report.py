@@ -5,7 +5,7 @@ import re
 import pytest
 
 from engine_harness import checkpoints
-from support.forecasts import assert_foreseen
+from support.estimates import assert_foreseen
 
 PROMPTS = [[5, 17, 230, 9, 41]]
 FULL = pytest.mark.full

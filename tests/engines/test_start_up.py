@@ -4,7 +4,7 @@ import pytest
 
 from engine_harness import settings
 from engine_harness.launch import EngineStoppedError, find_python
-from support.forecasts import assert_foreseen
+from support.estimates import assert_foreseen
 
 LOAD_PLUGINS = {
     "vllm": "from vllm.plugins import load_general_plugins as load",

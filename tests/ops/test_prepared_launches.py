@@ -12,9 +12,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from kernel_routes import ops, tiles
 from kernel_routes.cuda import launch
 from kernel_routes.errors import ConfigError
-from kernel_routes.kernels import dispatch
+from kernel_routes.kernels.gemm import dispatch
 from kernel_routes.ops import library, pack, packed_linear, repack
-from kernel_routes.ops.linear import layer_product
+from kernel_routes.ops.linear import layer_gemm
 from support import gpus
 from support.tensors import (
     assert_same_bits,
@@ -94,20 +94,20 @@ def test_a_layers_plans_tell_its_layouts_and_weights_apart(weight, device, monke
     for sign in (1, -1):  # The second time, other layers of the same forms.
         for same, plain, added in cases:
             added = None if added is None else added[: len(plain)]
-            found = layer_product(same, pack(sign * plain), added, False, 8)
+            found = layer_gemm(same, pack(sign * plain), added, False, 8)
             assert_same_bits(found, ops.deterministic_linear(same, sign * plain, added))
         monkeypatch.setattr(dispatch, "prepare", None)
     with pytest.raises(TypeError, match="but x is"):
-        layer_product(x.half(), pack(weight), None, False, 8)
+        layer_gemm(x.half(), pack(weight), None, False, 8)
 
 
 def test_a_layer_leaves_gradients_and_traces_to_the_dispatcher(device):
     packed, x = pack(gaussian(ROWS, COLUMNS, device=device)), gaussian(2, COLUMNS, device=device)
-    product = partial(layer_product, weight=packed, bias=None, fp32=False, segments=8)
+    gemm = partial(layer_gemm, weight=packed, bias=None, fp32=False, segments=8)
     with torch.no_grad():
-        expected = product(-x)
-        assert_same_bits(make_fx(lambda x: product(x))(x)(-x), expected)
-    assert product(x.requires_grad_()).grad_fn is not None
+        expected = gemm(-x)
+        assert_same_bits(make_fx(lambda x: gemm(x))(x)(-x), expected)
+    assert gemm(x.requires_grad_()).grad_fn is not None
 
 
 def test_a_plan_does_not_outlast_the_tile_setting(weight, device, monkeypatch):
@@ -139,7 +139,7 @@ def test_a_plan_keeps_no_operand_alive(call, tokens, weight, device, monkeypatch
     assert [storage() for storage in storages] == [None] * 3
 
 
-def test_a_trace_still_holds_the_product(device):
+def test_a_trace_still_holds_the_gemm(device):
     packed = pack(gaussian(ROWS, COLUMNS, device=device))
     first, second = (gaussian(2, COLUMNS, seed=seed, device=device) for seed in (1, 2))
     expected = packed_linear(second, packed)

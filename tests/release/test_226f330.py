@@ -13,14 +13,14 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
-from safetensors.torch import load_file  # noqa: E402
+from safetensors.torch import load_file
 
-from kernel_routes import envs, ops, routes  # noqa: E402
-from kernel_routes.tools.recording import recorder  # noqa: E402
-from kernel_routes.validate.suite.definitions.linear import SMALL_BATCH  # noqa: E402
-from kernel_routes.validate.suite.family import Solution  # noqa: E402
-from kernel_routes.validate.suite.references import gdn  # noqa: E402
-from support.tensors import assert_same_bits, gaussian  # noqa: E402
+from kernel_routes import envs, ops, routes
+from kernel_routes.tools.recording import recorder
+from kernel_routes.validate.suite.definitions.linear import SMALL_BATCH
+from kernel_routes.validate.suite.family import Solution
+from kernel_routes.validate.suite.references import gdn
+from support.tensors import assert_same_bits, gaussian
 
 RELEASE = Path(__file__).with_name("226f330")
 INTERFACE = json.loads((RELEASE / "interface.json").read_text())

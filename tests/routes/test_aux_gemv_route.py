@@ -7,17 +7,17 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
-from kernel_routes.engines import report  # noqa: E402
-from kernel_routes.engines.loaded_model import LoadedModel  # noqa: E402
-from kernel_routes.ops import pack_fp13, plain_linear, unpack  # noqa: E402
-from kernel_routes.routes.aux_gemv import model as aux_gemv  # noqa: E402
-from support.tensors import assert_same_bits, gaussian  # noqa: E402
+from kernel_routes.engines import report
+from kernel_routes.engines.loaded_model import LoadedModel
+from kernel_routes.ops import pack_fp13, plain_linear, unpack
+from kernel_routes.routes.aux_gemv import model as aux_gemv
+from support.tensors import assert_same_bits, gaussian
 
 X = gaussian(2, 256, dtype=torch.float16)
 CAST, NATIVE = gaussian(64, 256, scale=0.02).half(), gaussian(64, 256, dtype=torch.float16)
 
 
-def adopt(route, weight, **attributes):
+def attach(route, weight, **attributes):
     module = torch.nn.Module()
     module.weight = torch.nn.Parameter(weight.clone(), requires_grad=False)
     vars(module).update(attributes)
@@ -37,7 +37,7 @@ def run(module):
     [("aux-gemv-packed", "not cast from BF16"), ("aux-gemv-fp13", "would lose a bit")],
 )
 def test_native_fp16_runs_exact_with_the_reason_reported(route, reason):
-    running, module = adopt(route, NATIVE)
+    running, module = attach(route, NATIVE)
     assert_same_bits(run(module), plain_linear(X, NATIVE))
     (line,) = [
         s for s in report.render("", {route: running.report()}, {}).split("\n") if reason in s
@@ -46,13 +46,13 @@ def test_native_fp16_runs_exact_with_the_reason_reported(route, reason):
 
 
 def test_a_few_rows_do_not_shrink_for_their_padding():
-    running, _ = adopt("aux-gemv-packed", CAST[:8].clone())
+    running, _ = attach("aux-gemv-packed", CAST[:8].clone())
     (reason,) = running.report().unpacked.values()
     assert reason == "it would not shrink: it is padded to tiles"
 
 
 def test_fp13_follows_updates_into_and_out_of_refusal(caplog):
-    running, module = adopt("aux-gemv-fp13", NATIVE)
+    running, module = attach("aux-gemv-fp13", NATIVE)
     for weight, expected in ((CAST, unpack(pack_fp13(CAST))), (NATIVE, NATIVE)):
         module.weight.data.copy_(weight)
         assert_same_bits(run(module), plain_linear(X, weight))  # Stale, so exact.
@@ -71,6 +71,6 @@ def test_fp13_follows_updates_into_and_out_of_refusal(caplog):
     ],
 )
 def test_what_it_cannot_serve_stays_with_the_engine(weight, attributes, reason):
-    running, module = adopt("aux-gemv-exact", weight, **attributes)
+    running, module = attach("aux-gemv-exact", weight, **attributes)
     assert reason in running.report().declined["0.weights_proj"]
     assert aux_gemv.find(module, X) is None

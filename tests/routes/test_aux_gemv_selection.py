@@ -3,7 +3,7 @@ import itertools
 import pytest
 
 from kernel_routes.errors import ConfigError, RouteError
-from kernel_routes.routes import Target, select
+from kernel_routes.selection import Target, select
 
 GEMV, FUSED, FP13 = (
     f"VLLM_SM70_DSV4_{name}" for name in ("FP16_GEMV", "FUSED_FP16_AUX_GEMV", "FP13_GEMV")

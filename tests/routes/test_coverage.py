@@ -7,8 +7,8 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
-from kernel_routes.engines import coverage, inventory  # noqa: E402
-from kernel_routes.engines.loaded_model import LoadedModel  # noqa: E402
+from kernel_routes.engines import coverage, inventory
+from kernel_routes.engines.loaded_model import LoadedModel
 
 
 def test_a_quantized_models_bytes_are_named_and_an_encoder_is_not_read():

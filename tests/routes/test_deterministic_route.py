@@ -4,13 +4,13 @@ from types import SimpleNamespace
 import pytest
 
 from kernel_routes.errors import RouteError
-from kernel_routes.routes import Target, select
+from kernel_routes.selection import Target, select
 
 torch = pytest.importorskip("torch")
 nn = torch.nn
 
-from kernel_routes.routes.deterministic_linear import model as route  # noqa: E402
-from kernel_routes.routes.linear.finding import LinearLayer  # noqa: E402
+from kernel_routes.layers.linear.finding import LinearLayer
+from kernel_routes.routes.deterministic_linear import model as route
 
 HOPPER = Target("vllm", "sm_90")
 
@@ -56,7 +56,7 @@ class FusedMoE(nn.Module): ...
 
 
 @pytest.fixture
-def adopt():
+def attach():
     def start(layers, *others):
         model = nn.ModuleList([*(layer.module for layer in layers), *others])
         loaded = SimpleNamespace(model=model, owners={}, log=logging.getLogger("route"))
@@ -71,19 +71,19 @@ def adopt():
     ("module", "message"),
     [(Row(576, 2), "proj: .*576 columns.*multiple of 128"), (Row(512, 4), "other than the TP")],
 )
-def test_a_shard_that_is_no_subtree_stops_the_server(adopt, module, message):
+def test_a_shard_that_is_no_subtree_stops_the_server(attach, module, message):
     with pytest.raises(RouteError, match=message):
-        adopt([LinearLayer("proj", module, None)])
+        attach([LinearLayer("proj", module, None)])
 
 
-def test_what_lies_outside_the_contract_is_said_at_start_up(adopt, caplog):
+def test_what_lies_outside_the_contract_is_said_at_start_up(attach, caplog):
     layers = [
         LinearLayer("plain", Row(256, 2), None),
         LinearLayer("fp8", Row(256), "it has a method of its own"),
         LinearLayer("router", Row(256, dtype=torch.float32), None),
         LinearLayer("shared_experts.down", Row(200, 2), None),
     ]
-    report = adopt(layers, FusedMoE())
+    report = attach(layers, FusedMoE())
     assert list(report.calls) == ["plain"]
     assert list(report.declined) == ["fp8", "router", "shared_experts.down"]
     assert "3 quantized or otherwise declined layers, 1 MoE layers" in caplog.text

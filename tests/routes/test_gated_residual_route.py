@@ -8,8 +8,8 @@ from kernel_routes.errors import RouteError
 torch = pytest.importorskip("torch")
 nn = torch.nn
 
-from kernel_routes.engines.loaded_model import LoadedModel  # noqa: E402
-from kernel_routes.routes.gated_residual import model as route  # noqa: E402
+from kernel_routes.engines.loaded_model import LoadedModel
+from kernel_routes.routes.gated_residual import model as route
 
 
 def module_with(streams=4, dtype=torch.bfloat16):
@@ -20,7 +20,7 @@ def module_with(streams=4, dtype=torch.bfloat16):
     return module.requires_grad_(False)
 
 
-def adopt(module, offloads=False):
+def attach(module, offloads=False):
     log = logging.getLogger("route")
     loaded = LoadedModel(module, False, offloads, 0, 0, contextlib.nullcontext, log)
     site = route.Site("site", module, "down", round_sums=True)
@@ -35,19 +35,19 @@ def test_a_site_that_it_cannot_serve_is_left_to_the_engine_with_a_reason():
         (module_with(dtype=torch.float32), "bfloat16"),
         (module_with(streams=17), "16 streams"),
     ):
-        report = adopt(module).report()
+        report = attach(module).report()
         assert route.find(module) is None
         assert [reason in text for text in report.declined.values()] == [True, True]
 
 
 def test_offloading_is_refused():
     with pytest.raises(RouteError, match="offloads"):
-        adopt(module_with(), offloads=True)
+        attach(module_with(), offloads=True)
 
 
 def test_a_compiled_graph_counts_its_calls_and_reads_updated_weights():
     module, xn = module_with(), torch.ones(3, 32, dtype=torch.bfloat16)
-    running, site = adopt(module), route.find(module)
+    running, site = attach(module), route.find(module)
     mix = torch.compile(lambda x: site.mix(site.down(x)[0], x), fullgraph=True, backend="eager")
     assert (mix(xn) != 0.5).any()
     module.input_mix_weight_up.weight.zero_()

@@ -8,12 +8,14 @@ import pytest
 torch = pytest.importorskip("torch")
 nn = torch.nn
 
-from kernel_routes import ops  # noqa: E402
-from kernel_routes.engines.loaded_model import LoadedModel  # noqa: E402
-from kernel_routes.routes.linear.layer import routed  # noqa: E402
-from kernel_routes.routes.norm_activation import check, graph, layer, model  # noqa: E402
-from kernel_routes.weights.entry import Entry  # noqa: E402
-from support.tensors import assert_same_bits, gaussian  # noqa: E402
+from kernel_routes import ops
+from kernel_routes.engines.loaded_model import LoadedModel
+from kernel_routes.layers.fusion import graph
+from kernel_routes.layers.linear.layer import routed
+from kernel_routes.layers.norm import layer
+from kernel_routes.routes.norm_activation import check, model
+from kernel_routes.weights.entry import Entry
+from support.tensors import assert_same_bits, gaussian
 
 
 class RMSNorm(nn.Module):
@@ -47,14 +49,14 @@ def in_an_engine(**modules):
     return loaded, model.Engine(classes, lambda found: None)
 
 
-def adopt(**modules):
+def attach(**modules):
     return model.NormActivation(*in_an_engine(**modules))
 
 
 def test_the_self_check_takes_no_layer_so_that_a_failure_leaves_none():
     modules = {"norm": RMSNorm(), "act_fn": SiluAndMul(), "declined": GeluAndMul()}
-    found = model.trials(*in_an_engine(**modules))
-    assert [trial.arguments for trial in found] == [
+    found = model.self_tests(*in_an_engine(**modules))
+    assert [self_test.arguments for self_test in found] == [
         (16, torch.bfloat16, False),
         (torch.bfloat16, False),
     ]
@@ -76,14 +78,14 @@ def test_the_self_check_takes_no_layer_so_that_a_failure_leaves_none():
     ],
 )
 def test_a_layer_that_it_cannot_serve_is_left_with_its_reason(module, reason):
-    report = adopt(served=RMSNorm(), other=module).report()
+    report = attach(served=RMSNorm(), other=module).report()
     assert list(report.calls) == ["served"]
     assert [reason in text for text in report.declined.values()] == [True]
 
 
 def test_a_layer_that_a_step_has_passed_by_is_not_reported_as_served():
     modules = {"called": RMSNorm(), "fused": RMSNorm()}
-    running = adopt(**modules)
+    running = attach(**modules)
     layer.forward(None, modules["called"], gaussian(3, 16))
     report = running.report()
     assert (report.calls, list(report.declined)) == ({"called": 1}, ["fused"])
@@ -92,7 +94,7 @@ def test_a_layer_that_a_step_has_passed_by_is_not_reported_as_served():
 
 
 def test_a_declined_layers_calls_go_to_the_engine_without_a_failed_look_up(monkeypatch):
-    adopt(declined=(norm := RMSNorm(has_weight=False)))
+    attach(declined=(norm := RMSNorm(has_weight=False)))
     with monkeypatch.context() as patched:
         patched.setattr(nn.Module, "__getattr__", lambda _, name: pytest.fail(name))
         assert layer.forward(lambda module, x: (module, x), norm, 1) == (norm, 1)
@@ -106,7 +108,7 @@ def test_only_what_feeds_a_quantized_layer_is_left_for_that():
         return nn.ModuleDict({"norm": RMSNorm(), "self_attn": attention, "mlp": mlp})
 
     layers = nn.ModuleList(map(block, (torch.float8_e4m3fn, torch.bfloat16)))
-    report = adopt(layers=layers, norm=RMSNorm()).report()
+    report = attach(layers=layers, norm=RMSNorm()).report()
     left = "layers.0.norm", "layers.0.mlp.act_fn.0"
     assert report.declined == dict.fromkeys(left, model.QUANTIZED)
     assert len(report.calls) == 5
@@ -123,7 +125,7 @@ def test_auto_takes_only_layers_beside_packed_weights(routes, left, monkeypatch)
     monkeypatch.setenv("KERNEL_ROUTES", routes)
     served = block()
     routed(served.qkv).entry = Entry("qkv", served.qkv)
-    report = adopt(served=served, plain=block(), norm=RMSNorm()).report()
+    report = attach(served=served, plain=block(), norm=RMSNorm()).report()
     assert report.declined == dict.fromkeys(left, model.NOTHING_PACKED)
     assert len(report.calls) == 3 - len(left)
 
@@ -145,7 +147,7 @@ def test_with_no_graphs_auto_leaves_the_norms(routes, is_norm, has_graphs, reaso
 
 def test_a_call_that_it_cannot_serve_goes_to_the_engine():
     norm, x = RMSNorm(), gaussian(3, 16)
-    running = adopt(norm=norm)
+    running = attach(norm=norm)
 
     def call(*args, **kwargs):
         return layer.forward(lambda *_, **__: "stock", norm, *args, **kwargs)
@@ -160,7 +162,7 @@ def test_a_call_that_it_cannot_serve_goes_to_the_engine():
 
 
 def test_a_traced_add_moves_into_its_norm_only_where_no_bit_can_change():
-    running, norms = adopt(norm=(module := RMSNorm())), []
+    running, norms = attach(norm=(module := RMSNorm())), []
     norm = layer.find(module).forward
 
     def function(x, y):

@@ -9,7 +9,7 @@ import pytest
 from kernel_routes import envs
 from kernel_routes.cli import main
 from kernel_routes.errors import ConfigError, RouteError
-from kernel_routes.routes import Target, select
+from kernel_routes.selection import Target, select
 
 NEEDED = {"on-policy", "norm-activation", "deterministic-experts", "deterministic-linear"}
 

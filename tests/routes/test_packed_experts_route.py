@@ -8,14 +8,14 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
-from kernel_routes.engines.loaded_model import LoadedModel  # noqa: E402
-from kernel_routes.kernels.expert_operands import Activation  # noqa: E402
-from kernel_routes.ops import fused_experts  # noqa: E402
-from kernel_routes.routes.packed_experts import model, sglang, vllm  # noqa: E402
-from kernel_routes.routes.packed_experts.layer import PARAMETERS, ExpertLayer, find  # noqa: E402
-from kernel_routes.weights import activity, loading, released  # noqa: E402
-from support.experts import batch_for, weights_for  # noqa: E402
-from support.tensors import assert_same_bits, gaussian  # noqa: E402
+from kernel_routes.engines.loaded_model import LoadedModel
+from kernel_routes.kernels.moe.expert_operands import Activation
+from kernel_routes.layers.moe.layer import PARAMETERS, ExpertLayer, find
+from kernel_routes.ops import fused_experts
+from kernel_routes.routes.packed_experts import model, sglang, vllm
+from kernel_routes.weights import activity, freed_tensor, loading
+from support.experts import batch_for, weights_for
+from support.tensors import assert_same_bits, gaussian
 
 WEIGHTS = weights_for(4, 128, 64)
 X, *ROUTING = batch_for(3, 128, 4, 2)
@@ -50,8 +50,8 @@ def test_weights_are_packed_as_they_load_and_follow_updates(monkeypatch):
     layers, loaded = [ExpertLayer("moe", module, None, 2)], described(module, can_sleep=True)
     with loading.building(torch.device("cpu")):
         model.create_weights(create, None, module, WEIGHTS)
-    model.claim(loaded, layers)
-    assert all(released.values_of(weight).buffer for weight in module.parameters())
+    model.preallocate(loaded, layers)
+    assert all(freed_tensor.values_of(weight).buffer for weight in module.parameters())
     load(module, WEIGHTS)
     route = model.PackedExperts(loaded, layers)
     assert route.report().extra_bytes < -0.15 * sum(weight.nbytes for weight in WEIGHTS)
@@ -102,18 +102,20 @@ def test_a_declined_layer_keeps_its_weights(weights, settings, reason):
         in model.PackedExperts(described(module, **settings), layers).report().declined["moe"]
     )
     assert find(module) is None
-    assert not any(map(released.values_of, module.parameters()))
+    assert not any(map(freed_tensor.values_of, module.parameters()))
 
 
 @pytest.mark.parametrize(("arch", "is_served"), [("sm_75", 0), ("sm_80", 1), ("sm_100", 1)])
 def test_gpus_from_ampere_on_are_served(arch, is_served, monkeypatch):
     monkeypatch.setattr(model, "arch_name", lambda _: arch)
-    assert (model.kernel_obstacle(None, torch.bfloat16, 129, 2048, 768) is None) == is_served
+    assert (
+        model.kernel_unsupported_reason(None, torch.bfloat16, 129, 2048, 768) is None
+    ) == is_served
 
 
 def test_auto_serves_the_experts_of_qwen3_5_35b_on_hopper(monkeypatch):
     monkeypatch.setenv("KERNEL_ROUTES", "auto")
-    assert model.obstacle_on("sm_90", torch.bfloat16, 256, 2048, 512) is None
+    assert model.unsupported_reason_on("sm_90", torch.bfloat16, 256, 2048, 512) is None
 
 
 def vllm_config(activation="silu", **changes):
@@ -139,8 +141,8 @@ def vllm_config(activation="silu", **changes):
     ],
 )
 def test_what_vllm_is_left(changes, reason):
-    assert vllm.config_obstacle(vllm_config(moe_backend="triton")) is None
-    assert reason in vllm.config_obstacle(vllm_config(**changes))
+    assert vllm.config_unsupported_reason(vllm_config(moe_backend="triton")) is None
+    assert reason in vllm.config_unsupported_reason(vllm_config(**changes))
 
 
 @pytest.mark.parametrize(

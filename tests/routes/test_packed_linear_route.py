@@ -7,15 +7,15 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
-from kernel_routes.cuda.device import Gpu  # noqa: E402
-from kernel_routes.engines import report, weights_changed  # noqa: E402
-from kernel_routes.errors import RouteError  # noqa: E402
-from kernel_routes.kernels import eligibility  # noqa: E402
-from kernel_routes.ops import plain_linear  # noqa: E402
-from kernel_routes.routes.linear.layer import try_linear  # noqa: E402
-from kernel_routes.weights.store import memory_bound  # noqa: E402
-from support.packed_route import GIB, WRITES, X, adopt, layer_of, new_weight  # noqa: E402
-from support.tensors import assert_same_bits, gaussian  # noqa: E402
+from kernel_routes.cuda.device import Gpu
+from kernel_routes.engines import report, weights_changed
+from kernel_routes.errors import RouteError
+from kernel_routes.kernels.gemm import eligibility
+from kernel_routes.layers.linear.layer import try_linear
+from kernel_routes.ops import plain_linear
+from kernel_routes.weights.store import memory_bound
+from support.packed_route import GIB, WRITES, X, attach, layer_of, new_weight
+from support.tensors import assert_same_bits, gaussian
 
 
 @pytest.fixture(autouse=True)
@@ -28,7 +28,7 @@ def test_declined_layers_are_reported_with_their_reasons():
     sparse = new_weight()
     sparse[:, ::2] = 0
     others = (new_weight().half(), sparse, gaussian(64, 250), good.weight.detach())
-    route = adopt(good, *map(layer_of, others))
+    route = attach(good, *map(layer_of, others))
     assert try_linear(good, X, None) is not None
 
     lines = report.render("title", {"packed-linear": route.report()}, {}).splitlines()
@@ -38,7 +38,7 @@ def test_declined_layers_are_reported_with_their_reasons():
 
 
 def test_a_declined_layers_calls_go_to_the_engine_without_a_failed_look_up(monkeypatch):
-    adopt(layer := layer_of(new_weight().half()))
+    attach(layer := layer_of(new_weight().half()))
     with monkeypatch.context() as patched:
         patched.setattr(torch.nn.Module, "__getattr__", lambda _, name: pytest.fail(name))
         assert try_linear(layer, X, None) is None
@@ -47,7 +47,7 @@ def test_a_declined_layers_calls_go_to_the_engine_without_a_failed_look_up(monke
 def test_layers_past_the_memory_bound_are_declined(monkeypatch):
     monkeypatch.setenv("KERNEL_ROUTES_MAX_EXTRA_MEMORY", "60kB")
     layers = [layer_of(new_weight(seed)) for seed in range(3)]
-    route = adopt(*layers)
+    route = attach(*layers)
     found = route.report()
     assert 0 < found.extra_bytes <= 60_000
     assert list(found.declined) == ["layers.2.proj"]
@@ -58,9 +58,9 @@ def test_layers_past_the_memory_bound_are_declined(monkeypatch):
 
 def test_no_room_and_offloading_are_refused():
     with pytest.raises(RouteError, match="no room"):
-        adopt(layer_of(new_weight()), kv_room=1000)
+        attach(layer_of(new_weight()), kv_room=1000)
     with pytest.raises(RouteError, match="offloads"):
-        adopt(layer_of(new_weight()), offloads=True)
+        attach(layer_of(new_weight()), offloads=True)
 
 
 @pytest.mark.parametrize(
@@ -74,7 +74,7 @@ def test_the_default_bound_leaves_the_kv_cache_two_thirds_and_one_request(room, 
 @pytest.mark.parametrize("write", WRITES.values(), ids=WRITES)
 def test_no_write_leaves_a_stale_copy(write, mode):
     layer = layer_of(new_weight())
-    route = adopt(layer)
+    route = attach(layer)
     for seed in (1, 2):
         new = new_weight(seed)
         with mode():
@@ -87,7 +87,7 @@ def test_no_write_leaves_a_stale_copy(write, mode):
 @pytest.mark.parametrize("write", ["data =", "weight ="])
 def test_a_replacement_made_in_inference_mode_is_refused_aloud(write):
     layer = layer_of(new_weight())
-    route = adopt(layer)
+    route = attach(layer)
     with torch.inference_mode():
         WRITES[write](layer, new_weight(1))
     assert try_linear(layer, X, None) is None
@@ -97,7 +97,7 @@ def test_a_replacement_made_in_inference_mode_is_refused_aloud(write):
 
 def test_what_is_taken_from_a_watched_weight_saves_as_a_plain_tensor():
     layer = layer_of(new_weight())
-    adopt(layer)
+    attach(layer)
     file = io.BytesIO()
     torch.save({**layer.state_dict(), "slice": copy.deepcopy(layer.weight[:4])}, file)
     assert b"kernel_routes" not in file.getvalue()
@@ -107,7 +107,7 @@ def test_what_is_taken_from_a_watched_weight_saves_as_a_plain_tensor():
 
 def test_an_update_that_overflows_warns_and_recovers(caplog):
     layer = layer_of(new_weight())
-    route = adopt(layer)
+    route = attach(layer)
     for weight, overflows in ((new_weight().tril(), True), (new_weight(1), False)):
         layer.weight.data.copy_(weight)
         route.store.refresh()
@@ -118,7 +118,7 @@ def test_an_update_that_overflows_warns_and_recovers(caplog):
 
 def test_a_write_that_torch_cannot_see_is_announced_by_weights_changed():
     layer = layer_of(new_weight())
-    route = adopt(layer)
+    route = attach(layer)
     layer.weight.view(torch.int16).numpy()[:] = new_weight(1).view(torch.int16).numpy()
     weights_changed()
     route.store.refresh()
@@ -127,7 +127,7 @@ def test_a_write_that_torch_cannot_see_is_announced_by_weights_changed():
 
 def test_a_weight_of_another_shape_is_refused_aloud():
     layer = layer_of(new_weight())
-    route = adopt(layer)
+    route = attach(layer)
     layer.weight.data = gaussian(32, 256)
     with pytest.raises(RouteError, match=r"layers\.0\.proj\.weight"):
         route.store.refresh()

@@ -1,7 +1,7 @@
 import pytest
 
 from kernel_routes.errors import ConfigError, RouteError
-from kernel_routes.routes import Route, Target, select
+from kernel_routes.selection import Route, Target, select
 
 CALIBRATE, PACKED = "KERNEL_ROUTES_CALIBRATE", ("packed-linear", "packed-experts")
 HOPPER = Target("vllm", "sm_90")

@@ -7,7 +7,7 @@ import pytest
 
 from kernel_routes import envs
 from kernel_routes.errors import ConfigError, RouteError
-from kernel_routes.routes import ENGINES, ROUTES, Target, select
+from kernel_routes.selection import ENGINES, ROUTES, Target, select
 
 NAMES = [route.name for route in ROUTES]
 ARCHES = ["cpu", "sm_70", "sm_75", "sm_86", "sm_90", "sm_90", "sm_90", "sm_120"]

@@ -4,7 +4,7 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
-from kernel_routes.routes.shard_projections.model import Sharder, ShardProjections  # noqa: E402
+from kernel_routes.routes.shard_projections.model import Sharder, ShardProjections
 
 
 class PlainMethod:
@@ -17,8 +17,10 @@ def linear(rows, method=PlainMethod, dtype=torch.bfloat16, bias=False):
     return module
 
 
-def sharder(rank=0, ranks=4, obstacle=None):
-    return Sharder(SimpleNamespace(world_size=ranks, rank_in_group=rank), PlainMethod, obstacle)
+def sharder(rank=0, ranks=4, unsupported_reason=None):
+    return Sharder(
+        SimpleNamespace(world_size=ranks, rank_in_group=rank), PlainMethod, unsupported_reason
+    )
 
 
 @pytest.mark.parametrize(

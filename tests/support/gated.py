@@ -14,16 +14,16 @@ def weights_for(tokens, hidden, streams, rank, device, dtype=torch.bfloat16):
     return gaussian(tokens, width, **where), down, up
 
 
-def _product(x, weight, round_sums):
+def _gemm(x, weight, round_sums):
     sums = exact_linear(x, weight)
     return sums.to(x.dtype).double() if round_sums else sums
 
 
 def exact_down(xn, weight, streams, rank, round_sums):
-    sums = _product(xn, weight, round_sums)
+    sums = _gemm(xn, weight, round_sums)
     return torch.nn.functional.silu(sums[:, :rank] / streams), sums[:, rank : rank + streams]
 
 
 def exact_mix(lowrank, xn, weight, streams, round_sums):
-    gated = _product(lowrank, weight, round_sums).sigmoid() * xn
+    gated = _gemm(lowrank, weight, round_sums).sigmoid() * xn
     return gated.view(len(xn), streams, -1).mean(1)

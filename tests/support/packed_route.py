@@ -7,7 +7,7 @@ import torch
 
 from kernel_routes.engines.loaded_model import LoadedModel
 from kernel_routes.formats.packed import PackedWeight
-from kernel_routes.routes.linear.finding import LinearLayer
+from kernel_routes.layers.linear.finding import LinearLayer
 from kernel_routes.routes.packed_linear.model import PackedLinear
 from kernel_routes.weights import loading
 from support.tensors import gaussian
@@ -31,11 +31,11 @@ def blank_layer(shape=(64, 256), device="cpu", claims=True):
     with loading.building(torch.device(device)), torch.device(device):
         loading.create_blank(create, layer, lambda weight: True)
     if claims:
-        loading.claim(PackedWeight, "weight", layer.weight)
+        loading.preallocate(PackedWeight, "weight", layer.weight)
     return layer
 
 
-def adopt(*modules, kv_room=GIB, offloads=False, other_reader=None, tables=(), **settings):
+def attach(*modules, kv_room=GIB, offloads=False, other_reader=None, tables=(), **settings):
     loaded = LoadedModel(
         None,
         False,

@@ -6,7 +6,7 @@ from kernel_routes.ops import fused_experts
 from support.experts import batch_for, packed, weights_for
 from support.tensors import gaussian
 
-EXPERTS, HIDDEN, INNER = 3, 592, 80  # The first product goes round the longest ring.
+EXPERTS, HIDDEN, INNER = 3, 592, 80  # The first GEMM goes round the longest ring.
 plain = weights_for(EXPERTS, HIDDEN, INNER, "cuda")
 forms, bias = (plain, packed(plain)), gaussian(EXPERTS, HIDDEN, device="cuda")
 for tokens in (1, 3, 10, 30, 90, 350):

@@ -3,6 +3,7 @@
 from importlib.util import find_spec
 
 import torch
+
 from transformers import AutoConfig, AutoModelForCausalLM
 
 _SIZE = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "vocab_size": 300}

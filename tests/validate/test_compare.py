@@ -6,9 +6,9 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
-from kernel_routes.validate.trace.compare import require_match  # noqa: E402
-from kernel_routes.validate.trace.outcomes import Fault  # noqa: E402
-from kernel_routes.validate.trace.policy import Comparison, Policy  # noqa: E402
+from kernel_routes.validate.trace.compare import require_match
+from kernel_routes.validate.trace.outcomes import Fault
+from kernel_routes.validate.trace.policy import Comparison, Policy
 
 ANY_TIE = {"scores": "scores", "starts": "starts", "lengths": "lengths"}
 UNORDERED = {**ANY_TIE, "ordered": False}

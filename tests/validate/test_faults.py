@@ -9,7 +9,7 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
-from kernel_routes.validate.trace.writer import Argument, Random, TraceWriter  # noqa: E402
+from kernel_routes.validate.trace.writer import Argument, Random, TraceWriter
 
 pytestmark = pytest.mark.xdist_group("validate-faults")
 

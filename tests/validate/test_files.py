@@ -7,11 +7,11 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
-from kernel_routes.validate.trace import layouts  # noqa: E402
-from kernel_routes.validate.trace.documents import FolderError  # noqa: E402
-from kernel_routes.validate.trace.folder import read_folder  # noqa: E402
-from kernel_routes.validate.trace.workloads import load_inputs  # noqa: E402
-from kernel_routes.validate.trace.writer import Random, TraceWriter  # noqa: E402
+from kernel_routes.validate.trace import layouts
+from kernel_routes.validate.trace.documents import FolderError
+from kernel_routes.validate.trace.folder import read_folder
+from kernel_routes.validate.trace.workloads import load_inputs
+from kernel_routes.validate.trace.writer import Random, TraceWriter
 
 DEFINITION = "definitions/scale/double.json"
 SOLUTION = "solutions/scale/double/times-two.json"

@@ -9,7 +9,7 @@ from kernel_routes.cli import main
 
 torch = pytest.importorskip("torch")
 
-from kernel_routes.validate.trace.writer import Argument, snapshot  # noqa: E402
+from kernel_routes.validate.trace.writer import Argument, snapshot
 
 CPU = ("--device", "cpu")
 

@@ -8,17 +8,18 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
-from kernel_routes import ops, routes  # noqa: E402
-from kernel_routes.validate import suite  # noqa: E402
-from kernel_routes.validate.suite import FAMILIES  # noqa: E402
-from kernel_routes.validate.suite.references import gdn, selection  # noqa: E402
-from kernel_routes.validate.trace.folder import read_folder  # noqa: E402
+from kernel_routes import ops
+from kernel_routes.selection import ROUTES
+from kernel_routes.validate import suite
+from kernel_routes.validate.suite import FAMILIES
+from kernel_routes.validate.suite.references import gdn, selection
+from kernel_routes.validate.trace.folder import read_folder
 
 SOLUTIONS = {f"{f.name}-{s.name}": s for f in FAMILIES for s in f.solutions}
 
 
 def test_it_passes_on_the_cpu(tmp_path, monkeypatch):
-    # With AMX, torch's own product reads past the rows of a strided input, and rightly fails.
+    # With AMX, torch's own GEMM reads past the rows of a strided input, and rightly fails.
     monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", "AVX512_CORE_BF16")
     command = [sys.executable, "-m", "kernel_routes", "validate", "--device=cpu", "--json"]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
@@ -50,7 +51,7 @@ def test_the_manual_lists_every_solution(request):
     assert listed == set(SOLUTIONS)
 
 
-@pytest.mark.parametrize("route", routes.ROUTES, ids=lambda route: route.name)
+@pytest.mark.parametrize("route", ROUTES, ids=lambda route: route.name)
 def test_auto_holds_only_routes_that_were_preferred_to_another_kernel(route, request):
     places = route.measured_ahead + route.measured_ahead_if_invariant
     assert bool(places) == (route.preferred_as in SOLUTIONS)

@@ -10,9 +10,9 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
-from kernel_routes.tools import signatures  # noqa: E402
-from kernel_routes.validate.suite.definitions import gdn  # noqa: E402
-from kernel_routes.validate.trace.writer import Random  # noqa: E402
+from kernel_routes.tools import signatures
+from kernel_routes.validate.suite.definitions import gdn
+from kernel_routes.validate.trace.writer import Random
 
 if not os.environ.get("CI") and importlib.util.find_spec("flashinfer") is None:
     pytest.skip("flashinfer-python is not installed", allow_module_level=True)

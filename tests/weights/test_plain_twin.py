@@ -8,15 +8,15 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
-from safetensors.torch import load, save  # noqa: E402
-from torch import nn  # noqa: E402
+from safetensors.torch import load, save
+from torch import nn
 
-from kernel_routes.engines import hooks  # noqa: E402
-from kernel_routes.routes.linear import layer as linear  # noqa: E402
-from kernel_routes.transformers import pack_model  # noqa: E402
-from kernel_routes.weights import activity  # noqa: E402
-from support.packed_route import adopt  # noqa: E402
-from support.tensors import assert_same_bits, gaussian  # noqa: E402
+from kernel_routes.engines import hooks
+from kernel_routes.layers.linear import layer as linear
+from kernel_routes.transformers import pack_model
+from kernel_routes.weights import activity
+from support.packed_route import attach
+from support.tensors import assert_same_bits, gaussian
 
 SIZE, STEPS = 64, 60
 NAMES = ("table", "first", "second", "head")
@@ -32,10 +32,10 @@ class Model(nn.Module):
         self.table.weight = self.head.weight
 
     def forward(self, ids):
-        """Each layer's weight as that layer uses it. Products with the identity are exact."""
+        """Each layer's weight as that layer uses it. GEMMs with the identity are exact."""
         identity = torch.eye(SIZE, dtype=torch.bfloat16, device=ids.device)
-        products = [layer(identity).T for layer in (self.first, self.second, self.head)]
-        return torch.stack([self.table(ids), *products])
+        gemms = [layer(identity).T for layer in (self.first, self.second, self.head)]
+        return torch.stack([self.table(ids), *gemms])
 
 
 class Twin:
@@ -69,7 +69,7 @@ class Served(Twin):
 
     def __init__(self, model, device):
         super().__init__(model, device)
-        self.routes = [adopt(model.first, model.second), adopt(model.head, tables=(model.table,))]
+        self.routes = [attach(model.first, model.second), attach(model.head, tables=(model.table,))]
 
     def run(self, model=None):
         if model is not None:
@@ -80,8 +80,8 @@ class Served(Twin):
         with activity.serving():
             rows = linear.find(self.model.table).look_up(torch.arange(SIZE, device=self.device))
             layers = self.model.first, self.model.second, self.model.head
-            products = [linear.try_linear(layer, identity, None).T for layer in layers]
-        return torch.stack([rows, *products])
+            gemms = [linear.try_linear(layer, identity, None).T for layer in layers]
+        return torch.stack([rows, *gemms])
 
     def saved(self, tensors):
         from kernel_routes.engines import saving

@@ -9,18 +9,18 @@ import pytest
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
-from safetensors.torch import load_file, load_model, save_file, save_model  # noqa: E402
-from torch import nn  # noqa: E402
+from safetensors.torch import load_file, load_model, save_file, save_model
+from torch import nn
 
-from engine_harness import checkpoints  # noqa: E402
-from kernel_routes.errors import RouteError  # noqa: E402
-from kernel_routes.ops import pack, packed_linear, plain_linear, unpack  # noqa: E402
-from kernel_routes.routes.linear.layer import find, try_linear  # noqa: E402
-from kernel_routes.transformers import pack_model  # noqa: E402
-from kernel_routes.weights import activity  # noqa: E402
-from kernel_routes.weights.released import values_of  # noqa: E402
-from support.packed_route import X, adopt, layer_of, new_weight  # noqa: E402
-from support.tensors import assert_same_bits, relative_error  # noqa: E402
+from engine_harness import checkpoints
+from kernel_routes.errors import RouteError
+from kernel_routes.layers.linear.layer import find, try_linear
+from kernel_routes.ops import pack, packed_linear, plain_linear, unpack
+from kernel_routes.transformers import pack_model
+from kernel_routes.weights import activity
+from kernel_routes.weights.freed_tensor import values_of
+from support.packed_route import X, attach, layer_of, new_weight
+from support.tensors import assert_same_bits, relative_error
 
 IDS = torch.arange(5)[None] * 7
 
@@ -53,7 +53,7 @@ def assert_answers_alike(model, plain):
 @pytest.mark.parametrize("owner", ["data", "weight"])
 def test_a_weight_that_is_swapped_out_and_back_is_served_and_freed_as_before(owner, device):
     layer = layer_of(new_weight().to(device))
-    route = adopt(layer)
+    route = attach(layer)
     before, address = route.report().extra_bytes, route.store.find(layer).stored.data.data_ptr()
     holder = layer.weight if owner == "data" else layer
     old = getattr(holder, owner)
@@ -68,7 +68,7 @@ def test_a_weight_that_is_swapped_out_and_back_is_served_and_freed_as_before(own
 
 def test_a_tensor_that_its_giver_keeps_is_followed_through_any_write(device, caplog):
     layer, given = layer_of(new_weight().to(device)), new_weight(1).to(device)
-    route = adopt(layer)
+    route = attach(layer)
     layer.weight.data = given
     assert_same_bits(served_weight(route, layer), new_weight(1))
     given.data.copy_(new_weight(2))  # Torch counts no write to `given`.
@@ -81,7 +81,7 @@ def test_a_tensor_that_its_giver_keeps_is_followed_through_any_write(device, cap
 
 def test_a_layer_is_followed_into_another_table_of_parameters():
     layer = layer_of(new_weight())
-    route = adopt(layer)
+    route = attach(layer)
     route.store.refresh()
     layer._parameters = {"weight": nn.Parameter(new_weight(1), False)}
     assert_same_bits(served_weight(route, layer), new_weight(1))
@@ -91,17 +91,17 @@ def test_a_layer_is_followed_into_another_table_of_parameters():
 def test_a_graph_follows_a_swap_and_refuses_to_untie():
     head, table = layer_of(new_weight().cuda()), nn.Module()
     table.weight, x, ids = head.weight, X.cuda(), torch.arange(64, device="cuda")
-    route, graph = adopt(head, tables=(table,)), torch.cuda.CUDAGraph()
+    route, graph = attach(head, tables=(table,)), torch.cuda.CUDAGraph()
     try_linear(head, x, None), find(table).look_up(ids)
     with torch.cuda.graph(graph), activity.serving():
-        product, rows = try_linear(head, x, None), find(table).look_up(ids)
+        gemm, rows = try_linear(head, x, None), find(table).look_up(ids)
     old = head.weight.data
     for data, seed in ((new_weight(1).cuda(), 1), (old, 0)):
         head.weight.data = data
         route.store.refresh()
         graph.replay()
         assert_same_bits(rows.cpu(), new_weight(seed))
-        assert_same_bits(product, plain_linear(x, new_weight(seed).cuda()))
+        assert_same_bits(gemm, plain_linear(x, new_weight(seed).cuda()))
     table.weight = nn.Parameter(new_weight(2).cuda(), False)
     with pytest.raises(RouteError, match="untied"):
         route.store.refresh()
@@ -113,10 +113,10 @@ def test_a_users_graph_follows_a_write_after_pack_model():
     x, graph = X.cuda(), torch.cuda.CUDAGraph()
     pack_model(layer)(x)
     with torch.cuda.graph(graph):
-        product = layer(x)
+        gemm = layer(x)
     layer.weight.copy_(new_weight(1))
     graph.replay()
-    assert_same_bits(product, plain_linear(x, new_weight(1).cuda()))
+    assert_same_bits(gemm, plain_linear(x, new_weight(1).cuda()))
     with pytest.raises(RouteError, match="CUDA graph"):
         layer.weight.data_ptr()
 
@@ -198,7 +198,7 @@ def test_a_converted_model_is_the_plain_one_and_stays_tied(convert, folder):
 def test_load_state_dict_may_swap_tensors(assign, monkeypatch):
     monkeypatch.setattr(torch.__future__, "_swap_module_params_on_conversion", True)
     layer = layer_of(new_weight())
-    route = adopt(layer)
+    route = attach(layer)
     route.store.refresh()
     layer.load_state_dict({"weight": new_weight(1)}, assign=assign)
     gc.collect()
@@ -215,7 +215,7 @@ def test_a_weight_that_is_set_to_train_gets_its_gradient():
 
 def test_an_out_that_does_not_fit_is_refused_and_changes_nothing():
     layer = layer_of(new_weight())
-    route = adopt(layer)
+    route = attach(layer)
     with pytest.warns(UserWarning, match="resized"), pytest.raises(RouteError, match="resize"):
         torch.neg(new_weight(1)[:5], out=layer.weight)
     assert_same_bits(served_weight(route, layer), new_weight())
@@ -223,7 +223,7 @@ def test_an_out_that_does_not_fit_is_refused_and_changes_nothing():
 
 def test_a_write_through_numpy_lands_or_is_refused():
     served, own = layer_of(new_weight()), nn.Linear(256, 64, bias=False, dtype=torch.bfloat16)
-    route = adopt(served)
+    route = attach(served)
     with pytest.raises(ValueError, match="read-only"):
         served.weight.view(torch.int16).numpy()[:] = 0
     assert_same_bits(served_weight(route, served), new_weight())

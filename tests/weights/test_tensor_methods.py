@@ -7,11 +7,11 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
-from kernel_routes.errors import RouteError  # noqa: E402
-from kernel_routes.routes.linear.layer import try_linear  # noqa: E402
-from kernel_routes.transformers import pack_model  # noqa: E402
-from support.packed_route import adopt, layer_of  # noqa: E402
-from support.tensors import gaussian  # noqa: E402
+from kernel_routes.errors import RouteError
+from kernel_routes.layers.linear.layer import try_linear
+from kernel_routes.transformers import pack_model
+from support.packed_route import attach, layer_of
+from support.tensors import gaussian
 
 SIZE = 64  # Square, so that a transpose keeps the shape.
 WEIGHT = gaussian(SIZE, SIZE, scale=0.02)
@@ -54,7 +54,7 @@ IDENTITIES = {
 
 def weight_in_an_engine(device):
     layer = layer_of(WEIGHT.to(device, copy=True))
-    layer.route = adopt(layer)
+    layer.route = attach(layer)
     layer.multiply = lambda x: try_linear(layer, x, None)
     return layer
 
@@ -122,8 +122,8 @@ def disagreement(make, device, name, arguments):
     if contents(layer.weight) != contents(plain):
         return "the weight has other values"
     if plain.shape == WEIGHT.shape and plain.isfinite().all():
-        product = layer.multiply(torch.eye(SIZE, dtype=torch.bfloat16, device=device)[:4])
-        if not torch.allclose(product.T, plain[:, :4], rtol=0, atol=1e-30):  # Subnormals flush.
+        gemm = layer.multiply(torch.eye(SIZE, dtype=torch.bfloat16, device=device)[:4])
+        if not torch.allclose(gemm.T, plain[:, :4], rtol=0, atol=1e-30):  # Subnormals flush.
             return "the layer multiplies by other values"
     return None
 

@@ -8,7 +8,7 @@ import importlib.util
 import json
 import sys
 
-from kernel_routes import packages, routes, text
+from kernel_routes import packages, selection, text
 from kernel_routes.errors import ConfigError
 
 
@@ -17,7 +17,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    engines = [engine for engine in routes.ENGINES if importlib.util.find_spec(engine)]
+    engines = [engine for engine in selection.ENGINES if importlib.util.find_spec(engine)]
     if not engines:
         raise ConfigError("Neither vLLM nor SGLang is installed. Run audit where the server runs.")
     from kernel_routes.tools.audit import audit

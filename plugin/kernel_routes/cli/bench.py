@@ -9,7 +9,7 @@ import json
 import re
 from pathlib import Path
 
-from kernel_routes import __version__, envs, routes
+from kernel_routes import __version__, envs, selection
 from kernel_routes.cli import tune
 from kernel_routes.cli.bench_report import plot, summarize
 from kernel_routes.errors import ConfigError, RouteError
@@ -64,17 +64,17 @@ def run(arguments: argparse.Namespace) -> int:
     envs.validate()
     if arguments.tune and (arguments.route or arguments.shapes or arguments.grid or arguments.plot):
         raise ConfigError("--tune covers every kernel, and takes only --tokens and --json.")
-    families = routes.families()
+    families = selection.families()
     if arguments.route:
-        name = routes.normal(arguments.route)
-        chosen = [families.get(name) or routes.find(name, others=list(families))]
+        name = selection.normal(arguments.route)
+        chosen = [families.get(name) or selection.find(name, others=list(families))]
     else:  # Weight shapes mean nothing to the model-specific routes.
         has_shapes = arguments.shapes or arguments.grid
-        chosen = [routes.find("packed-linear")] if has_shapes else list(families.values())
+        chosen = [selection.find("packed-linear")] if has_shapes else list(families.values())
     if builds_on := chosen[0].builds_on:
         raise ConfigError(f"{chosen[0].name} has no kernel of its own. Time {builds_on} instead.")
     local_rank = envs.torchrun_local_rank()
-    if local_rank is not None and chosen != [routes.find("gather")]:
+    if local_rank is not None and chosen != [selection.find("gather")]:
         raise ConfigError("Only `bench gather` runs under torchrun.")
     if arguments.plot and importlib.util.find_spec("matplotlib") is None:
         raise ConfigError("--plot needs matplotlib: pip install matplotlib")
@@ -88,16 +88,16 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.tune:
         return tune.run(arguments.tokens, arguments.json)
     reports = local_rank is None or _join_torchrun(local_rank)
-    target = routes.Target(arch=arch_name(torch.device("cuda")))
+    target = selection.Target(arch=arch_name(torch.device("cuda")))
     grid = itertools.product(_GRID_ROWS, _GRID_COLUMNS) if arguments.grid else ()
     shapes = [*arguments.shapes, *grid]
     setting = f"{torch.cuda.get_device_name()}, torch {torch.__version__}"
     results = {}
     for route in chosen:
-        if obstacle := routes.obstacle(route, target):
+        if unsupported_reason := selection.unsupported_reason(route, target):
             if len(chosen) == 1:
-                raise RouteError(f"{route.name} cannot run: {obstacle}.")
-            print(f"{route.name} is left out: {obstacle}.")
+                raise RouteError(f"{route.name} cannot run: {unsupported_reason}.")
+            print(f"{route.name} is left out: {unsupported_reason}.")
             continue
         module = route.load("check")
         cases = module.bench(route.name, shapes, arguments.tokens)

@@ -4,7 +4,7 @@ import argparse
 import dataclasses
 import json
 
-from kernel_routes import envs, routes, text
+from kernel_routes import envs, selection, text
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -25,9 +25,9 @@ def run(arguments: argparse.Namespace) -> int:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     arch = arch_name(device)
     findings, skipped = [], {}
-    for family, route in routes.families().items():
-        if obstacle := routes.obstacle(route, routes.Target(arch=arch)):
-            skipped[family] = obstacle
+    for family, route in selection.families().items():
+        if unsupported_reason := selection.unsupported_reason(route, selection.Target(arch=arch)):
+            skipped[family] = unsupported_reason
             continue
         module = route.load("check")
         findings += [(family, finding) for finding in module.check(device)]

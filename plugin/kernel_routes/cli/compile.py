@@ -30,14 +30,14 @@ def run(arguments: argparse.Namespace) -> int:
         raise ConfigError(f"{envs.CACHE_DIR.name} is off, so there is no cache to fill.")
     from tqdm import tqdm
 
-    from kernel_routes.tools import forecast
+    from kernel_routes.tools import estimate
 
     arch = request.card.arch
     with envs.applied(request.environment), ThreadPoolExecutor(os.cpu_count()) as threads:
         deployment = request.plan()
         for warning in (*request.warnings, *deployment.notes):
             print(f"warning: {text.printable(warning)}")
-        if not (specs := forecast.kernels(deployment)):
+        if not (specs := estimate.kernels(deployment)):
             print("No route serves this model there, so nothing is compiled. `explain` says why.")
             return 0
         missing = [spec for spec in specs if cache.read(compiler.cache_key(spec, arch)) is None]

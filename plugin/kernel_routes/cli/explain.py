@@ -5,9 +5,10 @@ import json
 from collections.abc import Collection
 from typing import Any
 
-from kernel_routes import envs, routes, text, tiles
+from kernel_routes import envs, text, tiles
 from kernel_routes.cli import model_report, target
 from kernel_routes.errors import ConfigError
+from kernel_routes.selection import ROUTES, Route
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -17,13 +18,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "\n".join(["variables:", *listed])
     parser.formatter_class = argparse.RawDescriptionHelpFormatter
     parser.add_argument(
-        "model", nargs="?", metavar="MODEL", help="a hub name or a folder: forecast its gain"
+        "model", nargs="?", metavar="MODEL", help="a hub name or a folder: estimate its gain"
     )
     target.configure(parser)
     parser.add_argument("--json", action="store_true", help="print JSON")
 
 
-def _reason(route: routes.Route, request: target.Request) -> str:
+def _reason(route: Route, request: target.Request) -> str:
     selection = request.selection
     if source := selection.named.get(route.name):
         return f"named in {source}" if source == envs.ROUTES.name else f"set by {source}"
@@ -71,11 +72,11 @@ def _tiles(
     return described
 
 
-def _forecast(request: target.Request) -> dict[str, Any]:
-    from kernel_routes.tools import forecast
+def _estimate(request: target.Request) -> dict[str, Any]:
+    from kernel_routes.tools import estimate
 
     with envs.applied(request.environment):
-        return forecast.summary(request.plan())
+        return estimate.summary(request.plan())
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -99,10 +100,10 @@ def run(arguments: argparse.Namespace) -> int:
             "contract": route.contract,
             "preferred_as": route.preferred_as,
         }
-        for route in routes.ROUTES
+        for route in ROUTES
     ]
     chosen = _tiles(request.arch, environment, selection.tiled_kernels or envs.TILED_KERNELS)
-    model = request.config and _forecast(request)
+    model = request.config and _estimate(request)
     if arguments.json:
         active = [route.name for route in selection.active]
         summary = {"active": active, "routes": described, "tiles": chosen, "warnings": warnings}
@@ -110,7 +111,7 @@ def run(arguments: argparse.Namespace) -> int:
         return 0
     rows = [(r["name"], _state(r), r["contract"], r["reason"]) for r in described]
     if model:  # Only what bears on it.
-        general = {route.name for route in routes.ROUTES if not route.is_model_specific}
+        general = {route.name for route in ROUTES if not route.is_model_specific}
         rows = [row for row in rows if row[0] in general]
     print(text.table([("route", "state", "contract", "why"), *rows]))
     if model:

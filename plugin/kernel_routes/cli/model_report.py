@@ -1,4 +1,4 @@
-"""The forecast of `explain MODEL`, as text."""
+"""The estimate of `explain MODEL`, as text."""
 
 from collections import Counter
 from typing import Any

@@ -6,12 +6,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from kernel_routes import envs, gpus, packages, routes, tiles
+from kernel_routes import envs, gpus, packages, selection, tiles
 from kernel_routes.cli import env_file
 from kernel_routes.planning import config
 
 if TYPE_CHECKING:
-    from kernel_routes.tools.forecast import Deployment
+    from kernel_routes.tools.estimate import Deployment
 
 _MOST_RANKS = 1024
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16"}
@@ -47,7 +47,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--engine",
-        choices=routes.ENGINES,
+        choices=selection.ENGINES,
         help="narrow to one engine (for a MODEL, vllm by default)",
     )
     add("--env-file", type=Path, help="variables to lay over the environment")
@@ -88,26 +88,26 @@ class Request:
         self.card: gpus.Card | None = None if device == "cpu" else device
         self.arch: str | None = f"sm_{self.card.arch}" if self.card else device
         engine = arguments.engine or ("vllm" if self.config else None)
-        self.engines = [engine] if engine else list(routes.ENGINES)
-        self._target = routes.Target(engine, self.arch)
+        self.engines = [engine] if engine else list(selection.ENGINES)
+        self._target = selection.Target(engine, self.arch)
         if "vllm" in self.engines:
             self._target = replace(
                 self._target,
                 invariant_mode=envs.vllm_invariant_mode(self.environment),
                 own_switches=_switches_of_installed_vllm(),
             )
-        self.selection = routes.select(self._target, self.environment)
+        self.selection = selection.select(self._target, self.environment)
         self.warnings += self.selection.warnings
 
-    def is_candidate(self, route: routes.Route) -> bool:
+    def is_candidate(self, route: selection.Route) -> bool:
         """Whether start-up would time it here, under `auto`."""
-        return routes.is_candidate(route, self._target, self.environment)
+        return selection.is_candidate(route, self._target, self.environment)
 
     def plan(self) -> "Deployment":
         """Call it under `envs.applied(self.environment)`."""
-        from kernel_routes.tools import forecast
+        from kernel_routes.tools import estimate
 
         assert self.config is not None
         setting = self.engines[0], self.card, self._arguments.tp or 1, self._arguments.dtype
         is_invariant = self._target.invariant_mode is not None
-        return forecast.plan(self.config, self.selection, *setting, is_invariant=is_invariant)
+        return estimate.plan(self.config, self.selection, *setting, is_invariant=is_invariant)

@@ -1,4 +1,4 @@
-"""The gather through CUDA IPC: set-up, arguments and launch of csrc/gather.cu."""
+"""The gather through CUDA IPC: set-up, arguments and launch of csrc/comm/gather.cu."""
 
 import ctypes
 import math

@@ -17,7 +17,7 @@ from kernel_routes.cuda.bindings import checked
 from kernel_routes.cuda.launch import in_context
 
 _POLL_SECONDS = 0.25
-# By csrc/gather.cu's Fault.
+# By csrc/comm/gather.cu's Fault.
 _MESSAGES = {
     1: f"gave up waiting for rank {{}} in a gather ({envs.GATHER_TIMEOUT.name})",
     2: "gathers tensors of other sizes than rank {} does",

@@ -97,15 +97,15 @@ def _compare_tokens(
     for server in results.servers:  # Warms up, and finds a broken candidate early.
         server.complete(prompts[0], min(2, settings.max_tokens), as_ids=as_ids)
     by_noise = not settings.exact and settings.tolerance is None
-    obstacle = _why_not_scored(results.servers, prompts[0], as_ids) if by_noise else None
-    _write(results, settings, prompts, as_ids, scores=by_noise and not obstacle)
+    unsupported_reason = _why_not_scored(results.servers, prompts[0], as_ids) if by_noise else None
+    _write(results, settings, prompts, as_ids, scores=by_noise and not unsupported_reason)
     *noise, measured = results.agreements().values()
     if settings.exact:
         return verdict.on_bits(measured, noise)
     if settings.tolerance is not None:
         return verdict.on_gaps(measured, noise, settings.tolerance)
-    if obstacle:
-        return verdict.without_noise(measured, noise, obstacle)
+    if unsupported_reason:
+        return verdict.without_noise(measured, noise, unsupported_reason)
     _score(results, settings, prompts, as_ids)
     ours, theirs = results.texts(BASELINE), results.texts(CANDIDATE)
     noise.append(agreement.measure(ours.written, ours.as_rescored()))

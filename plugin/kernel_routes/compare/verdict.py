@@ -21,7 +21,7 @@ _LEAST_DOCUMENTS = 10
 # As shares of the rounding noise. A lossless change repeats a little, since what comes before the
 # first attention depends on the token alone.
 _ALLOWED_ERROR = 0.15
-# As a share of the baseline's noise. Its products may round alike both times, as cuBLAS's often do,
+# As a share of the baseline's noise. Its GEMMs may round alike both times, as cuBLAS's often do,
 # and a lossless candidate's differently, which has shown up to 43%.
 _ALLOWED_EXTRA_NOISE = 0.5
 # Rounding that the baseline's decode and prefill share is missing from its noise. So between these

@@ -12,7 +12,7 @@ from kernel_routes.packages import KERNEL_DIR
 
 @dataclass(frozen=True)
 class KernelSpec:
-    """The kernel `name` in csrc/`name`.cu, with one choice of its macros."""
+    """The kernel `name` in the file `name`.cu under csrc/, with one choice of its macros."""
 
     name: str
     macros: tuple[tuple[str, int], ...]
@@ -30,7 +30,8 @@ class Compiled:
 
 @functools.cache
 def sources() -> dict[str, bytes]:
-    return {path.name: path.read_bytes() for path in sorted(KERNEL_DIR.glob("*.cu*"))}
+    """By file name, so an include needs no folder."""
+    return {path.name: path.read_bytes() for path in sorted(KERNEL_DIR.rglob("*.cu*"))}
 
 
 def sources_of(spec: KernelSpec) -> dict[str, bytes]:

@@ -1,4 +1,4 @@
-"""Descriptors for Hopper's bulk tensor copies, with the 128-byte swizzle of csrc/boxes.cuh."""
+"""Descriptors for Hopper's bulk tensor copies, with the 128-byte swizzle of boxes.cuh."""
 
 import ctypes
 import functools

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from kernel_routes.calibration.decision import UNMEASURED, Verdict
+from kernel_routes.autotune.decision import UNMEASURED, Verdict
 from kernel_routes.engines.report import RouteReport
 from kernel_routes.errors import RouteError
 from kernel_routes.weights.store import WeightStore, memory_bound

@@ -4,14 +4,14 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from kernel_routes.engines.hooks import Hook
-from kernel_routes.weights import released
+from kernel_routes.weights import freed_tensor
 
 Original = Callable[..., Any]
 
 
 def identifying(original: Original, *args: Any, **kwargs: Any) -> Any:
     """A wrapper for code that asks for addresses only to find tensors that share storage."""
-    with released.identifying():
+    with freed_tensor.identifying():
         return original(*args, **kwargs)
 
 
@@ -21,7 +21,7 @@ def with_host_copies(
     """The GPU unpacks one at a time. The host holds a file's worth, as it would anyway."""
     if isinstance(tensors, dict):
         tensors = {
-            name: tensor.to("cpu", copy=True) if released.values_of(tensor) else tensor
+            name: tensor.to("cpu", copy=True) if freed_tensor.values_of(tensor) else tensor
             for name, tensor in tensors.items()
         }
     return original(tensors, *args, **kwargs)

@@ -34,7 +34,7 @@ _sessions: "weakref.WeakSet[Session]" = weakref.WeakSet()
 class RunningRoute(Protocol):
     """What `adopt(route_name, loaded_model)` of a route's hook module returns.
 
-    That of a route which must be named may also have `trials()`, for the self-check.
+    That of a route which must be named may also have `self_tests()`, for the self-check.
     """
 
     def report(self) -> RouteReport: ...
@@ -53,7 +53,7 @@ class Session:
     ) -> None:
         """Chooses the routes before any weight is loaded, so that a bad request fails fast."""
         self.log = registration.logger(engine)
-        self.adopted = self.has_built = False
+        self.attached = self.has_built = False
         # An engine that can pack while loading says how it sees a new model, and how updates end.
         self.describe: Callable[[nn.Module], LoadedModel] | None = None
         self.conclude_update: Callable[[], None] = _raise_failure
@@ -125,12 +125,12 @@ class Session:
         return all(module in sys.modules for module in needed)
 
     def _ask(self, route: selection.Route, what: str, loaded: LoadedModel) -> Iterable[Any]:
-        """For the route's `contests` or `trials`."""
+        """For the route's `benchmarks` or `self_tests`."""
         if not (self.has_chosen(route.name) and self._has_its_layers(route)):
             return ()
         for hook in self._hooks_of(route):  # A release that has moved its layers is named here.
             hooks.install(hook)
-        if route.is_calibrated and what == "trials":
+        if route.is_calibrated and what == "self_tests":
             require_round_trips()
         find = getattr(route.load(self._engine), what, None)
         return find(route.name, loaded) if find else ()
@@ -141,13 +141,13 @@ class Session:
         if route.is_calibrated and vetting.calibrates and route.name not in self._timed:
             self._timed.add(route.name)
             with self._trying(route):
-                find = partial(self._ask, route, "contests", loaded) if is_candidate else tuple
+                find = partial(self._ask, route, "benchmarks", loaded) if is_candidate else tuple
                 vetting.calibrate(route.name, self.place, find)
         if is_candidate:
             loaded.verdicts[route.name] = vetting.verdicts.get(route.name, {})
         if vetting.checks:
             with self._trying(route, is_news=True):
-                find = partial(self._ask, route, "trials", loaded)
+                find = partial(self._ask, route, "self_tests", loaded)
                 vetting.check(route.name, self.place.groups, find)
         vetting.give_memory_back(is_alone=len(_sessions) == 1)
 
@@ -157,8 +157,8 @@ class Session:
         if self.describe is None:
             return construct()
         routes = [route for route in selection.ROUTES if route.is_calibrated]
-        may_claim = any(self.has_chosen(route.name) for route in routes)
-        with loading.building(self._device) if may_claim else contextlib.nullcontext():
+        may_preallocate = any(self.has_chosen(route.name) for route in routes)
+        with loading.building(self._device) if may_preallocate else contextlib.nullcontext():
             model = construct()
         built = self.describe(model)
         built.is_invariant = self._is_invariant
@@ -166,14 +166,14 @@ class Session:
             self._vet(route, built)
         for route in routes:
             if self.has_chosen(route.name) and self._has_its_layers(route):
-                route.load(self._engine).claim(built)
+                route.load(self._engine).preallocate(built)
         loading.restore_unless(model, lambda held: held.buffer)
         return model
 
-    def adopt(self, loaded: LoadedModel) -> None:
-        self.adopted = True
+    def attach(self, loaded: LoadedModel) -> None:
+        self.attached = True
         loaded.is_invariant, self._store = self._is_invariant, loaded.store
-        values.settle_all()  # So that every weight has been through the self-check.
+        values.flush_all()  # So that every weight has been through the self-check.
         for route in selection.ROUTES:
             self._vet(route, loaded)
             if self.has_chosen(route.name):
@@ -211,11 +211,11 @@ class Session:
             raise RouteError("the model has no layer of its kind")
         for hook in self._hooks_of(route):
             hooks.install(hook)
-        running = route.load(self._engine).adopt(route.name, loaded)
+        running = route.load(self._engine).attach(route.name, loaded)
         if route.is_calibrated and route.name in self._selection.named:
             require_round_trips()  # Of the weights that were packed only now.
-        if self._vetting.checks and hasattr(running, "trials"):
-            self._vetting.check(route.name, (), running.trials)  # Any rank's failure stops all.
+        if self._vetting.checks and hasattr(running, "self_tests"):
+            self._vetting.check(route.name, (), running.self_tests)  # Any rank's failure stops all.
             self._vetting.give_memory_back(is_alone=len(_sessions) == 1)
         found = running.report()
         if not (found.calls or found.declined) and self._came_with_another(route):
@@ -329,12 +329,12 @@ updates.ON_SUCCESS.append(_count_update)
 
 def is_chosen(route: str) -> bool:
     """For hooks that act while a model is built, before any route has adopted it."""
-    return any(not session.adopted and session.has_chosen(route) for session in _sessions)
+    return any(not session.attached and session.has_chosen(route) for session in _sessions)
 
 
 def is_candidate(route: str) -> bool:
     """As `is_chosen`, for a route that calibration may yet drop."""
-    return any(not session.adopted and session.is_candidate(route) for session in _sessions)
+    return any(not session.attached and session.is_candidate(route) for session in _sessions)
 
 
 def fresh_step(original: Callable[..., Any], worker: Any, *args: Any, **kwargs: Any) -> Any:
@@ -348,6 +348,6 @@ def fresh_step(original: Callable[..., Any], worker: Any, *args: Any, **kwargs: 
 def build_model(original: Callable[..., nn.Module], *args: Any, **kwargs: Any) -> nn.Module:
     """A wrapper for the function that constructs a model. A session's first is the one to route."""
     for session in all_sessions():
-        if session.describe and not session.adopted and not session.has_built:
+        if session.describe and not session.attached and not session.has_built:
             return session.build(partial(original, *args, **kwargs))
     return original(*args, **kwargs)

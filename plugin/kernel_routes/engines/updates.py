@@ -70,7 +70,7 @@ def run(update: Callable[[], Any], *, is_whole: bool) -> Any:
             for each in stores:
                 each.invalidate()
         if NOW.updates == 1:
-            values.settle_all()
+            values.flush_all()
             for each in stores if is_whole else ():
                 each.refresh()
     # SGLang answers a failure, and does not raise it.
@@ -105,7 +105,7 @@ class Outcome(NamedTuple):
 
 
 def before_sleep(original: Original, *args: Any, **kwargs: Any) -> Any:
-    values.settle_all()
+    values.flush_all()
     return original(*args, **kwargs)
 
 

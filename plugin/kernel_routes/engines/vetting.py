@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 import torch
 
 from kernel_routes import __version__, envs
-from kernel_routes.calibration import contests, decision, report, self_check
-from kernel_routes.calibration.contests import Contest, Record, Source
-from kernel_routes.calibration.decision import Verdict
-from kernel_routes.calibration.self_check import Trial
+from kernel_routes.autotune import benchmark, decision, report, self_check
+from kernel_routes.autotune.benchmark import Benchmark, Record, Source
+from kernel_routes.autotune.decision import Verdict
+from kernel_routes.autotune.self_check import SelfTest
 from kernel_routes.comm.agreement import UnavailableError, on_every_rank
 from kernel_routes.engines.place import Place
 from kernel_routes.errors import RouteError
@@ -47,7 +47,7 @@ class Vetting:
         self.checks = envs.is_on(envs.SELF_CHECK, on_gpu=device.type == "cuda")
         self.calibrates = envs.is_on(envs.CALIBRATE, on_gpu=device.type == "cuda")
         self.verdicts: dict[str, dict[str, Verdict]] = {}  # By route and shape.
-        self.passed: dict[Trial, str] = {}  # With the route that asked.
+        self.passed: dict[SelfTest, str] = {}  # With the route that asked.
         self.has_used_scratch = False
 
     def _on_scratch(self, what: str, work: Callable[[], T]) -> T:
@@ -60,22 +60,22 @@ class Vetting:
             self._log.exception("%s ended in an error.", what)
             raise RouteError(f"{what} ended in {type(error).__name__}: {error}") from error
 
-    def _hold(self, wanted: Sequence[Contest]) -> dict[str, Record]:
-        setting = contests.describe(self._device, self._engine)
-        return contests.hold(wanted, self._device, setting)
+    def _hold(self, wanted: Sequence[Benchmark]) -> dict[str, Record]:
+        setting = benchmark.describe(self._device, self._engine)
+        return benchmark.hold(wanted, self._device, setting)
 
-    def calibrate(self, route: str, place: Place, find: Callable[[], Iterable[Contest]]) -> None:
+    def calibrate(self, route: str, place: Place, find: Callable[[], Iterable[Benchmark]]) -> None:
         """Raises RouteError if there were shapes to time, and the route won none."""
-        wanted: dict[str, Contest] = {}
+        wanted: dict[str, Benchmark] = {}
         own: dict[str, Record] = {}
 
         def step() -> dict[str, Record]:
-            wanted.update((contest.label, contest) for contest in find())
+            wanted.update((benchmark.label, benchmark) for benchmark in find())
             if wanted:
                 own.update(self._on_scratch("Calibration", partial(self._hold, [*wanted.values()])))
             return own
 
-        records = contests.agreed(_everywhere(place.groups, step))
+        records = benchmark.agreed(_everywhere(place.groups, step))
         verdicts = self.verdicts[route] = {
             label: decision.decide(r.round.times for r in records.values() if r.label == label)
             for label in dict.fromkeys(record.label for record in records.values())
@@ -83,9 +83,11 @@ class Vetting:
         own = {key: records[key] for key in own}
         for record in own.values():
             if use_tiles := wanted[record.label].use_tiles:
-                best = {tokens: decision.best(heat) for tokens, heat in record.round.times.items()}
+                best = {
+                    tokens: decision.best(timings) for tokens, timings in record.round.times.items()
+                }
                 use_tiles(self._device, {n: t for n, t in best.items() if t != decision.DEFAULT})
-        lost = [record for key, record in own.items() if not contests.keep(key, record)]
+        lost = [record for key, record in own.items() if not benchmark.keep(key, record)]
         if own and place.leads_stage:
             self._tell(route, [*own.values()], lost)
         if verdicts and all(verdict.why_not for verdict in verdicts.values()):
@@ -93,7 +95,7 @@ class Vetting:
             raise RouteError(f"it won on no shape of this model; on {label}, {verdict.why_not}")
 
     def _tell(self, route: str, records: Sequence[Record], lost: Sequence[Record]) -> None:
-        setting = contests.describe(self._device, self._engine)
+        setting = benchmark.describe(self._device, self._engine)
         title = f"kernel-routes {__version__} calibrated {route} on {setting}"
         self._log.info("%s", report.render(title, records, self.verdicts[route]))
         if lost:
@@ -106,15 +108,17 @@ class Vetting:
                 "they did not repeat, as on a busy GPU" if is_busy else cause,
             )
 
-    def check(self, route: str, groups: Sequence[Any], find: Callable[[], Iterable[Trial]]) -> None:
-        """Runs the trials that have not passed yet. Raises RouteError if one fails on any rank."""
+    def check(
+        self, route: str, groups: Sequence[Any], find: Callable[[], Iterable[SelfTest]]
+    ) -> None:
+        """Runs the self-tests that have not passed yet. Raises if one fails on any rank."""
 
         def step() -> None:
-            for trial in find():
-                if trial not in self.passed:
-                    work = partial(trial.run, self._device, *trial.arguments)
+            for self_test in find():
+                if self_test not in self.passed:
+                    work = partial(self_test.run, self._device, *self_test.arguments)
                     self._on_scratch("The self-check", work)
-                    self.passed[trial] = route
+                    self.passed[self_test] = route
 
         _everywhere(groups, step)
 

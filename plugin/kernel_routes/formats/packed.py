@@ -119,7 +119,7 @@ class PackedWeight(StoredWeight):
     def header_words(self, base: int) -> list[int]:
         if self._moved is None:
             return super().header_words(base)
-        tag = (self.data.data_ptr() // 16 | 1) % 2**32  # As csrc/packed.cuh explains.
+        tag = (self.data.data_ptr() // 16 | 1) % 2**32  # As csrc/formats/packed.cuh explains.
         place = self._moved.data_ptr(), len(self._moved) // PATCH_BYTES
         return [
             *struct.unpack("<8i", struct.pack("<4I2Q", tag, base, self.format_number, 1, *place))

@@ -42,7 +42,7 @@ class StoredWeight(ABC):
     layout_version: ClassVar[int] = 0  # The newest that this class and its reader know.
     is_lossless: ClassVar[bool]
     source_dtypes: ClassVar[tuple[torch.dtype, ...]] = DTYPES
-    # The name of its device reader, as csrc/core.cuh describes one, and C++ that defines it.
+    # The name of its device reader, as csrc/gemm/core.cuh describes one, and C++ that defines it.
     reader: ClassVar[str]
     reader_source: ClassVar[str]
     has_wgmma_kernel: ClassVar[bool] = False  # Otherwise large batches unpack it first.
@@ -107,7 +107,7 @@ class StoredWeight(ABC):
 
     @property
     def header(self) -> Tensor:
-        """As in csrc/stored.cuh: is_current, base, format and version, then the format's own."""
+        """As in stored.cuh: is_current, base, format and version, then the format's own."""
         return self.data[:32].view(torch.int32)
 
     def header_words(self, base: int) -> list[int]:

@@ -1,4 +1,4 @@
-"""The struct and the macros of csrc/logits.cuh."""
+"""The struct and the macros of csrc/common/logits.cuh."""
 
 import ctypes
 from ctypes import c_int, c_int64, c_void_p

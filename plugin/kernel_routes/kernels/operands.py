@@ -102,7 +102,7 @@ def check_operand(name: str, tensor: Tensor, shape: tuple[int, ...], x: Tensor) 
 
 
 def check_buffer(weight: StoredWeight) -> None:
-    """Apart from `check_product`, which also runs on fake tensors."""
+    """Apart from `check_gemm`, which also runs on fake tensors."""
     require_stored(weight)
     data = weight.data
     is_whole = data.is_contiguous() and data.numel() >= weight.least_nbytes(*weight.shape)
@@ -110,7 +110,7 @@ def check_buffer(weight: StoredWeight) -> None:
         raise ValueError(f"data is not a packed weight of shape {list(weight.shape)}.")
 
 
-def check_product(x: Tensor, weight: Weight, bias: Tensor | None = None) -> None:
+def check_gemm(x: Tensor, weight: Weight, bias: Tensor | None = None) -> None:
     if not isinstance(weight, Weight):
         raise TypeError(f"A weight must be a tensor or packed, not a {type(weight).__name__}.")
     if not isinstance(weight, Tensor) and weight.dtype != x.dtype:

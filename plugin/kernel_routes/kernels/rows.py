@@ -1,4 +1,4 @@
-"""csrc/rows.cuh: a tensor's rows, by two strides."""
+"""csrc/common/rows.cuh: a tensor's rows, by two strides."""
 
 import ctypes
 from ctypes import c_int64, c_uint, c_void_p

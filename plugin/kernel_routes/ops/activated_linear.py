@@ -1,12 +1,13 @@
-"""An MLP's gate-and-up product and its activation as one step, for the engines' layers."""
+"""An MLP's gate-and-up GEMM and its activation as one step, for the engines' layers."""
 
 import torch
 from torch import Tensor
 
 from kernel_routes.cuda import device as devices
 from kernel_routes.formats.stored import StoredWeight
-from kernel_routes.kernels import activated_dispatch, operands
-from kernel_routes.kernels.act_and_mul import Activation
+from kernel_routes.kernels import operands
+from kernel_routes.kernels.gemm import activated_dispatch
+from kernel_routes.kernels.norm.act_and_mul import Activation
 from kernel_routes.kernels.operands import as_rows
 from kernel_routes.ops import activation as activations
 from kernel_routes.ops import library, linear
@@ -15,9 +16,9 @@ from kernel_routes.ops import library, linear
 def _apart(
     x: Tensor, weight: StoredWeight, bias: Tensor | None, segments: int | None, gelu_tanh: bool
 ) -> library.Run:
-    product = linear.plan(x, (weight,), bias, (False,), segments, False)
+    gemm = linear.plan(x, (weight,), bias, (False,), segments, False)
     activate = activations.plan(x.new_empty((*x.shape[:-1], weight.shape[0])), gelu_tanh, None)
-    return lambda x, weights, bias: [activate(product(x, weights, bias)[0], gelu_tanh, None)]
+    return lambda x, weights, bias: [activate(gemm(x, weights, bias)[0], gelu_tanh, None)]
 
 
 def plan(
@@ -27,9 +28,9 @@ def plan(
     segments: int | None,
     activation: Activation,
 ) -> library.Run:
-    """Like a product's, it takes x, `(weight,)` and the bias, and returns a list."""
+    """Like a GEMM's, it takes x, `(weight,)` and the bias, and returns a list."""
     (weight,), device, choice = weights, devices.index_of(x), None
-    operands.check_product(x, weight, bias)
+    operands.check_gemm(x, weight, bias)
     operands.check_buffer(weight)
     if device is not None and x.numel() and (bias is None or bias.is_contiguous()):
         choice = activated_dispatch.choose(devices.gpu(device), as_rows(x), weight, segments)
@@ -58,6 +59,6 @@ def layer_plan(
     activation: Activation,
 ) -> library.Run | None:
     """As `linear.layer_plan`."""
-    if (form := linear.product_form(weight, False, segments)) is None:
+    if (form := linear.gemm_plan_key(weight, False, segments)) is None:
         return None
     return _plans.for_layer((form, activation), (x, bias), x, (weight,), bias, segments, activation)

@@ -7,13 +7,13 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from kernel_routes.cuda import device as devices
-from kernel_routes.kernels import act_and_mul as kernel
+from kernel_routes.kernels.norm import act_and_mul as kernel
 from kernel_routes.kernels.operands import check_input, check_operand
 from kernel_routes.ops import gated_silu, gradients, library
 
 
 def _output(x: Tensor, gelu_tanh: bool, gradient: Tensor | None) -> Tensor:
-    """The product, or given its gradient, x's."""
+    """The GEMM, or given its gradient, x's."""
     check_input(x)
     if x.shape[-1] % 2:
         raise ValueError(f"x holds gate and then up, so its width must be even, not {x.shape[-1]}.")
@@ -25,8 +25,8 @@ def _output(x: Tensor, gelu_tanh: bool, gradient: Tensor | None) -> Tensor:
 
 def _fill_on_cpu(out: Tensor, x: Tensor, gelu_tanh: bool, gradient: Tensor | None) -> None:
     gate, up = x.chunk(2, dim=-1)
-    product, *of_halves = gated_silu.on_cpu(gate, up, gradient, gelu_tanh=gelu_tanh)
-    out.copy_(torch.cat(of_halves, dim=-1) if of_halves else product)
+    gemm, *of_halves = gated_silu.on_cpu(gate, up, gradient, gelu_tanh=gelu_tanh)
+    out.copy_(torch.cat(of_halves, dim=-1) if of_halves else gemm)
 
 
 def _prepare(out: Tensor, x: Tensor, gelu_tanh: bool, gradient: Tensor | None) -> library.Fill:

@@ -1,4 +1,4 @@
-"""The released names of the product in torch.ops.kernel_routes, which saved programs may hold."""
+"""The released names of the GEMM in torch.ops.kernel_routes, which saved programs may hold."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ from kernel_routes.tiles import SEGMENTS
 def _packed_linear(x: Tensor, data: Tensor, rows: int, columns: int, *rest: Any) -> Tensor:
     original, bias, segments, fp32 = rest + (None, False)[len(rest) - 2 :]
     weight = PackedWeight(data, (rows, columns), original, x.dtype)
-    return linear.products(x, [weight], bias, [fp32], segments)[0]
+    return linear.gemms(x, [weight], bias, [fp32], segments)[0]
 
 
 register_alias("plain_linear(Tensor x, Tensor weight, Tensor? bias) -> Tensor", linear.plain_linear)
@@ -25,7 +25,7 @@ register_alias(
 )
 register_alias(
     "products(Tensor x, Tensor[] weights, Tensor? bias, SymInt segments, bool fp32) -> Tensor[]",
-    lambda x, ws, bias, segments, fp32: linear.products(x, ws, bias, [fp32] * len(ws), segments),
+    lambda x, ws, bias, segments, fp32: linear.gemms(x, ws, bias, [fp32] * len(ws), segments),
 )
 register_alias(
     "aux_gemv(Tensor x, Tensor?[] plain, Tensor?[] data, SymInt[] formats, SymInt[] rows, "

@@ -91,7 +91,7 @@ def deterministic_all_reduce(
     dtype: torch.dtype,
     bias: Tensor | None = None,
 ) -> Tensor:
-    """The bits of the unsharded product, where rank i holds the FP32 result of shard i of K.
+    """The bits of the unsharded GEMM, where rank i holds the FP32 result of shard i of K.
 
     As in tensor parallelism, every rank must get the same gradient for the result.
     """

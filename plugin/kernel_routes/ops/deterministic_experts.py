@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from kernel_routes.kernels import summation
-from kernel_routes.kernels.expert_operands import Activation, Experts, local_ids
+from kernel_routes.kernels.gemm import summation
+from kernel_routes.kernels.moe.expert_operands import Activation, Experts, local_ids
 from kernel_routes.kernels.operands import Weight
 from kernel_routes.ops import experts, gradients
 from kernel_routes.ops.gated_silu import gated_silu_backward
@@ -15,11 +15,11 @@ from kernel_routes.tiles import SEGMENTS
 
 
 def _gradients(call: Experts, gradient: Tensor) -> tuple[Tensor, ...]:
-    """Those of x, w13, w2 and the router's weights. The first product is computed again."""
+    """Those of x, w13, w2 and the router's weights. The first GEMM is computed again."""
     assert isinstance(call.w13, Tensor)
     assert isinstance(call.w2, Tensor)
     ids, count = local_ids(call), len(call.w2)
-    # Sorted by expert. Slots that have none come last, where grouped products write nothing.
+    # Sorted by expert. Slots that have none come last, where grouped GEMMs write nothing.
     owners, slots = ids.where(ids >= 0, count).flatten().sort(stable=True)
     ends = torch.searchsorted(owners, torch.arange(count, device=ids.device), right=True).int()
     tokens, rows = slots // ids.shape[1], slots.argsort().view(ids.shape)

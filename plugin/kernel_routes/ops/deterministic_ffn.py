@@ -10,7 +10,7 @@ from torch.autograd.function import once_differentiable
 from torch.distributed import ProcessGroup
 
 from kernel_routes.comm.transport import Transport
-from kernel_routes.kernels import summation
+from kernel_routes.kernels.gemm import summation
 from kernel_routes.kernels.operands import as_rows
 from kernel_routes.ops import collectives, gated_silu, gradients, library, linear
 from kernel_routes.tiles import SEGMENTS
@@ -34,11 +34,11 @@ class _Layout:
             return x
         return x.view(ranks, self.batch, -1, x.shape[1]).transpose(0, 1).flatten(0, 2)
 
-    def sharded_product(self, x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
-        """A product over the intermediate dimension, for this rank's tokens."""
+    def sharded_gemm(self, x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
+        """A GEMM over the intermediate dimension, for this rank's tokens."""
         if self.tp is None:
-            return linear.products(x, [weight], fp32=[dtype == torch.float32])[0]
-        (partial,) = linear.products(x, [weight], None, [True], SEGMENTS // self.tp.size)
+            return linear.gemms(x, [weight], fp32=[dtype == torch.float32])[0]
+        (partial,) = linear.gemms(x, [weight], None, [True], SEGMENTS // self.tp.size)
         finish = collectives.reduce_scatter if self.sp else collectives.all_reduce
         return finish(partial, self.tp, dtype)
 
@@ -49,10 +49,10 @@ class _Ffn(torch.autograd.Function):
         ctx: Any, x: Tensor, gate: Tensor, up: Tensor, down: Tensor, layout: _Layout
     ) -> Tensor:
         rows = as_rows(x)
-        gated, lifted = linear.products(layout.tokens_of_tp_group(rows), [gate, up])
+        gated, lifted = linear.gemms(layout.tokens_of_tp_group(rows), [gate, up])
         ctx.layout = layout
         ctx.save_for_backward(x, gate, up, down, gated, lifted)
-        out = layout.sharded_product(gated_silu.gated_silu(gated, lifted), down, x.dtype)
+        out = layout.sharded_gemm(gated_silu.gated_silu(gated, lifted), down, x.dtype)
         # Detached, so that the result is no view and can be changed in place.
         return out.view(*x.shape[:-1], len(down)).detach()
 
@@ -63,13 +63,13 @@ class _Ffn(torch.autograd.Function):
         layout: _Layout = ctx.layout
         wants_x, wants_gate, wants_up, wants_down, _ = ctx.needs_input_grad
         gradient = layout.tokens_of_tp_group(as_rows(gradient))
-        (of_hidden,) = linear.products(gradient, [down.T])
+        (of_hidden,) = linear.gemms(gradient, [down.T])
         hidden, of_gated, of_lifted = gated_silu.gated_silu_backward(gated, lifted, of_hidden)
 
         of_x = of_gate = of_up = of_down = None
         if wants_x:
-            total = layout.sharded_product(of_gated, gate.T, torch.float32)
-            total += layout.sharded_product(of_lifted, up.T, torch.float32)
+            total = layout.sharded_gemm(of_gated, gate.T, torch.float32)
+            total += layout.sharded_gemm(of_lifted, up.T, torch.float32)
             of_x = total.to(x.dtype).view(x.shape)
         if wants_gate or wants_up:
             inputs = layout.every_token(layout.tokens_of_tp_group(as_rows(x)))

@@ -7,9 +7,9 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from kernel_routes.formats.stored import StoredWeight
-from kernel_routes.kernels import summation
+from kernel_routes.kernels.gemm import summation
 from kernel_routes.ops import gradients
-from kernel_routes.ops.linear import products
+from kernel_routes.ops.linear import gemms
 from kernel_routes.tiles import SEGMENTS
 
 
@@ -19,7 +19,7 @@ class _Linear(torch.autograd.Function):
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, segments: int, fp32: bool
     ) -> Tensor:
         ctx.save_for_backward(x, weight)
-        return products(x, [weight], bias, [fp32], segments)[0]
+        return gemms(x, [weight], bias, [fp32], segments)[0]
 
     @staticmethod
     @once_differentiable
@@ -27,7 +27,7 @@ class _Linear(torch.autograd.Function):
         x, weight = ctx.saved_tensors
         gradient, wanted = gradient.to(x.dtype), ctx.needs_input_grad
         return (
-            products(gradient, [weight.T])[0] if wanted[0] else None,
+            gemms(gradient, [weight.T])[0] if wanted[0] else None,
             gradients.weight_gradient(gradient, x, weight) if wanted[1] else None,
             gradients.bias_gradient(gradient) if wanted[2] else None,
             None,
@@ -64,6 +64,6 @@ def deterministic_linear(
     is_whole = shards is None or x.ndim == 0
     segments = SEGMENTS if is_whole else summation.segments_of_shard(x.shape[-1], shards or 0)
     if plain is None or is_inference:
-        return products(x, [weight], bias, [fp32], segments)[0]
+        return gemms(x, [weight], bias, [fp32], segments)[0]
     out: Tensor = _Linear.apply(x, gradients.autocast(plain), bias, segments, fp32)
     return out

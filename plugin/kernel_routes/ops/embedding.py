@@ -5,7 +5,8 @@ from torch import Tensor
 
 from kernel_routes.cuda import device as devices
 from kernel_routes.formats.packed import PackedWeight
-from kernel_routes.kernels import lookup, operands
+from kernel_routes.kernels import operands
+from kernel_routes.kernels.formats import lookup
 from kernel_routes.ops import library
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from kernel_routes.cuda import device as devices
-from kernel_routes.kernels import topk as kernel
+from kernel_routes.kernels.attention import topk as kernel
 from kernel_routes.ops import library
 
 MOST_K = 2048

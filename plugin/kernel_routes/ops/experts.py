@@ -9,10 +9,11 @@ from torch import Tensor
 from kernel_routes.cuda import device as devices
 from kernel_routes.formats import stored
 from kernel_routes.formats.stored import DTYPES, PLAIN, StoredWeight
-from kernel_routes.kernels import expert_dispatch, operands
-from kernel_routes.kernels.expert_operands import ACTIVATIONS, Activation, Experts
-from kernel_routes.kernels.experts_sort import MOST_EXPERTS
-from kernel_routes.kernels.experts_tree import MOST_CHOICES
+from kernel_routes.kernels import operands
+from kernel_routes.kernels.moe import expert_dispatch
+from kernel_routes.kernels.moe.expert_operands import ACTIVATIONS, Activation, Experts
+from kernel_routes.kernels.moe.experts_sort import MOST_EXPERTS
+from kernel_routes.kernels.moe.experts_tree import MOST_CHOICES
 from kernel_routes.kernels.operands import Weight
 from kernel_routes.ops import library
 from kernel_routes.tiles import TILE_ROWS
@@ -20,7 +21,7 @@ from kernel_routes.tiles import TILE_ROWS
 _INTEGERS = (torch.int32, torch.int64)
 
 
-def shape_obstacle(w13: Sequence[int], w2: Sequence[int]) -> str | None:
+def shape_unsupported_reason(w13: Sequence[int], w2: Sequence[int]) -> str | None:
     """Why weights of these shapes cannot be served, if they cannot."""
     if len(w2) != 3 or 0 in w2 or tuple(w13) != (w2[0], 2 * w2[2], w2[1]):
         return f"w13 and w2 must be [E, 2I, H] and [E, H, I], not {list(w13)} and {list(w2)}"
@@ -47,8 +48,8 @@ def _check_weights(x: Tensor, w13: Weight, w2: Weight) -> None:
         if not isinstance(weight, Weight):
             raise TypeError(f"{name} must be a tensor or packed, not a {type(weight).__name__}.")
         _check(name, weight, weight.shape, [x.dtype], x)
-    if obstacle := shape_obstacle(w13.shape, w2.shape):
-        raise ValueError(f"These experts cannot be served: {obstacle}.")
+    if unsupported_reason := shape_unsupported_reason(w13.shape, w2.shape):
+        raise ValueError(f"These experts cannot be served: {unsupported_reason}.")
 
 
 def _call(*arguments: Any) -> Experts:

@@ -12,9 +12,10 @@ from torch import Tensor
 
 from kernel_routes import envs, tiles
 from kernel_routes.cuda import device as devices
-from kernel_routes.kernels import dispatch, gated, operands
+from kernel_routes.kernels import operands
+from kernel_routes.kernels.gemm import dispatch, gated_gemm
+from kernel_routes.kernels.gemm.summation import cpu_gemm
 from kernel_routes.kernels.operands import as_rows, dense_rows
-from kernel_routes.kernels.summation import cpu_product
 from kernel_routes.ops import library
 from kernel_routes.ops.gated_silu import cpu_sigmoid
 
@@ -22,7 +23,7 @@ MOST_STREAMS = 16
 
 
 def _cpu_sums(x: Tensor, weight: Tensor, segments: int, round_sums: bool) -> Tensor:
-    sums = cpu_product(x, weight, segments)
+    sums = cpu_gemm(x, weight, segments)
     return sums.to(x.dtype).float() if round_sums else sums
 
 
@@ -31,7 +32,7 @@ def _check(x: Tensor, weight: Tensor, streams: int, size: str | None) -> None:
         raise ValueError(f"streams must be from 1 to {MOST_STREAMS}, not {streams}.")
     if size is not None:
         envs.parse_tile_size(size)
-    operands.check_product(x, weight)
+    operands.check_gemm(x, weight)
     if not operands.has_dense_rows(weight):
         raise ValueError("weight must have contiguous rows.")
 
@@ -70,11 +71,13 @@ def _prepare_down(outs: list[Tensor], xn: Tensor, weight: Tensor, *options: Any)
         lowrank.copy_(scaled * cpu_sigmoid(scaled))
         inject.copy_(sums[:, rank:])
 
-    fill: gated.Fill = on_cpu
+    fill: gated_gemm.Fill = on_cpu
     if (device := devices.index_of(xn)) is not None:
         table = partial(tiles.for_down, columns=xn.shape[-1], early=constant)
         tile = dispatch.choose_gated(devices.gpu(device), "down", tokens, table, size)
-        fill = gated.prepare_down(device, tile, streams, round_sums, weight, *matrices(xn, *outs))
+        fill = gated_gemm.prepare_down(
+            device, tile, streams, round_sums, weight, *matrices(xn, *outs)
+        )
     return lambda outs, xn, weight, *_: fill(weight, *matrices(xn, *outs))
 
 
@@ -105,12 +108,12 @@ def _prepare_mix(
             sum(mixed.chunk(streams, 1), torch.zeros_like(out, dtype=torch.float32)) / streams
         )
 
-    fill: gated.Fill = on_cpu
+    fill: gated_gemm.Fill = on_cpu
     if (device := devices.index_of(xn)) is not None:
         matrices = dense_rows(lowrank), dense_rows(xn), as_rows(out)
         table = partial(tiles.for_mix, rank=weight.shape[1], streams=streams, early=constant)
         tile = dispatch.choose_gated(devices.gpu(device), "mix", len(matrices[0]), table, size)
-        fill = gated.prepare_mix(device, tile, round_sums, weight, *matrices)
+        fill = gated_gemm.prepare_mix(device, tile, round_sums, weight, *matrices)
     return lambda out, x, xn, weight, *_: fill(weight, dense_rows(x), dense_rows(xn), as_rows(out))
 
 
@@ -130,7 +133,7 @@ def gated_residual_down(
 ) -> tuple[Tensor, Tensor | None]:
     """`lowrank`, and `inject` if the weight has more than `rank` rows. Rows past both are padding.
 
-    `round_sums` rounds a product before its activation, as vLLM does; SGLang keeps it in FP32.
+    `round_sums` rounds a GEMM before its activation, as vLLM does; SGLang keeps it in FP32.
     `constant_weights` is as in `aux_gemv`, and `tile` a size as in KERNEL_ROUTES_TILE.
     """
     rank = weight.shape[0] if rank is None else rank

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from kernel_routes.cuda import device as devices
 from kernel_routes.formats.stored import DTYPES
-from kernel_routes.kernels import gated_silu as kernel
+from kernel_routes.kernels.norm import gated_silu as kernel
 from kernel_routes.ops import library
 
 _GELU_LINEAR, _GELU_CUBIC = 1.59576912, 0.044715
@@ -18,7 +18,7 @@ def cpu_sigmoid(x: Tensor) -> Tensor:
 def on_cpu(
     gate: Tensor, up: Tensor, gradient: Tensor | None, *, gelu_tanh: bool = False
 ) -> list[Tensor]:
-    """csrc/activations.cuh's `gated_product`."""
+    """csrc/common/activations.cuh's `gated_product`."""
     wide = gate.float()
 
     def stretched(cubic: float) -> Tensor:

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from kernel_routes.formats.stored import DTYPES
 from kernel_routes.kernels.operands import as_rows
-from kernel_routes.ops.linear import products
+from kernel_routes.ops.linear import gemms
 
 
 def is_wanted(*operands: Tensor | None) -> bool:
@@ -34,7 +34,7 @@ def sum_over_tokens(left: Tensor, right: Tensor) -> Tensor:
     left, right = as_rows(left), as_rows(right)
     if len(left) == 0:
         return left.new_zeros((left.shape[1], right.shape[1]))
-    return products(left.T, [right.T], segments=1)[0]
+    return gemms(left.T, [right.T], segments=1)[0]
 
 
 def weight_gradient(gradient: Tensor, x: Tensor, weight: Tensor) -> Tensor:

@@ -5,8 +5,8 @@ from torch import Tensor
 
 from kernel_routes.cuda import device as devices
 from kernel_routes.formats.stored import DTYPES
-from kernel_routes.kernels import join as kernel
-from kernel_routes.kernels import summation
+from kernel_routes.kernels.gemm import reduce_partials as kernel
+from kernel_routes.kernels.gemm import summation
 from kernel_routes.ops import library
 
 

@@ -9,8 +9,9 @@ from torch import Tensor
 from kernel_routes.cuda import device as devices
 from kernel_routes.formats import stored
 from kernel_routes.formats.stored import PLAIN, StoredWeight
-from kernel_routes.kernels import dispatch, operands, summation
-from kernel_routes.kernels.linear import Fill
+from kernel_routes.kernels import operands
+from kernel_routes.kernels.gemm import dispatch, summation
+from kernel_routes.kernels.gemm.decode_gemm import Fill
 from kernel_routes.kernels.operands import Weight, as_rows
 from kernel_routes.ops import library, packing
 from kernel_routes.tiles import SEGMENTS
@@ -29,7 +30,7 @@ def _outputs(
     elif any(fp32):
         raise ValueError("An FP32 result needs the number of segments.")
     for weight in weights:
-        operands.check_product(x, weight, bias)
+        operands.check_gemm(x, weight, bias)
     return [
         x.new_empty((*x.shape[:-1], weight.shape[0]), dtype=torch.float32 if wide else x.dtype)
         for weight, wide in zip(weights, fp32, strict=True)
@@ -40,8 +41,8 @@ def _prepare_launch(outs: list[Tensor], x: Tensor, weights: Sequence[Weight], *r
     for weight in weights:
         if isinstance(weight, StoredWeight):
             operands.check_buffer(weight)
-    product = dispatch.Product(as_rows(x), weights, outs, *rest[-2:])
-    return dispatch.prepare(devices.index_of(x), product)
+    gemm = dispatch.Gemm(as_rows(x), weights, outs, *rest[-2:])
+    return dispatch.prepare(devices.index_of(x), gemm)
 
 
 def _prepare(outs: list[Tensor], x: Tensor, weights: Sequence[Weight], *rest: Any) -> library.Fill:
@@ -108,7 +109,7 @@ def _fake(
 _OP = library.register("linear", lambda *flat: _plans.run(*_joined(*flat)), _fake)
 
 
-def products(
+def gemms(
     x: Tensor,
     weights: Sequence[Weight],
     bias: Tensor | None = None,
@@ -123,7 +124,7 @@ def products(
         return outs
     flat: list[tuple[Any, ...]] = []
     for weight in weights:
-        operands.check_product(x, weight)  # A weight's bytes do not say what they were packed from.
+        operands.check_gemm(x, weight)  # A weight's bytes do not say what they were packed from.
         if isinstance(weight, StoredWeight):
             stored.require_stored(weight)
             flat.append((weight.original, weight.data, weight.format_number, weight.shape[0]))
@@ -132,7 +133,7 @@ def products(
     return list(_OP(x, *([each[i] for each in flat] for i in range(4)), *rest))
 
 
-def product_form(weight: Weight, fp32: bool, segments: int | None) -> object:
+def gemm_plan_key(weight: Weight, fp32: bool, segments: int | None) -> object:
     """What a layer's plan depends on, besides x and the bias. None if it has a plain weight."""
     if isinstance(weight, Tensor) or weight.original is not None:
         return None
@@ -143,24 +144,24 @@ def layer_plan(
     x: Tensor, weight: Weight, bias: Tensor | None, fp32: bool, segments: int | None
 ) -> library.Run | None:
     """For a weight that the store has allocated. The plan takes x, `(weight,)` and the bias."""
-    if (form := product_form(weight, fp32, segments)) is None:
+    if (form := gemm_plan_key(weight, fp32, segments)) is None:
         return None
     return _plans.for_layer(form, (x, bias), x, (weight,), bias, (fp32,), segments, False)
 
 
-def layer_product(
+def layer_gemm(
     x: Tensor, weight: Weight, bias: Tensor | None, fp32: bool, segments: int | None
 ) -> Tensor:
-    """One of `products`, in less of the host's time."""
+    """One of `gemms`, in less of the host's time."""
     run = layer_plan(x, weight, bias, fp32, segments)
-    outs = run(x, (weight,), bias) if run else products(x, (weight,), bias, (fp32,), segments)
+    outs = run(x, (weight,), bias) if run else gemms(x, (weight,), bias, (fp32,), segments)
     out: Tensor = outs[0]
     return out
 
 
 def plain_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """In decode, the bits of `packed_linear(x, pack(weight), bias)`, from the weight as it is."""
-    return products(x, [weight], bias)[0]
+    return gemms(x, [weight], bias)[0]
 
 
 def packed_linear(x: Tensor, packed: StoredWeight, bias: Tensor | None = None) -> Tensor:
@@ -169,7 +170,7 @@ def packed_linear(x: Tensor, packed: StoredWeight, bias: Tensor | None = None) -
     Up to 32 tokens, the bits are those of `deterministic_linear`, which takes packed weights too.
     """
     stored.require_stored(packed)
-    return products(x, [packed], bias, segments=None)[0]
+    return gemms(x, [packed], bias, segments=None)[0]
 
 
 def aux_gemv(
@@ -194,4 +195,4 @@ def aux_gemv(
         fp32.append(dtype == torch.float32)
         if not fp32[-1] and dtype != x.dtype:
             raise TypeError(f"An output must be float32 or {x.dtype}, as x is; not {dtype}.")
-    return tuple(products(x, list(weights), None, fp32, SEGMENTS, constant_weights))
+    return tuple(gemms(x, list(weights), None, fp32, SEGMENTS, constant_weights))

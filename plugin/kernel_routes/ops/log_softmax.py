@@ -5,7 +5,7 @@ from torch import Tensor
 
 from kernel_routes.cuda import device as devices
 from kernel_routes.kernels import logits as rows
-from kernel_routes.kernels import logsumexp
+from kernel_routes.kernels.norm import logsumexp
 from kernel_routes.ops import library
 
 

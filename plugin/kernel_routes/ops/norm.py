@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from kernel_routes.cuda import device as devices
-from kernel_routes.kernels import rms_norm as kernel
+from kernel_routes.kernels.norm import rms_norm as kernel
 from kernel_routes.kernels.operands import as_rows, check_input, check_operand
 from kernel_routes.ops import gradients, library
 

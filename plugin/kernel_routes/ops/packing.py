@@ -15,7 +15,7 @@ from kernel_routes.formats.stored import (
     require_stored,
     unpack_bands,
 )
-from kernel_routes.kernels.pack import encode, survey
+from kernel_routes.kernels.formats.pack import encode, survey
 
 
 def _require_source(kind: type[StoredWeight], weight: Tensor) -> None:
@@ -67,7 +67,7 @@ def store(kind: type[Stored], weight: Tensor, *, keep_original: bool = False) ->
 def repack(packed: StoredWeight, weight: Tensor, *, grow: bool = False) -> bool:
     """Puts new values in place, in the kept original too, and says whether the format held them.
 
-    If it did not, products read the original until a later update fits. With no original,
+    If it did not, GEMMs read the original until a later update fits. With no original,
     UnfitWeightError is raised and the old values stay whole. With `grow`, a packed weight
     takes more memory where it must, and captured graphs follow.
     """

@@ -8,7 +8,7 @@ from torch.autograd.function import once_differentiable
 
 from kernel_routes.cuda import device as devices
 from kernel_routes.formats.stored import DTYPES
-from kernel_routes.kernels import rope as kernel
+from kernel_routes.kernels.attention import rope as kernel
 from kernel_routes.ops import gradients, library
 
 

@@ -7,13 +7,13 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from kernel_routes.cuda import device as devices
-from kernel_routes.kernels import experts_route
 from kernel_routes.kernels import logits as rows
-from kernel_routes.kernels.experts_route import MOST_CHOICES, MOST_EXPERTS
+from kernel_routes.kernels.moe import experts_route
+from kernel_routes.kernels.moe.experts_route import MOST_CHOICES, MOST_EXPERTS
 from kernel_routes.ops import gradients, library
 
 
-def obstacle(experts: int, top_k: int) -> str | None:
+def unsupported_reason(experts: int, top_k: int) -> str | None:
     if experts > MOST_EXPERTS:
         return f"there must be at most {MOST_EXPERTS} experts, not {experts}"
     if not 1 <= top_k <= min(experts, MOST_CHOICES):
@@ -23,7 +23,7 @@ def obstacle(experts: int, top_k: int) -> str | None:
 
 def outputs(logits: Tensor, top_k: int, renormalize: bool) -> list[Tensor]:
     rows.check(logits)
-    if reason := obstacle(logits.shape[1], top_k):
+    if reason := unsupported_reason(logits.shape[1], top_k):
         raise ValueError(f"These tokens cannot be routed: {reason}.")
     shape = logits.shape[0], top_k
     return [logits.new_empty(shape, dtype=dtype) for dtype in (torch.float32, torch.int32)]

@@ -11,7 +11,7 @@ from kernel_routes.cuda.compiler import KernelSpec
 from kernel_routes.formats.packed import PackedWeight, layout_of
 from kernel_routes.formats.stored import StoredWeight
 from kernel_routes.formats.tiling import LANES
-from kernel_routes.kernels import pack, unpack
+from kernel_routes.kernels.formats import pack, unpack
 from kernel_routes.planning import families
 from kernel_routes.planning.config import Config
 from kernel_routes.planning.layers import Kind, Layer
@@ -21,7 +21,7 @@ _LANES_PER_ESCAPE = 200  # In trained weights.
 
 
 @dataclass
-class Forecast:
+class Estimate:
     # Layer -> the bytes that the route reads it from, if it reads all of it.
     served: dict[str, int] = field(default_factory=dict)
     declined: dict[str, str] = field(default_factory=dict)  # Layer -> reason.

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from inspect import Parameter
 
-from kernel_routes import routes
+from kernel_routes import selection
 from kernel_routes.engines import hooks, registration
 from kernel_routes.errors import RouteError
 from kernel_routes.tools import signatures
@@ -76,13 +76,13 @@ def judge_site(inputs: Sequence[str], site: Site) -> tuple[str, str]:
     unfilled = [name for name in required if name not in (*ours, *site.implied)]
     unknown = [name for name in ours if name not in theirs and not takes_any]
     shared = [name for name in theirs if name in ours]
-    obstacles = {
+    unsupported_reasons = {
         f"it also needs {', '.join(unfilled)}": bool(unfilled),
         f"it takes no {', '.join(unknown)}": bool(unknown),
         f"its order is {', '.join(shared)}": shared != [name for name in ours if name in theirs],
         str(site.adapter): site.adapter is not None,
     }
-    if reasons := [reason for reason, applies in obstacles.items() if applies]:
+    if reasons := [reason for reason, applies in unsupported_reasons.items() if applies]:
         return ADAPTER, "; ".join(reasons)
     return (RESHAPE, site.reshape) if site.reshape else (NATIVE, "")
 
@@ -90,7 +90,7 @@ def judge_site(inputs: Sequence[str], site: Site) -> tuple[str, str]:
 def audit(engine: str) -> Iterator[Fit]:
     groups = {
         "lifecycle": registration.hooks_of(engine, "lifecycle"),
-        **{route.family or route.name: route.load(engine).HOOKS for route in routes.ROUTES},
+        **{route.family or route.name: route.load(engine).HOOKS for route in selection.ROUTES},
         "recording": registration.hooks_of(engine, "recording"),
     }
     for name, group in groups.items():

@@ -9,17 +9,16 @@ import torch
 from torch import Tensor
 
 from kernel_routes import tiles
-from kernel_routes.calibration import tile_search
-from kernel_routes.calibration.decision import LEAST_GAIN
-from kernel_routes.calibration.tile_search import Workload
+from kernel_routes.autotune import tile_search, timer
+from kernel_routes.autotune.decision import LEAST_GAIN
+from kernel_routes.autotune.tile_search import Workload
 from kernel_routes.cuda.device import gpu
-from kernel_routes.kernels import gated
+from kernel_routes.kernels.gemm import gated_gemm
 from kernel_routes.ops import pack
 from kernel_routes.routes.gated_residual import check as gated_residual
 from kernel_routes.routes.gated_residual.check import HIDDEN, RANK, STREAMS
 from kernel_routes.routes.packed_linear import check as packed_linear
 from kernel_routes.tiles import Gpu, Tile
-from kernel_routes.validate import timing
 from kernel_routes.validate.tensors import gaussian, served_dtype
 
 
@@ -66,7 +65,7 @@ def _linear(device: Gpu, tokens: int, rows: int, columns: int) -> Workload:
     cuda = torch.device("cuda")
     first = pack(gaussian(rows, columns, 0.02, cuda).to(served_dtype()))
     x = gaussian(tokens, columns, 1, cuda).to(first.dtype)
-    weights = tile_search.copies_of(first, timing.copies_past_l2(first.nbytes))
+    weights = tile_search.copies_of(first, timer.copies_past_l2(first.nbytes))
     return tile_search.of_linear(tiles.for_linear(device, tokens, rows, columns), x, weights)
 
 
@@ -79,13 +78,13 @@ def _gated(device: Gpu, tokens: int) -> dict[str, Workload]:
     def down(tile: Tile, i: int) -> Tensor:
         out, inject = xn.new_empty((tokens, RANK)), xn.new_empty((tokens, STREAMS))
         operands = layers[i][0], xn, out, inject
-        gated.prepare_down(xn.get_device(), tile, STREAMS, True, *operands)(*operands)
+        gated_gemm.prepare_down(xn.get_device(), tile, STREAMS, True, *operands)(*operands)
         return out
 
     def mix(tile: Tile, i: int) -> Tensor:
         out = xn.new_empty((tokens, HIDDEN))
         operands = layers[i][1], lowrank, xn, out
-        gated.prepare_mix(xn.get_device(), tile, True, *operands)(*operands)
+        gated_gemm.prepare_mix(xn.get_device(), tile, True, *operands)(*operands)
         return out
 
     return {

@@ -19,7 +19,7 @@ TENSORS = ("torch.nn.parameter.Parameter", "torch.Tensor", "torch.distributed.te
 # By the starts of their full names.
 _HOOKS = (
     "kernel_routes.transformers.patching.",
-    "kernel_routes.routes.on_policy.fingerprints.",
+    "kernel_routes.layers.fingerprints.",
     "torch.distributed.fsdp._fully_shard.",
     "torch.distributed._composable.checkpoint_activation.",
     "torch.utils.module_tracker.",  # The FLOP counter's.

@@ -9,8 +9,8 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 
 from kernel_routes.cuda.device import arch_name
 from kernel_routes.errors import RouteError
-from kernel_routes.kernels import attention_cpu
-from kernel_routes.routes.on_policy import flash
+from kernel_routes.kernels.attention import attention_cpu
+from kernel_routes.layers.attention import flash
 from kernel_routes.transformers.sequences import Sequences
 
 
@@ -53,7 +53,7 @@ class _Attention(torch.autograd.Function):
 
 
 def require_kernel(engine: str, device: torch.device, head_size: int) -> None:
-    if reason := flash.obstacle(arch_name(device), head_size):
+    if reason := flash.unsupported_reason(arch_name(device), head_size):
         raise RouteError(f"This model cannot match a server: {reason}.")
     if device.type == "cuda":
         flash.kernels_of(engine)

@@ -9,7 +9,8 @@ from torch import nn
 from torch.nn.modules import module as torch_module
 
 from kernel_routes.errors import RouteError
-from kernel_routes.routes.on_policy import families, rotary
+from kernel_routes.layers.attention import rotary
+from kernel_routes.models import families
 from kernel_routes.transformers import allowed, forwards, structure
 from kernel_routes.transformers.structure import Spec, Unpatched
 
@@ -137,7 +138,7 @@ def _check_tie(model: Any) -> None:
 def missing_forwards(model: nn.Module, engine: str) -> Forwards:
     """What to install so that the model matches a server. If nothing would do, it raises."""
     config: Any = model.config
-    if reason := families.obstacle(config):
+    if reason := families.unsupported_reason(config):
         raise refusal("", reason)
     hooks = (
         *torch_module._global_forward_pre_hooks.values(),

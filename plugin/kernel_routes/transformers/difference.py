@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from kernel_routes import envs
 from kernel_routes.errors import ConfigError
-from kernel_routes.routes.on_policy import fingerprints
+from kernel_routes.layers import fingerprints
 from kernel_routes.transformers.patching import require_patched
 
 

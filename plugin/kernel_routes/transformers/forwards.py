@@ -11,9 +11,10 @@ from torch import Tensor, nn
 from kernel_routes import ops
 from kernel_routes.errors import RouteError
 from kernel_routes.formats.stored import DTYPES
+from kernel_routes.layers import fingerprints
+from kernel_routes.layers.attention import rotary
 from kernel_routes.ops import gradients
 from kernel_routes.ops.rope import rope
-from kernel_routes.routes.on_policy import fingerprints, rotary
 from kernel_routes.transformers import attention
 from kernel_routes.transformers.sequences import Sequences
 

@@ -7,15 +7,15 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from kernel_routes.ops import gradients
-from kernel_routes.ops.linear import products
+from kernel_routes.ops.linear import gemms
 from kernel_routes.ops.log_softmax import normalized, normalizers
 
 MOST_LOGITS = 1 << 26
-_BAND_STEP = 128  # Bands of whole steps keep the products on their fast kernels.
+_BAND_STEP = 128  # Bands of whole steps keep the GEMMs on their fast kernels.
 
 
 def _logits(x: Tensor, weight: Tensor, temperature: float) -> Tensor:
-    (logits,) = products(x, [weight])
+    (logits,) = gemms(x, [weight])
     if temperature == 1:
         return logits
     # On a GPU, torch would multiply by the reciprocal of a plain number.
@@ -50,7 +50,7 @@ class _Scores(torch.autograd.Function):
             is_here = (columns >= 0) & (columns < len(rows))
             shares.scatter_add_(1, columns * is_here, -is_here.float())
             of_logits = shares.mul_(-gradient / ctx.temperature).to(x.dtype)
-            of_x += products(of_logits, [rows.T], fp32=[True])[0]
+            of_x += gemms(of_logits, [rows.T], fp32=[True])[0]
             if of_weight is not None:
                 of_weight[start : start + step] = gradients.sum_over_tokens(of_logits, x)
         return of_x.to(x.dtype), of_weight, None, None

@@ -15,11 +15,11 @@ from kernel_routes.cuda.device import arch_name
 from kernel_routes.engines import hooks, saving
 from kernel_routes.errors import RouteError
 from kernel_routes.formats.packed import PackedWeight
-from kernel_routes.kernels import dispatch, eligibility
-from kernel_routes.kernels.pack import survey
-from kernel_routes.routes.linear import layer
-from kernel_routes.selection import Target, find, obstacle
-from kernel_routes.weights import released, round_trip
+from kernel_routes.kernels.formats.pack import survey
+from kernel_routes.kernels.gemm import dispatch, eligibility
+from kernel_routes.layers.linear import layer
+from kernel_routes.selection import Target, find, unsupported_reason
+from kernel_routes.weights import freed_tensor, round_trip
 from kernel_routes.weights.entry import UNWATCHABLE, Entry, free
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -44,11 +44,11 @@ class _PackedModule(nn.Module):
         if served is None or (weight.requires_grad and torch.is_grad_enabled()):
             return None
         is_alike = (weight.shape, weight.dtype) == ((served.rows, served.columns), served.dtype)
-        return served if is_alike and isinstance(weight, released.HeldOnlyInPackedForm) else None
+        return served if is_alike and isinstance(weight, freed_tensor.FreedWeight) else None
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """Torch would convert a freed weight into a new parameter, and so untie it."""
-        if released.values_of(self.weight):
+        if freed_tensor.values_of(self.weight):
             with torch.no_grad():
                 converted = fn(self.weight)
             if not converted.is_meta:
@@ -131,19 +131,21 @@ def _holders(model: nn.Module) -> list[dict[str, nn.Module]]:
 
 def _pack(name: str, weight: Tensor) -> str | None:
     """Returns the reason, if the weight stays as it is."""
-    values = released.values_of(weight)
-    if values is not None and values.buffer is not None and released.is_whole(weight):
+    values = freed_tensor.values_of(weight)
+    if values is not None and values.buffer is not None and freed_tensor.is_whole(weight):
         return None
     target = Target(arch=arch_name(weight.device))
-    if reason := eligibility.obstacle(weight) or obstacle(find("packed-linear"), target):
+    if reason := eligibility.unsupported_reason(weight) or unsupported_reason(
+        find("packed-linear"), target
+    ):
         return reason
     if weight.is_inference():
         return UNWATCHABLE
     if values is not None:
-        released.restore(weight)
-    if released.keeps_address(weight):
+        freed_tensor.restore(weight)
+    if freed_tensor.keeps_address(weight):
         return "other code has taken its address"
-    if released.is_aliased(weight):  # As a view of a checkpoint's file is.
+    if freed_tensor.is_aliased(weight):  # As a view of a checkpoint's file is.
         weight.data = weight.detach().clone()
     found = survey(PackedWeight, weight.detach())
     return None if free(PackedWeight, f"{name}.weight", weight, found) else round_trip.FAILURE

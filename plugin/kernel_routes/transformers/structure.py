@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from kernel_routes.routes.on_policy import rotary
+from kernel_routes.layers.attention import rotary
 from kernel_routes.transformers import forwards
 
 
@@ -125,7 +125,7 @@ def _layers(config: Any) -> Spec:
 
 
 def of(config: Any) -> Spec:
-    """A causal language model, for a config that `families.obstacle` accepts."""
+    """A causal language model, for a config that `families.unsupported_reason` accepts."""
     vocabulary, hidden = config.vocab_size, config.hidden_size
     embedding = Spec(
         ("torch.nn.modules.sparse.Embedding",),

@@ -10,7 +10,7 @@ from torch import Tensor
 
 
 def vllm_invariant_linear() -> dict[str, Callable[..., Tensor]]:
-    """By name, vLLM's batch-invariant product with its tuned table on; or nothing."""
+    """By name, vLLM's batch-invariant GEMM with its tuned table on; or nothing."""
     try:
         module = importlib.import_module("vllm.model_executor.determinism.batch_invariant")
     except ImportError:
@@ -33,7 +33,7 @@ def vllm_topk(rows: int, k: int, device: torch.device) -> Callable[[Tensor, Tens
 
 
 class Glue(NamedTuple):
-    """What lies between a layer's products."""
+    """What lies between a layer's GEMMs."""
 
     add_norm: Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]  # x, residual, weight
     activate: Callable[[Tensor], Tensor]

@@ -12,7 +12,7 @@ from kernel_routes.validate.checkpoint import Checkpoint
 from kernel_routes.validate.results import Finding
 
 _MAX_ERROR_RATIO = 1.1
-_LARGEST_SAMPLE = 2.0**100  # Larger weights overflow any product, and so measure no error.
+_LARGEST_SAMPLE = 2.0**100  # Larger weights overflow any GEMM, and so measure no error.
 
 
 def same_bits(a: Tensor, b: Tensor) -> bool:
@@ -59,11 +59,9 @@ def accuracy_finding(
     )
 
 
-def check_accuracy(
-    product: Callable[[Tensor, Tensor], Tensor], weights: Iterable[Tensor]
-) -> Finding:
+def check_accuracy(gemm: Callable[[Tensor, Tensor], Tensor], weights: Iterable[Tensor]) -> Finding:
     def results(weight: Tensor, tokens: int) -> tuple[Tensor, Tensor, Tensor]:
         x = gaussian(tokens, weight.shape[1], 1, weight.device).to(weight.dtype)
-        return product(x, weight), linear(x, weight), x.double() @ weight.double().T
+        return gemm(x, weight), linear(x, weight), x.double() @ weight.double().T
 
     return accuracy_finding(itertools.starmap(results, itertools.product(weights, (16, 40))))

@@ -8,7 +8,7 @@ from torch import Tensor
 from kernel_routes import envs
 from kernel_routes.cuda import device as devices
 from kernel_routes.formats.stored import StoredWeight, Survey
-from kernel_routes.kernels import unpack
+from kernel_routes.kernels.formats import unpack
 from kernel_routes.ops import packing
 from kernel_routes.weights import round_trip
 

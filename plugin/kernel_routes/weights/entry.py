@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from kernel_routes.errors import RouteError
 from kernel_routes.formats.stored import StoredWeight, Survey
-from kernel_routes.kernels.pack import survey
+from kernel_routes.kernels.formats.pack import survey
 from kernel_routes.ops import packing
-from kernel_routes.weights import released
+from kernel_routes.weights import freed_tensor
 from kernel_routes.weights.activity import NOW, is_serving, serving
 from kernel_routes.weights.buffer import PackedBuffer
 from kernel_routes.weights.temporaries import outside_pools
@@ -41,10 +41,10 @@ class Entry:
     def current(self) -> StoredWeight | None:
         """None sends the caller to the weight itself."""
         weight = self.module._parameters.get(self.parameter)
-        values = released.values_of(weight)
+        values = freed_tensor.values_of(weight)
         self.stored = None
-        if values is not None and released.is_whole(weight):
-            values.settle()
+        if values is not None and freed_tensor.is_whole(weight):
+            values.flush()
             if values.buffer is not None:
                 _require_complete(values)
                 values.buffer.note_capture()
@@ -106,8 +106,8 @@ class CopiedEntry(Entry):
                 f"An update replaced {self.path}, and {UNWATCHABLE}. "
                 "Copy the new values into the weight instead."
             )
-        if released.values_of(self.weight):
-            released.restore(self.weight)
+        if freed_tensor.values_of(self.weight):
+            freed_tensor.restore(self.weight)
         self.invalidate()
         self._watch = WriteWatch(self.module, self.parameter)
         self.stored = dataclasses.replace(self.stored, original=self._watch.weight)
@@ -136,7 +136,7 @@ class FreedEntry(Entry):
 
     def take_over(self, before_unpacking: Callable[["FreedEntry"], None]) -> None:
         """Of a weight that is freed. The callback is asked if the model reads it as it runs."""
-        values = released.values_of(self.weight)
+        values = freed_tensor.values_of(self.weight)
         assert values is not None
         assert values.buffer is not None
         self._buffer = values.buffer
@@ -180,7 +180,7 @@ class FreedEntry(Entry):
             return True
         values = self.values
         return values is not None and (
-            values.state is not State.PACKED or released.values_of(weight) is not values
+            values.state is not State.PACKED or freed_tensor.values_of(weight) is not values
         )
 
     def _is_untied(self) -> bool:
@@ -215,9 +215,9 @@ class FreedEntry(Entry):
                 "one buffer. Give both the same weight, or restart the server on an untied model."
             )
         with NOW.lock, serving(False):
-            if self.values is not None and released.values_of(weight) is self.values:
+            if self.values is not None and freed_tensor.values_of(weight) is self.values:
                 self._weight = weight
-                self.values.settle()
+                self.values.flush()
                 return
             try:
                 self._follow(weight, buffer)
@@ -233,7 +233,7 @@ class FreedEntry(Entry):
         self.mode = Mode.MIRRORED
         self._weight = None  # Until the buffer is whole again.
         can_free = _can_free(weight)
-        values = released.values_of(weight)
+        values = freed_tensor.values_of(weight)
         plain = weight.detach() if values is None else view_like(weight, values.read())
 
         def pack_if_changed() -> None:
@@ -245,18 +245,20 @@ class FreedEntry(Entry):
         if can_free:
             if values is None:
                 values = Values(weight, weight.device, Holder.ENGINE)
-                released.release(weight, values)
+                freed_tensor.release(weight, values)
             values.move_into(buffer, self.path)
             self._hold(values)
 
 
 def _can_free(weight: Tensor) -> bool:
     """Whether every use of its values would go through a freed tensor."""
-    values = released.values_of(weight)
+    values = freed_tensor.values_of(weight)
     if values is None:
         is_own = isinstance(weight, nn.Parameter) and not weight.requires_grad
-        return is_own and not released.is_aliased(weight)
-    return values.holder is Holder.USER and released.is_whole(weight) and not values.is_exposed()
+        return is_own and not freed_tensor.is_aliased(weight)
+    return (
+        values.holder is Holder.USER and freed_tensor.is_whole(weight) and not values.is_exposed()
+    )
 
 
 def free(kind: type[StoredWeight], name: str, weight: Tensor, found: Survey) -> bool:
@@ -271,6 +273,6 @@ def free(kind: type[StoredWeight], name: str, weight: Tensor, found: Survey) -> 
         return False
     values = Values(weight, weight.device, Holder.USER)
     values.move_into(buffer, name)
-    released.release(weight, values)
+    freed_tensor.release(weight, values)
     torch.cuda.empty_cache()
     return True

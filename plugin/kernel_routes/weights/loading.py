@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from kernel_routes.formats.stored import StoredWeight, Survey
 from kernel_routes.ops import packing
-from kernel_routes.weights import released
+from kernel_routes.weights import freed_tensor
 from kernel_routes.weights.buffer import PackedBuffer
 from kernel_routes.weights.values import Holder, State, Values
 
@@ -42,15 +42,15 @@ def create_blank(
         result = create()
     for parameter in layer.parameters(recurse=False):
         if parameter.is_meta:
-            released.release(parameter, Values(parameter, device, Holder.LOADER))
+            freed_tensor.release(parameter, Values(parameter, device, Holder.LOADER))
             if not may_be_packed(parameter):
-                released.restore(parameter)
+                freed_tensor.restore(parameter)
     return result
 
 
-def claim(kind: type[StoredWeight], name: str, parameter: Tensor) -> None:
+def preallocate(kind: type[StoredWeight], name: str, parameter: Tensor) -> None:
     """Gives a blank weight its packed buffer, now, while the engine's pool is in use."""
-    values = released.values_of(parameter)
+    values = freed_tensor.values_of(parameter)
     if values is not None and values.state is State.BLANK:
         room = Survey(kind.least_nbytes(*parameter.shape))
         stored = packing.allocate(kind, parameter, room, keep_original=False)
@@ -59,5 +59,5 @@ def claim(kind: type[StoredWeight], name: str, parameter: Tensor) -> None:
 
 def restore_unless(model: nn.Module, is_taken: Callable[[Values], object]) -> None:
     for parameter in model.parameters():
-        if (values := released.values_of(parameter)) and not is_taken(values):
-            released.restore(parameter)
+        if (values := freed_tensor.values_of(parameter)) and not is_taken(values):
+            freed_tensor.restore(parameter)

@@ -11,7 +11,7 @@ from kernel_routes.cuda import upload
 from kernel_routes.formats import stored as formats
 from kernel_routes.formats import tiling
 from kernel_routes.formats.stored import StoredWeight
-from kernel_routes.kernels import unpack
+from kernel_routes.kernels.formats import unpack
 from kernel_routes.tiles import TILE_ROWS
 
 FAILURE = "it did not unpack to the values that were packed"

@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from kernel_routes import envs, text
 from kernel_routes.errors import RouteError
 from kernel_routes.formats.stored import StoredWeight, Survey
-from kernel_routes.kernels.pack import survey
-from kernel_routes.weights import released, round_trip, rows, values
+from kernel_routes.kernels.formats.pack import survey
+from kernel_routes.weights import freed_tensor, round_trip, rows, values
 from kernel_routes.weights.activity import NOW
 from kernel_routes.weights.entry import CopiedEntry, FreedEntry, Mode, free
 
@@ -131,7 +131,7 @@ class WeightStore:
     def hold(self, kind: type[StoredWeight], wanted: Iterable[HeldEntry]) -> Holding:
         """Stores these weights in that format, as far as their values and the memory allow."""
         wanted = list(wanted)
-        values.settle_all()
+        values.flush_all()
         if any(map(_has_views, wanted)):
             gc.collect()  # A loader's leftovers are no aliases.
         not_made = self._copy(kind, [e for e in wanted if isinstance(e, CopiedEntry)])
@@ -149,8 +149,8 @@ class WeightStore:
         surveys: dict[CopiedEntry, Survey] = {}
         not_made = {}
         for entry in wanted:
-            if released.values_of(entry.weight):
-                released.restore(entry.weight)
+            if freed_tensor.values_of(entry.weight):
+                freed_tensor.restore(entry.weight)
             found = survey(kind, entry.weight.detach())
             # A lossy copy is made even if refused, so that an update gives a cold start's bits.
             if kind.is_lossless and (reason := _why_not_smaller(kind, entry.weight, found)):
@@ -175,23 +175,23 @@ class WeightStore:
 
     def why_not_freed(self, weight: Tensor) -> str | None:
         """A weight that cannot stay freed gets its storage back here."""
-        loaded = released.values_of(weight)
+        loaded = freed_tensor.values_of(weight)
         if loaded is not None:
-            loaded.settle()
+            loaded.flush()
             if loaded.buffer is not None and not loaded.views:
                 return None
-            released.restore(weight)
-        if released.keeps_address(weight):
+            freed_tensor.restore(weight)
+        if freed_tensor.keeps_address(weight):
             return "other code has taken its address"
         if self.can_sleep:
             return "it was loaded unpacked into sleep mode's pool, which keeps the memory"
-        return "another tensor shares its storage" if released.is_aliased(weight) else None
+        return "another tensor shares its storage" if freed_tensor.is_aliased(weight) else None
 
     def _free(self, kind: type[StoredWeight], entry: FreedEntry) -> str | None:
         """Whatever the values, so that an update always gives a cold start's bits."""
         if reason := self.why_not_freed(entry.weight):
             return reason
-        if released.values_of(entry.weight) is None:
+        if freed_tensor.values_of(entry.weight) is None:
             found = survey(kind, entry.weight.detach())
             if found.refusal:
                 return str(found.refusal)
@@ -295,7 +295,7 @@ class _QuietEntries:
 
 
 def _has_views(entry: HeldEntry) -> bool:
-    loaded = released.values_of(entry.weight)
+    loaded = freed_tensor.values_of(entry.weight)
     return loaded is not None and bool(loaded.views)
 
 

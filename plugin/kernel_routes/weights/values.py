@@ -138,7 +138,7 @@ class Values:
 
     def leave_engine(self) -> None:
         """The layer needs its buffer for other values, so these go on in a copy of it."""
-        self.settle()
+        self.flush()
         if self.buffer is not None:
             self.buffer = outside_pools(self.device, self.buffer.clone)
         self.holder = Holder.USER
@@ -343,7 +343,7 @@ class Values:
         written = self.rows.written
         self._close(State.SUSPENDED, blank=self.rows.blank & ~written if written else 0)
 
-    def settle(self) -> None:
+    def flush(self) -> None:
         """Brings the packed form up to date."""
         if self.state is State.SUSPENDED and not (self.rows.written or self.rows.blank):
             self._enter(State.PACKED)
@@ -351,13 +351,13 @@ class Values:
             self._close(State.PACKED, blank=0)
 
 
-def settle_all() -> None:
+def flush_all() -> None:
     """Packs every write. Rows that a suspended weight still waits for are left to the next step."""
     with NOW.lock:
         for values in _unfinished.in_state(State.OPEN):
-            values.settle()
+            values.flush()
         for values in _unfinished.in_state(State.SUSPENDED):
             if not values.rows.blank & ~values.rows.written:
-                values.settle()
+                values.flush()
             elif values.rows.written:
                 values.suspend()

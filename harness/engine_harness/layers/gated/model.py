@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from engine_harness.adoption import adopt
+from engine_harness.attaching import attach
 from kernel_routes.engines.session import Session
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -46,7 +46,7 @@ class GatedLayers:
             for parameter in model.parameters():
                 parameter.normal_(std=2 * parameter.shape[-1] ** -0.5)
             session = Session(self, self.engine, DEVICE, 0, "the mode" if invariant else None)
-            adopt(session, model)
+            attach(session, model)
             yield model, session
 
     @torch.no_grad()

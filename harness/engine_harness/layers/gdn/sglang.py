@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from engine_harness.adoption import adopt
+from engine_harness.attaching import attach
 from engine_harness.layers.gated.model import DEVICE
 from kernel_routes.engines.session import Session
 
@@ -34,7 +34,7 @@ def _build() -> nn.Module:
 def packed_report() -> dict[str, Any]:
     os.environ["KERNEL_ROUTES"] = "packed-linear"
     session = Session(SimpleNamespace(device=DEVICE.type), "sglang", DEVICE, 0, None)
-    adopt(session, nn.ModuleDict({"gdn": _build()}))
+    attach(session, nn.ModuleDict({"gdn": _build()}))
     return session.snapshot()["routes"]["packed-linear"]
 
 
@@ -44,7 +44,7 @@ def count_calls(batches: list[int]) -> dict[str, int]:
     os.environ["KERNEL_ROUTES"] = "deterministic-linear"
     layer, runner = _build(), SimpleNamespace(device=DEVICE.type)
     session = Session(runner, "sglang", DEVICE, 0, "the mode")
-    adopt(session, nn.ModuleDict({"gdn": layer}))
+    attach(session, nn.ModuleDict({"gdn": layer}))
     for tokens in batches:
         layer.finalize_fused_in_proj()  # As the model's load_weights ends.
         layer._forward_input_proj(torch.ones(tokens, HIDDEN, dtype=torch.bfloat16, device=DEVICE))

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from engine_harness.adoption import adopt
+from engine_harness.attaching import attach
 from kernel_routes.engines.session import Session
 
 RANKS = 2
@@ -81,7 +81,7 @@ class KimiLayers:
         os.environ["KERNEL_ROUTES"], self._config = routes, CONFIG | changes
         self._session = Session(self, self.engine, torch.device("cpu"), self.rank, None)
         self.model = self.build(self._config).requires_grad_(False)
-        adopt(self._session, self.model)
+        attach(self._session, self.model)
         return {name: p.untyped_storage().nbytes() for name, p in self.model.named_parameters()}
 
     @torch.no_grad()

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from engine_harness.adoption import adopt
+from engine_harness.attaching import attach
 from engine_harness.layers.gated.model import DEVICE
 from kernel_routes.engines.session import Session
 
@@ -89,5 +89,5 @@ def run(engine: str, routes: str, k: int) -> tuple[list[np.ndarray], dict[str, A
     build = _vllm if engine == "vllm" else _sglang
     indexer, select = build(config, *(tensor.to(DEVICE) for tensor in tensors))
     session = Session(indexer, engine, DEVICE, 0, None)
-    adopt(session, indexer)
+    attach(session, indexer)
     return [out.cpu().numpy() for out in select()], session.snapshot()["routes"]

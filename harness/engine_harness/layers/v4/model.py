@@ -14,10 +14,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from engine_harness.adoption import adopt
+from engine_harness.attaching import attach
 from engine_harness.layers.gated.model import DEVICE
 from kernel_routes.engines.session import Session
-from kernel_routes.routes import Route
+from kernel_routes.selection import Route
 
 HIDDEN = 4096 if DEVICE.type == "cuda" else 256
 COMPRESS_RATIOS = (4, 128)
@@ -40,7 +40,7 @@ class Layers:
         self._graphs: dict[tuple[int, int], Callable[[Tensor], list[Tensor]]] = {}
         self.update(seed=0)
         self._session = Session(self, self.engine, DEVICE, rank=0, invariant_mode=None)
-        adopt(self._session, self.model)
+        attach(self._session, self.model)
 
     def start_auto(self) -> None:
         """As on a device where every route that `auto` may pick was measured ahead."""

@@ -66,7 +66,7 @@ def build(ratios: tuple[int, ...], heads: int = 8) -> list[Any]:
     with set_default_torch_dtype(torch.bfloat16), DEVICE:
         layers = [MQALayer(config, i, alt_streams=streams) for i in range(len(ratios))]
     for layer in layers:
-        # The query's products stay, since they compete for the GPU. Norms, RoPE and the cache go.
+        # The query's GEMMs stay, since they compete for the GPU. Norms, RoPE and the cache go.
         layer._normalize_q_lora = lambda q: (q.contiguous(),) * 2
         layer._compute_q_b = lambda q, *_, layer=layer: layer.wq_b(q)[0]
         layer._compute_kv_to_cache = lambda *_, **__: None

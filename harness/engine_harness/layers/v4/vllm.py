@@ -7,7 +7,6 @@ from unittest import mock
 
 import torch
 from torch import Tensor, nn
-from transformers import DeepseekV4Config
 from vllm.config import set_current_vllm_config
 from vllm.distributed import ensure_model_parallel_initialized, init_distributed_environment
 from vllm.engine.arg_utils import EngineArgs
@@ -19,6 +18,7 @@ from engine_harness.layers.driver import LayersDriver
 from engine_harness.layers.gated.vllm import VllmGatedLayers
 from engine_harness.layers.v4.model import COMPRESS_RATIOS, DEVICE, HIDDEN
 from engine_harness.vllm_driver import known_arguments
+from transformers import DeepseekV4Config
 
 _LAYER_TYPES = {4: "compressed_sparse_attention", 128: "heavily_compressed_attention"}
 

@@ -88,17 +88,17 @@ def _initialize(original: Callable[..., Any], runner: Any, *args: Any, **kwargs:
         session.on_change = lambda: metrics.publish(session.samples())
     session.describe = partial(_describe, runner, session.log)
     result = original(runner, *args, **kwargs)
-    values.settle_all()
+    values.flush_all()
     return result
 
 
 def _size_kv_cache(original: Callable[..., Any], runner: Any, *args: Any, **kwargs: Any) -> Any:
     """By now a draft model has taken its memory too."""
     session = session_of(runner)
-    if session is not None and not session.adopted:
+    if session is not None and not session.attached:
         loaded = _describe(runner, session.log, runner.model)
         loaded.kv_room = _kv_room(runner)
-        session.adopt(loaded)
+        session.attach(loaded)
     return original(runner, *args, **kwargs)
 
 

@@ -10,7 +10,7 @@ from kernel_routes.engines.hooks import Hook, if_present
 from kernel_routes.engines.sglang import fused_experts
 from kernel_routes.engines.updates import Original
 from kernel_routes.errors import RouteError
-from kernel_routes.weights import released
+from kernel_routes.weights import freed_tensor
 from kernel_routes.weights.activity import NOW
 
 
@@ -53,7 +53,7 @@ def _resume(original: Original, manager: Any, request: Any) -> Any:
 
 
 def _hash(original: Original, t: Tensor) -> Any:
-    return original(t.clone() if released.values_of(t) else t)
+    return original(t.clone() if freed_tensor.values_of(t) else t)
 
 
 UPDATER = "sglang.srt.managers.scheduler_components.weight_updater:SchedulerWeightUpdaterManager"

@@ -81,16 +81,16 @@ def _describe(worker: Any, log: logging.Logger, model: torch.nn.Module) -> Loade
     )
 
 
-def _adopt(worker: Any) -> None:
+def _attach(worker: Any) -> None:
     from vllm.config import set_current_vllm_config
 
     session = session_of(worker)
-    if session is None or session.adopted:
+    if session is None or session.attached:
         return
     with set_current_vllm_config(worker.vllm_config):
         loaded = _describe(worker, session.log, worker.get_model())
         loaded.kv_room, loaded.kv_floor = _kv_room(worker), _kv_floor(worker)
-        session.adopt(loaded)
+        session.attach(loaded)
 
 
 def _load_model(original: Callable[..., Any], worker: Any, *args: Any, **kwargs: Any) -> Any:
@@ -104,18 +104,18 @@ def _load_model(original: Callable[..., Any], worker: Any, *args: Any, **kwargs:
 def _after_loading(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """vLLM measures the model's memory next."""
     result = original(*args, **kwargs)
-    values.settle_all()
+    values.flush_all()
     return result
 
 
 def _size_kv_cache(original: Callable[..., Any], worker: Any, *args: Any, **kwargs: Any) -> Any:
-    _adopt(worker)
+    _attach(worker)
     with activity.serving():
         return original(worker, *args, **kwargs)
 
 
 def _warm_up(original: Callable[..., Any], worker: Any, *args: Any, **kwargs: Any) -> Any:
-    _adopt(worker)  # A model with no KV cache comes straight here.
+    _attach(worker)  # A model with no KV cache comes straight here.
     with activity.serving():
         result = original(worker, *args, **kwargs)
     if session := session_of(worker):

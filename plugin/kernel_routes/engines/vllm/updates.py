@@ -16,7 +16,7 @@ from kernel_routes.engines.hooks import Hook, if_present
 from kernel_routes.engines.session import session_of
 from kernel_routes.engines.updates import Original, Outcome
 from kernel_routes.errors import RouteError
-from kernel_routes.weights import released, store, values
+from kernel_routes.weights import freed_tensor, store, values
 from kernel_routes.weights.activity import NOW, updating
 
 # Their writes go through the model's loaders. Any other may need the weights' storage.
@@ -68,7 +68,7 @@ def _follow(outcomes: list[Outcome], on_workers: Original) -> None:
 
 def _outcome(worker: Any) -> Outcome:
     with updating():
-        values.settle_all()
+        values.flush_all()
     outcome = _take_outcome(worker)
     NOW.is_gated = outcome.has_lost_writes
     return outcome
@@ -135,11 +135,11 @@ def _record_metadata(original: Original, model: torch.nn.Module) -> None:
         (t, name, p)
         for t in tables
         for name, p in t.items()
-        if p is not None and released.values_of(p)
+        if p is not None and freed_tensor.values_of(p)
     ]
     for table, name, parameter in freed:
         whole = torch.empty(parameter.shape, dtype=parameter.dtype, device="meta")
-        table[name] = released.ordinary(parameter, whole)  # type: ignore[assignment]
+        table[name] = freed_tensor.ordinary(parameter, whole)  # type: ignore[assignment]
     original(model)
     for table, name, parameter in freed:
         table[name] = parameter
@@ -148,7 +148,7 @@ def _record_metadata(original: Original, model: torch.nn.Module) -> None:
 def _init_nccl(original: Original, engine: Any, *args: Any, **kwargs: Any) -> None:
     """A load plan writes into the weights' storage. Without one, the same updates still arrive."""
     original(engine, *args, **kwargs)
-    if any(map(released.values_of, engine.model.parameters())):
+    if any(map(freed_tensor.values_of, engine.model.parameters())):
         engine._plan_metadata = engine._plan_manifest = None
 
 

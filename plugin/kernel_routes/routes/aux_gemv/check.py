@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kernel_routes.autotune import timer
 from kernel_routes.errors import ConfigError
 from kernel_routes.formats import fp13
 from kernel_routes.formats.stored import StoredWeight
 from kernel_routes.ops import UnfitWeightError, aux_gemv, pack, pack_fp13, unpack
 from kernel_routes.routes.aux_gemv.model import MAX_TOKENS
-from kernel_routes.validate import stock, timing
+from kernel_routes.validate import stock
 from kernel_routes.validate.checkpoint import Checkpoint
 from kernel_routes.validate.results import Finding, Timing
 from kernel_routes.validate.tensors import gaussian, same_bits
@@ -87,7 +88,7 @@ def check_checkpoint(checkpoint: Checkpoint, device: torch.device) -> Iterator[F
     yield Finding(_FP13_CONTRACT, held, detail, figures)
 
 
-def _tiny_gemm(x: Tensor, layers: Sequence[Sequence[Tensor]]) -> dict[str, timing.Call]:
+def _tiny_gemm(x: Tensor, layers: Sequence[Sequence[Tensor]]) -> dict[str, timer.Call]:
     """SGLang's own small-batch kernel on a joined copy, where SGLang is installed."""
     tiny_gemm = stock.sglang_kernel("gemm.tiny_gemm", "tiny_gemm_bf16")
     if tiny_gemm is None or x.dtype != torch.bfloat16:
@@ -97,10 +98,10 @@ def _tiny_gemm(x: Tensor, layers: Sequence[Sequence[Tensor]]) -> dict[str, timin
 
 
 def _on_streams(
-    product: Callable[[Tensor, Tensor, torch.dtype], object],
+    gemm: Callable[[Tensor, Tensor, torch.dtype], object],
     x: Tensor,
     layers: Sequence[Sequence[Tensor]],
-) -> timing.Call:
+) -> timer.Call:
     """As the engines run the projections, except that one of them keeps the current stream."""
     others = [torch.cuda.Stream(), torch.cuda.Stream()]
 
@@ -112,7 +113,7 @@ def _on_streams(
             [current, *others], layers[i], _out_dtypes(x), strict=True
         ):
             with torch.cuda.stream(stream):
-                product(x, weight, dtype)
+                gemm(x, weight, dtype)
         for stream in others:
             current.wait_stream(stream)
 
@@ -157,13 +158,13 @@ def bench(
         }
         for tokens in token_counts or (1, 8, 16):
             x, plain = gaussian(tokens, _FLASH_COLUMNS, 1, device).to(dtype), forms["exact"]
-            contenders: dict[str, timing.Call] = {
+            candidates: dict[str, timer.Call] = {
                 "three streams": _on_streams(_cublas, x, plain),
                 **(_tiny_gemm(x, plain) if tokens <= MAX_TOKENS else {}),
                 "split": _on_streams(_split, x, plain),
                 **{form: functools.partial(_fused, x, layers) for form, layers in forms.items()},
             }
             for cache, copies in (("cold", _FLASH_C4_LAYERS), ("warm", 1)):
-                times = timing.time_all(contenders, copies)
+                times = timer.time_all(candidates, copies)
                 case = f"{name}, {cache}"
                 yield Timing(case, tokens, tokens <= MAX_TOKENS, "three streams", ours, *times)

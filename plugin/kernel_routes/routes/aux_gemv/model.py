@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from kernel_routes.calibration.self_check import Trial
+from kernel_routes.autotune.self_check import SelfTest
 from kernel_routes.engines.loaded_model import LoadedModel
 from kernel_routes.engines.report import RouteReport
 from kernel_routes.formats.stored import DTYPES, StoredWeight
 from kernel_routes.ops import Fp13Weight, PackedWeight
-from kernel_routes.ops.linear import products
-from kernel_routes.routes.aux_gemv import trials as aux_trials
+from kernel_routes.ops.linear import gemms
+from kernel_routes.routes.aux_gemv import self_tests as aux_self_tests
 from kernel_routes.weights.entry import UNWATCHABLE, CopiedEntry
 
 MAX_TOKENS = 16  # The routes' limit. The op takes any batch.
@@ -30,7 +30,7 @@ class Site:
     """An attention layer's projections by name, largest first."""
 
     modules: dict[str, Any]
-    obstacle: str | None = None
+    unsupported_reason: str | None = None
 
 
 class AuxProjection:
@@ -61,7 +61,7 @@ def find(module: Any, x: Any) -> AuxProjection | None:
 
 def _multiply(group: Sequence[AuxProjection], x: Tensor) -> list[Tensor]:
     weights, fp32 = [each.weight() for each in group], [each.fp32 for each in group]
-    return products(x, weights, None, fp32, constant=True)  # Updates come between steps.
+    return gemms(x, weights, None, fp32, constant=True)  # Updates come between steps.
 
 
 def launch(projections: Sequence[AuxProjection], x: Tensor) -> dict[AuxProjection, Tensor]:
@@ -70,7 +70,7 @@ def launch(projections: Sequence[AuxProjection], x: Tensor) -> dict[AuxProjectio
     return dict(zip(projections, _multiply(projections, x), strict=True))
 
 
-def _obstacle(site: Site) -> str | None:
+def _unsupported_reason(site: Site) -> str | None:
     if any(hasattr(module, "base_layer") for module in site.modules.values()):
         return "a projection of its layer takes LoRA adapters"
     weights = [module._parameters.get("weight") for module in site.modules.values()]
@@ -81,7 +81,7 @@ def _obstacle(site: Site) -> str | None:
         return "the engine has rearranged its layer's weights"
     if any(weight.is_inference() for weight in weights):
         return UNWATCHABLE
-    return site.obstacle
+    return site.unsupported_reason
 
 
 def sites_of(
@@ -103,14 +103,19 @@ def _projections(route: str, site: Site) -> list[AuxProjection]:
     return projections
 
 
-def trials(route: str, sites: Iterable[Site]) -> Iterator[Trial]:
-    served = (each for site in sites if not _obstacle(site) for each in _projections(route, site))
+def self_tests(route: str, sites: Iterable[Site]) -> Iterator[SelfTest]:
+    served = (
+        each
+        for site in sites
+        if not _unsupported_reason(site)
+        for each in _projections(route, site)
+    )
     for projection in served:
         for group in ([projection], projection.launched_with):
             shapes = tuple(tuple(each.module.weight.shape) for each in group)
             form = tuple(each.fp32 for each in group), projection.module.weight.dtype
             for tokens in _BATCHES:
-                yield Trial(aux_trials.launch, (shapes, *form, _FORMATS.get(route), tokens))
+                yield SelfTest(aux_self_tests.launch, (shapes, *form, _FORMATS.get(route), tokens))
 
 
 class AuxGemv:
@@ -118,7 +123,7 @@ class AuxGemv:
         self._declined: dict[str, str] = {}
         self._served: list[AuxProjection] = []
         for site in sites:
-            if reason := _obstacle(site):
+            if reason := _unsupported_reason(site):
                 self._declined |= dict.fromkeys(site.modules, reason)
                 continue
             self._served += _projections(route, site)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernel_routes.calibration.self_check import Trial
+from kernel_routes.autotune.self_check import SelfTest
 from kernel_routes.engines.hooks import Hook
 from kernel_routes.engines.loaded_model import LoadedModel
 from kernel_routes.routes.aux_gemv import model
@@ -68,7 +68,7 @@ def _compute_wkv_gate(original: Callable[..., Tensor], compressor: Any, x: Tenso
 def _compute_kv_score(
     original: Callable[..., Tensor], compressor: Any, x: Tensor, forward_batch: Any
 ) -> Tensor:
-    """In older releases this holds the product itself, and then context parallelism's gather."""
+    """In older releases this holds the GEMM itself, and then context parallelism's gather."""
     from sglang.srt.layers.attention.dsv4.compressor import dsa_use_prefill_cp
 
     out = None if dsa_use_prefill_cp(forward_batch) else _project(compressor.wkv_gate, x)
@@ -109,9 +109,9 @@ def _sites(loaded: LoadedModel) -> list[Site]:
     return [Site(modules) for _, modules in found]
 
 
-def trials(route: str, loaded: LoadedModel) -> Iterator[Trial]:
-    return model.trials(route, _sites(loaded))
+def self_tests(route: str, loaded: LoadedModel) -> Iterator[SelfTest]:
+    return model.self_tests(route, _sites(loaded))
 
 
-def adopt(route: str, loaded: LoadedModel) -> AuxGemv:
+def attach(route: str, loaded: LoadedModel) -> AuxGemv:
     return AuxGemv(route, loaded, _sites(loaded))

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from kernel_routes.kernels.summation import SHARD_COUNTS
+from kernel_routes.kernels.gemm.summation import SHARD_COUNTS
 from kernel_routes.ops import deterministic_experts, deterministic_routing, join_partials, pack
 from kernel_routes.routes.packed_experts import check as experts
 from kernel_routes.validate.results import Finding, Timing

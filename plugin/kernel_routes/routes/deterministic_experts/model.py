@@ -6,17 +6,17 @@ from dataclasses import dataclass
 
 import torch
 
-from kernel_routes.calibration.self_check import Trial
+from kernel_routes.autotune.self_check import SelfTest
 from kernel_routes.engines.loaded_model import LoadedModel
 from kernel_routes.engines.report import RouteReport
 from kernel_routes.formats.stored import DTYPES
+from kernel_routes.layers.linear.ranks import EngineTransport
+from kernel_routes.layers.moe import self_tests
+from kernel_routes.layers.moe.layer import ExpertLayer, ServedExperts, find
 from kernel_routes.ops import join_partials, routing
-from kernel_routes.ops.experts import shape_obstacle
+from kernel_routes.ops.experts import shape_unsupported_reason
 from kernel_routes.routes.deterministic_experts.router import ServedRouter
-from kernel_routes.routes.deterministic_experts.trials import routings
-from kernel_routes.routes.linear.ranks import EngineTransport
-from kernel_routes.routes.packed_experts import trials
-from kernel_routes.routes.packed_experts.layer import ExpertLayer, ServedExperts, find
+from kernel_routes.routes.deterministic_experts.self_tests import routings
 from kernel_routes.tiles import SEGMENTS
 
 NAME = "deterministic-experts"
@@ -46,20 +46,20 @@ def cut(cure: str) -> str:
     return f"are cut along their inner width, so their bits follow the TP size: add {cure}"
 
 
-def kernel_obstacle(
+def kernel_unsupported_reason(
     device: object, dtype: torch.dtype, experts: int, hidden: int, inner: int
 ) -> str | None:
     if dtype not in DTYPES:
         return f"its weights are {str(dtype).removeprefix('torch.')}"
-    return shape_obstacle((experts, 2 * inner, hidden), (experts, hidden, inner))
+    return shape_unsupported_reason((experts, 2 * inner, hidden), (experts, hidden, inner))
 
 
-def _obstacle(layer: ExpertLayer) -> str | None:
-    if layer.obstacle:
-        return layer.obstacle
+def _unsupported_reason(layer: ExpertLayer) -> str | None:
+    if layer.unsupported_reason:
+        return layer.unsupported_reason
     w2 = layer.module.w2_weight
-    reason = kernel_obstacle(w2.device, w2.dtype, *w2.shape)
-    return reason or routing.obstacle(max(w2.shape[0], layer.top_k), layer.top_k)
+    reason = kernel_unsupported_reason(w2.device, w2.dtype, *w2.shape)
+    return reason or routing.unsupported_reason(max(w2.shape[0], layer.top_k), layer.top_k)
 
 
 class DeterministicExperts:
@@ -72,10 +72,10 @@ class DeterministicExperts:
     ) -> None:
         self._served: dict[str, ServedExperts | ServedRouter] = {}
         self._declined: dict[str, str] = {}
-        self._trials: list[Trial] = []
+        self._self_tests: list[SelfTest] = []
         caveats, kinds = Counter[str](), {}
         for layer in layers:
-            if reason := _obstacle(layer):
+            if reason := _unsupported_reason(layer):
                 self._declined[layer.name] = reason
                 continue
             placement, w2 = place(layer), layer.module.w2_weight
@@ -87,25 +87,29 @@ class DeterministicExperts:
             kinds[w2.shape, served.entries[1].stored is None, layer.top_k] = served
             if placement.why_uneven:
                 caveats[placement.why_uneven] += 1
-            if (router := placement.router) and not routing.obstacle(router.experts, layer.top_k):
+            if (router := placement.router) and not routing.unsupported_reason(
+                router.experts, layer.top_k
+            ):
                 ours = ServedRouter(router.experts, layer.top_k, router.renormalize, w2.device)
                 self._served[f"{layer.name}.router"] = ours
                 router.replace_by(ours)
-                self._trials.append(Trial(routings, (router.experts, *ours.settings)))
+                self._self_tests.append(SelfTest(routings, (router.experts, *ours.settings)))
             else:
                 caveats[OTHER_ROUTER] += 1
         for served in kinds.values():
             served.preload()
             is_packed = served.entries[1].stored is not None
-            self._trials.append(trials.of(served.layer, is_packed=is_packed, segments=SEGMENTS))
+            self._self_tests.append(
+                self_tests.of(served.layer, is_packed=is_packed, segments=SEGMENTS)
+            )
             w2 = served.layer.module.w2_weight
             join_partials(torch.zeros((transport.size, 1), device=w2.device).float(), w2.dtype)
         self._notes = tuple(f"{count} layers of experts {what}" for what, count in caveats.items())
         for note in self._notes:
             loaded.log.warning("%s: %s.", NAME, note)
 
-    def trials(self) -> list[Trial]:
-        return self._trials
+    def self_tests(self) -> list[SelfTest]:
+        return self._self_tests
 
     def report(self) -> RouteReport:
         calls = {name: served.calls for name, served in self._served.items()}

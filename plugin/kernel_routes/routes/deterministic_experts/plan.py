@@ -3,18 +3,19 @@
 from collections.abc import Iterator
 
 from kernel_routes.cuda.compiler import KernelSpec
-from kernel_routes.kernels import expert_dispatch, experts_route, logits
+from kernel_routes.kernels import logits
+from kernel_routes.kernels.moe import expert_dispatch, experts_route
 from kernel_routes.planning.layers import Kind
-from kernel_routes.planning.model import Forecast, PlannedModel
-from kernel_routes.routes.deterministic_experts.model import cut, kernel_obstacle
-from kernel_routes.routes.packed_experts.plan import example_call, layer_obstacle
+from kernel_routes.planning.model import Estimate, PlannedModel
+from kernel_routes.routes.deterministic_experts.model import cut, kernel_unsupported_reason
+from kernel_routes.routes.packed_experts.plan import example_call, layer_unsupported_reason
 from kernel_routes.tiles import SEGMENTS
 
 
-def forecast(route: str, model: PlannedModel) -> Forecast:
-    found = Forecast()
+def estimate(route: str, model: PlannedModel) -> Estimate:
+    found = Estimate()
     for layer in model.of_kind(Kind.EXPERTS):
-        if reason := layer_obstacle(model, layer) or kernel_obstacle(
+        if reason := layer_unsupported_reason(model, layer) or kernel_unsupported_reason(
             None, model.dtype, *layer.shapes[1]
         ):
             found.declined[layer.name] = reason
@@ -25,7 +26,7 @@ def forecast(route: str, model: PlannedModel) -> Forecast:
     return found
 
 
-def preload(model: PlannedModel, found: Forecast) -> Iterator[KernelSpec]:
+def preload(model: PlannedModel, found: Estimate) -> Iterator[KernelSpec]:
     kinds = {
         (layer.shapes, layer.top_k, layer.activation, layer.name in model.packed_experts): layer
         for layer in model.layers

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from kernel_routes.engines.layer_keys import layer_of, new_key
 from kernel_routes.kernels.logits import DTYPES
+from kernel_routes.layers.keys import layer_of, new_key
 from kernel_routes.ops import deterministic_routing, library, routing
 
 

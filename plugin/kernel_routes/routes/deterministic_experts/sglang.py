@@ -4,10 +4,10 @@ from functools import partial
 from typing import Any
 
 from kernel_routes.engines.loaded_model import LoadedModel
+from kernel_routes.layers.linear.sglang import tp_transport
+from kernel_routes.layers.moe.layer import ExpertLayer
 from kernel_routes.routes.deterministic_experts import model
-from kernel_routes.routes.linear.sglang import tp_transport
 from kernel_routes.routes.packed_experts import sglang as experts
-from kernel_routes.routes.packed_experts.layer import ExpertLayer
 
 HOOKS = (experts.APPLY,)
 
@@ -41,6 +41,6 @@ def _place(loaded: LoadedModel, layer: ExpertLayer) -> model.Placement:
     return model.Placement(_router(block, module), why_uneven)
 
 
-def adopt(route: str, loaded: LoadedModel) -> model.DeterministicExperts:
+def attach(route: str, loaded: LoadedModel) -> model.DeterministicExperts:
     layers, ranks = experts.find_layers(loaded), tp_transport(loaded)
     return model.DeterministicExperts(loaded, layers, partial(_place, loaded), ranks)

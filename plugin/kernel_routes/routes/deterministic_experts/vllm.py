@@ -9,12 +9,12 @@ from torch import Tensor
 from kernel_routes.engines import session
 from kernel_routes.engines.hooks import Hook
 from kernel_routes.engines.loaded_model import LoadedModel
+from kernel_routes.layers.linear.vllm import tp_transport
+from kernel_routes.layers.moe import vllm_backend
+from kernel_routes.layers.moe.layer import ExpertLayer, find
 from kernel_routes.ops import routing
 from kernel_routes.routes.deterministic_experts import model
-from kernel_routes.routes.linear.vllm import tp_transport
 from kernel_routes.routes.packed_experts import vllm as experts
-from kernel_routes.routes.packed_experts import vllm_backend
-from kernel_routes.routes.packed_experts.layer import ExpertLayer, find
 
 _PACKAGE = "vllm.model_executor.layers.fused_moe"
 _ATTRIBUTE = "_kernel_routes_router"
@@ -28,9 +28,9 @@ def _get_quant_method(original: Callable[..., Any], module: Any, *args: Any, **k
         return method
     config = module.moe_config
     is_declined = (
-        experts.layer_obstacle(module, method)
-        or model.kernel_obstacle(None, config.in_dtype, *experts.sizes(config))
-        or routing.obstacle(max(config.num_local_experts, module.top_k), module.top_k)
+        experts.layer_unsupported_reason(module, method)
+        or model.kernel_unsupported_reason(None, config.in_dtype, *experts.sizes(config))
+        or routing.unsupported_reason(max(config.num_local_experts, module.top_k), module.top_k)
     )
     if not is_declined:
         method.unquantized_backend, method.experts_cls = vllm_backend.triton()
@@ -111,6 +111,6 @@ def _place(loaded: LoadedModel, layer: ExpertLayer) -> model.Placement:
     return model.Placement(_router(runner.router), _why_uneven(layer.module), skips_all_reduce)
 
 
-def adopt(route: str, loaded: LoadedModel) -> model.DeterministicExperts:
-    layers = experts.find_layers(loaded, model.kernel_obstacle)
+def attach(route: str, loaded: LoadedModel) -> model.DeterministicExperts:
+    layers = experts.find_layers(loaded, model.kernel_unsupported_reason)
     return model.DeterministicExperts(loaded, layers, partial(_place, loaded), tp_transport(loaded))

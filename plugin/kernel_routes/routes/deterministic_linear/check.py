@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, silu
 
-from kernel_routes.kernels.summation import SHARD_COUNTS
+from kernel_routes.autotune import timer
+from kernel_routes.kernels.gemm.summation import SHARD_COUNTS
 from kernel_routes.ops import deterministic_ffn, deterministic_linear, join_partials
 from kernel_routes.ops.gated_silu import gated_silu
 from kernel_routes.tiles import SEGMENTS, STEP_COLUMNS
-from kernel_routes.validate import stock, timing
+from kernel_routes.validate import stock
 from kernel_routes.validate.checkpoint import Checkpoint
 from kernel_routes.validate.results import Finding, Timing
 from kernel_routes.validate.tensors import check_accuracy, gaussian, same_bits, samples_of
@@ -58,13 +59,13 @@ def check_checkpoint(checkpoint: Checkpoint, device: torch.device) -> Iterator[F
         yield from _check_weights(samples)
 
 
-def _ffn_on(product: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
-    """As the engines run it: gate and up in one product. It gets our one-pass activation too."""
+def _ffn_on(gemm: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
+    """As the engines run it: gate and up in one GEMM. It gets our one-pass activation too."""
 
     def ffn(x: Tensor, gate_and_up: Tensor, down: Tensor) -> Tensor:
-        both = product(x, gate_and_up)
+        both = gemm(x, gate_and_up)
         # Two halves of the buffer stand in for its two halves of columns: the traffic is the same.
-        return product(gated_silu(*both.view(2, len(x), -1)), down)
+        return gemm(gated_silu(*both.view(2, len(x), -1)), down)
 
     return ffn
 
@@ -78,11 +79,11 @@ def _torch_ffn(x: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
     return linear(silu(linear(x, gate)) * linear(x, up), down)
 
 
-def _forward(ffn: Callable[..., Tensor], x: Tensor, layers: Sequence[Any]) -> timing.Call:
+def _forward(ffn: Callable[..., Tensor], x: Tensor, layers: Sequence[Any]) -> timer.Call:
     return lambda i: ffn(x, *layers[i])
 
 
-def _with_backward(ffn: Callable[..., Tensor], x: Tensor, layers: Sequence[Any]) -> timing.Call:
+def _with_backward(ffn: Callable[..., Tensor], x: Tensor, layers: Sequence[Any]) -> timer.Call:
     def call(i: int) -> None:
         gate_and_up, down = layers[i]
         leaves = [t.detach().requires_grad_() for t in (x, *gate_and_up.chunk(2), down)]
@@ -96,13 +97,13 @@ def bench(
 ) -> Iterator[Timing]:
     """A gated FFN. A shape is that of its gate's weight."""
     device = torch.device("cuda")
-    products = {"cuBLAS": linear, **stock.vllm_invariant_linear()}
-    forwards = {name: _ffn_on(f) for name, f in products.items()} | {"deterministic": _ours}
+    gemms = {"cuBLAS": linear, **stock.vllm_invariant_linear()}
+    forwards = {name: _ffn_on(f) for name, f in gemms.items()} | {"deterministic": _ours}
     trainers = {"cuBLAS": _torch_ffn, "deterministic": deterministic_ffn}
     for inner, hidden in shapes or [_QWEN3_8B_FFN]:
         layers = [
             (gaussian(2 * inner, hidden, 0.02, device), gaussian(hidden, inner, 0.02, device))
-            for _ in range(timing.copies_past_l2(6 * inner * hidden))
+            for _ in range(timer.copies_past_l2(6 * inner * hidden))
         ]
         for tokens in token_counts or (1, 16, 128, 2048):
             x = gaussian(tokens, hidden, 1, device)
@@ -111,7 +112,7 @@ def bench(
                 cases["with backward"] = {
                     n: _with_backward(f, x, layers) for n, f in trainers.items()
                 }
-            for case, contenders in cases.items():
-                times = timing.time_all(contenders, len(layers))
+            for case, candidates in cases.items():
+                times = timer.time_all(candidates, len(layers))
                 name = f"FFN {inner}x{hidden}, {case}"
                 yield Timing(name, tokens, True, "cuBLAS", "deterministic", *times)

@@ -6,17 +6,17 @@ from collections.abc import Iterable, Iterator, Mapping
 import torch
 from torch import nn
 
-from kernel_routes.calibration.self_check import Trial
+from kernel_routes.autotune.self_check import SelfTest
 from kernel_routes.engines.loaded_model import LoadedModel
 from kernel_routes.engines.report import RouteReport
 from kernel_routes.errors import RouteError
 from kernel_routes.formats.stored import DTYPES, StoredWeight
-from kernel_routes.kernels import dispatch, summation
+from kernel_routes.kernels.gemm import dispatch, summation
+from kernel_routes.layers.linear import self_tests
+from kernel_routes.layers.linear.finding import LinearLayer
+from kernel_routes.layers.linear.layer import RoutedLinear, routed
+from kernel_routes.layers.linear.ranks import EngineTransport
 from kernel_routes.ops import join_partials
-from kernel_routes.routes.linear import trials
-from kernel_routes.routes.linear.finding import LinearLayer
-from kernel_routes.routes.linear.layer import RoutedLinear, routed
-from kernel_routes.routes.linear.ranks import EngineTransport
 from kernel_routes.selection import DETERMINISTIC
 
 _EXPERT_CLASSES = frozenset({"FusedMoE", "RoutedExperts"})
@@ -34,13 +34,13 @@ def check_settings(tp_size: int, missing_mode: str | None, refused: Mapping[str,
         )
 
 
-def moe_obstacle(name: str) -> str | None:
+def moe_unsupported_reason(name: str) -> str | None:
     """A shared expert runs on a side stream, where a collective can deadlock."""
     return "it belongs to a MoE layer" if "shared_expert" in name else None
 
 
-def _obstacle(layer: LinearLayer) -> str | None:
-    if reason := layer.obstacle or moe_obstacle(layer.name):
+def _unsupported_reason(layer: LinearLayer) -> str | None:
+    if reason := layer.unsupported_reason or moe_unsupported_reason(layer.name):
         return reason
     weight = layer.module.weight
     if weight.dtype not in DTYPES:
@@ -67,12 +67,14 @@ def _preload(layer: RoutedLinear, shards: int, *, fp32: bool) -> None:
         join_partials(torch.zeros((parts, 1), dtype=torch.float32, device=weight.device), dtype)
 
 
-def _trials(layer: RoutedLinear, shards: int, *, fp32: bool) -> Iterator[Trial]:
+def _self_tests(layer: RoutedLinear, shards: int, *, fp32: bool) -> Iterator[SelfTest]:
     weight = layer.weight()
     held = weight if isinstance(weight, StoredWeight) else None
     form = type(held) if held else None, held is not None and held.original is not None
-    yield Trial(trials.products, (tuple(weight.shape), weight.dtype, *form, layer.segments, fp32))
-    yield Trial(trials.joins, (shards, weight.dtype))
+    yield SelfTest(
+        self_tests.gemms, (tuple(weight.shape), weight.dtype, *form, layer.segments, fp32)
+    )
+    yield SelfTest(self_tests.joins, (shards, weight.dtype))
 
 
 class DeterministicLinear:
@@ -89,7 +91,7 @@ class DeterministicLinear:
         for layer in layers:
             if layer.module in loaded.owners:  # Only an invariant route can run beside this one.
                 continue
-            if reason := _obstacle(layer):
+            if reason := _unsupported_reason(layer):
                 self._declined[layer.name] = reason
                 continue
             weight, is_row = layer.module.weight, isinstance(layer.module, row_parallel)
@@ -107,10 +109,10 @@ class DeterministicLinear:
             kinds[type(served.weight()), weight.shape, weight.dtype, shards, layer.gives_fp32] = (
                 served
             )
-        self._trials: list[Trial] = []
+        self._self_tests: list[SelfTest] = []
         for (*_, shards, fp32), served in kinds.items():
             _preload(served, shards, fp32=fp32 or shards > 1)
-            self._trials += _trials(served, shards, fp32=fp32 or shards > 1)
+            self._self_tests += _self_tests(served, shards, fp32=fp32 or shards > 1)
 
         self._notes: tuple[str, ...] = ()
         if outside := _unpromised(loaded, self._declined):
@@ -118,8 +120,8 @@ class DeterministicLinear:
             self._notes = (note,)
             loaded.log.warning("%s: %s.", DETERMINISTIC, note)
 
-    def trials(self) -> list[Trial]:
-        return self._trials
+    def self_tests(self) -> list[SelfTest]:
+        return self._self_tests
 
     def report(self) -> RouteReport:
         calls = {name: layer.calls for name, layer in self._served.items()}

@@ -13,7 +13,7 @@ from kernel_routes.engines.hooks import Hook
 from kernel_routes.errors import RouteError
 
 
-def _is_outer_product(a: Tensor, b: Tensor, ndim: int) -> bool:
+def _is_outer_gemm(a: Tensor, b: Tensor, ndim: int) -> bool:
     """Anything else, a bad call included, is the engine's."""
     if not (a.dtype == b.dtype == torch.float32 and a.ndim == b.ndim == ndim):
         return False
@@ -23,10 +23,10 @@ def _is_outer_product(a: Tensor, b: Tensor, ndim: int) -> bool:
 def _bmm(
     original: Callable[..., Tensor], a: Tensor, b: Tensor, *, out: Tensor | None = None
 ) -> Tensor:
-    if not _is_outer_product(a, b, 3):
+    if not _is_outer_gemm(a, b, 3):
         return original(a, b, out=out)
-    product = (a * b).contiguous()
-    return product if out is None else out.copy_(product)
+    gemm = (a * b).contiguous()
+    return gemm if out is None else out.copy_(gemm)
 
 
 def _mm(
@@ -37,10 +37,10 @@ def _mm(
     *args: Any,
     **kwargs: Any,
 ) -> Tensor:
-    if not _is_outer_product(a, b, 2):
+    if not _is_outer_gemm(a, b, 2):
         return original(a, b, bias, *args, **kwargs)
-    product = (a * b).contiguous()
-    return product if bias is None else product.add_(bias)
+    gemm = (a * b).contiguous()
+    return gemm if bias is None else gemm.add_(bias)
 
 
 def hooks(module: str) -> tuple[Hook, ...]:

@@ -6,17 +6,17 @@ import torch
 
 from kernel_routes.cuda.compiler import KernelSpec
 from kernel_routes.errors import RouteError
-from kernel_routes.kernels import dispatch, join, summation
-from kernel_routes.planning.model import Forecast, PlannedModel
-from kernel_routes.routes.deterministic_linear.model import check_settings, moe_obstacle
-from kernel_routes.routes.linear.plan import find_layers
+from kernel_routes.kernels.gemm import dispatch, reduce_partials, summation
+from kernel_routes.layers.linear.plan import find_layers
+from kernel_routes.planning.model import Estimate, PlannedModel
+from kernel_routes.routes.deterministic_linear.model import check_settings, moe_unsupported_reason
 
 
-def forecast(route: str, model: PlannedModel) -> Forecast:
+def estimate(route: str, model: PlannedModel) -> Estimate:
     check_settings(model.ranks, None, {})
-    found = Forecast()
-    for layer, obstacle in find_layers(model):
-        if reason := obstacle or moe_obstacle(layer.name):
+    found = Estimate()
+    for layer, unsupported_reason in find_layers(model):
+        if reason := unsupported_reason or moe_unsupported_reason(layer.name):
             found.declined[layer.name] = reason
             continue
         try:
@@ -28,7 +28,7 @@ def forecast(route: str, model: PlannedModel) -> Forecast:
     return found
 
 
-def preload(model: PlannedModel, found: Forecast) -> Iterator[KernelSpec]:
+def preload(model: PlannedModel, found: Estimate) -> Iterator[KernelSpec]:
     kinds = {
         (layer.shapes[0], layer.shards, layer.name in model.stored): layer.name
         for layer in model.layers
@@ -39,4 +39,4 @@ def preload(model: PlannedModel, found: Forecast) -> Iterator[KernelSpec]:
         dispatch.preload(model.stored.get(name) or model.plain(shape), segments, fp32=shards > 1)
         for parts in (1, shards):
             for fp16 in (False, model.dtype == torch.float16):
-                yield join.kernel_spec(parts, fp16=fp16)
+                yield reduce_partials.kernel_spec(parts, fp16=fp16)

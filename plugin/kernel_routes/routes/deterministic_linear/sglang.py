@@ -9,10 +9,10 @@ from torch import Tensor
 from kernel_routes.engines.hooks import Hook
 from kernel_routes.engines.loaded_model import LoadedModel
 from kernel_routes.formats.stored import DTYPES
+from kernel_routes.layers.linear import ranks
+from kernel_routes.layers.linear import sglang as linear
 from kernel_routes.routes.deterministic_linear import model, outer_product
 from kernel_routes.routes.deterministic_linear.model import DeterministicLinear
-from kernel_routes.routes.linear import ranks
-from kernel_routes.routes.linear import sglang as linear
 
 # Models that hand each layer's result to the all-reduce as it is. Others add to it in place first.
 _SUM_UNTOUCHED = ("LlamaForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM", "Qwen3MoeForCausalLM")
@@ -65,7 +65,7 @@ def _close_bypasses(module: Any) -> None:
         module.finalize_fused_in_proj = lambda: None  # Each update would join them again.
 
 
-def adopt(route: str, loaded: LoadedModel) -> DeterministicLinear:
+def attach(route: str, loaded: LoadedModel) -> DeterministicLinear:
     from sglang.srt.layers.linear import RowParallelLinear
     from sglang.srt.runtime_context import get_lora
 

@@ -9,10 +9,10 @@ from torch import Tensor
 from kernel_routes import envs, packages
 from kernel_routes.engines.hooks import Hook
 from kernel_routes.engines.loaded_model import LoadedModel
+from kernel_routes.layers.linear import vllm as linear
+from kernel_routes.layers.linear.layer import find
 from kernel_routes.routes.deterministic_linear import model, outer_product
 from kernel_routes.routes.deterministic_linear.model import DeterministicLinear
-from kernel_routes.routes.linear import vllm as linear
-from kernel_routes.routes.linear.layer import find
 
 
 def _row_forward(original: Callable[..., Any], module: Any, input_: Tensor) -> Any:
@@ -71,7 +71,7 @@ def check_settings(worker: Any) -> None:
     model.check_settings(parallel.tensor_parallel_size, missing_mode, refused)
 
 
-def adopt(route: str, loaded: LoadedModel) -> DeterministicLinear:
+def attach(route: str, loaded: LoadedModel) -> DeterministicLinear:
     from vllm.model_executor.layers.linear import RowParallelLinear
 
     outer_product.require_exact(loaded.device)

@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
+from kernel_routes.autotune import timer
 from kernel_routes.errors import ConfigError
 from kernel_routes.ops import topk
-from kernel_routes.validate import stock, timing
+from kernel_routes.validate import stock
 from kernel_routes.validate.results import Finding, Timing
 
 _K = 512
@@ -43,7 +44,7 @@ def check(device: torch.device) -> Iterator[Finding]:
         yield Finding("the top k equals a stable sort's", found == expected, f"{kind} scores")
 
 
-def _contenders(lengths: Tensor) -> dict[str, Callable[[Tensor], object]]:
+def _candidates(lengths: Tensor) -> dict[str, Callable[[Tensor], object]]:
     found: dict[str, Callable[[Tensor], object]] = {"torch": lambda x: x.topk(_K, sorted=False)}
     if fast_topk := stock.sglang_kernel("attention.fast_topk", "fast_topk"):
         found["SGLang"] = lambda x: fast_topk(x, lengths, _K)
@@ -66,8 +67,8 @@ def bench(
             inputs = [_scores(kind, rows, length, device, seed) for seed in range(8)]
             calls = {
                 name: functools.partial(lambda f, xs, i: f(xs[i]), f, inputs)
-                for name, f in _contenders(lengths).items()
+                for name, f in _candidates(lengths).items()
             }
-            chained, spaced = timing.time_all(calls, len(inputs))
+            chained, spaced = timer.time_all(calls, len(inputs))
             fastest = min(calls.keys() - {"exact"}, key=chained.__getitem__)
             yield Timing(f"{length} {kind} scores", rows, True, fastest, "exact", chained, spaced)

@@ -6,20 +6,20 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor
 
-from kernel_routes.calibration.self_check import Trial
+from kernel_routes.autotune.self_check import SelfTest
 from kernel_routes.engines.loaded_model import LoadedModel
 from kernel_routes.engines.report import RouteReport
-from kernel_routes.kernels.topk import preload
+from kernel_routes.kernels.attention.topk import preload
 from kernel_routes.ops import topk
 from kernel_routes.ops.exact_topk import MOST_K, topk_into
-from kernel_routes.routes.exact_topk.trials import selections
+from kernel_routes.routes.exact_topk.self_tests import selections
 
 # The call sites are functions, which know no layer: the route serves them all while it lives.
 _running: "weakref.WeakValueDictionary[str, ExactTopk]" = weakref.WeakValueDictionary()
 
 
-def trials(k_by_indexer: Mapping[str, int]) -> Iterator[Trial]:
-    return (Trial(selections, (k,)) for k in k_by_indexer.values() if k <= MOST_K)
+def self_tests(k_by_indexer: Mapping[str, int]) -> Iterator[SelfTest]:
+    return (SelfTest(selections, (k,)) for k in k_by_indexer.values() if k <= MOST_K)
 
 
 class ExactTopk:

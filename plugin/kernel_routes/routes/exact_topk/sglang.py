@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 from torch import Tensor
 
-from kernel_routes.calibration.self_check import Trial
+from kernel_routes.autotune.self_check import SelfTest
 from kernel_routes.engines.hooks import Hook
 from kernel_routes.engines.loaded_model import LoadedModel
 from kernel_routes.routes.exact_topk import model
@@ -56,9 +56,9 @@ def _k_by_indexer(loaded: LoadedModel) -> dict[str, int]:
     return {n: m.block_topk for n, m in modules if isinstance(m, QSAIndexer)}
 
 
-def trials(route: str, loaded: LoadedModel) -> Iterator[Trial]:
-    return model.trials(_k_by_indexer(loaded))
+def self_tests(route: str, loaded: LoadedModel) -> Iterator[SelfTest]:
+    return model.self_tests(_k_by_indexer(loaded))
 
 
-def adopt(route: str, loaded: LoadedModel) -> ExactTopk:
+def attach(route: str, loaded: LoadedModel) -> ExactTopk:
     return ExactTopk(loaded, _k_by_indexer(loaded))

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, silu
 
+from kernel_routes.autotune import timer
 from kernel_routes.errors import ConfigError
 from kernel_routes.ops import gated_residual_down, gated_residual_mix
-from kernel_routes.validate import stock, timing
+from kernel_routes.validate import stock
 from kernel_routes.validate.checkpoint import Checkpoint
 from kernel_routes.validate.results import Finding, Timing
 from kernel_routes.validate.tensors import gaussian, same_bits, served_dtype
@@ -32,10 +33,10 @@ def _unfused(
     down: Tensor,
     up: Tensor,
     streams: int = STREAMS,
-    product: Callable[[Tensor, Tensor], Tensor] = linear,
+    gemm: Callable[[Tensor, Tensor], Tensor] = linear,
 ) -> Tensor:
-    lowrank = silu(product(xn, down)[:, : up.shape[1]] / streams)
-    return (product(lowrank, up).sigmoid() * xn).view(len(xn), streams, -1).mean(1)
+    lowrank = silu(gemm(xn, down)[:, : up.shape[1]] / streams)
+    return (gemm(lowrank, up).sigmoid() * xn).view(len(xn), streams, -1).mean(1)
 
 
 def _check_weights(down: Tensor, up: Tensor, streams: int, detail: str) -> Iterator[Finding]:
@@ -70,14 +71,14 @@ def check_checkpoint(checkpoint: Checkpoint, device: torch.device) -> Iterator[F
             yield from _check_weights(down, up, 1 if len(up) % STREAMS else STREAMS, pair[0])
 
 
-def _contenders(xn: Tensor) -> dict[str, dict[str, Callable[[Tensor, Tensor], object]]]:
-    """The stock down projections are bare products: their SiLU is not counted."""
-    products = {"cuBLAS": linear, **stock.vllm_invariant_linear()}
+def _candidates(xn: Tensor) -> dict[str, dict[str, Callable[[Tensor, Tensor], object]]]:
+    """The stock down projections are bare GEMMs: their SiLU is not counted."""
+    gemms = {"cuBLAS": linear, **stock.vllm_invariant_linear()}
     down: dict[str, Callable[[Tensor, Tensor], object]] = {
-        name: partial(lambda f, weight, _: f(xn, weight), f) for name, f in products.items()
+        name: partial(lambda f, weight, _: f(xn, weight), f) for name, f in gemms.items()
     }
     both: dict[str, Callable[[Tensor, Tensor], object]] = {
-        f"{name}, unfused": partial(_unfused, xn, product=f) for name, f in products.items()
+        f"{name}, unfused": partial(_unfused, xn, gemm=f) for name, f in gemms.items()
     }
     if len(xn) <= 16 and xn.dtype == torch.bfloat16:
         if tiny_gemm := stock.sglang_kernel("gemm.tiny_gemm", "tiny_gemm_bf16"):
@@ -93,7 +94,7 @@ def rotated_weights() -> list[tuple[Tensor, Tensor]]:
     device, width = torch.device("cuda"), STREAMS * HIDDEN
     down, up = gaussian(_PADDED_ROWS, width, 0.02, device), gaussian(width, RANK, 0.02, device)
     down, up = down.to(served_dtype()), up.to(served_dtype())
-    return [(down.clone(), up.clone()) for _ in range(timing.copies_past_l2(up.nbytes))]
+    return [(down.clone(), up.clone()) for _ in range(timer.copies_past_l2(up.nbytes))]
 
 
 def bench(
@@ -104,8 +105,8 @@ def bench(
     layers = rotated_weights()
     for tokens in token_counts or (1, 8, 16, 1024):
         xn = gaussian(tokens, STREAMS * HIDDEN, 1, layers[0][0].device).to(served_dtype())
-        for case, contenders in _contenders(xn).items():
-            calls = {name: partial(lambda f, i: f(*layers[i]), f) for name, f in contenders.items()}
-            chained, spaced = timing.time_all(calls, len(layers))
+        for case, candidates in _candidates(xn).items():
+            calls = {name: partial(lambda f, i: f(*layers[i]), f) for name, f in candidates.items()}
+            chained, spaced = timer.time_all(calls, len(layers))
             fastest = min(calls.keys() - {"gated"}, key=chained.__getitem__)
             yield Timing(case, tokens, True, fastest, "gated", chained, spaced)

@@ -7,13 +7,13 @@ from typing import Any
 from torch import Tensor
 
 from kernel_routes import tiles
-from kernel_routes.calibration.self_check import Trial
+from kernel_routes.autotune.self_check import SelfTest
 from kernel_routes.engines.loaded_model import LoadedModel
 from kernel_routes.engines.report import RouteReport
 from kernel_routes.formats.stored import DTYPES
 from kernel_routes.ops import gated_residual_down, gated_residual_mix, library
 from kernel_routes.ops.gated_residual import MOST_STREAMS
-from kernel_routes.routes.gated_residual import trials as gated_trials
+from kernel_routes.routes.gated_residual import self_tests as gated_self_tests
 
 _ATTRIBUTE = "_kernel_routes_gated"
 # Every large-batch schedule: they differ in splits, and in whether the tiles of tokens pair up.
@@ -68,7 +68,7 @@ class Site:
         self.linears = {f"{name}.{down}": self._down, f"{name}.input_mix_weight_up": self._up}
         self.calls = {name: _Calls() for name in self.linears}
 
-    def obstacle(self) -> str | None:
+    def unsupported_reason(self) -> str | None:
         if any(hasattr(linear, "base_layer") for linear in self.linears.values()):
             return "a projection of its module takes LoRA adapters"
         weights = [linear.weight for linear in self.linears.values()]
@@ -80,11 +80,13 @@ class Site:
             f"it has over {MOST_STREAMS} streams" if self.module.hc_count > MOST_STREAMS else None
         )
 
-    def trial(self) -> Trial:
+    def self_test(self) -> SelfTest:
         weights = [linear.weight for linear in self.linears.values()]
         sizes = tuple(tuple(weight.shape) for weight in weights), weights[0].dtype
         batches = _BATCHES if weights[0].is_cuda else _BATCHES[:1]
-        return Trial(gated_trials.site, (*sizes, self.module.hc_count, self._round_sums, batches))
+        return SelfTest(
+            gated_self_tests.site, (*sizes, self.module.hc_count, self._round_sums, batches)
+        )
 
     def start(self) -> None:
         for name, linear in self.linears.items():
@@ -119,8 +121,8 @@ def find(module: Any) -> Site | None:
     return site
 
 
-def trials(sites: Iterable[Site]) -> Iterator[Trial]:
-    return (site.trial() for site in sites if not site.obstacle())
+def self_tests(sites: Iterable[Site]) -> Iterator[SelfTest]:
+    return (site.self_test() for site in sites if not site.unsupported_reason())
 
 
 class GatedResidual:
@@ -129,7 +131,7 @@ class GatedResidual:
         self._declined: dict[str, str] = {}
         kinds = {}
         for site in sites:
-            if reason := site.obstacle():
+            if reason := site.unsupported_reason():
                 self._declined |= dict.fromkeys(site.linears, reason)
                 continue
             loaded.require_resident_weights()

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from kernel_routes.calibration.self_check import Trial
+from kernel_routes.autotune.self_check import SelfTest
 from kernel_routes.engines.hooks import Hook
 from kernel_routes.engines.loaded_model import LoadedModel
 from kernel_routes.routes.gated_residual import model
@@ -43,9 +43,9 @@ def _sites(loaded: LoadedModel) -> list[Site]:
     return sites
 
 
-def trials(route: str, loaded: LoadedModel) -> Iterator[Trial]:
-    return model.trials(_sites(loaded))
+def self_tests(route: str, loaded: LoadedModel) -> Iterator[SelfTest]:
+    return model.self_tests(_sites(loaded))
 
 
-def adopt(route: str, loaded: LoadedModel) -> GatedResidual:
+def attach(route: str, loaded: LoadedModel) -> GatedResidual:
     return GatedResidual(route, loaded, _sites(loaded))

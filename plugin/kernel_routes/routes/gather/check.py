@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from kernel_routes.autotune import timer
 from kernel_routes.comm import ipc
 from kernel_routes.comm.gatherer import OneMessage
 from kernel_routes.comm.payload import Payload, gathered_shape
@@ -16,7 +17,6 @@ from kernel_routes.errors import ConfigError
 from kernel_routes.ops import all_gather_pair
 from kernel_routes.ops.gather import connection_of
 from kernel_routes.tiles import ceil_div
-from kernel_routes.validate import timing
 from kernel_routes.validate.results import Finding, Timing
 
 # Kimi-K3's routed down projection and router.
@@ -101,12 +101,12 @@ def _protocol_microseconds(tokens: int) -> float:
     """A graph for each rank: the branches of one graph need not run at once."""
     size = _SIMULATED_RANKS
     payloads = [_payloads(_pair(tokens, size), 1, size) for _ in range(size)]
-    graphs: list[timing.Graph] = []
+    graphs: list[timer.Graph] = []
     with _RanksAsStreams(size) as ranks:
 
         def capture(rank: int) -> None:
             gather = ranks.transports[rank].try_gather
-            graphs.append(timing.Graph(lambda _: gather(payloads[rank]), 1, _CALLS))
+            graphs.append(timer.Graph(lambda _: gather(payloads[rank]), 1, _CALLS))
 
         ranks.on_each(capture)
         for _ in range(_REPLAYS):
@@ -119,11 +119,11 @@ def _beside_nccl(tokens: int) -> Timing:
     assert dist.group.WORLD is not None
     gatherer = connection_of(dist.group.WORLD, tensors[0].device).gatherer
     before = dict(gatherer.calls)
-    contenders: dict[str, timing.Call] = {
+    candidates: dict[str, timer.Call] = {
         "NCCL": lambda _: [transport.concatenate(x, -1) for x in tensors],
         "gather": lambda _: all_gather_pair(tensors[0], tensors[1], None),
     }
-    times = timing.time_all(contenders, copies=1)
+    times = timer.time_all(candidates, copies=1)
     used = [name for name, count in gatherer.calls.items() if count > before[name]]
     case = f"pair, {transport.size} ranks, by {', '.join(used) or 'NCCL'}"
     return Timing(case, tokens, bool(used), "NCCL", "gather", *times)

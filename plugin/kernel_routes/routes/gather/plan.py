@@ -4,13 +4,13 @@ from collections.abc import Iterator
 
 from kernel_routes.comm import ipc
 from kernel_routes.cuda.compiler import KernelSpec
-from kernel_routes.planning.model import Forecast, PlannedModel
+from kernel_routes.planning.model import Estimate, PlannedModel
 
 
-def forecast(route: str, model: PlannedModel) -> Forecast:
-    return Forecast(extra_bytes=ipc.NBYTES if model.gpu and model.ranks > 1 else 0)
+def estimate(route: str, model: PlannedModel) -> Estimate:
+    return Estimate(extra_bytes=ipc.NBYTES if model.gpu and model.ranks > 1 else 0)
 
 
-def preload(model: PlannedModel, found: Forecast) -> Iterator[KernelSpec]:
+def preload(model: PlannedModel, found: Estimate) -> Iterator[KernelSpec]:
     if found.extra_bytes:
         yield ipc.SPEC

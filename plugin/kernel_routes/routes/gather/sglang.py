@@ -67,7 +67,7 @@ HOOKS = (
 )
 
 
-def adopt(route: str, loaded: LoadedModel) -> Gather:
+def attach(route: str, loaded: LoadedModel) -> Gather:
     from sglang.srt.runtime_context import get_parallel
 
     parallel = get_parallel()

@@ -23,7 +23,7 @@ _TARGET = "vllm.distributed.parallel_state:GroupCoordinator._all_gather_out_plac
 HOOKS = (Hook(_TARGET, _all_gather, ("input_", "dim")),)
 
 
-def adopt(route: str, loaded: LoadedModel) -> Gather:
+def attach(route: str, loaded: LoadedModel) -> Gather:
     from vllm.distributed import get_dcp_group, get_tp_group
 
     return Gather(loaded, {"TP": get_tp_group(), "DCP": get_dcp_group()})

@@ -9,8 +9,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from kernel_routes import ops
+from kernel_routes.autotune import timer
 from kernel_routes.errors import ConfigError
-from kernel_routes.validate import stock, timing
+from kernel_routes.validate import stock
 from kernel_routes.validate.results import Finding, Timing
 from kernel_routes.validate.stock import Glue
 from kernel_routes.validate.tensors import accuracy_finding, gaussian, same_bits, served_dtype
@@ -18,7 +19,7 @@ from kernel_routes.validate.tensors import accuracy_finding, gaussian, same_bits
 EPS, _OURS = 1e-6, "dependent"
 _HIDDEN, _INNER, _QKV = 4096, 12288, 6144  # Qwen3-8B's.
 _TOKEN_COUNTS = (1, 8, 32, 512, 8192)
-_MOST_LAYER_TOKENS = 512  # Beyond that, the products hide the rest.
+_MOST_LAYER_TOKENS = 512  # Beyond that, the GEMMs hide the rest.
 
 
 def torch_norm(x: Tensor, weight: Tensor, zero_centered: bool = False) -> Tensor:
@@ -65,7 +66,7 @@ def _torch_add_norm(x: Tensor, residual: Tensor, weight: Tensor) -> tuple[Tensor
     return torch_norm(total, weight), total
 
 
-def _contenders() -> dict[str, Glue]:
+def _candidates() -> dict[str, Glue]:
     """Compiled vLLM runs Inductor's kernels, and otherwise each engine its own."""
     build: Any = torch.compile
     return {
@@ -111,10 +112,10 @@ def bench(
         [ops.pack(gaussian(*shape, 0.02, torch.device("cuda"))) for shape in shapes]
         for _ in range(copies)
     ]
-    contenders = _contenders()
+    candidates = _candidates()
     for tokens in token_counts or _TOKEN_COUNTS:
         for case, copies, call in _cases(tokens, packed):
-            calls = {name: partial(call, glue) for name, glue in contenders.items()}
-            chained, spaced = timing.time_all(calls, copies, 32 if tokens <= 512 else 4)
+            calls = {name: partial(call, glue) for name, glue in candidates.items()}
+            chained, spaced = timer.time_all(calls, copies, 32 if tokens <= 512 else 4)
             fastest = min(calls.keys() - {_OURS}, key=chained.__getitem__)
             yield Timing(case, tokens, True, fastest, _OURS, chained, spaced)

@@ -8,18 +8,18 @@ import torch
 from torch import nn
 
 from kernel_routes import selection
-from kernel_routes.calibration.self_check import Trial
+from kernel_routes.autotune.self_check import SelfTest
 from kernel_routes.cuda import launch
 from kernel_routes.engines import inventory, subclasses
 from kernel_routes.engines.loaded_model import LoadedModel
 from kernel_routes.engines.report import RouteReport
 from kernel_routes.formats.stored import DTYPES
-from kernel_routes.kernels.act_and_mul import Activation
-from kernel_routes.kernels.rms_norm import MOST_COLUMNS
-from kernel_routes.routes.linear import layer as linear
-from kernel_routes.routes.norm_activation import mlp
-from kernel_routes.routes.norm_activation import trials as checks
-from kernel_routes.routes.norm_activation.layer import RoutedActivation, RoutedNorm, decline
+from kernel_routes.kernels.norm.act_and_mul import Activation
+from kernel_routes.kernels.norm.rms_norm import MOST_COLUMNS
+from kernel_routes.layers.fusion import mlp
+from kernel_routes.layers.linear import layer as linear
+from kernel_routes.layers.norm.layer import RoutedActivation, RoutedNorm, decline
+from kernel_routes.routes.norm_activation import self_tests as checks
 
 NAME = "norm-activation"
 QUANTIZED = "its block is quantized, and the engine may fuse it with an input's quantization"
@@ -105,7 +105,7 @@ def _is_quantized(block: nn.Module, linear: type[nn.Module]) -> bool:
     return any(_is_quantized(child, linear) for child in children)
 
 
-def _norm_obstacle(norm: Any) -> str | None:
+def _norm_unsupported_reason(norm: Any) -> str | None:
     if not getattr(norm, "has_weight", True):
         return "it has no weight"
     if getattr(norm, "variance_size_override", None) is not None:
@@ -115,7 +115,9 @@ def _norm_obstacle(norm: Any) -> str | None:
     return f"it has over {MOST_COLUMNS} columns" if len(norm.weight) > MOST_COLUMNS else None
 
 
-def _obstacle(found: Found, classes: LayerClasses, dtype: torch.dtype | None) -> str | None:
+def _unsupported_reason(
+    found: Found, classes: LayerClasses, dtype: torch.dtype | None
+) -> str | None:
     module = found.module
     if inventory.is_in_encoder(found.name):
         return "it is in an encoder"
@@ -124,7 +126,7 @@ def _obstacle(found: Found, classes: LayerClasses, dtype: torch.dtype | None) ->
     if not found.is_of_queries_or_keys and _is_quantized(found.parent, classes.linear):
         return QUANTIZED
     if found.is_norm:
-        return _norm_obstacle(module)
+        return _norm_unsupported_reason(module)
     if isinstance(module, classes.gelu) and module.approximate != "tanh":
         return "its GELU is not the tanh form"
     return None if dtype else "the model is neither bfloat16 nor float16"
@@ -155,26 +157,26 @@ def _with_reasons(model: nn.Module, engine: Engine) -> Iterator[tuple[Found, str
     """Each layer, and why the route declines it."""
     dtype, needs_packed = _dtype_of(model), selection.is_left_to_auto(NAME)
     for found in _find_layers(model, engine.classes):
-        reason = _obstacle(found, engine.classes, dtype) or engine.own(found)
+        reason = _unsupported_reason(found, engine.classes, dtype) or engine.own(found)
         if not reason and needs_packed and not _has_packed_weights(found.parent):
             reason = NOTHING_PACKED
         yield found, reason
 
 
-def trials(loaded: LoadedModel, engine: Engine) -> Iterator[Trial]:
+def self_tests(loaded: LoadedModel, engine: Engine) -> Iterator[SelfTest]:
     """They run before any layer is taken, so that a failure leaves the model as it was."""
     classes, dtype = engine.classes, _dtype_of(loaded.model)
     for found in (found for found, reason in _with_reasons(loaded.model, engine) if not reason):
         module = found.module
         if found.is_norm:
             zero_centered = isinstance(module, classes.zero_centered_norms)
-            yield Trial(checks.norm, (len(module.weight), module.weight.dtype, zero_centered))
+            yield SelfTest(checks.norm, (len(module.weight), module.weight.dtype, zero_centered))
             continue
-        yield Trial(checks.activation, (dtype, is_gelu := isinstance(module, classes.gelu)))
-        if product := mlp.product_of(found.parent, is_compiled=engine.is_compiled):
+        yield SelfTest(checks.activation, (dtype, is_gelu := isinstance(module, classes.gelu)))
+        if gemm := mlp.gemm_of(found.parent, is_compiled=engine.is_compiled):
             kind = Activation.GELU_TANH if is_gelu else Activation.SILU
-            shape = product.rows, product.columns
-            yield Trial(checks.activated_product, (shape, dtype, product.segments, kind))
+            shape = gemm.rows, gemm.columns
+            yield SelfTest(checks.activated_gemm, (shape, dtype, gemm.segments, kind))
 
 
 class NormActivation:

@@ -4,11 +4,12 @@ from collections.abc import Iterable, Iterator
 
 from kernel_routes import selection
 from kernel_routes.cuda.compiler import KernelSpec
-from kernel_routes.kernels import act_and_mul, activated_dispatch, rms_norm
-from kernel_routes.kernels.act_and_mul import Activation
+from kernel_routes.kernels.gemm import activated_dispatch
+from kernel_routes.kernels.norm import act_and_mul, rms_norm
+from kernel_routes.kernels.norm.act_and_mul import Activation
+from kernel_routes.layers.fusion.mlp import GEMM
 from kernel_routes.planning.layers import Kind, Layer
-from kernel_routes.planning.model import Forecast, PlannedModel
-from kernel_routes.routes.norm_activation.mlp import PRODUCT
+from kernel_routes.planning.model import Estimate, PlannedModel
 from kernel_routes.routes.norm_activation.model import (
     NOTHING_PACKED,
     OF_QUERIES_AND_KEYS,
@@ -29,7 +30,7 @@ def _is_beside(layer: Layer, others: Iterable[str]) -> bool:
     return any(name.startswith(f"{_block(layer)}.") for name in others)
 
 
-def _obstacle(layer: Layer, model: PlannedModel, quantized: list[str]) -> str | None:
+def _unsupported_reason(layer: Layer, model: PlannedModel, quantized: list[str]) -> str | None:
     is_inside = "self_attn" in layer.name
     feeds_a_layer = _block(layer) != "model" and not layer.name.endswith(OF_QUERIES_AND_KEYS)
     if feeds_a_layer and _is_beside(layer, quantized):
@@ -48,11 +49,11 @@ def _obstacle(layer: Layer, model: PlannedModel, quantized: list[str]) -> str | 
     return None
 
 
-def forecast(route: str, model: PlannedModel) -> Forecast:
-    found = Forecast()
+def estimate(route: str, model: PlannedModel) -> Estimate:
+    found = Estimate()
     quantized = [layer.name for layer in model.of_kind(Kind.LINEAR) if layer.bits < 16]
     for layer in model.of_kind(Kind.NORM, Kind.ACTIVATION):
-        if reason := _obstacle(layer, model, quantized):
+        if reason := _unsupported_reason(layer, model, quantized):
             found.declined[layer.name] = reason
         elif selection.is_left_to_auto(route) and not _is_beside(layer, model.stored):
             found.declined[layer.name] = NOTHING_PACKED
@@ -61,7 +62,7 @@ def forecast(route: str, model: PlannedModel) -> Forecast:
     return found
 
 
-def preload(model: PlannedModel, found: Forecast) -> Iterator[KernelSpec]:
+def preload(model: PlannedModel, found: Estimate) -> Iterator[KernelSpec]:
     """For declined layers too, since a flag such as --enforce-eager hands them to the route."""
     joined = {}
     for layer in model.of_kind(Kind.NORM):
@@ -69,7 +70,7 @@ def preload(model: PlannedModel, found: Forecast) -> Iterator[KernelSpec]:
     for layer in model.of_kind(Kind.ACTIVATION):
         is_gelu = layer.activation == _GELU_TANH
         yield act_and_mul.kernel_spec(model.dtype, gelu_tanh=is_gelu)
-        if weight := model.stored.get(f"{_block(layer)}.{PRODUCT}"):
+        if weight := model.stored.get(f"{_block(layer)}.{GEMM}"):
             joined[weight.shape, Activation.GELU_TANH if is_gelu else Activation.SILU] = weight
     for (_, kind), weight in joined.items():
         activated_dispatch.preload(weight, SEGMENTS if model.is_invariant else None, kind)

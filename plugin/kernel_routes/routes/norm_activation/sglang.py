@@ -6,10 +6,11 @@ from typing import Any
 
 from torch import Tensor
 
-from kernel_routes.calibration.self_check import Trial
+from kernel_routes.autotune.self_check import SelfTest
 from kernel_routes.engines.hooks import Hook
 from kernel_routes.engines.loaded_model import LoadedModel
-from kernel_routes.routes.norm_activation import layer, model
+from kernel_routes.layers.norm import layer
+from kernel_routes.routes.norm_activation import model
 from kernel_routes.routes.norm_activation.model import (
     Found,
     LayerClasses,
@@ -80,7 +81,7 @@ def _engines_own(is_on_gpu: bool, found: Found) -> str | None:
     if found.is_of_the_stream and fuses and get_parallel().tp_size > 1:
         return "SGLang's FlashInfer backend may fuse it with an all-reduce"
     if not found.is_norm and getattr(getattr(parent, "dual_gemm", None), "mode", None) is not None:
-        return "SGLang fuses it with the product ahead of it"
+        return "SGLang fuses it with the GEMM ahead of it"
     is_eager = graphs.check_cuda_graph_backend(graphs.Phase.DECODE, graphs.Backend.DISABLED)
     return slows_the_host(found, has_graphs=not (is_eager and is_on_gpu))
 
@@ -95,9 +96,9 @@ def _engine(loaded: LoadedModel) -> model.Engine:
     return model.Engine(classes, partial(_engines_own, loaded.device.type == "cuda"))
 
 
-def trials(route: str, loaded: LoadedModel) -> Iterator[Trial]:
-    return model.trials(loaded, _engine(loaded))
+def self_tests(route: str, loaded: LoadedModel) -> Iterator[SelfTest]:
+    return model.self_tests(loaded, _engine(loaded))
 
 
-def adopt(route: str, loaded: LoadedModel) -> NormActivation:
+def attach(route: str, loaded: LoadedModel) -> NormActivation:
     return NormActivation(loaded, _engine(loaded))

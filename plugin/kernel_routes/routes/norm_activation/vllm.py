@@ -8,15 +8,13 @@ from typing import Any
 
 from torch import fx, nn
 
-from kernel_routes.calibration.self_check import Trial
+from kernel_routes.autotune.self_check import SelfTest
 from kernel_routes.engines import hooks
 from kernel_routes.engines.hooks import Hook
 from kernel_routes.engines.loaded_model import LoadedModel
-from kernel_routes.routes.norm_activation import (
-    chain,  # noqa: F401, for its op: a cached graph is loaded with no pass run.
-    layer,
-    model,
-)
+from kernel_routes.layers.fusion import chain  # noqa: F401  A cached graph needs its op.
+from kernel_routes.layers.norm import layer
+from kernel_routes.routes.norm_activation import model
 from kernel_routes.routes.norm_activation.model import (
     Found,
     LayerClasses,
@@ -37,7 +35,7 @@ _QWEN3_5_NORM = Hook(
 def _compile(
     original: Callable[..., Any], backend: Any, graph: fx.GraphModule, *args: Any, **kwargs: Any
 ) -> Any:
-    from kernel_routes.routes.norm_activation.graph import fuse_adds, fuse_chains
+    from kernel_routes.layers.fusion.graph import fuse_adds, fuse_chains
 
     fuse_adds(graph)
     fuse_chains(graph)
@@ -132,9 +130,9 @@ def _engine(loaded: LoadedModel) -> model.Engine:
     return model.Engine(classes, partial(_engines_own, config), _is_compiled(config))
 
 
-def trials(route: str, loaded: LoadedModel) -> Iterator[Trial]:
-    return model.trials(loaded, _engine(loaded))
+def self_tests(route: str, loaded: LoadedModel) -> Iterator[SelfTest]:
+    return model.self_tests(loaded, _engine(loaded))
 
 
-def adopt(route: str, loaded: LoadedModel) -> NormActivation:
+def attach(route: str, loaded: LoadedModel) -> NormActivation:
     return NormActivation(loaded, _engine(loaded))

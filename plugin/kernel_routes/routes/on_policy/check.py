@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
+from kernel_routes.autotune import timer
+from kernel_routes.layers.attention import rotary
 from kernel_routes.ops.log_softmax import log_softmax
 from kernel_routes.ops.rope import rope
-from kernel_routes.routes.on_policy import rotary
-from kernel_routes.validate import timing
 from kernel_routes.validate.results import Finding, Timing
 from kernel_routes.validate.tensors import gaussian, same_bits
 
@@ -30,17 +30,17 @@ def check(device: torch.device) -> Iterator[Finding]:
     pairs = torch.complex(*torch.cat((q, k), dim=1).double().view(found.shape).unbind(2))
     turned = pairs * torch.complex(*table[positions, None].double().chunk(2, dim=2))
     exact = torch.stack((turned.real, turned.imag), dim=2).float().to(q.dtype)
-    yield Finding("RoPE is the exact product with its table, rounded", same_bits(found, exact))
+    yield Finding("RoPE is the exact GEMM with its table, rounded", same_bits(found, exact))
 
 
 def _bench_log_softmax(tokens: int, columns: int) -> Timing:
     logits = gaussian(tokens, columns, 4, torch.device("cuda"))
     ids = logits.argmax(1, keepdim=True)
-    calls: dict[str, timing.Call] = {
+    calls: dict[str, timer.Call] = {
         "torch": lambda _: logits.log_softmax(1, dtype=torch.float32).gather(1, ids),
         "fixed order": lambda _: log_softmax(logits, ids),
     }
-    times = timing.time_all(calls, 2)
+    times = timer.time_all(calls, 2)
     return Timing(f"log-softmax of {columns}", tokens, True, "torch", "fixed order", *times)
 
 

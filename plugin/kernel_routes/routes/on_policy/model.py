@@ -8,26 +8,20 @@ import torch
 from torch import Tensor
 
 from kernel_routes import envs, selection
-from kernel_routes.calibration.self_check import Trial
+from kernel_routes.autotune.self_check import SelfTest
 from kernel_routes.comm.transport import Transport
 from kernel_routes.cuda.device import arch_name
 from kernel_routes.engines.loaded_model import LoadedModel
 from kernel_routes.engines.report import RouteReport
 from kernel_routes.errors import RouteError
 from kernel_routes.formats.stored import DTYPES
+from kernel_routes.layers import fingerprints
+from kernel_routes.layers.attention import flash, layer, rotary
+from kernel_routes.models import families
 from kernel_routes.ops.log_softmax import log_softmax
 from kernel_routes.ops.rope import rope
-from kernel_routes.routes.on_policy import (
-    families,
-    fingerprints,
-    flash,
-    layer,
-    pushed,
-    rotary,
-    structure,
-    trials,
-)
-from kernel_routes.weights import released
+from kernel_routes.routes.on_policy import pushed, self_tests, structure
+from kernel_routes.weights import freed_tensor
 
 NAME = "on-policy"
 LOG_SOFTMAX, CPU_ATTENTION = "log-softmax", "attention on the CPU"
@@ -38,10 +32,10 @@ def check_settings(
     config: Any, dtype: torch.dtype, device: torch.device, refused: Mapping[str, object]
 ) -> None:
     """`refused` names each feature that a trainer has no part for, and says whether it is on."""
-    reason = families.obstacle(config)
+    reason = families.unsupported_reason(config)
     if dtype not in DTYPES:
         reason = reason or f"it runs in {str(dtype).removeprefix('torch.')}: add --dtype bfloat16"
-    if reason := reason or flash.obstacle(arch_name(device), rotary.head_size(config)):
+    if reason := reason or flash.unsupported_reason(arch_name(device), rotary.head_size(config)):
         raise RouteError(f"A trainer cannot match this model: {reason}.")
     if features := [name for name, is_on in refused.items() if is_on]:
         raise RouteError(f"A trainer cannot match a server with {' or '.join(features)}.")
@@ -87,7 +81,7 @@ class OnPolicy:
         if reason := structure.unsupported_reason(config, loaded.model, readers):
             raise RouteError(f"A trainer cannot match this model: {reason}.")
         pushed.filter_loads(loaded.model, config)
-        plain = (p for p in loaded.model.parameters() if not released.values_of(p))
+        plain = (p for p in loaded.model.parameters() if not freed_tensor.values_of(p))
         self._versioned = [parameter for parameter in plain if not parameter.is_inference()]
         dtype, device = next(loaded.model.parameters()).dtype, loaded.device
         table = rotary.table(rotary.Rotary.of(config), length, dtype, device)
@@ -102,7 +96,7 @@ class OnPolicy:
         rope(row, row, row.new_zeros(1, dtype=torch.int64), table)
         for logits in (row, row.float()):
             log_softmax(logits)
-        self._trial = Trial(trials.kernels, (table.shape[1], dtype))
+        self._self_test = SelfTest(self_tests.kernels, (table.shape[1], dtype))
         folder = envs.FINGERPRINTS.get()
         self._writer = folder and fingerprints.Writer(loaded.model, folder, ranks.rank, ranks.size)
         _running.add(self)
@@ -129,8 +123,8 @@ class OnPolicy:
         with torch._C.DisableTorchFunctionSubclass():  # It is read in every step.
             return sum(parameter._version for parameter in self._versioned)
 
-    def trials(self) -> list[Trial]:
-        return [self._trial]
+    def self_tests(self) -> list[SelfTest]:
+        return [self._self_test]
 
     def report(self) -> RouteReport:
         calls = {name: block.calls for name, block in self._blocks.items()}

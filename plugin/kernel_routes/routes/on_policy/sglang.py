@@ -10,9 +10,10 @@ from torch.overrides import TorchFunctionMode
 from kernel_routes.engines.hooks import Hook
 from kernel_routes.engines.loaded_model import LoadedModel
 from kernel_routes.errors import RouteError
-from kernel_routes.kernels import attention_cpu
-from kernel_routes.routes.linear.sglang import tp_transport, wants_fp32_logits
-from kernel_routes.routes.on_policy import layer, model, sglang_updates, structure
+from kernel_routes.kernels.attention import attention_cpu
+from kernel_routes.layers.attention import layer
+from kernel_routes.layers.linear.sglang import tp_transport, wants_fp32_logits
+from kernel_routes.routes.on_policy import model, sglang_updates, structure
 
 Original = Callable[..., Any]
 _SPARE_POSITIONS = 64  # The overlapped scheduler runs a step past a request's end.
@@ -189,7 +190,7 @@ def _read_logits(processor: Any) -> structure.Logits:
     return structure.Logits(vocab_size, scale, processor.final_logit_softcapping or None)
 
 
-def adopt(route: str, loaded: LoadedModel) -> model.OnPolicy:
+def attach(route: str, loaded: LoadedModel) -> model.OnPolicy:
     from sglang.srt.runtime_context import process_model_config
 
     if wants_fp32_logits(loaded):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from kernel_routes.routes.on_policy import rotary
+from kernel_routes.layers.attention import rotary
 
 Shape = tuple[int, ...]
 Description = dict[str, object]  # Each weight's unsharded shape and each setting, by name.

@@ -11,9 +11,10 @@ from kernel_routes.engines import hooks
 from kernel_routes.engines.hooks import Hook
 from kernel_routes.engines.loaded_model import LoadedModel
 from kernel_routes.errors import RouteError
-from kernel_routes.kernels import attention_cpu
-from kernel_routes.routes.linear.vllm import tp_transport
-from kernel_routes.routes.on_policy import layer, model, structure, vllm_updates
+from kernel_routes.kernels.attention import attention_cpu
+from kernel_routes.layers.attention import layer
+from kernel_routes.layers.linear.vllm import tp_transport
+from kernel_routes.routes.on_policy import model, structure, vllm_updates
 
 Original = Callable[..., Any]
 
@@ -88,7 +89,7 @@ def _attend(original: Original, impl: Any, *args: Any, output: Tensor, **kwargs:
 
 
 def _on_one_device(target: str, wrapper: Original, *parameters: str) -> Hook:
-    """`adopt` insists on those of the device in use."""
+    """`attach` insists on those of the device in use."""
     return Hook(f"vllm.v1.{target}", wrapper, parameters, optional=True, is_imported_late=True)
 
 
@@ -167,7 +168,7 @@ def _read_logits(processor: Any) -> structure.Logits:
     return structure.Logits(processor.org_vocab_size, processor.scale, processor.soft_cap)
 
 
-def adopt(route: str, loaded: LoadedModel) -> model.OnPolicy:
+def attach(route: str, loaded: LoadedModel) -> model.OnPolicy:
     from vllm.config import get_current_vllm_config
 
     settings = get_current_vllm_config().model_config

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, silu
 
+from kernel_routes.autotune import stock_experts, timer
 from kernel_routes.errors import ConfigError
-from kernel_routes.kernels.expert_operands import Activation
-from kernel_routes.kernels.experts_cpu import activate
+from kernel_routes.kernels.moe.expert_operands import Activation
+from kernel_routes.kernels.moe.experts_cpu import activate
 from kernel_routes.ops import fused_experts, pack, unpack
-from kernel_routes.ops.experts import shape_obstacle
-from kernel_routes.validate import stock_experts, timing
+from kernel_routes.ops.experts import shape_unsupported_reason
 from kernel_routes.validate.checkpoint import Checkpoint, is_of_experts
 from kernel_routes.validate.results import Finding, Timing
 from kernel_routes.validate.tensors import accuracy_finding, gaussian, same_bits
@@ -114,7 +114,7 @@ def _sample_layer(samples: dict[str, list[Tensor]]) -> tuple[Tensor, Tensor] | N
     if gate.shape != up.shape:
         return None
     w13 = torch.cat((gate, up), dim=1)
-    return None if shape_obstacle(w13.shape, down.shape) else (w13, down)
+    return None if shape_unsupported_reason(w13.shape, down.shape) else (w13, down)
 
 
 def _keep_sample(samples: dict[str, list[Tensor]], name: str, matrix: Tensor) -> None:
@@ -154,7 +154,7 @@ def routings_past_l2(
     return [routing(tokens, experts, top_k, device, skew, i) for i in range(copies)]
 
 
-def in_turn(bind: stock_experts.Experts, x: Tensor, routings: Sequence[Routing]) -> timing.Call:
+def in_turn(bind: stock_experts.Experts, x: Tensor, routings: Sequence[Routing]) -> timer.Call:
     calls = [bind(x, *each) for each in routings]
     return lambda turn: calls[turn]()
 
@@ -173,14 +173,14 @@ def _bench_model(
     device = torch.device("cuda")
     w13, w2 = example_weights(experts, inner, hidden, device)
     held, kernels = (pack(w13), pack(w2)), stock_experts.triton(w13, w2)
-    for tile, bind in enumerate(stock_experts.flashinfer_products(w13, w2)):
-        kernels[f"FlashInfer's products#{tile}"] = bind
+    for tile, bind in enumerate(stock_experts.flashinfer_gemms(w13, w2)):
+        kernels[f"FlashInfer's GEMMs#{tile}"] = bind
     kernels["packed"] = lambda x, *chosen: partial(op, x, *held, *chosen)
     for (kind, skew), tokens in itertools.product(_SKEWS.items(), token_counts):
         x = gaussian(tokens, hidden, 1, device)
         routings = routings_past_l2(tokens, experts, top_k, device, skew)
         calls = {label: in_turn(bind, x, routings) for label, bind in kernels.items()}
-        chained, spaced = map(_best_tile, timing.time_all(calls, len(routings), least_calls=1))
+        chained, spaced = map(_best_tile, timer.time_all(calls, len(routings), least_calls=1))
         best = min(chained.keys() - {"packed"}, key=chained.__getitem__, default=None)
         yield Timing(f"{name}, {kind}", tokens, True, best, "packed", chained, spaced)
 
@@ -194,7 +194,9 @@ def bench(
     """A shape is that of an expert's gate matrix, in a layer of 128 experts with top 8."""
     models = {f"{inner}x{hidden}": (128, 8, inner, hidden) for inner, hidden in shapes} or MODELS
     for experts, _, inner, hidden in models.values():
-        if reason := shape_obstacle((experts, 2 * inner, hidden), (experts, hidden, inner)):
+        if reason := shape_unsupported_reason(
+            (experts, 2 * inner, hidden), (experts, hidden, inner)
+        ):
             raise ConfigError(f"{route} cannot be timed: {reason}.")
     for name, sizes in models.items():
         yield from _bench_model(op, name, sizes, token_counts or TOKEN_COUNTS)

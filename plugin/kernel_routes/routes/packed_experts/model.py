@@ -7,18 +7,18 @@ from typing import Any
 import torch
 
 from kernel_routes import envs, selection
-from kernel_routes.calibration.contests import Contest
-from kernel_routes.calibration.self_check import Trial
+from kernel_routes.autotune.benchmark import Benchmark
+from kernel_routes.autotune.self_check import SelfTest
 from kernel_routes.cuda.device import arch_name
 from kernel_routes.engines import session
 from kernel_routes.engines.loaded_model import LoadedModel
 from kernel_routes.engines.report import RouteReport
 from kernel_routes.formats.packed import PackedWeight
-from kernel_routes.ops.experts import shape_obstacle
-from kernel_routes.routes.packed_experts import contest
-from kernel_routes.routes.packed_experts import trials as expert_trials
-from kernel_routes.routes.packed_experts.layer import PARAMETERS, ExpertLayer, ServedExperts
-from kernel_routes.weights import loading, released
+from kernel_routes.layers.moe import self_tests as expert_self_tests
+from kernel_routes.layers.moe.layer import PARAMETERS, ExpertLayer, ServedExperts
+from kernel_routes.ops.experts import shape_unsupported_reason
+from kernel_routes.routes.packed_experts import autotune
+from kernel_routes.weights import freed_tensor, loading
 from kernel_routes.weights.entry import UNWATCHABLE
 from kernel_routes.weights.store import Holding
 
@@ -35,31 +35,33 @@ def first_reason(reasons: dict[str, object]) -> str | None:
     return next((reason for reason, holds in reasons.items() if holds), None)
 
 
-def kernel_obstacle(
+def kernel_unsupported_reason(
     device: torch.device, dtype: torch.dtype, experts: int, hidden: int, inner: int
 ) -> str | None:
     """What can be told before any weight exists."""
-    return obstacle_on(arch_name(device), dtype, experts, hidden, inner)
+    return unsupported_reason_on(arch_name(device), dtype, experts, hidden, inner)
 
 
-def obstacle_on(arch: str, dtype: torch.dtype, experts: int, hidden: int, inner: int) -> str | None:
+def unsupported_reason_on(
+    arch: str, dtype: torch.dtype, experts: int, hidden: int, inner: int
+) -> str | None:
     if dtype != torch.bfloat16:
         return f"its weights are {str(dtype).removeprefix('torch.')}, not bfloat16"
-    if reason := selection.obstacle(selection.find(NAME), selection.Target(arch=arch)):
+    if reason := selection.unsupported_reason(selection.find(NAME), selection.Target(arch=arch)):
         return reason
     if envs.KEEP_ORIGINAL.get():
         return f"{envs.KEEP_ORIGINAL.name} is set, and experts are not held twice"
-    return shape_obstacle((experts, 2 * inner, hidden), (experts, hidden, inner))
+    return shape_unsupported_reason((experts, 2 * inner, hidden), (experts, hidden, inner))
 
 
-def obstacle(loaded: LoadedModel, layer: ExpertLayer) -> str | None:
-    if layer.obstacle:
-        return layer.obstacle
+def unsupported_reason(loaded: LoadedModel, layer: ExpertLayer) -> str | None:
+    if layer.unsupported_reason:
+        return layer.unsupported_reason
     w13, w2 = (getattr(layer.module, name) for name in PARAMETERS)
-    if reason := shape_obstacle(w13.shape, w2.shape):
+    if reason := shape_unsupported_reason(w13.shape, w2.shape):
         return reason
     needs_storage = loaded.storage_user and envs.KEEP_ORIGINAL.get() is None
-    return kernel_obstacle(w2.device, w2.dtype, *w2.shape) or first_reason(
+    return kernel_unsupported_reason(w2.device, w2.dtype, *w2.shape) or first_reason(
         {
             f"{loaded.storage_owner} holds its weights": loaded.storage_owner,
             f"{loaded.storage_user} needs its weights' storage": needs_storage,
@@ -70,28 +72,30 @@ def obstacle(loaded: LoadedModel, layer: ExpertLayer) -> str | None:
 
 
 def _why_decline(loaded: LoadedModel, layer: ExpertLayer) -> str | None:
-    if reason := obstacle(loaded, layer):
+    if reason := unsupported_reason(loaded, layer):
         return reason
-    verdict = loaded.verdict(NAME, contest.label(layer))
-    return verdict.obstacle(is_freed=True) if verdict else None
+    verdict = loaded.verdict(NAME, autotune.label(layer))
+    return verdict.unsupported_reason(is_freed=True) if verdict else None
 
 
-def contests(engine: str, loaded: LoadedModel, layers: Iterable[ExpertLayer]) -> Iterator[Contest]:
-    return (contest.of(engine, layer) for layer in layers if not obstacle(loaded, layer))
+def benchmarks(
+    engine: str, loaded: LoadedModel, layers: Iterable[ExpertLayer]
+) -> Iterator[Benchmark]:
+    return (autotune.of(engine, layer) for layer in layers if not unsupported_reason(loaded, layer))
 
 
-def trials(loaded: LoadedModel, layers: Iterable[ExpertLayer]) -> Iterator[Trial]:
+def self_tests(loaded: LoadedModel, layers: Iterable[ExpertLayer]) -> Iterator[SelfTest]:
     served = (layer for layer in layers if not _why_decline(loaded, layer))
-    return (expert_trials.of(layer, is_packed=True) for layer in served)
+    return (expert_self_tests.of(layer, is_packed=True) for layer in served)
 
 
 def _why_not_freed(loaded: LoadedModel, layer: ExpertLayer) -> str | None:
     """For weights that were not packed as they were loaded."""
     weights = [getattr(layer.module, name) for name in PARAMETERS]
-    plain = [weight for weight in weights if released.values_of(weight) is None]
+    plain = [weight for weight in weights if freed_tensor.values_of(weight) is None]
     if plain and loaded.can_sleep:
         return "it was loaded unpacked into sleep mode's pool, which keeps the memory"
-    return "another tensor shares its storage" if any(map(released.is_aliased, plain)) else None
+    return "another tensor shares its storage" if any(map(freed_tensor.is_aliased, plain)) else None
 
 
 def create_weights(
@@ -104,7 +108,7 @@ def create_weights(
     return loading.create_blank(create, layer, lambda weight: weight.ndim == 3)
 
 
-def claim(
+def preallocate(
     loaded: LoadedModel,
     layers: Iterable[ExpertLayer],
     prepare: Callable[[Any], None] = lambda module: None,
@@ -117,7 +121,7 @@ def claim(
             continue
         prepare(layer.module)
         for name in PARAMETERS:
-            loading.claim(PackedWeight, f"{layer.name}.{name}", getattr(layer.module, name))
+            loading.preallocate(PackedWeight, f"{layer.name}.{name}", getattr(layer.module, name))
 
 
 class PackedExperts:

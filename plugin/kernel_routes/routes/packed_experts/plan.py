@@ -5,22 +5,22 @@ from collections.abc import Callable, Iterator
 import torch
 
 from kernel_routes.cuda.compiler import KernelSpec
-from kernel_routes.kernels import expert_dispatch
-from kernel_routes.kernels.expert_operands import Activation, Experts
+from kernel_routes.kernels.moe import expert_dispatch
+from kernel_routes.kernels.moe.expert_operands import Activation, Experts
 from kernel_routes.kernels.operands import Weight
 from kernel_routes.planning.layers import Kind, Layer
-from kernel_routes.planning.model import Forecast, PlannedModel
+from kernel_routes.planning.model import Estimate, PlannedModel
 from kernel_routes.routes.packed_experts.model import (
     UNGATED,
     WEIGHTED_INPUT,
     first_reason,
-    obstacle_on,
+    unsupported_reason_on,
 )
 
 _ACTIVATIONS = {"silu": "silu", "gelu": "gelu", "gelu_pytorch_tanh": "gelu_tanh"}
 
 
-def layer_obstacle(model: PlannedModel, layer: Layer) -> str | None:
+def layer_unsupported_reason(model: PlannedModel, layer: Layer) -> str | None:
     (_, up_rows, _), (_, _, inner) = layer.shapes
     return first_reason(
         {
@@ -32,10 +32,10 @@ def layer_obstacle(model: PlannedModel, layer: Layer) -> str | None:
     )
 
 
-def forecast(route: str, model: PlannedModel) -> Forecast:
-    found, arch = Forecast(), f"sm_{model.gpu.arch}" if model.gpu else "cpu"
+def estimate(route: str, model: PlannedModel) -> Estimate:
+    found, arch = Estimate(), f"sm_{model.gpu.arch}" if model.gpu else "cpu"
     for layer in model.of_kind(Kind.EXPERTS):
-        if reason := layer_obstacle(model, layer) or obstacle_on(
+        if reason := layer_unsupported_reason(model, layer) or unsupported_reason_on(
             arch, model.dtype, *layer.shapes[1]
         ):
             found.declined[layer.name] = reason
@@ -55,7 +55,7 @@ def example_call(
     return Experts(x, w13, w2, ids.float(), ids, activation=activation)
 
 
-def preload(model: PlannedModel, found: Forecast) -> Iterator[KernelSpec]:
+def preload(model: PlannedModel, found: Estimate) -> Iterator[KernelSpec]:
     served = (layer for layer in model.layers if layer.name in found.served)
     for layer in {(each.shapes, each.top_k, each.activation): each for each in served}.values():
         expert_dispatch.preload(example_call(model, layer, model.packed))

@@ -3,14 +3,14 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from kernel_routes.calibration.contests import Contest
-from kernel_routes.calibration.self_check import Trial
+from kernel_routes.autotune.benchmark import Benchmark
+from kernel_routes.autotune.self_check import SelfTest
 from kernel_routes.engines import subclasses
 from kernel_routes.engines.hooks import Hook
 from kernel_routes.engines.loaded_model import LoadedModel
-from kernel_routes.kernels.expert_operands import Activation
+from kernel_routes.kernels.moe.expert_operands import Activation
+from kernel_routes.layers.moe.layer import ExpertLayer, find
 from kernel_routes.routes.packed_experts import model
-from kernel_routes.routes.packed_experts.layer import ExpertLayer, find
 
 _METHOD = "sglang.srt.layers.quantization.unquant:UnquantizedFusedMoEMethod"
 _BIASES = {"w13_bias": "w13_weight_bias", "w2_bias": "w2_weight_bias"}
@@ -44,7 +44,7 @@ APPLY = Hook(f"{_METHOD}.apply", _apply, ("layer", "dispatch_output"))
 HOOKS = (Hook(f"{_METHOD}.create_weights", model.create_weights, ("layer",)), APPLY)
 
 
-def _server_obstacle() -> str | None:
+def _server_unsupported_reason() -> str | None:
     from sglang.srt.environ import envs
     from sglang.srt.layers.moe import get_moe_a2a_backend
     from sglang.srt.runtime_context import get_exec, get_lora, get_parallel
@@ -64,14 +64,14 @@ def _server_obstacle() -> str | None:
     )
 
 
-def _obstacle(module: Any, plain_layer: Any, plain_method: Any) -> str | None:
+def _unsupported_reason(module: Any, plain_layer: Any, plain_method: Any) -> str | None:
     method, config = module.quant_method, module.moe_runner_config
     if type(method) is not plain_method:
         return f"it has a method of its own, {type(method).__name__}"
     if reason := subclasses.unsupported_reason(type(module), plain_layer):
         return reason
     runner = method.runner.runner_backend
-    return _server_obstacle() or model.first_reason(
+    return _server_unsupported_reason() or model.first_reason(
         {
             f"its runner is {runner.value}, not triton": not runner.is_triton(),
             "AMX has its own layout of the weights": getattr(module, "use_intel_amx_backend", None),
@@ -91,7 +91,7 @@ def find_layers(loaded: LoadedModel) -> Iterator[ExpertLayer]:
         if not isinstance(module, FusedMoE):
             continue
         config = module.moe_runner_config
-        if reason := _obstacle(module, FusedMoE, UnquantizedFusedMoEMethod):
+        if reason := _unsupported_reason(module, FusedMoE, UnquantizedFusedMoEMethod):
             yield ExpertLayer(name, module, reason)
         elif activation := activation_of(config):
             # On the CPU the models apply this factor themselves.
@@ -101,17 +101,17 @@ def find_layers(loaded: LoadedModel) -> Iterator[ExpertLayer]:
             yield ExpertLayer(name, module, None, config.top_k, activation, scale, biases)
 
 
-def contests(route: str, loaded: LoadedModel) -> Iterator[Contest]:
-    return model.contests("sglang", loaded, find_layers(loaded))
+def benchmarks(route: str, loaded: LoadedModel) -> Iterator[Benchmark]:
+    return model.benchmarks("sglang", loaded, find_layers(loaded))
 
 
-def trials(route: str, loaded: LoadedModel) -> Iterator[Trial]:
-    return model.trials(loaded, find_layers(loaded))
+def self_tests(route: str, loaded: LoadedModel) -> Iterator[SelfTest]:
+    return model.self_tests(loaded, find_layers(loaded))
 
 
-def claim(loaded: LoadedModel) -> None:
-    model.claim(loaded, find_layers(loaded))
+def preallocate(loaded: LoadedModel) -> None:
+    model.preallocate(loaded, find_layers(loaded))
 
 
-def adopt(route: str, loaded: LoadedModel) -> model.PackedExperts:
+def attach(route: str, loaded: LoadedModel) -> model.PackedExperts:
     return model.PackedExperts(loaded, find_layers(loaded))

@@ -7,15 +7,16 @@ from typing import Any
 
 from torch import Tensor
 
-from kernel_routes.calibration.contests import Contest
-from kernel_routes.calibration.self_check import Trial
+from kernel_routes.autotune.benchmark import Benchmark
+from kernel_routes.autotune.self_check import SelfTest
 from kernel_routes.engines import session, subclasses
 from kernel_routes.engines.hooks import Hook
 from kernel_routes.engines.loaded_model import LoadedModel
-from kernel_routes.kernels.expert_operands import Activation
-from kernel_routes.routes.packed_experts import model, vllm_backend
-from kernel_routes.routes.packed_experts.layer import ExpertLayer, find
-from kernel_routes.weights import loading, released
+from kernel_routes.kernels.moe.expert_operands import Activation
+from kernel_routes.layers.moe import vllm_backend
+from kernel_routes.layers.moe.layer import ExpertLayer, find
+from kernel_routes.routes.packed_experts import model
+from kernel_routes.weights import freed_tensor, loading
 
 _MODULE = "vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method"
 _METHOD = f"{_MODULE}:UnquantizedFusedMoEMethod"
@@ -35,7 +36,7 @@ def activation_of(config: Any) -> Activation | None:
     }.get(config.activation.value)
 
 
-def config_obstacle(config: Any) -> str | None:
+def config_unsupported_reason(config: Any) -> str | None:
     parallel = config.moe_parallel_config
     # Their dispatch and combine are inside the kernel object that the route goes round.
     moves_tokens = max(parallel.dp_size, parallel.pcp_size, parallel.sp_size) > 1
@@ -60,7 +61,7 @@ def _replace_parameter(
     original: Callable[..., None], layer: Any, param_name: str, new_tensor: Any, **kwargs: Any
 ) -> None:
     """Triton's backend hands back the weight that it got. A new parameter would be an alias."""
-    if new_tensor is not getattr(layer, param_name, None) or not released.values_of(new_tensor):
+    if new_tensor is not getattr(layer, param_name, None) or not freed_tensor.values_of(new_tensor):
         original(layer, param_name, new_tensor, **kwargs)
 
 
@@ -87,7 +88,7 @@ HOOKS = (
 )
 
 
-def layer_obstacle(module: Any, method: Any) -> str | None:
+def layer_unsupported_reason(module: Any, method: Any) -> str | None:
     """What can be told as soon as the layer has its method, before it has weights."""
     from vllm.model_executor.layers.fused_moe import RoutedExperts, UnquantizedFusedMoEMethod
 
@@ -99,7 +100,7 @@ def layer_obstacle(module: Any, method: Any) -> str | None:
     is_summed_by_the_model = getattr(config, "use_deferred_moe_finalize", False)
     return (
         subclasses.unsupported_reason(type(module), RoutedExperts)
-        or config_obstacle(config)
+        or config_unsupported_reason(config)
         or model.first_reason(
             {
                 model.WEIGHTED_INPUT: module.apply_router_weight_on_input,
@@ -117,13 +118,15 @@ def _modules(loaded: LoadedModel) -> Iterator[tuple[str, Any]]:
             yield name, module
 
 
-def _describe(name: str, module: Any, kernel_obstacle: Callable[..., str | None]) -> ExpertLayer:
+def _describe(
+    name: str, module: Any, kernel_unsupported_reason: Callable[..., str | None]
+) -> ExpertLayer:
     config, method = module.moe_config, module.quant_method
-    if reason := layer_obstacle(module, method):
+    if reason := layer_unsupported_reason(module, method):
         return ExpertLayer(name, module, reason)
     w2, activation = module.w2_weight, activation_of(config)
     assert activation is not None
-    reason = kernel_obstacle(w2.device, w2.dtype, *sizes(config))
+    reason = kernel_unsupported_reason(w2.device, w2.dtype, *sizes(config))
     keys = ("expert_map", *(("w13_bias", "w2_bias") if config.has_bias else ()))
     tensors = {key: key for key in keys}
     return ExpertLayer(name, module, reason, module.top_k, activation, tensors=tensors)
@@ -137,12 +140,12 @@ def _layout_reason(module: Any) -> str | None:
 
 
 def find_layers(
-    loaded: LoadedModel, kernel_obstacle: Callable[..., str | None]
+    loaded: LoadedModel, kernel_unsupported_reason: Callable[..., str | None]
 ) -> Iterator[ExpertLayer]:
     """For a route that takes the backends as they are."""
     for name, module in _modules(loaded):
-        layer = _describe(name, module, kernel_obstacle)
-        yield replace(layer, obstacle=layer.obstacle or _layout_reason(module))
+        layer = _describe(name, module, kernel_unsupported_reason)
+        yield replace(layer, unsupported_reason=layer.unsupported_reason or _layout_reason(module))
 
 
 def _layers(loaded: LoadedModel) -> Iterator[ExpertLayer]:
@@ -150,27 +153,27 @@ def _layers(loaded: LoadedModel) -> Iterator[ExpertLayer]:
     # Calibration times Triton's backend, which says nothing of a gain over any other.
     may_move = session.is_chosen(model.NAME) and not session.is_candidate(model.NAME)
     for name, module in _modules(loaded):
-        layer = _describe(name, module, model.kernel_obstacle)
-        reason = model.obstacle(loaded, layer)
+        layer = _describe(name, module, model.kernel_unsupported_reason)
+        reason = model.unsupported_reason(loaded, layer)
         if not reason and not (may_move and module.quant_method.moe_kernel is None):
             reason = _layout_reason(module)
-        yield replace(layer, obstacle=reason)
+        yield replace(layer, unsupported_reason=reason)
 
 
-def contests(route: str, loaded: LoadedModel) -> Iterator[Contest]:
-    return model.contests("vllm", loaded, _layers(loaded))
+def benchmarks(route: str, loaded: LoadedModel) -> Iterator[Benchmark]:
+    return model.benchmarks("vllm", loaded, _layers(loaded))
 
 
-def trials(route: str, loaded: LoadedModel) -> Iterator[Trial]:
-    return model.trials(loaded, _layers(loaded))
+def self_tests(route: str, loaded: LoadedModel) -> Iterator[SelfTest]:
+    return model.self_tests(loaded, _layers(loaded))
 
 
-def claim(loaded: LoadedModel) -> None:
+def preallocate(loaded: LoadedModel) -> None:
     with loading.building(loaded.device):  # Weights that lose their padding are made anew.
-        model.claim(loaded, _layers(loaded), vllm_backend.use_triton)
+        model.preallocate(loaded, _layers(loaded), vllm_backend.use_triton)
 
 
-def adopt(route: str, loaded: LoadedModel) -> model.PackedExperts:
+def attach(route: str, loaded: LoadedModel) -> model.PackedExperts:
     return model.PackedExperts(loaded, _layers(loaded))
 
 

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from kernel_routes.autotune import timer
 from kernel_routes.errors import CheckpointError
-from kernel_routes.kernels import eligibility
+from kernel_routes.kernels.gemm import eligibility
 from kernel_routes.ops import (
     PackedWeight,
     deterministic_linear,
@@ -17,7 +18,6 @@ from kernel_routes.ops import (
     repack,
     unpack,
 )
-from kernel_routes.validate import timing
 from kernel_routes.validate.checkpoint import Checkpoint, is_of_experts
 from kernel_routes.validate.results import Finding, Timing
 from kernel_routes.validate.tensors import check_accuracy, gaussian, same_bits, samples_of
@@ -28,7 +28,7 @@ TOKEN_COUNTS = (1, 8, 16, 32, 64, 128, 256, 512, 2048, 8192)
 _ROW_WEIGHTS = 1024
 
 
-def _check_products(weights: Sequence[Tensor]) -> Iterator[Finding]:
+def _check_gemms(weights: Sequence[Tensor]) -> Iterator[Finding]:
     agree = True
     for weight in weights:
         x = gaussian(16, weight.shape[1], 1, weight.device)
@@ -45,7 +45,7 @@ def check(device: torch.device) -> Iterator[Finding]:
     for weight in weights:
         weight[1] = 0
         weight[::7, ::97] *= 2**-20
-    yield from _check_products(weights)
+    yield from _check_gemms(weights)
 
     agree = True
     for weight in weights:
@@ -100,28 +100,28 @@ def check_checkpoint(checkpoint: Checkpoint, device: torch.device) -> Iterator[F
     figures = {"tensors": checked, "skipped": skipped, "bits_per_weight": bits}
     yield Finding("the checkpoint's tensors come back", not broken, detail, figures)
     if samples := samples_of(checkpoint, device, rows=2048):
-        yield from _check_products(samples)
+        yield from _check_gemms(samples)
 
 
 def _bench_shape(rows: int, columns: int, token_counts: Sequence[int]) -> Iterator[Timing]:
     device = torch.device("cuda")
     weight = gaussian(rows, columns, 0.02, device)
     first = pack(weight)
-    copies = timing.copies_past_l2(first.nbytes)
+    copies = timer.copies_past_l2(first.nbytes)
     plain = [weight.clone() for _ in range(copies)]
     packed = [PackedWeight(first.data.clone(), first.shape) for _ in plain]
-    served = eligibility.obstacle(weight) is None
+    served = eligibility.unsupported_reason(weight) is None
     for tokens in token_counts:
         x = gaussian(tokens, columns, 1, device)
 
-        def contenders(x: Tensor = x) -> dict[str, timing.Call]:
+        def candidates(x: Tensor = x) -> dict[str, timer.Call]:
             return {
                 "cuBLAS": lambda i: linear(x, plain[i]),
                 "packed": lambda i: packed_linear(x, packed[i]),
-                "read only": lambda i: timing.read_all(packed[i].data),
+                "read only": lambda i: timer.read_all(packed[i].data),
             }
 
-        times = timing.time_all(contenders(), copies, least_calls=32 if tokens <= 256 else 1)
+        times = timer.time_all(candidates(), copies, least_calls=32 if tokens <= 256 else 1)
         yield Timing(f"{rows}x{columns}", tokens, served, "cuBLAS", "packed", *times)
 
 

@@ -5,18 +5,18 @@ from functools import partial
 from typing import Any
 
 from kernel_routes import envs, text
-from kernel_routes.calibration.contests import Contest
-from kernel_routes.calibration.self_check import Trial
+from kernel_routes.autotune.benchmark import Benchmark
+from kernel_routes.autotune.self_check import SelfTest
 from kernel_routes.engines.loaded_model import LoadedModel
 from kernel_routes.engines.report import RouteReport
 from kernel_routes.formats.packed import PackedWeight
-from kernel_routes.kernels import dispatch, eligibility
-from kernel_routes.routes.linear import trials as linear_trials
-from kernel_routes.routes.linear.finding import LinearLayer
-from kernel_routes.routes.linear.layer import RoutedLinear, decline, routed
-from kernel_routes.routes.packed_linear import contest
+from kernel_routes.kernels.gemm import dispatch, eligibility
+from kernel_routes.layers.linear import self_tests as linear_self_tests
+from kernel_routes.layers.linear.finding import LinearLayer
+from kernel_routes.layers.linear.layer import RoutedLinear, decline, routed
+from kernel_routes.routes.packed_linear import autotune
 from kernel_routes.tiles import SEGMENTS
-from kernel_routes.weights import loading, released
+from kernel_routes.weights import freed_tensor, loading
 from kernel_routes.weights.entry import UNWATCHABLE, CopiedEntry, Entry, FreedEntry
 from kernel_routes.weights.store import HeldEntry
 
@@ -24,12 +24,12 @@ NAME = "packed-linear"
 _ALLOCATOR_STEP = 2 << 20
 
 
-def _obstacle(layer: LinearLayer) -> str | None:
+def _unsupported_reason(layer: LinearLayer) -> str | None:
     if layer.is_in_encoder:
         return "an encoder runs no decode batches"
     if layer.gives_fp32:
         return "the engine is asked for FP32 logits"
-    if reason := layer.obstacle or eligibility.obstacle(layer.module.weight):
+    if reason := layer.unsupported_reason or eligibility.unsupported_reason(layer.module.weight):
         return reason
     return UNWATCHABLE if layer.module.weight.is_inference() else None
 
@@ -52,26 +52,26 @@ def _why_not_freed(loaded: LoadedModel, layer: LinearLayer) -> str | None:
 
 
 def _why_decline(loaded: LoadedModel, layer: LinearLayer) -> str | None:
-    if reason := _obstacle(layer):
+    if reason := _unsupported_reason(layer):
         return reason
     if not _keeps_originals() and (reason := _why_not_freed(loaded, layer)):
         return reason
-    verdict = loaded.verdict(NAME, contest.label(layer.module.weight.shape))
-    return verdict.obstacle(is_freed=not _keeps_originals()) if verdict else None
+    verdict = loaded.verdict(NAME, autotune.label(layer.module.weight.shape))
+    return verdict.unsupported_reason(is_freed=not _keeps_originals()) if verdict else None
 
 
-def contests(layers: Iterable[LinearLayer]) -> Iterator[Contest]:
-    return (contest.of(layer.module) for layer in layers if not _obstacle(layer))
+def benchmarks(layers: Iterable[LinearLayer]) -> Iterator[Benchmark]:
+    return (autotune.of(layer.module) for layer in layers if not _unsupported_reason(layer))
 
 
-def trials(loaded: LoadedModel, layers: Iterable[LinearLayer]) -> Iterator[Trial]:
+def self_tests(loaded: LoadedModel, layers: Iterable[LinearLayer]) -> Iterator[SelfTest]:
     segments = SEGMENTS if loaded.is_invariant else None
     for layer in (layer for layer in layers if not _why_decline(loaded, layer)):
         weight, is_kept = layer.module.weight, _keeps_originals()
         form = tuple(weight.shape), weight.dtype, PackedWeight, is_kept
-        yield Trial(linear_trials.products, (*form, segments, False))
+        yield SelfTest(linear_self_tests.gemms, (*form, segments, False))
         if layer.tables and loaded.ties_embeddings and not is_kept:
-            yield Trial(linear_trials.lookups, (weight.shape[1], weight.dtype))
+            yield SelfTest(linear_self_tests.lookups, (weight.shape[1], weight.dtype))
 
 
 def create_weights(
@@ -79,17 +79,19 @@ def create_weights(
 ) -> Any:
     """The wrapper for both engines' unquantized methods."""
     create = partial(original, method, layer, *args, **kw)
-    return loading.create_blank(create, layer, lambda weight: not eligibility.obstacle(weight))
+    return loading.create_blank(
+        create, layer, lambda weight: not eligibility.unsupported_reason(weight)
+    )
 
 
-def claim(loaded: LoadedModel, layers: Iterable[LinearLayer]) -> None:
+def preallocate(loaded: LoadedModel, layers: Iterable[LinearLayer]) -> None:
     """Has the weights that will be freed anyway packed as they are loaded."""
     if loaded.offloads_weights or _keeps_originals():
         return
     for layer in layers:
         may_go_to_aux_gemv = layer.name.endswith("indexer.weights_proj")
         if not (_why_decline(loaded, layer) or may_go_to_aux_gemv):
-            loading.claim(PackedWeight, f"{layer.name}.weight", layer.module.weight)
+            loading.preallocate(PackedWeight, f"{layer.name}.weight", layer.module.weight)
 
 
 def _entry_for(layer: LinearLayer) -> HeldEntry:
@@ -110,14 +112,14 @@ class PackedLinear:
             if reason := _why_decline(loaded, layer):
                 self._declined[layer.name] = reason
                 decline(layer.module)
-            elif owner := owners.get(released.identity(layer.module.weight)):
+            elif owner := owners.get(freed_tensor.identity(layer.module.weight)):
                 self._declined[layer.name] = f"it shares its weight with {owner}"
             else:
-                owners[released.identity(layer.module.weight)] = layer.name
+                owners[freed_tensor.identity(layer.module.weight)] = layer.name
                 entry = _entry_for(layer)
                 served = self._layers[entry] = routed(layer.module)
                 served.entry, served.segments = entry, segments
-                timed = loaded.verdict(NAME, contest.label(entry.weight.shape))
+                timed = loaded.verdict(NAME, autotune.label(entry.weight.shape))
                 served.max_tokens = (
                     timed.max_tokens if timed else eligibility.max_tokens(entry.weight)
                 )

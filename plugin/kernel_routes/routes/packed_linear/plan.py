@@ -6,21 +6,24 @@ import torch
 
 from kernel_routes import envs
 from kernel_routes.cuda.compiler import KernelSpec
-from kernel_routes.kernels import dispatch, eligibility, lookup
+from kernel_routes.kernels.formats import lookup
+from kernel_routes.kernels.gemm import dispatch, eligibility
+from kernel_routes.layers.linear.plan import find_layers
 from kernel_routes.planning.layers import Kind
-from kernel_routes.planning.model import Forecast, PlannedModel
-from kernel_routes.routes.linear.plan import find_layers
-from kernel_routes.routes.packed_linear import contest
+from kernel_routes.planning.model import Estimate, PlannedModel
+from kernel_routes.routes.packed_linear import autotune
 from kernel_routes.routes.packed_linear.model import scratch_bytes
 from kernel_routes.tiles import SEGMENTS
 
 
-def forecast(route: str, model: PlannedModel) -> Forecast:
-    found, keep = Forecast(), bool(envs.KEEP_ORIGINAL.get())
-    for layer, obstacle in find_layers(model):
+def estimate(route: str, model: PlannedModel) -> Estimate:
+    found, keep = Estimate(), bool(envs.KEEP_ORIGINAL.get())
+    for layer, unsupported_reason in find_layers(model):
         (shape,) = layer.shapes
         packed = model.packed(shape, keep_original=keep)
-        if reason := obstacle or eligibility.shape_obstacle(model.gpu, model.dtype, *shape):
+        if reason := unsupported_reason or eligibility.shape_unsupported_reason(
+            model.gpu, model.dtype, *shape
+        ):
             found.declined[layer.name] = reason
         elif layer.kind is Kind.ROUTER and model.engine == "vllm" and not keep:
             found.declined[layer.name] = "GateLinear has a forward of its own"
@@ -36,7 +39,7 @@ def forecast(route: str, model: PlannedModel) -> Forecast:
     return found
 
 
-def preload(model: PlannedModel, found: Forecast) -> Iterator[KernelSpec]:
+def preload(model: PlannedModel, found: Estimate) -> Iterator[KernelSpec]:
     for weight in {model.stored[name].shape: model.stored[name] for name in found.served}.values():
         dispatch.preload(weight, SEGMENTS if model.is_invariant else None)
         yield from model.packing_kernels()
@@ -44,8 +47,8 @@ def preload(model: PlannedModel, found: Forecast) -> Iterator[KernelSpec]:
         yield from (lookup.kernel_spec(model.dtype, ids) for ids in (torch.int32, torch.int64))
 
 
-def calibration_kernels(model: PlannedModel, found: Forecast) -> Iterator[KernelSpec]:
+def calibration_kernels(model: PlannedModel, found: Estimate) -> Iterator[KernelSpec]:
     """The tiles that start-up will try."""
     assert model.gpu is not None
     for rows, columns in {model.stored[name].shape for name in found.served}:
-        yield from contest.kernel_specs(model.gpu, (rows, columns))
+        yield from autotune.kernel_specs(model.gpu, (rows, columns))

@@ -6,12 +6,12 @@ from typing import Any
 
 from torch import Tensor
 
-from kernel_routes.calibration.contests import Contest
-from kernel_routes.calibration.self_check import Trial
+from kernel_routes.autotune.benchmark import Benchmark
+from kernel_routes.autotune.self_check import SelfTest
 from kernel_routes.engines.hooks import Hook
 from kernel_routes.engines.loaded_model import LoadedModel
-from kernel_routes.routes.linear import layer
-from kernel_routes.routes.linear import sglang as linear
+from kernel_routes.layers.linear import layer
+from kernel_routes.layers.linear import sglang as linear
 from kernel_routes.routes.packed_linear import model
 
 _EMBEDDING_METHOD = "sglang.srt.layers.quantization.unquant:UnquantizedEmbeddingMethod"
@@ -23,16 +23,16 @@ HOOKS = (
 )
 
 
-def contests(route: str, loaded: LoadedModel) -> Iterator[Contest]:
-    return model.contests(linear.find_layers(loaded))
+def benchmarks(route: str, loaded: LoadedModel) -> Iterator[Benchmark]:
+    return model.benchmarks(linear.find_layers(loaded))
 
 
-def trials(route: str, loaded: LoadedModel) -> Iterator[Trial]:
-    return model.trials(loaded, linear.find_layers(loaded))
+def self_tests(route: str, loaded: LoadedModel) -> Iterator[SelfTest]:
+    return model.self_tests(loaded, linear.find_layers(loaded))
 
 
-def claim(loaded: LoadedModel) -> None:
-    model.claim(loaded, linear.find_layers(loaded))
+def preallocate(loaded: LoadedModel) -> None:
+    model.preallocate(loaded, linear.find_layers(loaded))
 
 
 def _scaled_lookup(table: Any, input_ids: Tensor) -> Tensor:
@@ -40,7 +40,7 @@ def _scaled_lookup(table: Any, input_ids: Tensor) -> Tensor:
     return out
 
 
-def adopt(route: str, loaded: LoadedModel) -> model.PackedLinear:
+def attach(route: str, loaded: LoadedModel) -> model.PackedLinear:
     running = model.PackedLinear(loaded, linear.find_layers(loaded))
     for table in running.tables:
         table._use_triton_embedding = lambda ids: False

@@ -1,6 +1,6 @@
 """The shard-projections route: a rank holds its rows of a replicated weight, and gathers results.
 
-A layer is cut as soon as the engine has built it, before any weight is loaded. The product stays
+A layer is cut as soon as the engine has built it, before any weight is loaded. The GEMM stays
 the layer's own, so the linear routes see an ordinary, smaller weight.
 """
 
@@ -41,7 +41,7 @@ class Shard:
         saved_rows = sum(parts) - self.rows
         self.saved_bytes = saved_rows * weight.shape[1] * weight.itemsize
         self.calls = 0
-        self._product: Callable[..., Any] = module.forward
+        self._gemm: Callable[..., Any] = module.forward
         self._partner: Shard | None = None
         self._ahead: tuple[Tensor, Any] | None = None  # An input, and the result for it.
         weight.data = weight.data.new_empty((len(weight) - saved_rows, weight.shape[1]))
@@ -81,10 +81,10 @@ class Shard:
             ahead, self._ahead = self._ahead, None
             if ahead is not None and ahead[0] is x:
                 return ahead[1]
-        result = self._product(x, *args, **kwargs)
+        result = self._gemm(x, *args, **kwargs)
         out = _first(result)
         if is_eager and (partner := self._partner):
-            other = partner._product(x)
+            other = partner._gemm(x)
             out, others = all_gather_pair(out, _first(other), group)
             partner._ahead = x, _like(other, others)
             return _like(result, out)
@@ -97,7 +97,7 @@ def find(module: Any) -> Shard | None:
     return shard
 
 
-def _obstacle(module: Any, rows: int, ranks: int, plain_method: type) -> str | None:
+def _unsupported_reason(module: Any, rows: int, ranks: int, plain_method: type) -> str | None:
     method, weight = getattr(module, "quant_method", None), getattr(module, "weight", None)
     if not isinstance(method, plain_method | None) or getattr(weight, "dtype", 0) not in _DTYPES:
         return f"it is quantized or repacked, by {type(method).__name__}"
@@ -109,24 +109,30 @@ def _obstacle(module: Any, rows: int, ranks: int, plain_method: type) -> str | N
 
 
 class Sharder:
-    def __init__(self, tp: Any, plain_method: type, obstacle: str | None) -> None:
-        """`obstacle` says why the engine's settings allow no layer to be sharded."""
-        self._tp, self._plain_method, self._obstacle = tp, plain_method, obstacle
+    def __init__(self, tp: Any, plain_method: type, unsupported_reason: str | None) -> None:
+        """`unsupported_reason` says why the engine's settings allow no layer to be sharded."""
+        self._tp, self._plain_method, self._unsupported_reason = (
+            tp,
+            plain_method,
+            unsupported_reason,
+        )
 
-    def shard(self, module: Any, parts: Sequence[int], obstacle: str | None = None) -> Shard | None:
+    def shard(
+        self, module: Any, parts: Sequence[int], unsupported_reason: str | None = None
+    ) -> Shard | None:
         if module is None:
             return None
         ranks = self._tp.world_size
-        reason = self._obstacle or obstacle
-        if reason := reason or _obstacle(module, sum(parts), ranks, self._plain_method):
+        reason = self._unsupported_reason or unsupported_reason
+        if reason := reason or _unsupported_reason(module, sum(parts), ranks, self._plain_method):
             setattr(module, _DECLINED, reason)
             return None
         return Shard(module, self._tp, parts)
 
-    def shard_moe(self, moe: Any, obstacle: str | None) -> bool:
+    def shard_moe(self, moe: Any, unsupported_reason: str | None) -> bool:
         """The router and the routed down projection. Says whether either was sharded."""
-        router = self.shard(moe.gate, [len(moe.gate.weight)], obstacle)
-        down = self.shard(moe.routed_expert_down_proj, [moe.moe_hidden_size], obstacle)
+        router = self.shard(moe.gate, [len(moe.gate.weight)], unsupported_reason)
+        down = self.shard(moe.routed_expert_down_proj, [moe.moe_hidden_size], unsupported_reason)
         if router and down:
             router.precede(down)
         return bool(router or down)

@@ -13,7 +13,7 @@ _LATENT_PARTS = ("q_a_proj", "kv_a_proj_with_mqa")
 _LATENT = re.compile(rf"(.*)\.({'|'.join(_LATENT_PARTS)})\.weight")
 
 
-def _obstacle(has_dwdp: bool) -> str | None:
+def _unsupported_reason(has_dwdp: bool) -> str | None:
     from sglang.srt.runtime_context import get_lora, get_parallel
 
     parallel = get_parallel()
@@ -36,8 +36,8 @@ def _build_layer(
     original(layer, config, *args, **kwargs)
     if not is_chosen("shard-projections"):
         return
-    obstacle = _obstacle(has_dwdp=kwargs.get("dense_dwdp") is not None)
-    sharder = Sharder(get_parallel().tp_group, UnquantizedLinearMethod, obstacle)
+    unsupported_reason = _unsupported_reason(has_dwdp=kwargs.get("dense_dwdp") is not None)
+    sharder = Sharder(get_parallel().tp_group, UnquantizedLinearMethod, unsupported_reason)
     attention = layer.self_attn
     if latent := getattr(attention, "fused_qkv_a_proj_with_mqa", None):
         parts = [config.q_lora_rank, config.kv_lora_rank + config.qk_rope_head_dim]
@@ -85,5 +85,5 @@ HOOKS = (
 )
 
 
-def adopt(route: str, loaded: LoadedModel) -> ShardProjections:
+def attach(route: str, loaded: LoadedModel) -> ShardProjections:
     return ShardProjections(loaded)

@@ -9,7 +9,7 @@ from kernel_routes.engines.session import is_chosen
 from kernel_routes.routes.shard_projections.model import Sharder, ShardProjections
 
 
-def _obstacle(config: Any) -> str | None:
+def _unsupported_reason(config: Any) -> str | None:
     from vllm.models.kimi_k3.nvidia.model import specialized_decode_config
 
     if config.lora_config is not None:
@@ -40,7 +40,7 @@ def _build_layer(
     is_draft = layer.layer_idx >= config.num_hidden_layers
     if is_draft or not is_chosen("shard-projections"):
         return
-    sharder = Sharder(get_tp_group(), UnquantizedLinearMethod, _obstacle(vllm_config))
+    sharder = Sharder(get_tp_group(), UnquantizedLinearMethod, _unsupported_reason(vllm_config))
     if config.q_lora_rank is not None:
         _shard_latent(sharder, layer.self_attn, config)
     own_tokens = "each rank has tokens of its own" if layer.use_sequence_parallel else None
@@ -52,5 +52,5 @@ _LAYER = "vllm.models.kimi_k3.nvidia.model:KimiDecoderLayer"
 HOOKS = (Hook(f"{_LAYER}.__init__", _build_layer, ("config", "vllm_config")),)
 
 
-def adopt(route: str, loaded: LoadedModel) -> ShardProjections:
+def attach(route: str, loaded: LoadedModel) -> ShardProjections:
     return ShardProjections(loaded)

@@ -5,8 +5,8 @@ from typing import Any
 
 from kernel_routes.engines.hooks import Hook, if_present
 from kernel_routes.engines.vllm import lifecycle
+from kernel_routes.layers.linear import vllm as linear
 from kernel_routes.routes.exact_topk import vllm as exact_topk
-from kernel_routes.routes.linear import vllm as linear
 from kernel_routes.tools.recording import recorder
 from kernel_routes.validate.suite.definitions import moe_routing
 

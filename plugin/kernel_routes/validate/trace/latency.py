@@ -5,7 +5,7 @@ import time
 
 import torch
 
-from kernel_routes.validate import timing
+from kernel_routes.autotune import timer
 from kernel_routes.validate.trace.calls import Call, synchronize
 from kernel_routes.validate.trace.checks import judge
 from kernel_routes.validate.trace.outcomes import Outcome, describe
@@ -36,7 +36,7 @@ def _time_graph(call: Call, outcome: Outcome) -> None:
             call()
         finally:
             torch.cuda.set_sync_debug_mode("default")
-        graph, result = timing.capture(call)
+        graph, result = timer.capture(call)
     except Exception as error:
         torch.cuda.synchronize()  # Raises again if this was a fault on the GPU.
         outcome.checks["graph"] = f"not captured: {describe(error)}"
@@ -49,7 +49,7 @@ def _time_graph(call: Call, outcome: Outcome) -> None:
     graph.replay()
     judge(outputs, call.case, outcome)
     outcome.checks["graph"] = "passed"
-    _, spaced = timing.time_all({"": lambda _: call()}, 1, _GRAPH_CALLS, evicts=True)
+    _, spaced = timer.time_all({"": lambda _: call()}, 1, _GRAPH_CALLS, evicts=True)
     outcome.graph_us = max(spaced[""], 0.0)
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from kernel_routes.validate.trace import jobs
 from kernel_routes.validate.trace.folder import Contents, Problem
 from kernel_routes.validate.trace.outcomes import Fault, Outcome, verdict
-from kernel_routes.validate.trace.solutions import Solution, obstacle
+from kernel_routes.validate.trace.solutions import Solution, unsupported_reason
 from kernel_routes.validate.trace.workers import Job, Worker, close_all, run_jobs
 
 # A checked solution keeps its process, and so its CUDA context, until it has been timed.
@@ -57,12 +57,12 @@ def _blame_reference(outcome: Outcome) -> None:
         outcome.stage = "reference"
 
 
-def _obstacle(result: Result, arch: str) -> Fault | None:
+def _unsupported_reason(result: Result, arch: str) -> Fault | None:
     if result.problem.definition.reference is None:
         return Fault("no_reference", "the definition has no reference")
     if not result.problem.workloads:
         return Fault("no_workloads", "the definition has no workloads")
-    return obstacle(result.solution, arch)
+    return unsupported_reason(result.solution, arch)
 
 
 class Runner:
@@ -78,7 +78,7 @@ class Runner:
         runnable = []
         for solution in contents.solutions:
             result = Result(contents.problems[solution.definition], solution)
-            if fault := _obstacle(result, self._settings.arch):
+            if fault := _unsupported_reason(result, self._settings.arch):
                 result.outcomes = [
                     Outcome().stop(fault) for _ in range(len(result.problem.workloads) or 1)
                 ]

@@ -88,7 +88,7 @@ def _is_installed(name: str) -> bool:
     return bool(top and importlib.util.find_spec(top)) or packages.version(name) is not None
 
 
-def obstacle(solution: Solution, arch: str) -> Fault | None:
+def unsupported_reason(solution: Solution, arch: str) -> Fault | None:
     if solution.language not in _INTERPRETED:
         return Fault("language", f"{solution.language} solutions are not built")
     if not any(_suits(target, arch) for target in solution.hardware):

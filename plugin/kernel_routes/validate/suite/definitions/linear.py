@@ -21,20 +21,20 @@ ROUNDED_IN_PARTS = {"rtol": 2**-7, "rms_tol": 2**-6}
 _QWEN3_8B = ((6144, 4096), (4096, 4096), (24576, 4096), (4096, 12288))
 
 
-def _product(tokens: int, rows: int, columns: int) -> tuple[str, tuple[Random, Random, None]]:
+def _gemm(tokens: int, rows: int, columns: int) -> tuple[str, tuple[Random, Random, None]]:
     inputs = Random((tokens, columns)), Random((rows, columns), 0.02), None
     return f"{tokens}x{rows}x{columns}", inputs
 
 
 def _small_batches(on_gpu: bool) -> Workloads:
     for rows, columns in _QWEN3_8B if on_gpu else ((32, 128),):
-        yield from (_product(tokens, rows, columns) for tokens in (1, 8))
+        yield from (_gemm(tokens, rows, columns) for tokens in (1, 8))
     yield "ragged-escapes-bias", (Random((3, 200)), values.with_escapes(37, 200), Random((37,)))
 
 
 def _large_batches(on_gpu: bool) -> Workloads:
     for tokens in (128, 2048) if on_gpu else (40,):
-        yield _product(tokens, *((4096, 4096) if on_gpu else (32, 128)))
+        yield _gemm(tokens, *((4096, 4096) if on_gpu else (32, 128)))
     yield "ragged-bias", (Random((67, 200)), Random((37, 200), 0.02), Random((37,)))
 
 

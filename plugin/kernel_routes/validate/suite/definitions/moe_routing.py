@@ -23,7 +23,7 @@ from kernel_routes.validate.trace.writer import Random
 def _workloads(on_gpu: bool) -> Workloads:
     experts, k, hidden = (512, 10, 2560) if on_gpu else (16, 3, 8)
     for tokens in (8, 1024) if on_gpu else (5,):
-        # Logits come from a BF16 product. Finer ones could differ, and yet tie after the softmax.
+        # Logits come from a BF16 GEMM. Finer ones could differ, and yet tie after the softmax.
         logits = values.normal(tokens, experts).bfloat16().float()
         yield str(tokens), (Random((tokens, hidden)), logits, k, True)
     edges = values.normal(4, experts)

@@ -1,4 +1,4 @@
-"""What lies between a layer's products: RMSNorm and the gated activation."""
+"""What lies between a layer's GEMMs: RMSNorm and the gated activation."""
 
 from dataclasses import replace
 

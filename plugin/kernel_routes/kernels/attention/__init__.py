@@ -1,0 +1,1 @@
+"""Launchers for csrc/attention."""

@@ -1,0 +1,24 @@
+"""Causal attention on the CPU, with the same bits in decode, in a chunk and in a whole prompt."""
+
+import torch
+from torch import Tensor
+
+from kernel_routes.kernels.gemm.summation import join_any
+from kernel_routes.kernels.logits import cpu_exp
+
+_MOST_TERMS = 1 << 20
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+    """One sequence, as [tokens, heads, head size]. The queries are those of its last tokens."""
+    k, v = (x.float().repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
+    outs, end = [], len(k) - len(q)
+    for queries in q.split(max(1, _MOST_TERMS // max(1, k.numel()))):
+        start, end = end, end + len(queries)
+        # [keys, queries, heads]. A later key's weight is zero, which leaves each tree as it is.
+        scores = join_any((k[:end, None] * queries).movedim(3, 0)) * scale
+        is_later = torch.arange(end)[:, None] > torch.arange(start, end)
+        scores.masked_fill_(is_later[..., None], -torch.inf)
+        weights = cpu_exp(scores - scores.amax(0))[..., None]
+        outs.append(join_any(weights * v[:end, None]) / join_any(weights))
+    return torch.cat(outs).to(q.dtype)

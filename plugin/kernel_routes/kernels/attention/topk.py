@@ -1,0 +1,76 @@
+"""csrc/attention/topk.cu."""
+
+import ctypes
+from collections.abc import Callable
+from ctypes import c_int, c_int64
+from typing import NamedTuple
+
+from torch import Tensor
+
+from kernel_routes.cuda import device as devices
+from kernel_routes.cuda import launch
+from kernel_routes.cuda.compiler import KernelSpec
+from kernel_routes.kernels.operands import address_of, dense_rows, pointers
+from kernel_routes.tiles import HOPPER, Gpu
+
+_SHARED_BYTES = 25 << 10
+
+
+class Arguments(ctypes.Structure):
+    _fields_ = (
+        *pointers("scores", "lengths", "starts", "out"),
+        ("score_stride", c_int64),
+        ("out_stride", c_int64),
+        ("columns", c_int),
+        ("k", c_int),
+    )
+
+
+class Schedule(NamedTuple):
+    """It changes speed only."""
+
+    cluster: int = 1  # Blocks that share a long row.
+    threads: int = 512
+    values: int = 16  # The scores that a thread keeps in registers.
+
+
+def choose_schedule(device: Gpu, rows: int, columns: int) -> Schedule:
+    """By the width, since the lengths are known only on the device."""
+    alone = Schedule()
+    if device.arch < HOPPER or columns <= alone.threads * alone.values:
+        return alone
+    fitting = (size for size in (8, 4, 2) if rows * size <= 2 * device.multiprocessors)
+    return next(map(Schedule, fitting), alone)
+
+
+def schedules_of(device: Gpu) -> set[Schedule]:
+    return {choose_schedule(device, 2**i, columns) for i in range(10) for columns in (1, 2**20)}
+
+
+def kernel_spec(schedule: Schedule) -> KernelSpec:
+    macros = tuple((name.upper(), value) for name, value in schedule._asdict().items())
+    return KernelSpec("topk", macros, schedule.threads, _SHARED_BYTES)
+
+
+def preload(device: int) -> None:
+    for schedule in schedules_of(devices.gpu(device)):
+        launch.load_kernel(kernel_spec(schedule), device)
+
+
+def _as_int32(bounds: Tensor, columns: int) -> Tensor:
+    """A bare cast would wrap a large bound round."""
+    return (bounds if bounds.itemsize == 4 else bounds.clamp(0, columns).int()).contiguous()
+
+
+def prepare(device: int, out: Tensor, scores: Tensor, schedule: Schedule) -> Callable[..., None]:
+    strides = dense_rows(scores).stride(0), out.stride(0)
+    arguments = Arguments(None, None, None, None, *strides, scores.shape[1], out.shape[1])
+    grid, fields = (len(out) * schedule.cluster, 1), ("out", "scores", "lengths", "starts")
+    run = launch.prepare(kernel_spec(schedule), device, grid, arguments, *fields)
+
+    def fill(out: Tensor, scores: Tensor, lengths: Tensor, starts: Tensor | None) -> None:
+        scores, lengths = dense_rows(scores), _as_int32(lengths, scores.shape[1])
+        starts = None if starts is None else _as_int32(starts, scores.shape[1])
+        run(out.data_ptr(), scores.data_ptr(), lengths.data_ptr(), address_of(starts))
+
+    return fill

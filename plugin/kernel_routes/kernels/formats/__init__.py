@@ -1,0 +1,1 @@
+"""Launchers for csrc/formats: packing, unpacking and looking rows up."""

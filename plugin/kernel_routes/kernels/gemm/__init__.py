@@ -1,0 +1,1 @@
+"""Launchers for csrc/gemm, and the heuristics that choose between them."""

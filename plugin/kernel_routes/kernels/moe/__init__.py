@@ -1,0 +1,1 @@
+"""Launchers for csrc/moe, and the heuristics that choose between them."""

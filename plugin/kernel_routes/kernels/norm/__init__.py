@@ -1,0 +1,1 @@
+"""Launchers for csrc/norm: norms, activations and the log-softmax."""

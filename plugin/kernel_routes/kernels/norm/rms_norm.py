@@ -1,0 +1,106 @@
+"""csrc/norm/rms_norm.cu, and the CPU path that gives its bits."""
+
+import ctypes
+from collections.abc import Callable, Sequence
+from ctypes import c_float, c_int, c_uint
+
+import torch
+from torch import Tensor
+
+from kernel_routes.cuda import launch
+from kernel_routes.cuda.compiler import KernelSpec
+from kernel_routes.kernels.gemm import summation
+from kernel_routes.kernels.operands import pointers
+from kernel_routes.kernels.rows import CHUNK_VALUES, Layout, Rows
+from kernel_routes.tiles import ceil_div
+
+MOST_COLUMNS = 32768  # A row stays in registers.
+_LEAST_THREADS = 128
+
+
+class Arguments(ctypes.Structure):
+    _fields_ = (
+        ("x", Rows),
+        ("residual", Rows),
+        *pointers("weight", "out", "sum"),
+        ("rows", c_uint),
+        ("columns", c_int),
+        ("eps", c_float),
+        ("offset", c_float),
+    )
+
+
+def _split(columns: int) -> tuple[int, int]:
+    """The threads that share a row, and the chunks of each. This sets the order of summation."""
+    chunks = ceil_div(columns, CHUNK_VALUES)
+    threads = min(1 << chunks.bit_length() - 1, 256 if chunks <= 1024 else 512)
+    return threads, ceil_div(chunks, threads)
+
+
+def _offset(zero_centered: bool) -> float:
+    return 1.0 if zero_centered else -0.0  # Adding -0 changes nothing, not even a zero's sign.
+
+
+def kernel_spec(dtype: torch.dtype, columns: int, *, aligned: bool = True) -> KernelSpec:
+    row_threads, chunks = _split(columns)
+    threads = max(row_threads, _LEAST_THREADS)
+    macros = {"FP16": dtype == torch.float16, "ALIGNED": aligned, "THREADS": threads}
+    sizes = {"ROW_THREADS": row_threads, "CHUNKS": chunks}
+    return KernelSpec("rms_norm", (*macros.items(), *sizes.items()), threads, threads // 32 * 4)
+
+
+def prepare(
+    device: int, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None, zero_centered: bool
+) -> Callable[..., None]:
+    """The result takes the outputs, and then the same arguments."""
+    of_x, of_weight, of_residual = map(Layout, (x, weight, x if residual is None else residual))
+    rows, columns = of_x.count, x.shape[-1]
+    aligned = of_x.is_aligned and of_weight.is_aligned and of_residual.is_aligned
+    spec = kernel_spec(x.dtype, columns, aligned=aligned)
+    arguments = Arguments(
+        of_x.rows, of_residual.rows, None, None, None, rows, columns, eps, _offset(zero_centered)
+    )
+    grid = ceil_div(rows, spec.threads // _split(columns)[0]), 1
+    fields = "x.data", "weight", "out", "residual.data", "sum"
+    run = launch.prepare(spec, device, grid, arguments, *fields)
+
+    def fill(
+        outs: Sequence[Tensor],
+        x: Tensor,
+        weight: Tensor,
+        _: float,
+        residual: Tensor | None,
+        __: bool,
+    ) -> None:
+        x, weight = of_x.readable(x), of_weight.readable(weight)
+        addresses = [x.data_ptr(), weight.data_ptr(), outs[0].data_ptr()]
+        if residual is not None:
+            residual = of_residual.readable(residual)
+            addresses += residual.data_ptr(), outs[1].data_ptr()
+        run(*addresses)
+
+    return fill
+
+
+def fill_on_cpu(
+    outs: Sequence[Tensor],
+    x: Tensor,
+    weight: Tensor,
+    eps: float,
+    residual: Tensor | None,
+    zero_centered: bool,
+) -> None:
+    if residual is not None:
+        x = torch.add(x, residual, out=outs[1])
+    columns = x.shape[-1]
+    threads, chunks = _split(columns)
+    rows = x.reshape(-1, columns).float()
+    squares = torch.nn.functional.pad(rows * rows, (0, threads * chunks * CHUNK_VALUES - columns))
+    sums = rows.new_zeros((threads, len(rows)))
+    for chunk in squares.view(-1, chunks, threads, CHUNK_VALUES).permute(1, 3, 2, 0):
+        for values in chunk:
+            sums += values
+    # Through float64, since a vectorised FP32 root need not be correctly rounded.
+    root = (summation.join(sums) / columns + eps).double().sqrt().float()
+    factors = weight.float() + _offset(zero_centered)
+    outs[0].view(-1, columns).copy_(rows * (1 / root)[:, None] * factors)

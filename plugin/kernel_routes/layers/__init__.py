@@ -1,0 +1,1 @@
+"""What routes share: routed layers, where they meet each engine, and their fusion."""

@@ -1,0 +1,1 @@
+"""The attention that an on-policy server and its trainer share."""

@@ -1,0 +1,67 @@
+"""A served attention block: what an engine runs between its norm and its residual add."""
+
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kernel_routes.layers import fingerprints
+from kernel_routes.layers.keys import layer_of, new_key
+from kernel_routes.ops import library
+from kernel_routes.ops.rope import rope
+
+_ATTRIBUTE = "_kernel_routes_attention"
+
+
+def _value(result: Any) -> Tensor:
+    """Most of the engines' linear layers return their bias too."""
+    out: Tensor = result[0] if isinstance(result, tuple) else result
+    return out
+
+
+class ServedAttention:
+    """The engines' own blocks choose between fused forms of these steps by batch and by device."""
+
+    def __init__(self, module: Any, heads: int, kv_heads: int, table: Tensor) -> None:
+        self.heads, self.kv_heads, self.head_size = heads, kv_heads, table.shape[1]
+        self.calls = 0
+        self._table, self._key = table, new_key(self, table.device)
+        setattr(module, _ATTRIBUTE, self)
+
+    def rotate(self, q: Tensor, k: Tensor, positions: Tensor) -> list[Tensor]:
+        self.calls += 1
+        return list(rope(q, k, positions, self._table))
+
+    def run(self, module: Any, x: Tensor, positions: Tensor, *for_kernel: Any) -> Tensor:
+        widths = [n * self.head_size for n in (self.heads, self.kv_heads, self.kv_heads)]
+        q, k, v = _value(module.qkv_proj(x)).split(widths, dim=1)
+        fingerprints.note(module, positions=positions, q_proj=q, k_proj=k, v_proj=v)
+        if hasattr(module, "q_norm"):
+            q = module.q_norm(q.unflatten(1, (self.heads, self.head_size))).flatten(1)
+            k = module.k_norm(k.unflatten(1, (self.kv_heads, self.head_size))).flatten(1)
+        if torch.compiler.is_compiling():
+            q, k = _OP(q, k, positions, self._key)
+        else:
+            q, k = self.rotate(q, k, positions)
+        fingerprints.note(module, q_rope=q, k_rope=k)
+        return _value(module.o_proj(module.attn(q, k, v, *for_kernel)))
+
+
+def find(module: Any) -> ServedAttention:
+    served: ServedAttention = getattr(module, _ATTRIBUTE)
+    return served
+
+
+def serve(module: Any, forward: Any, heads: int, kv_heads: int, table: Tensor) -> ServedAttention:
+    module.forward = MethodType(forward, module)
+    return ServedAttention(module, heads, kv_heads, table)
+
+
+def _outputs(q: Tensor, k: Tensor, positions: Tensor, key: Tensor) -> list[Tensor]:
+    return [q.new_empty(q.shape), k.new_empty(k.shape)]
+
+
+_OP = library.register(
+    "routed_rope", lambda q, k, positions, key: layer_of(key).rotate(q, k, positions), _outputs
+)

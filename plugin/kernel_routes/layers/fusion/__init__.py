@@ -1,0 +1,1 @@
+"""Runs neighbouring routed layers as one op or one kernel."""

@@ -1,0 +1,90 @@
+"""The self-check of the linear routes: every kernel that a weight's batches will take."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+from kernel_routes.autotune import scratch, self_check
+from kernel_routes.cuda import device as devices
+from kernel_routes.formats.packed import PackedWeight
+from kernel_routes.formats.stored import StoredWeight
+from kernel_routes.kernels.gemm import dispatch
+from kernel_routes.kernels.gemm.dispatch import Gemm, Step
+from kernel_routes.kernels.operands import Weight
+from kernel_routes.ops import join_partials
+from kernel_routes.ops.embedding import packed_embedding
+from kernel_routes.tiles import Gpu
+
+# The kernels are chosen for the real sizes, and then run on fewer rows and tokens.
+_MOST_WEIGHTS, _TOKEN_STEP = 1 << 24, 256
+_ON_THE_CPU = 3  # Tokens. It has one path for any batch.
+
+
+def _choices(gpu: Gpu, gemm: Gemm) -> Iterator[tuple[bool, Any]]:
+    """Our launches for this GEMM, each with whether it reads the weight in plain form."""
+    x, (weight,), (out,), *_ = gemm
+    (rows, columns), choice = weight.shape, dispatch.choose(gpu, gemm)
+    if choice is Step.UNPACK or choice is Step.ORIGINAL:
+        band = dispatch.band_rows(rows, columns) if choice is Step.UNPACK else rows
+        for height in sorted({min(band, rows), rows % band} - {0}):
+            weights, outs = [x.new_empty((height, columns))], [out.new_empty((len(x), height))]
+            yield from _choices(gpu, gemm._replace(weights=weights, outs=outs))
+    elif choice is not Step.CUBLAS:
+        yield isinstance(weight, Tensor), choice
+
+
+def _batches(gpu: Gpu, like: Weight, out: torch.dtype, segments: int | None) -> dict[Any, int]:
+    """The tokens to try each choice with."""
+    found: dict[Any, int] = {}
+    for tokens in dispatch.BATCHES:
+        x = torch.empty((tokens, like.shape[1]), dtype=like.dtype, device="meta")
+        gemm = Gemm(x, [like], [x.new_empty((tokens, like.shape[0]), dtype=out)], segments)
+        for choice in _choices(gpu, gemm):
+            found.setdefault(choice, min(tokens, _TOKEN_STEP + 1 + (tokens - 1) % _TOKEN_STEP))
+    return found
+
+
+def gemms(
+    device: torch.device,
+    shape: tuple[int, int],
+    dtype: torch.dtype,
+    kind: type[StoredWeight] | None,
+    keeps_original: bool,
+    segments: int | None,
+    fp32: bool,
+) -> None:
+    rows, columns = scratch.cut(shape[0], _MOST_WEIGHTS // shape[1]), shape[1]
+    plain, bias = scratch.weight(device, dtype, rows, columns), scratch.values(device, dtype, rows)
+    held: Weight = plain
+    like: Weight = plain.new_empty(shape, device="meta")
+    if kind is not None:
+        held = self_check.stored(kind, plain, keep_original=keeps_original)
+        like = dataclasses.replace(held, shape=shape)
+    index, out_dtype = devices.index_of(plain), torch.float32 if fp32 else dtype
+    batches = {(False, None): _ON_THE_CPU}
+    if index is not None:
+        batches = _batches(devices.gpu(index), like, out_dtype, segments)
+    for (is_plain, choice), tokens in batches.items():
+        x, weights = scratch.values(device, dtype, tokens, columns), [plain if is_plain else held]
+        outs = [x.new_full((tokens, rows), math.nan, dtype=out_dtype)]
+        dispatch.prepare(index, Gemm(x, weights, outs, segments), choice)(x, weights, bias, outs)
+        what = f"{shape[0]} x {columns} at {tokens} tokens" + (f" ({choice})" if choice else "")
+        self_check.require_close(what, outs[0], linear(x, plain, bias))
+
+
+def lookups(device: torch.device, columns: int, dtype: torch.dtype) -> None:
+    table = scratch.weight(device, dtype, 40, columns)
+    packed = self_check.stored(PackedWeight, table, keep_original=False)
+    for kind in (torch.int32, torch.int64):
+        ids = torch.arange(len(table), dtype=kind, device=device).flip(0)
+        self_check.require_close("an embedding", packed_embedding(ids, packed), table.flip(0))
+
+
+def joins(device: torch.device, shards: int, dtype: torch.dtype) -> None:
+    parts = scratch.values(device, torch.float32, shards, 3, 200)
+    self_check.require_close(f"a sum of {shards} ranks", join_partials(parts, dtype), parts.sum(0))

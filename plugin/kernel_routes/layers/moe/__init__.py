@@ -1,0 +1,1 @@
+"""The one routed layer of experts behind packed-experts and deterministic-experts."""

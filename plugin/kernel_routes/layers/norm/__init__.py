@@ -1,0 +1,1 @@
+"""Routed norms and activations."""

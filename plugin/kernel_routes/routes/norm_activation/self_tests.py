@@ -1,0 +1,64 @@
+"""The self-check of norm-activation."""
+
+import dataclasses
+import math
+
+import torch
+from torch import Tensor
+from torch.nn.functional import gelu, linear, silu
+
+from kernel_routes import ops
+from kernel_routes.autotune import scratch, self_check
+from kernel_routes.cuda import device as devices
+from kernel_routes.formats.packed import PackedWeight
+from kernel_routes.kernels.gemm import activated_dispatch
+from kernel_routes.kernels.norm.act_and_mul import Activation
+from kernel_routes.routes.norm_activation.check import EPS, torch_norm
+
+_TOKENS, _INNER = 5, 1544
+_FEWER_ROWS, _MOST_TOKENS = 2 * 208, 300  # Neither fills its last block.
+
+
+def norm(device: torch.device, columns: int, dtype: torch.dtype, zero_centered: bool) -> None:
+    weight = scratch.values(device, dtype, columns)
+    x, residual = scratch.values(device, dtype, 2, _TOKENS, columns, scale=3)
+    what, total = f"a norm of {columns} columns", x + residual
+    alone = ops.rms_norm(x, weight, EPS, zero_centered=zero_centered)
+    self_check.require_close(what, alone, torch_norm(x, weight, zero_centered))
+    out, added = ops.rms_norm(x, weight, EPS, residual, zero_centered=zero_centered)
+    self_check.require_close(what, out, torch_norm(total, weight, zero_centered))
+    self_check.require_close(f"the residual of {what}", added, total)
+
+
+def _by_torch(x: Tensor, gelu_tanh: bool) -> Tensor:
+    gate, up = x.float().chunk(2, dim=1)
+    return (gelu(gate, approximate="tanh") if gelu_tanh else silu(gate)) * up
+
+
+def activation(device: torch.device, dtype: torch.dtype, gelu_tanh: bool) -> None:
+    x = scratch.values(device, dtype, _TOKENS, 2 * _INNER)
+    ours = ops.gelu_tanh_and_mul(x) if gelu_tanh else ops.silu_and_mul(x)
+    self_check.require_close("the gated activation", ours, _by_torch(x, gelu_tanh))
+
+
+def activated_gemm(
+    device: torch.device,
+    shape: tuple[int, int],
+    dtype: torch.dtype,
+    segments: int | None,
+    kind: Activation,
+) -> None:
+    """The kernels are chosen for the real sizes, and then run on fewer rows and tokens."""
+    rows, columns = _FEWER_ROWS, shape[1]
+    plain, bias = scratch.weight(device, dtype, rows, columns), scratch.values(device, dtype, rows)
+    if (index := devices.index_of(plain)) is None:  # The CPU has no such kernel.
+        return
+    held = self_check.stored(PackedWeight, plain, keep_original=False)
+    like = dataclasses.replace(held, shape=shape)
+    for choice, batch in activated_dispatch.batches(devices.gpu(index), like, segments).items():
+        x = scratch.values(device, dtype, min(len(batch), _MOST_TOKENS), columns)
+        out = x.new_full((len(x), rows // 2), math.nan)
+        activated_dispatch.prepare(index, x, held, kind, choice)(x, held, bias, out)
+        what = f"{shape[0]} x {columns} with its activation, at {len(x)} tokens ({choice})"
+        stock = _by_torch(linear(x, plain, bias), kind is Activation.GELU_TANH)
+        self_check.require_close(what, out, stock)
