@@ -30,7 +30,7 @@ def sharder(rank=0, ranks=4, unsupported_reason=None):
         (linear(8, dtype=torch.float8_e4m3fn), {}, "quantized"),
         (linear(8, bias=True), {}, "bias"),
         (linear(8), {"ranks": 1}, "TP size is 1"),
-        (linear(8), {"obstacle": "LoRA"}, "LoRA"),
+        (linear(8), {"unsupported_reason": "LoRA"}, "LoRA"),
     ],
 )
 def test_a_declined_layer_stays_whole_and_the_report_says_why(module, options, reason):

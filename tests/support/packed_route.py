@@ -22,7 +22,7 @@ def layer_of(weight, kind=torch.nn.Parameter):
     return module
 
 
-def blank_layer(shape=(64, 256), device="cpu", claims=True):
+def blank_layer(shape=(64, 256), device="cpu", preallocates=True):
     layer = torch.nn.Module()
 
     def create():
@@ -30,7 +30,7 @@ def blank_layer(shape=(64, 256), device="cpu", claims=True):
 
     with loading.building(torch.device(device)), torch.device(device):
         loading.create_blank(create, layer, lambda weight: True)
-    if claims:
+    if preallocates:
         loading.preallocate(PackedWeight, "weight", layer.weight)
     return layer
 

@@ -59,7 +59,7 @@ def test_rows_that_never_arrive_are_zeros():
 def test_a_weight_that_the_loader_needs_whole_becomes_ordinary_again():
     reshaped, viewed, addressed, unallocated = (
         *(blank_layer() for _ in "abc"),
-        blank_layer(claims=False),
+        blank_layer(preallocates=False),
     )
     for layer in (reshaped, viewed, addressed, unallocated):
         layer.weight.output_dim = 0
@@ -183,7 +183,7 @@ def test_two_shards_of_a_blank_weight_are_written_by_one_call():
 
 def test_a_weight_that_is_made_a_view_of_another_shares_its_values():
     """As vLLM's indexers do with `weights_proj`."""
-    fused, part = blank_layer((128, 256), claims=False), blank_layer(claims=False)
+    fused, part = blank_layer((128, 256), preallocates=False), blank_layer(preallocates=False)
     whole = fused.weight.data
     del fused.weight
     part.weight.data = whole[64:]
@@ -193,11 +193,11 @@ def test_a_weight_that_is_made_a_view_of_another_shares_its_values():
     assert list(attach(part).report().declined.values()) == ["another tensor shares its storage"]
 
 
-@pytest.mark.parametrize("claims", [False, True])
-def test_an_address_that_was_taken_while_loading_stays_valid(claims):
-    layers = [blank_layer(claims=claims) for _ in range(2)]
+@pytest.mark.parametrize("preallocates", [False, True])
+def test_an_address_that_was_taken_while_loading_stays_valid(preallocates):
+    layers = [blank_layer(preallocates=preallocates) for _ in range(2)]
     addresses = [layer.weight.data_ptr() for layer in layers]
-    loading.restore_unless(torch.nn.ModuleList(layers), lambda each: claims)
+    loading.restore_unless(torch.nn.ModuleList(layers), lambda each: preallocates)
     declined = attach(*layers).report().declined
     assert list(declined.values()) == ["other code has taken its address"] * 2
     assert [layer.weight.data_ptr() for layer in layers] == addresses

@@ -35,13 +35,13 @@ class Gemm(ctypes.Structure):
 
 
 class PortableArguments(ctypes.Structure):
-    _fields_ = (("a", Matrix), ("b", Matrix), ("product", Gemm), *pointers("bias", "out"))
+    _fields_ = (("a", Matrix), ("b", Matrix), ("gemm", Gemm), *pointers("bias", "out"))
 
 
 class HopperArguments(ctypes.Structure):
     _fields_ = (
         *((name, TensorMap) for name in ("a", "b", "out")),
-        ("product", Gemm),
+        ("gemm", Gemm),
         ("bias", c_void_p),
         ("padding", c_char * 32),
     )

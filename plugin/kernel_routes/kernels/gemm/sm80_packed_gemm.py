@@ -32,7 +32,7 @@ class Arguments(ctypes.Structure):
     _fields_ = (
         ("x", operands.Matrix),
         ("weight", operands.StoredMatrix),
-        ("product", Gemm),
+        ("gemm", Gemm),
         ("out_is_fp32", c_int),
         *operands.pointers("bias", "out"),
     )

@@ -42,7 +42,7 @@ class Arguments(ctypes.Structure):
         ("x", TensorMap),
         ("tiles", TensorMap),
         ("weight", operands.StoredMatrix),
-        ("product", Gemm),
+        ("gemm", Gemm),
         *operands.pointers("bias", "out"),
         ("padding", c_char * 48),
     )

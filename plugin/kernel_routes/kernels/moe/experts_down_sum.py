@@ -18,7 +18,7 @@ _SHARE_BYTES = 8
 
 class Arguments(ctypes.Structure):
     _fields_ = (
-        ("product", ExpertGemm),
+        ("gemm", ExpertGemm),
         *operands.pointers("weights"),
         ("scale", ctypes.c_float),
     )
@@ -44,5 +44,5 @@ def prepare(
     """The result takes an address for each of `gemm_fields`, and that of the weights."""
     grid = ceil_div(projection.outputs, tile.rows), routing.slots // routing.top_k
     arguments = Arguments(projection.arguments(routing), scale=scale)
-    fields = *gemm_fields("product."), "weights"
+    fields = *gemm_fields("gemm."), "weights"
     return launch.prepare(kernel_spec(tile, projection), device, grid, arguments, *fields)

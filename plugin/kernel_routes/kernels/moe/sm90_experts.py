@@ -31,7 +31,7 @@ class Arguments(ctypes.Structure):
     _fields_ = (
         ("tiles", TensorMap),
         ("x", TensorMap),
-        ("product", ExpertGemm),
+        ("gemm", ExpertGemm),
         ("padding", c_char * (-ctypes.sizeof(ExpertGemm) % 64)),
     )
 
@@ -79,7 +79,7 @@ def prepare(
     blocks = _SHARING_BLOCKS if schedule.resident_blocks > 1 else 1
     grid = min(work, blocks * devices.gpu(device).multiprocessors), 1
     arguments = Arguments(gemm=projection.arguments(routing))
-    spec, fields = kernel_spec(schedule, projection), gemm_fields("product.")
+    spec, fields = kernel_spec(schedule, projection), gemm_fields("gemm.")
     maps = {"tiles": encoder, "x": tensor_map.encoder(device, projection.x, _BOX_ROWS)}
     run = launch.prepare(spec, device, grid, arguments, *fields, **maps)
 
