@@ -66,10 +66,10 @@ def test_explain_foresees_a_refusal(engine, changes, reason, tmp_path, monkeypat
 def test_a_layer_that_no_call_has_reached_stops_the_first_log_probability(monkeypatch):
     torch = pytest.importorskip("torch")
     from kernel_routes.engines.report import RouteReport
-    from kernel_routes.routes.on_policy import pushed, structure
+    from kernel_routes.routes.on_policy import engine_model, pushed
     from kernel_routes.routes.on_policy.model import OnPolicy
 
-    monkeypatch.setattr(structure, "unsupported_reason", lambda *_: None)  # No engine built it.
+    monkeypatch.setattr(engine_model, "unsupported_reason", lambda *_: None)  # No engine built it.
     monkeypatch.setattr(pushed, "filter_loads", lambda *_: None)
 
     def start(report):
@@ -100,7 +100,7 @@ def test_a_layer_that_no_call_has_reached_stops_the_first_log_probability(monkey
 )
 def test_the_expected_weights_are_those_that_transformers_builds(family, changes):
     pytest.importorskip("transformers")
-    from kernel_routes.routes.on_policy.structure import state_dict_shapes
+    from kernel_routes.models.common.structure import state_dict_shapes
     from support.trainers import tiny_model
 
     model = tiny_model(family, **changes)

@@ -165,7 +165,7 @@ def test_fsdp2_on_two_ranks(tmp_path):
 @pytest.mark.parametrize(
     ("family", "changes", "reason"),
     [
-        ("mistral", {}, "its type is mistral"),
+        ("gemma", {}, "its type is gemma"),
         ("llama", {"hidden_act": "gelu"}, "its activation is gelu"),
         ("qwen2", {"use_sliding_window": True, "max_window_layers": 0}, "sliding window"),
     ],

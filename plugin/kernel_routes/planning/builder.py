@@ -8,8 +8,9 @@ from typing import Any
 
 from torch import nn
 
+from kernel_routes import models
 from kernel_routes.errors import CheckpointError, ConfigError
-from kernel_routes.planning import families, quantization
+from kernel_routes.planning import quantization
 from kernel_routes.planning.config import Config
 from kernel_routes.planning.layers import Kind, Layer
 from kernel_routes.planning.meta_model import MetaModel
@@ -75,7 +76,7 @@ class Builder:
         self._config, self._model, self._ranks, self._engine = config, model, ranks, engine
         self._is_expert_parallel = is_expert_parallel
         self._settings = model.text_config
-        self._family = families.find(self._settings.model_type)
+        self._family = models.find(self._settings.model_type)
         self._counted: set[nn.Parameter] = set()
         # For one token, in 16 bits. `layers` adds it up, and leaves 0 for a cache of another kind.
         self.kv_bytes = 0

@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kernel_routes import models
 from kernel_routes.cuda.compiler import KernelSpec
 from kernel_routes.formats.packed import PackedWeight, layout_of
 from kernel_routes.formats.stored import StoredWeight
 from kernel_routes.formats.tiling import LANES
 from kernel_routes.kernels.formats import pack, unpack
-from kernel_routes.planning import families
+from kernel_routes.models.common.spec import Family
 from kernel_routes.planning.config import Config
 from kernel_routes.planning.layers import Kind, Layer
 from kernel_routes.tiles import Gpu
@@ -46,8 +47,8 @@ class PlannedModel:
     packed_experts: dict[str, int] = field(default_factory=dict)  # Layer -> bytes.
 
     @property
-    def family(self) -> families.Family:
-        return families.find(self.text_config.model_type)
+    def family(self) -> Family:
+        return models.find(self.text_config.model_type)
 
     @property
     def expert_parallel_flag(self) -> str:

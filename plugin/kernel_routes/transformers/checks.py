@@ -10,12 +10,23 @@ from torch.nn.modules import module as torch_module
 
 from kernel_routes.errors import RouteError
 from kernel_routes.layers.attention import rotary
-from kernel_routes.models import families
-from kernel_routes.transformers import allowed, forwards, structure
-from kernel_routes.transformers.structure import Spec, Unpatched
+from kernel_routes.models.common import matching, structure
+from kernel_routes.models.common.structure import Role
+from kernel_routes.transformers import allowed, forwards
 
 FORWARD = "_kernel_routes_forward"  # The one that a module was given.
 Forwards = dict[nn.Module, Callable[..., Any]]
+# Modules in any other role keep Transformers' forward.
+_PATCHED: dict[Role, Callable[..., Any]] = {
+    Role.EMBEDDING: forwards.embedding,
+    Role.LINEAR: forwards.linear,
+    Role.HEAD: forwards.head,
+    Role.NORM: forwards.norm,
+    Role.ATTENTION: forwards.self_attention,
+    Role.MLP: forwards.mlp,
+    Role.ROUTER: forwards.router,
+    Role.EXPERTS: forwards.experts,
+}
 
 
 def refusal(name: str, reason: str) -> RouteError:
@@ -50,12 +61,12 @@ def unwrapped(name: str, module: nn.Module) -> nn.Module:
     return module
 
 
-def _check_class(name: str, module: nn.Module, spec: Spec) -> None:
+def _check_class(name: str, module: nn.Module, spec: structure.Module) -> None:
     if (found := allowed.class_name(module)) not in spec.classes:
         raise refusal(name, f"it is a {_described(found)}, not a {_described(spec.classes[0])}")
 
 
-def _check_parameters(name: str, module: nn.Module, spec: Spec) -> None:
+def _check_parameters(name: str, module: nn.Module, spec: structure.Module) -> None:
     for key, parameter in module._parameters.items():
         if parameter is not None and key not in spec.parameters:
             raise refusal(name, f"it has a {key}, which a server does not build from this config")
@@ -69,7 +80,7 @@ def _check_parameters(name: str, module: nn.Module, spec: Spec) -> None:
             raise refusal(name, f"its {key} is {found}, and the config gives {list(shape)}")
 
 
-def _check_attributes(name: str, module: nn.Module, spec: Spec) -> None:
+def _check_attributes(name: str, module: nn.Module, spec: structure.Module) -> None:
     for key, expected in spec.attributes.items():
         found = getattr(module, key, None)
         if found is not expected and found != expected:
@@ -102,15 +113,15 @@ class _Walk:
         if given is None or given.func is not forward or given.args != arguments:
             self.missing[module] = partial(forward, *arguments)
 
-    def visit(self, name: str, module: nn.Module, spec: Spec) -> None:
+    def visit(self, name: str, module: nn.Module, spec: structure.Module) -> None:
         module = unwrapped(name, module)
         _check_class(name, module, spec)
         _check_call(name, module)
         _check_parameters(name, module, spec)
         _check_attributes(name, module, spec)
-        if not isinstance(spec.forward, Unpatched):
-            self._check_patched_forward(name, module, spec.forward)
-        elif spec.forward is Unpatched.STOCK:
+        if forward := _PATCHED.get(spec.role):
+            self._check_patched_forward(name, module, forward)
+        elif spec.role is not Role.UNUSED:
             _check_stock_forward(name, module)
         children = module._modules
         # The top module may hold more, such as a value head: its forward never calls them.
@@ -138,7 +149,7 @@ def _check_tie(model: Any) -> None:
 def missing_forwards(model: nn.Module, engine: str) -> Forwards:
     """What to install so that the model matches a server. If nothing would do, it raises."""
     config: Any = model.config
-    if reason := families.unsupported_reason(config):
+    if reason := matching.unsupported_reason(config):
         raise refusal("", reason)
     hooks = (
         *torch_module._global_forward_pre_hooks.values(),

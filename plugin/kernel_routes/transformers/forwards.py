@@ -13,6 +13,7 @@ from kernel_routes.errors import RouteError
 from kernel_routes.formats.stored import DTYPES
 from kernel_routes.layers import fingerprints
 from kernel_routes.layers.attention import rotary
+from kernel_routes.models.common import structure
 from kernel_routes.ops import gradients
 from kernel_routes.ops.rope import rope
 from kernel_routes.transformers import attention
@@ -60,7 +61,7 @@ def before_decoder(
         kwargs["inputs_embeds"] = gradients.autocast(tokens)
     elif (tokens := kwargs.get("input_ids")) is None:
         return (), kwargs  # Transformers has the message for this.
-    attention.require_kernel(engine, tokens.device, rotary.head_size(module.config))
+    attention.require_kernel(engine, tokens.device, structure.head_size(module.config))
     if kwargs.get("sequences") is None:
         mask, positions = kwargs.get("attention_mask"), kwargs.get("position_ids")
         kwargs["sequences"] = Sequences(tokens, mask, positions, kwargs)

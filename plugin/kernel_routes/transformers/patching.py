@@ -9,7 +9,7 @@ from torch._compile import _disable_dynamo
 
 from kernel_routes import text
 from kernel_routes.errors import RouteError
-from kernel_routes.models import families
+from kernel_routes.models.common import matching
 from kernel_routes.selection import ENGINES
 from kernel_routes.transformers import checks, forwards
 
@@ -83,7 +83,7 @@ def patch(model: Model, engine: str = "vllm") -> Model:
         raise TypeError(f"model must be a Transformers model, not a {type(model).__name__}.")
     if (earlier := vars(model).get(_ENGINE, engine)) != engine:
         raise RouteError(f"This model is already patched for {earlier}.")
-    if reason := families.unsupported_reason(model.config):
+    if reason := matching.unsupported_reason(model.config):
         raise checks.refusal("", reason)
     if not hasattr(model, "lm_head"):
         raise RouteError(f"A {type(model).__name__} has no lm_head. Use AutoModelForCausalLM.")

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kernel_routes.models.common.structure import head_size
+
 Settings = Mapping[str, Any]  # A config's rope_parameters.
 
 
@@ -33,6 +35,7 @@ def _yarn(settings: Settings, frequencies: Tensor) -> Tensor:
 
 
 # For each pair of a head, how far its frequency is slowed by the factor: from 0 to 1, once clamped.
+# It has a row for each of `matching.ROPE_TYPES`.
 _SLOWED: dict[str, Callable[[Settings, Tensor], Tensor]] = {
     "default": lambda _, frequencies: torch.zeros_like(frequencies),
     "linear": lambda _, frequencies: torch.ones_like(frequencies),
@@ -51,23 +54,6 @@ def _gain(settings: Settings) -> float:
     return float((1 + above * growth) / (1 + below * growth) if above and below else 1 + growth)
 
 
-def unsupported_reason(config: Any) -> str | None:
-    settings = getattr(config, "rope_parameters", None)
-    if not settings:
-        return "its config has no rope_parameters, which take Transformers 5 or later"
-    if (kind := settings.get("rope_type")) not in _SLOWED:
-        return f"its RoPE type is {kind}, and not {', '.join(_SLOWED)}"
-    if kind != "default" and not settings.get("factor"):
-        return f"its {kind} RoPE names no factor"
-    if settings.get("partial_rotary_factor", 1) != 1 or "mrope_section" in settings:
-        return "its RoPE does not turn the whole head by one position"
-    return None
-
-
-def head_size(config: Any) -> int:
-    return int(getattr(config, "head_dim", 0) or config.hidden_size // config.num_attention_heads)
-
-
 @dataclass(frozen=True)
 class Rotary:
     frequencies: tuple[float, ...]
@@ -75,7 +61,8 @@ class Rotary:
 
     @classmethod
     def of(cls, config: Any) -> "Rotary":
-        settings, head = config.rope_parameters, head_size(config)
+        settings = config.rope_parameters
+        head = head_size(config)
         powers = [settings["rope_theta"] ** (-i / head) for i in range(0, head, 2)]
         plain = torch.tensor(powers, dtype=torch.float64, device="cpu")
         slowed = _SLOWED[settings["rope_type"]](settings, plain).clamp(0, 1)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from kernel_routes import models
 from kernel_routes.cuda import device as devices
 from kernel_routes.errors import RouteError
 from kernel_routes.formats.stored import StoredWeight
@@ -18,7 +19,6 @@ from kernel_routes.layers.linear import layer as linear
 from kernel_routes.layers.norm.layer import RoutedActivation
 
 GEMM = "gate_up_proj"
-_PLAIN_MLPS = ("LlamaMLP", "MistralMLP", "Qwen2MLP", "Qwen3MLP", "Qwen3MoeMLP", "Gemma3MLP")
 
 
 class _Forward:
@@ -63,7 +63,7 @@ def gemm_of(mlp: nn.Module, *, is_compiled: bool) -> Any:
     weight = gemm and gemm.entry and gemm.entry.stored
     if not gemm or not weight or weight.original is not None or gemm.rows % 2:
         return None
-    if not is_compiled and type(mlp).__name__ not in _PLAIN_MLPS:
+    if not is_compiled and type(mlp).__name__ not in models.fusable_mlps():
         return None
     device = devices.index_of(weight.data)
     return gemm if device is None or _has_a_kernel(device, weight, gemm.segments) else None

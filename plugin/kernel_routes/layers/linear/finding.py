@@ -7,48 +7,12 @@ from typing import Any
 
 from torch import nn
 
+from kernel_routes import models
 from kernel_routes.engines import inventory
 from kernel_routes.engines.loaded_model import LoadedModel
 
 BYPASSED = "decode reads its weight without calling the layer"
 SHARED_WITH_A_DRAFT = "a draft model may share it"
-# These carry a linear method, but decode multiplies their `.weight` itself.
-_READ_DIRECTLY = frozenset(
-    {
-        "kv_b_proj",
-        "fused_qkv_a_proj_with_mqa",
-        "wo_a",
-        "fused_wkv_wgate",
-        "wkv_gate",
-        "input_mix_weight_down",
-        "input_mix_weight_down_block_inject",
-        "input_mix_weight_up",
-        "v_router",
-        "key_value_projection",
-        "token_key_projection",
-        "head_weight_projection",
-        "mlp_res_proj",
-        "self_attention_res_proj",
-        "output_attn_res_proj",
-    }
-)
-# Some batches call these, and others read their `.weight`.
-_ALSO_READ_DIRECTLY = frozenset(
-    {"kvqr", "qkvr", "wo_ud", "f_b_proj", "routed_expert_up_proj", "v_experts"}
-    | {"pre_expert_proj", "post_expert_proj", "fused_qkv_a_g_proj", "in_proj_qkvgfab"}
-)
-# A block's flag -> the layer whose `.weight` a fused kernel reads while it is set.
-_FUSED_IF_SET = {"use_hpc_gated_mla": "linear_gate", "low_latency_projection": "qkv_gate_proj"}
-# Subclasses whose `forward` multiplies `.weight` itself in every batch.
-_NEVER_CALL_THEIR_METHOD = ("Step5FusedQKVIndexerLinear", "Step5SparseIndexerIndexTPLinear")
-# The endings of those whose `forward` reaches the weight's values only through the base class's.
-_WRAP_THEIR_BASE = (
-    "ScaledWordEmbedding",
-    "DiffusionGemmaTextEmbedding",
-    "EmbeddingGemma2VocabParallelEmbedding",
-    "NemotronParseEmbedding",
-    "DeepSeekV2FusedQkvAProjLinear",  # Its other path is `_use_min_latency_gemm`.
-)
 
 
 @dataclass(frozen=True)
@@ -93,22 +57,27 @@ def _is_linear(name: str, module: nn.Module, classes: LayerClasses) -> bool:
     return isinstance(module, classes.linear) and not is_convolution
 
 
+def _is_under(name: str, layers: tuple[str, ...]) -> bool:
+    return any(part in layers for part in name.split("."))
+
+
 def is_read_directly(name: str) -> bool:
-    return bool(_READ_DIRECTLY.intersection(name.split(".")))
+    return _is_under(name, models.weight_reads().always)
 
 
 def _is_bypassed(name: str, module: Any, model: nn.Module) -> bool:
+    reads = models.weight_reads()
+    if is_read_directly(name) or type(module).__name__ in reads.by_classes:
+        return True
+    if any(getattr(module, flag, False) for flag in reads.if_layer_flag):
+        return True
     parent, _, attribute = name.rpartition(".")
     block = model.get_submodule(parent)
-    dual_gemm = getattr(block, "dual_gemm", None)  # SGLang, on Blackwell.
-    fused = [layer for flag, layer in _FUSED_IF_SET.items() if getattr(block, flag, False)]
-    return bool(
-        is_read_directly(name)
-        or attribute in fused
-        or type(module).__name__ in _NEVER_CALL_THEIR_METHOD
-        or getattr(module, "_use_min_latency_gemm", False)  # vLLM, for DeepSeek V3.
-        or (attribute == "gate_up_proj" and getattr(dual_gemm, "mode", None) is not None)
-    )
+    for flag, layer in reads.if_block_flag:
+        if attribute == layer and getattr(block, flag, False):
+            return True
+    dual_gemm = getattr(block, "dual_gemm", None)  # SGLang's fused MLP, on Blackwell.
+    return attribute == "gate_up_proj" and getattr(dual_gemm, "mode", None) is not None
 
 
 def _unsupported_reason(
@@ -128,17 +97,18 @@ def _unsupported_reason(
 def _other_reader(
     name: str, module: Any, loaded: LoadedModel, classes: LayerClasses, holders: list[Any]
 ) -> str | None:
+    reads = models.weight_reads()
     is_head = isinstance(module, classes.embedding)
     home = (classes.embedding if is_head else classes.linear).__module__
     for holder in holders:
         if holder is not module and not (is_head and isinstance(holder, classes.embedding)):
             return "it is tied to another layer's"
         kind = type(holder)
-        if kind.forward.__module__ != home and not kind.__name__.endswith(_WRAP_THEIR_BASE):
+        if kind.forward.__module__ != home and not kind.__name__.endswith(reads.never_by_classes):
             return f"{kind.__name__} has a forward of its own"
     if is_head and loaded.has_draft_model:
         return SHARED_WITH_A_DRAFT
-    return "the model reads it too" if _ALSO_READ_DIRECTLY.intersection(name.split(".")) else None
+    return "the model reads it too" if _is_under(name, reads.sometimes) else None
 
 
 def find_layers(

@@ -8,7 +8,7 @@ from kernel_routes.planning.model import PlannedModel
 
 
 def find_layers(model: PlannedModel) -> Iterator[tuple[Layer, str | None]]:
-    """Each with its obstacle, if it has one."""
+    """Each layer, with the reason why it is unsupported, if it is."""
     for layer in model.of_kind(Kind.LINEAR, Kind.ROUTER, Kind.HEAD):
         if layer.bits < 16:
             yield layer, "it is quantized"

@@ -17,10 +17,10 @@ from kernel_routes.errors import RouteError
 from kernel_routes.formats.stored import DTYPES
 from kernel_routes.layers import fingerprints
 from kernel_routes.layers.attention import flash, layer, rotary
-from kernel_routes.models import families
+from kernel_routes.models.common import matching, structure
 from kernel_routes.ops.log_softmax import log_softmax
 from kernel_routes.ops.rope import rope
-from kernel_routes.routes.on_policy import pushed, self_tests, structure
+from kernel_routes.routes.on_policy import engine_model, pushed, self_tests
 from kernel_routes.weights import freed_tensor
 
 NAME = "on-policy"
@@ -32,10 +32,10 @@ def check_settings(
     config: Any, dtype: torch.dtype, device: torch.device, refused: Mapping[str, object]
 ) -> None:
     """`refused` names each feature that a trainer has no part for, and says whether it is on."""
-    reason = families.unsupported_reason(config)
+    reason = matching.unsupported_reason(config)
     if dtype not in DTYPES:
         reason = reason or f"it runs in {str(dtype).removeprefix('torch.')}: add --dtype bfloat16"
-    if reason := reason or flash.unsupported_reason(arch_name(device), rotary.head_size(config)):
+    if reason := reason or flash.unsupported_reason(arch_name(device), structure.head_size(config)):
         raise RouteError(f"A trainer cannot match this model: {reason}.")
     if features := [name for name, is_on in refused.items() if is_on]:
         raise RouteError(f"A trainer cannot match a server with {' or '.join(features)}.")
@@ -70,7 +70,7 @@ class OnPolicy:
         length: int,
         ranks: Transport,
         describe: Callable[[Any], tuple[Callable[..., Any], int, int]],
-        readers: structure.Readers,
+        readers: engine_model.Readers,
     ) -> None:
         """`describe` gives an attention block's new forward, and this rank's heads and KV heads."""
         needs = selection.find(NAME).needs
@@ -78,7 +78,7 @@ class OnPolicy:
         for name, report in self._parts.items():
             _require_every_layer(name, report())
         blocks = dict(attention_blocks(loaded))
-        if reason := structure.unsupported_reason(config, loaded.model, readers):
+        if reason := engine_model.unsupported_reason(config, loaded.model, readers):
             raise RouteError(f"A trainer cannot match this model: {reason}.")
         pushed.filter_loads(loaded.model, config)
         plain = (p for p in loaded.model.parameters() if not freed_tensor.values_of(p))

@@ -9,32 +9,26 @@ from kernel_routes.errors import RouteError
 from kernel_routes.kernels.attention import rope
 from kernel_routes.kernels.norm import logsumexp
 from kernel_routes.layers.attention import flash
-from kernel_routes.models import families
+from kernel_routes.models.common import matching, structure
 from kernel_routes.planning.layers import Kind
 from kernel_routes.planning.model import Estimate, PlannedModel
 
-# A server finds these by comparing the layers that it has built.
-_DROPPED_BIASES = {
-    ("sglang", "llama"): "mlp_bias",
-    ("vllm", "qwen3"): "attention_bias",
-    ("vllm", "qwen3_moe"): "attention_bias",
-}
-
 
 def _unsupported_reason(model: PlannedModel) -> str | None:
-    config, arch = model.text_config, f"sm_{model.gpu.arch}" if model.gpu else "cpu"
+    config, engine = model.text_config, model.engine
     if model.config.quantization:
         return "it is quantized"
-    if reason := families.unsupported_reason(config):
+    if reason := matching.unsupported_reason(config):
         return reason
-    dropped = _DROPPED_BIASES.get((model.engine, config.model_type))
-    if dropped and getattr(config, dropped, False):
-        return f"its config sets {dropped}, and {model.engine} drops such a bias"
+    decoder = matching.decoder_of(config)
+    ignored = decoder.ignored_bias_settings.get(engine)
+    if ignored and getattr(config, ignored, False):
+        return f"its config sets {ignored}, and {engine} drops such a bias"
     has_both_kinds = any(model.of_kind(Kind.EXPERTS)) and any(model.of_kind(Kind.ACTIVATION))
-    if model.engine == "sglang" and has_both_kinds:
-        return "some of its layers have no experts, and sglang builds every layer with them"
-    usual = config.hidden_size // config.num_attention_heads
-    return flash.unsupported_reason(arch, getattr(config, "head_dim", None) or usual)
+    if has_both_kinds and engine in decoder.experts_in_every_layer:
+        return f"some of its layers have no experts, and {engine} builds every layer with them"
+    arch = f"sm_{model.gpu.arch}" if model.gpu else "cpu"
+    return flash.unsupported_reason(arch, structure.head_size(config))
 
 
 def estimate(route: str, model: PlannedModel) -> Estimate:

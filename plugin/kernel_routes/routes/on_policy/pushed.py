@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from kernel_routes.engines import updates
-from kernel_routes.routes.on_policy import structure
-from kernel_routes.routes.on_policy.structure import EMBEDDING, HEAD, Shape
+from kernel_routes.models.common import structure
+from kernel_routes.models.common.structure import EMBEDDING, HEAD, Shape
 
 Named = Iterable[tuple[str, Tensor]]
 # Older checkpoints hold RoPE's tables, which both sides make from the config.

@@ -13,7 +13,7 @@ from kernel_routes.errors import RouteError
 from kernel_routes.kernels.attention import attention_cpu
 from kernel_routes.layers.attention import layer
 from kernel_routes.layers.linear.sglang import tp_transport, wants_fp32_logits
-from kernel_routes.routes.on_policy import model, sglang_updates, structure
+from kernel_routes.routes.on_policy import engine_model, model, sglang_updates
 
 Original = Callable[..., Any]
 _SPARE_POSITIONS = 64  # The overlapped scheduler runs a step past a request's end.
@@ -172,22 +172,22 @@ def _describe(module: Any) -> tuple[Original, int, int]:
     return _forward, module.attn.tp_q_head_num, module.attn.tp_k_head_num
 
 
-def _read_attention(block: Any) -> structure.Attention:
+def _read_attention(block: Any) -> engine_model.Attention:
     attn = block.attn
     window = attn.sliding_window_size if attn.sliding_window_size > 0 else None
     is_causal = attn.attn_type.value == "decoder"
-    return structure.Attention(attn.scaling, is_causal, window, attn.logit_cap or None)
+    return engine_model.Attention(attn.scaling, is_causal, window, attn.logit_cap or None)
 
 
-def _read_experts(mlp: Any) -> structure.Experts:
+def _read_experts(mlp: Any) -> engine_model.Experts:
     router = mlp.topk.topk_config
-    return structure.Experts(mlp.experts.num_experts, router.top_k, router.renormalize)
+    return engine_model.Experts(mlp.experts.num_experts, router.top_k, router.renormalize)
 
 
-def _read_logits(processor: Any) -> structure.Logits:
+def _read_logits(processor: Any) -> engine_model.Logits:
     vocab_size = processor.valid_vocab_size or processor.vocab_size
     scale = 1.0 if processor.logit_scale is None else processor.logit_scale
-    return structure.Logits(vocab_size, scale, processor.final_logit_softcapping or None)
+    return engine_model.Logits(vocab_size, scale, processor.final_logit_softcapping or None)
 
 
 def attach(route: str, loaded: LoadedModel) -> model.OnPolicy:
@@ -197,7 +197,7 @@ def attach(route: str, loaded: LoadedModel) -> model.OnPolicy:
         raise RouteError("A trainer cannot match a server with FP32 logits.")
     settings = process_model_config()
     length = settings.context_len + _SPARE_POSITIONS
-    readers = structure.Readers(_read_attention, _read_experts, _read_logits)
+    readers = engine_model.Readers(_read_attention, _read_experts, _read_logits)
     return model.OnPolicy(
         loaded, "sglang", settings.hf_config, length, tp_transport(loaded), _describe, readers
     )

@@ -14,7 +14,7 @@ from kernel_routes.errors import RouteError
 from kernel_routes.kernels.attention import attention_cpu
 from kernel_routes.layers.attention import layer
 from kernel_routes.layers.linear.vllm import tp_transport
-from kernel_routes.routes.on_policy import model, structure, vllm_updates
+from kernel_routes.routes.on_policy import engine_model, model, vllm_updates
 
 Original = Callable[..., Any]
 
@@ -152,20 +152,20 @@ def _describe(module: Any) -> tuple[Original, int, int]:
     return forward, module.attn.num_heads, module.attn.num_kv_heads
 
 
-def _read_attention(block: Any) -> structure.Attention:
+def _read_attention(block: Any) -> engine_model.Attention:
     attn = block.attn
     soft_cap = getattr(attn.impl, "logits_soft_cap", None) or None
     is_causal = attn.attn_type == "decoder"
-    return structure.Attention(attn.impl.scale, is_causal, attn.sliding_window, soft_cap)
+    return engine_model.Attention(attn.impl.scale, is_causal, attn.sliding_window, soft_cap)
 
 
-def _read_experts(mlp: Any) -> structure.Experts:
+def _read_experts(mlp: Any) -> engine_model.Experts:
     router = mlp.experts.router
-    return structure.Experts(router.global_num_experts, router.top_k, router.renormalize)
+    return engine_model.Experts(router.global_num_experts, router.top_k, router.renormalize)
 
 
-def _read_logits(processor: Any) -> structure.Logits:
-    return structure.Logits(processor.org_vocab_size, processor.scale, processor.soft_cap)
+def _read_logits(processor: Any) -> engine_model.Logits:
+    return engine_model.Logits(processor.org_vocab_size, processor.scale, processor.soft_cap)
 
 
 def attach(route: str, loaded: LoadedModel) -> model.OnPolicy:
@@ -173,5 +173,5 @@ def attach(route: str, loaded: LoadedModel) -> model.OnPolicy:
 
     settings = get_current_vllm_config().model_config
     length, ranks = settings.max_model_len, tp_transport(loaded)
-    readers = structure.Readers(_read_attention, _read_experts, _read_logits)
+    readers = engine_model.Readers(_read_attention, _read_experts, _read_logits)
     return model.OnPolicy(loaded, "vllm", settings.hf_config, length, ranks, _describe, readers)

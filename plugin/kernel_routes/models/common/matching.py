@@ -1,0 +1,64 @@
+"""Which configs have the same computation on an on-policy server and in the trainer."""
+
+from typing import Any
+
+from kernel_routes import models
+from kernel_routes.models.common.spec import Decoder
+
+ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+# As `Decoder.engine_only_settings`, for every family.
+_ENGINE_ONLY_SETTINGS: dict[str, object] = {
+    "is_causal": True,
+    "dual_chunk_attention_config": None,
+    "shared_expert_intermediate_size": 0,
+    "logit_scale": 1,
+    "final_logit_softcapping": None,
+    "rope_is_neox_style": True,
+}
+
+
+def decoder_of(config: Any) -> Decoder:
+    """For a config that `unsupported_reason` accepts."""
+    decoder = models.find(config.model_type).on_policy
+    assert decoder is not None
+    return decoder
+
+
+def _has_sliding_window(config: Any, decoder: Decoder) -> bool:
+    if not getattr(config, "sliding_window", None):
+        return False
+    switch = decoder.sliding_window_switch
+    return switch is None or bool(getattr(config, switch, True))
+
+
+def unsupported_rope_reason(config: Any) -> str | None:
+    settings = getattr(config, "rope_parameters", None)
+    if not settings:
+        return "its config has no rope_parameters, which take Transformers 5 or later"
+    kind = settings.get("rope_type")
+    if kind not in ROPE_TYPES:
+        return f"its RoPE type is {kind}, and not {', '.join(ROPE_TYPES)}"
+    if kind != "default" and not settings.get("factor"):
+        return f"its {kind} RoPE names no factor"
+    if settings.get("partial_rotary_factor", 1) != 1 or "mrope_section" in settings:
+        return "its RoPE does not turn the whole head by one position"
+    return None
+
+
+def unsupported_reason(config: Any) -> str | None:
+    """Why a model of this Transformers config cannot be matched, if it cannot."""
+    model_type = str(getattr(config, "model_type", None))
+    decoder = models.find(model_type).on_policy
+    if decoder is None:
+        matched = [family.name for family in models.families() if family.on_policy]
+        return f"its type is {model_type}, and the matched ones are {', '.join(matched)}"
+    if getattr(config, "quantization_config", None):
+        return "it is quantized"
+    if config.hidden_act != "silu":
+        return f"its activation is {config.hidden_act}, not silu"
+    if _has_sliding_window(config, decoder):
+        return "its attention has a sliding window"
+    for name, usual in {**_ENGINE_ONLY_SETTINGS, **decoder.engine_only_settings}.items():
+        if getattr(config, name, usual) not in (usual, None):
+            return f"its config sets {name}, which only the engines read"
+    return unsupported_rope_reason(config)

@@ -1,0 +1,82 @@
+"""The fields of a family's spec."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+
+Engines = tuple[str, ...]  # Those in which a statement holds: "vllm", "sglang" or both.
+Bias = bool | str  # Always, never, or as the config's setting of this name says.
+
+
+@dataclass(frozen=True)
+class Decoder:
+    """A model that `on-policy` matches, by how it differs from the plainest Llama.
+
+    That has RMSNorm ahead of attention and of the MLP, RoPE over the whole head, causal attention
+    with no window, and a gated SiLU MLP. structure.py lists its modules.
+    """
+
+    class_prefix: str  # Of Transformers' classes: "Llama" for LlamaForCausalLM and LlamaMLP.
+    qkv_bias: Bias = False
+    o_proj_bias: Bias = False
+    mlp_bias: Bias = False
+    has_qk_norms: bool = False  # An RMSNorm over each head, ahead of RoPE.
+    has_experts: bool = False  # Built and configured as Qwen3-MoE's are.
+    # The setting that can turn `sliding_window` off. With None, any window is refused.
+    sliding_window_switch: str | None = None
+
+    # Settings that only an engine reads -> the value at which it agrees with Transformers.
+    engine_only_settings: Mapping[str, object] = field(default_factory=dict)
+    # A server finds the next two in the model that it has built. They let `explain` foresee that.
+    ignored_bias_settings: Mapping[str, str] = field(default_factory=dict)  # By engine.
+    experts_in_every_layer: Engines = ()  # Even where the config asks for a dense MLP.
+
+
+@dataclass(frozen=True)
+class WeightReads:
+    """Where an engine multiplies a linear layer's `.weight` itself, past the layer's method."""
+
+    # Names of layers that decode never calls. No linear route serves them.
+    always: tuple[str, ...] = ()
+    # Names of layers that only some batches call. They keep their unpacked weight.
+    sometimes: tuple[str, ...] = ()
+    # A block's flag, and the name of its layer that a fused kernel reads while that is set.
+    if_block_flag: tuple[tuple[str, str], ...] = ()
+    # Flags that say the same of the layer that has them.
+    if_layer_flag: tuple[str, ...] = ()
+    # Subclasses whose `forward` does so in every batch.
+    by_classes: tuple[str, ...] = ()
+    # Any other subclass with its own `forward` is assumed to do so sometimes. These, by the endings
+    # of their names, are known to reach the weight's values only through the base class.
+    never_by_classes: tuple[str, ...] = ()
+
+    @classmethod
+    def merged(cls, parts: Sequence["WeightReads"]) -> "WeightReads":
+        values = {}
+        for each in fields(cls):
+            values[each.name] = tuple(item for part in parts for item in getattr(part, each.name))
+        return cls(**values)
+
+
+@dataclass(frozen=True)
+class Family:
+    name: str  # As messages show it.
+    # The language model's `model_type`. The next two fields hold in any model, and need none.
+    model_types: tuple[str, ...] = ()
+
+    # The engines' MLP classes that hand `gate_up_proj`'s result to the activation and nothing else.
+    fusable_mlps: tuple[str, ...] = ()
+    weight_reads: WeightReads = WeightReads()
+
+    on_policy: Decoder | None = None  # With None, the server and the trainer refuse the family.
+
+    # For `explain` and `compile`: where the engines' layers differ from Transformers'.
+    fp32_router: bool = False
+    bare_router: Engines = ()  # The router's weight is in no linear layer.
+    bare_activation: Engines = ()  # The MLP runs Transformers' own activation.
+    own_qk_norms: bool = False  # The norms span all ranks' heads, in a class of their own.
+    qk_norms_in_rope: Engines = ()  # One kernel does both. In vLLM, only on a GPU.
+    unsharded_tied_head: Engines = ()  # The head is a plain nn.Embedding.
+    expert_activation: str | None = None  # Where the config names another.
+    weights_expert_input: bool = False  # The router's weights scale the input, not the output.
+    expert_format: str | None = None  # In an FP8 checkpoint whose config has no expert_dtype.
+    has_own_routes: bool = False  # Model-specific routes, which have no plan.

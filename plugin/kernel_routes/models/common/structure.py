@@ -1,0 +1,185 @@
+"""The modules that Transformers builds from a config that `on-policy` matches.
+
+The trainer checks its model against this tree before every pass. A server checks the engine's
+model, and every weight update, against the same tree. Neither imports Transformers for it.
+"""
+
+import enum
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from kernel_routes.models.common import matching
+from kernel_routes.models.common.spec import Bias
+
+Shape = tuple[int, ...]
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+
+
+class Role(enum.Enum):
+    EMBEDDING = enum.auto()
+    LINEAR = enum.auto()
+    HEAD = enum.auto()
+    NORM = enum.auto()
+    ATTENTION = enum.auto()
+    MLP = enum.auto()
+    MOE = enum.auto()  # A router and its experts.
+    ROUTER = enum.auto()
+    EXPERTS = enum.auto()
+    CONTAINER = enum.auto()  # It calls its children, and adds the residual.
+    UNUSED = enum.auto()  # In a patched model, nothing reads its result, or it has none.
+
+
+@dataclass(frozen=True)
+class Module:
+    role: Role
+    classes: tuple[str, ...]  # The full names of those that it may have.
+    children: Mapping[str, "Module"] = field(default_factory=dict)
+    parameters: Mapping[str, Shape] = field(default_factory=dict)
+    attributes: Mapping[str, Any] = field(default_factory=dict)
+
+    def named_modules(self, path: str = "") -> Iterator[tuple[str, "Module"]]:
+        yield path, self
+        for name, child in self.children.items():
+            yield from child.named_modules(f"{path}.{name}" if path else name)
+
+
+_SILU = Module(
+    Role.UNUSED, ("torch.nn.modules.activation.SiLU", "transformers.activations.SiLUActivation")
+)
+
+
+def head_size(config: Any) -> int:
+    return int(getattr(config, "head_dim", 0) or config.hidden_size // config.num_attention_heads)
+
+
+def _family_class(config: Any, ending: str) -> tuple[str]:
+    module = f"transformers.models.{config.model_type}.modeling_{config.model_type}"
+    return (f"{module}.{matching.decoder_of(config).class_prefix}{ending}",)
+
+
+def _has_bias(config: Any, bias: Bias) -> bool:
+    return bool(getattr(config, bias)) if isinstance(bias, str) else bias
+
+
+def _linear(rows: int, columns: int, has_bias: bool, role: Role = Role.LINEAR) -> Module:
+    parameters: dict[str, Shape] = {"weight": (rows, columns)}
+    if has_bias:
+        parameters["bias"] = (rows,)
+    return Module(role, ("torch.nn.modules.linear.Linear",), parameters=parameters)
+
+
+def _norm(config: Any, width: int) -> Module:
+    return Module(
+        Role.NORM,
+        _family_class(config, "RMSNorm"),
+        parameters={"weight": (width,)},
+        attributes={"variance_epsilon": config.rms_norm_eps},
+    )
+
+
+def _attention(config: Any) -> Module:
+    decoder = matching.decoder_of(config)
+    hidden = config.hidden_size
+    head = head_size(config)
+    queries = config.num_attention_heads * head
+    keys = config.num_key_value_heads * head
+    has_qkv_bias = _has_bias(config, decoder.qkv_bias)
+    children = {
+        "q_proj": _linear(queries, hidden, has_qkv_bias),
+        "k_proj": _linear(keys, hidden, has_qkv_bias),
+        "v_proj": _linear(keys, hidden, has_qkv_bias),
+        "o_proj": _linear(hidden, queries, _has_bias(config, decoder.o_proj_bias)),
+    }
+    if decoder.has_qk_norms:
+        children["q_norm"] = children["k_norm"] = _norm(config, head)
+    attributes = {"head_dim": head, "scaling": head**-0.5, "is_causal": True}
+    classes = _family_class(config, "Attention")
+    return Module(Role.ATTENTION, classes, children, attributes=attributes)
+
+
+def _mlp(config: Any) -> Module:
+    hidden, inner = config.hidden_size, config.intermediate_size
+    has_bias = _has_bias(config, matching.decoder_of(config).mlp_bias)
+    children = {
+        "gate_proj": _linear(inner, hidden, has_bias),
+        "up_proj": _linear(inner, hidden, has_bias),
+        "down_proj": _linear(hidden, inner, has_bias),
+        "act_fn": _SILU,
+    }
+    return Module(Role.MLP, _family_class(config, "MLP"), children)
+
+
+def _moe(config: Any) -> Module:
+    count = config.num_experts
+    hidden, inner = config.hidden_size, config.moe_intermediate_size
+    experts = Module(
+        Role.EXPERTS,
+        _family_class(config, "Experts"),
+        {"act_fn": _SILU},
+        {"gate_up_proj": (count, 2 * inner, hidden), "down_proj": (count, hidden, inner)},
+    )
+    router = Module(
+        Role.ROUTER,
+        _family_class(config, "TopKRouter"),
+        parameters={"weight": (count, hidden)},
+        attributes={"top_k": config.num_experts_per_tok, "norm_topk_prob": config.norm_topk_prob},
+    )
+    children = {"experts": experts, "gate": router}
+    return Module(Role.MOE, _family_class(config, "SparseMoeBlock"), children)
+
+
+def _layer(config: Any, mlp: Module) -> Module:
+    norm = _norm(config, config.hidden_size)
+    children = {
+        "self_attn": _attention(config),
+        "mlp": mlp,
+        "input_layernorm": norm,
+        "post_attention_layernorm": norm,
+    }
+    return Module(Role.CONTAINER, _family_class(config, "DecoderLayer"), children)
+
+
+def _layers(config: Any) -> Module:
+    """Layers of one kind share an object, since the trainer builds this tree for every pass."""
+    count = config.num_hidden_layers
+    dense = _layer(config, _mlp(config))
+    layers = {str(index): dense for index in range(count)}
+    if matching.decoder_of(config).has_experts and config.num_experts:
+        sparse = _layer(config, _moe(config))
+        step = config.decoder_sparse_step
+        for index in range(step - 1, count, step):
+            if index not in (config.mlp_only_layers or ()):
+                layers[str(index)] = sparse
+    return Module(Role.UNUSED, ("torch.nn.modules.container.ModuleList",), layers)
+
+
+def of(config: Any) -> Module:
+    """The causal language model of a config that `matching.unsupported_reason` accepts."""
+    vocabulary, hidden = config.vocab_size, config.hidden_size
+    embedding = Module(
+        Role.EMBEDDING,
+        ("torch.nn.modules.sparse.Embedding",),
+        parameters={"weight": (vocabulary, hidden)},
+        attributes={"max_norm": None},
+    )
+    parts = {
+        "embed_tokens": embedding,
+        "layers": _layers(config),
+        "norm": _norm(config, hidden),
+        "rotary_emb": Module(Role.UNUSED, _family_class(config, "RotaryEmbedding")),
+    }
+    decoder = Module(
+        Role.CONTAINER, _family_class(config, "Model"), parts, attributes={"config": config}
+    )
+    children = {"model": decoder, "lm_head": _linear(vocabulary, hidden, False, Role.HEAD)}
+    return Module(Role.CONTAINER, _family_class(config, "ForCausalLM"), children)
+
+
+def state_dict_shapes(config: Any) -> dict[str, Shape]:
+    """The names and shapes in the trainer's `state_dict()`."""
+    shapes = {}
+    for path, module in of(config).named_modules():
+        for name, shape in module.parameters.items():
+            shapes[f"{path}.{name}"] = shape
+    return shapes

@@ -1,0 +1,19 @@
+"""Qwen3-MoE."""
+
+from kernel_routes.models.common.spec import Decoder, Family
+
+FAMILY = Family(
+    "Qwen3-MoE",
+    model_types=("qwen3_moe",),
+    fusable_mlps=("Qwen3MoeMLP",),
+    on_policy=Decoder(
+        class_prefix="Qwen3Moe",
+        qkv_bias="attention_bias",
+        o_proj_bias="attention_bias",
+        has_qk_norms=True,
+        has_experts=True,
+        sliding_window_switch="use_sliding_window",
+        ignored_bias_settings={"vllm": "attention_bias"},
+        experts_in_every_layer=("sglang",),
+    ),
+)
