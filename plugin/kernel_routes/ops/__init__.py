@@ -3,7 +3,6 @@
 from kernel_routes.formats.fp13 import Fp13Weight
 from kernel_routes.formats.packed import PackedWeight, PatchOverflowError
 from kernel_routes.formats.stored import UnfitWeightError
-from kernel_routes.ops import aliases  # noqa: F401
 from kernel_routes.ops.activation import gelu_tanh_and_mul, silu_and_mul
 from kernel_routes.ops.collectives import deterministic_all_reduce, deterministic_reduce_scatter
 from kernel_routes.ops.deterministic_experts import deterministic_experts

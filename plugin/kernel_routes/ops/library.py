@@ -183,11 +183,6 @@ def register(name: str, implementation: Run, fake: Run) -> Any:
     return getattr(torch.ops.kernel_routes, name).default
 
 
-def register_alias(schema: str, function: Run) -> None:
-    """An op that only calls another."""
-    _LIBRARY.impl(_LIBRARY.define(schema), function, "CompositeImplicitAutograd")
-
-
 def prepared_op(name: str, outputs: Run, prepare: Callable[..., Fill]) -> Run:
     """Registers an op with the signature of `outputs`, and returns the fast way to call it."""
     plans = Plans(planner(outputs, prepare))

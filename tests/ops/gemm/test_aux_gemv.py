@@ -124,9 +124,9 @@ def test_it_compiles_and_is_registered_correctly(device):
         x = gaussian(tokens, 128, device=device)
         for out, expected in zip(compiled(x), fused(x, weights), strict=True):
             assert_same_bits(out, expected)
-    described = ([None, weights[1]], [forms[0].data, None], [1, 0], [32, 16], [True, False])
+    described = ([None, weights[1]], [forms[0].data, None], [1, 0], [32, 16], None, [True, False])
     x = gaussian(3, 128, device=device)
-    torch.library.opcheck(torch.ops.kernel_routes.aux_gemv, (x, *described, False))
+    torch.library.opcheck(torch.ops.kernel_routes.linear, (x, *described, 8, False))
 
 
 X, WEIGHT = gaussian(2, 64), gaussian(16, 64)

@@ -106,8 +106,8 @@ def test_compiled_it_gives_the_same_bits(device):
             *(gradients(f, *tensors) for f in (compiled, deterministic_linear)), strict=True
         ):
             assert_same_bits(*pair)
-    arguments = (x, [weight], bias, 8, False)
-    torch.library.opcheck(torch.ops.kernel_routes.gemms, arguments, test_utils="test_faketensor")
+    arguments = (x, [weight], [None], [0], [0], bias, [False], 8, False)
+    torch.library.opcheck(torch.ops.kernel_routes.linear, arguments, test_utils="test_faketensor")
 
 
 @pytest.mark.gpu

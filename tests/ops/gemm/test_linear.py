@@ -4,6 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from kernel_routes.formats.stored import PLAIN
 from kernel_routes.kernels.gemm import decode_gemm
 from kernel_routes.ops import deterministic_linear, pack, packed_linear, plain_linear
 from kernel_routes.tiles import Tile
@@ -110,7 +111,9 @@ def test_bad_input_is_named():
     with pytest.raises(TypeError, match=r"must come from pack\(\)"):
         packed_linear(x, weight)
     with pytest.raises(ValueError, match="not a packed weight"):
-        torch.ops.kernel_routes.packed_linear(x, packed.data, 160, 64, None, None)
+        torch.ops.kernel_routes.linear(
+            x, [None], [packed.data], [packed.format_number], [160], None, [False], None, False
+        )
 
 
 def test_a_gradient_is_refused_aloud():
@@ -121,9 +124,11 @@ def test_a_gradient_is_refused_aloud():
 
 def test_the_ops_are_registered_correctly(device):
     weight, x = gaussian(32, 64, device=device), gaussian(3, 64, device=device)
-    ops, bias = torch.ops.kernel_routes, gaussian(32, device=device)
-    torch.library.opcheck(ops.packed_linear, (x, pack(weight).data, 32, 64, weight, bias))
-    torch.library.opcheck(ops.plain_linear, (x, weight, None))
+    op, bias, packed = torch.ops.kernel_routes.linear, gaussian(32, device=device), pack(weight)
+    as_packed = [weight], [packed.data], [packed.format_number], [32]
+    torch.library.opcheck(op, (x, *as_packed, bias, [False], None, False))
+    as_plain = [weight], [None], [PLAIN], [0]
+    torch.library.opcheck(op, (x, *as_plain, None, [False], 8, False))
 
 
 def test_compiled_at_512_tokens_and_called_at_one(device):
