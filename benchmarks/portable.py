@@ -17,9 +17,10 @@ from torch import Tensor
 from kernel_routes import ops, text
 from kernel_routes.autotune import timer
 from kernel_routes.cuda import device as devices
-from kernel_routes.kernels.gemm import dispatch, plain_gemm, sm80_core, sm80_packed_gemm
+from kernel_routes.kernels.gemm import heuristics, plain_gemm, runtime, sm80_core, sm80_packed_gemm
 from kernel_routes.kernels.gemm.sm80_core import Block
-from kernel_routes.kernels.moe import expert_dispatch
+from kernel_routes.kernels.moe import heuristics as moe_heuristics
+from kernel_routes.kernels.moe import runtime as moe_runtime
 from kernel_routes.kernels.moe.expert_operands import Experts
 from kernel_routes.routes.packed_experts.check import example_weights
 from kernel_routes.routes.packed_linear.check import SHAPES
@@ -65,14 +66,14 @@ def shown(pair: tuple[float, float], digits: int = 1) -> str:
 def describe(choice: object) -> str:
     if isinstance(choice, sm80_packed_gemm.Schedule):
         return f"{choice.block}, {choice.splits} splits"
-    return choice.name.lower() if isinstance(choice, dispatch.Step) else str(choice)
+    return choice.name.lower() if isinstance(choice, heuristics.Fallback) else str(choice)
 
 
-def candidates(tokens: int, rows: int) -> Iterator[sm80_packed_gemm.Schedule | dispatch.Step]:
+def candidates(tokens: int, rows: int) -> Iterator[sm80_packed_gemm.Schedule | heuristics.Fallback]:
     """Those that have a chance: splits only while the grid is small."""
     if not MAX_DECODE_TOKENS < tokens <= MOST_CANDIDATE_TOKENS:
         return
-    yield dispatch.Step.UNPACK
+    yield heuristics.Fallback.UNPACK
     for block in (block for block in BLOCKS if block.tokens < tokens + 64):
         for schedule in (sm80_packed_gemm.Schedule(block, n, n) for n in sm80_packed_gemm.SPLITS):
             blocks = schedule.tiles(tokens, rows) * schedule.splits
@@ -86,17 +87,17 @@ def time_shape(rows: int, columns: int) -> Iterator[tuple[int, str, Times]]:
     plain = [weight.clone() for _ in range(timer.copies_past_l2(first.nbytes))]
     packed = [ops.PackedWeight(first.data.clone(), first.shape) for _ in plain]
 
-    def in_turn(fill: Callable[..., None], gemm: dispatch.Gemm) -> timer.Call:
+    def in_turn(fill: Callable[..., None], gemm: heuristics.Gemm) -> timer.Call:
         return lambda i: fill(gemm.x, [packed[i]], None, gemm.outs)
 
     for tokens in TOKEN_COUNTS:
         x = gaussian(tokens, columns, 1, DEVICE)
         out = x.new_empty(tokens, rows)
-        gemm = dispatch.Gemm(x, [first], [out], None)
-        chosen = dispatch.choose(devices.gpu(0), gemm)
+        gemm = heuristics.Gemm(x, [first], [out], None)
+        chosen = heuristics.choose(devices.gpu(0), gemm)
         calls = {"cuBLAS": lambda i, x=x, out=out: torch.mm(x, plain[i].T, out=out)}
         for choice in (chosen, *candidates(tokens, rows)):
-            calls[describe(choice)] = in_turn(dispatch.prepare(0, gemm, choice), gemm)
+            calls[describe(choice)] = in_turn(runtime.prepare(0, gemm, choice), gemm)
         yield tokens, describe(chosen), benchmark(calls, out, len(plain), tokens)
 
 
@@ -128,7 +129,7 @@ def bench_gemm() -> None:
     x, weight = gaussian(tokens, columns, 1, DEVICE), gaussian(rows, columns, 0.02, DEVICE)
     weights = [weight.clone() for _ in range(timer.copies_past_l2(weight.nbytes))]
     out = x.new_empty(tokens, rows)
-    schedules = {"chosen": plain_gemm.choose_schedule(gpu, x, weight, out, SEGMENTS)}
+    schedules = {"chosen": heuristics.choose_plain_schedule(gpu, x, weight, out, SEGMENTS)}
     fitting = (block for block in GEMM_BLOCKS if block.shared_bytes <= gpu.shared_bytes)
     schedules |= {str(block): plain_gemm.Schedule(block=block) for block in fitting}
     calls = {"cuBLAS": lambda i: torch.mm(x, weights[i].T, out=out)}
@@ -155,10 +156,8 @@ def bench_experts() -> None:
         scores, ids = gaussian(tokens, experts, 1, DEVICE).float().topk(TOP_K)
         call = Experts(gaussian(tokens, hidden, 1, DEVICE), *weights, scores.softmax(-1), ids.int())
         out = torch.empty_like(call.x)
-        choices = {"chosen": None} | {str(how): expert_dispatch.Choice(how, how) for how in hows}
-        fills = {
-            n: partial(expert_dispatch.prepare(0, call, c), out, call) for n, c in choices.items()
-        }
+        choices = {"chosen": None} | {str(how): moe_heuristics.Choice(how, how) for how in hows}
+        fills = {n: partial(moe_runtime.prepare(0, call, c), out, call) for n, c in choices.items()}
         times = benchmark({n: lambda _, f=f: f() for n, f in fills.items()}, out, 1, tokens)
         rows.append((tokens, *(f"{spaced:.0f}" for _, spaced in times.values())))
     print(f"Qwen3-30B-A3B's experts, packed, with uniform routing:\n{text.table(rows)}")

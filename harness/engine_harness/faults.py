@@ -60,8 +60,8 @@ def _given_times(original: Original, calls: Mapping[str, Original]) -> dict[str,
 
 
 _FAULTS: dict[str, dict[str, Original]] = {
-    "wrong-linear": {f"{_KERNELS}.gemm.dispatch:prepare": wrong_linear},
-    "wrong-experts": {f"{_KERNELS}.moe.expert_dispatch:prepare": wrong_experts},
+    "wrong-linear": {f"{_KERNELS}.gemm.runtime:prepare": wrong_linear},
+    "wrong-experts": {f"{_KERNELS}.moe.runtime:prepare": wrong_experts},
     "wrong-norm": {f"{_KERNELS}.norm.rms_norm:fill_on_cpu": _wrong_norm},
     "wrong-packing": {"kernel_routes.ops.packing:repack": _wrong_packing},
     "slow-linear": {

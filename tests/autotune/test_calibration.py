@@ -15,7 +15,7 @@ from kernel_routes.autotune.decision import Round
 from kernel_routes.engines.place import Place
 from kernel_routes.engines.vetting import Vetting
 from kernel_routes.errors import RouteError
-from kernel_routes.kernels.gemm import dispatch
+from kernel_routes.kernels.gemm import heuristics
 from kernel_routes.layers.linear.layer import find
 from kernel_routes.ops import pack
 from kernel_routes.routes.packed_linear import autotune
@@ -172,8 +172,8 @@ def test_a_chosen_tile_serves_its_shape_and_batches_unless_one_is_forced(monkeyp
     module.quant_method = None
 
     def tile(tokens, weight):
-        gemm = dispatch.Gemm(gaussian(tokens, 256), [pack(weight)], [None], None)
-        return str(dispatch.choose(gpu, gemm))
+        gemm = heuristics.Gemm(gaussian(tokens, 256), [pack(weight)], [None], None)
+        return str(heuristics.choose(gpu, gemm))
 
     autotune.of(module).use_tiles(torch.device("cuda", 0), {8: "48x8x1"})
     assert tile(3, module.weight) == "48x8x1"
@@ -190,13 +190,13 @@ def test_unpacking_takes_over_where_it_was_ahead_but_not_in_the_fixed_order(
     arch, wins, most, monkeypatch
 ):
     gpus.pretend(monkeypatch, gpu := tiles.TABLE[arch].example)
-    monkeypatch.setattr(dispatch, "CALIBRATED_MOST_TOKENS", {})
+    monkeypatch.setattr(heuristics, "CALIBRATED_MOST_TOKENS", {})
     module = layer_of(gaussian(64, 512))
     module.quant_method, packed = None, pack(module.weight)
 
     def unpacks(tokens, segments=None):
-        gemm = dispatch.Gemm(gaussian(tokens, 512), [packed], [None], segments)
-        return dispatch.choose(gpu, gemm) is dispatch.Step.UNPACK
+        gemm = heuristics.Gemm(gaussian(tokens, 512), [packed], [None], segments)
+        return heuristics.choose(gpu, gemm) is heuristics.Fallback.UNPACK
 
     autotune.of(module).use_tiles(torch.device("cuda", 0), dict.fromkeys(wins, "unpack"))
     assert (unpacks(most), unpacks(most + 1), unpacks(256, 8)) == (False, True, False)

@@ -17,8 +17,8 @@ from kernel_routes.engines.vetting import Vetting
 from kernel_routes.errors import RouteError
 from kernel_routes.formats.fp13 import Fp13Weight
 from kernel_routes.formats.packed import PackedWeight
-from kernel_routes.kernels.gemm import dispatch
-from kernel_routes.kernels.moe import expert_dispatch
+from kernel_routes.kernels.gemm import runtime
+from kernel_routes.kernels.moe import runtime as moe_runtime
 from kernel_routes.kernels.moe.expert_operands import Activation, Experts
 from kernel_routes.layers.linear import self_tests as linear
 from kernel_routes.layers.moe import self_tests as experts
@@ -120,9 +120,9 @@ def test_other_indices_are_caught():
 @pytest.mark.parametrize(
     ("name", "module", "fault"),
     [
-        ("packed", dispatch, faults.wrong_linear),
-        ("packed", dispatch, lambda *_: lambda *_: None),
-        ("experts", expert_dispatch, faults.wrong_experts),
+        ("packed", runtime, faults.wrong_linear),
+        ("packed", runtime, lambda *_: lambda *_: None),
+        ("experts", moe_runtime, faults.wrong_experts),
     ],
     ids=["wrong", "idle", "experts"],
 )
@@ -173,7 +173,7 @@ def test_it_tries_exactly_the_kernels_that_a_layer_takes(kernels_of, arch, shape
     meta = torch.device("meta")
     held = self_check.stored(PackedWeight, scratch.weight(meta, BF16, *shape), keeps)
     arguments = meta, shape, BF16, PackedWeight, keeps, segments, False
-    served = kernels_of(arch, lambda: dispatch.preload(held, segments))
+    served = kernels_of(arch, lambda: runtime.preload(held, segments))
     assert kernels_of(arch, lambda: linear.gemms(*arguments)) == served != set()
 
 
@@ -184,7 +184,7 @@ def test_it_tries_exactly_the_kernels_that_experts_take(kernels_of, arch):
     held = (self_check.stored(PackedWeight, weight, False) for weight in weights)
     ids = torch.empty((1, 8), dtype=torch.int32, device=meta)
     call = Experts(scratch.values(meta, BF16, 1, 2048), *held, ids.float(), ids)
-    served = kernels_of(arch, lambda: expert_dispatch.preload(call))
+    served = kernels_of(arch, lambda: moe_runtime.preload(call))
     assert kernels_of(arch, lambda: self_test.run(meta, *self_test.arguments)) == served != set()
 
 

@@ -17,12 +17,13 @@ from kernel_routes.cuda import compiler
 from kernel_routes.errors import RouteError
 from kernel_routes.formats.stored import DTYPES
 from kernel_routes.kernels.attention import rope, topk
+from kernel_routes.kernels.attention.heuristics import topk_schedules
 from kernel_routes.kernels.formats import lookup, pack, unpack
 from kernel_routes.kernels.gemm import (
-    activated_dispatch,
     decode_gemm,
     decode_gemm_activated,
     gated_gemm,
+    heuristics,
     plain_gemm,
     reduce_partials,
     sm80_core,
@@ -31,7 +32,6 @@ from kernel_routes.kernels.gemm import (
 )
 from kernel_routes.kernels.moe import (
     decode_experts,
-    expert_dispatch,
     experts_down_sum,
     experts_route,
     experts_sort,
@@ -41,6 +41,7 @@ from kernel_routes.kernels.moe import (
     sm80_experts,
     sm90_experts,
 )
+from kernel_routes.kernels.moe import heuristics as moe_heuristics
 from kernel_routes.kernels.moe.expert_operands import Activation, Experts, Projection
 from kernel_routes.kernels.norm import act_and_mul, gated_silu, logsumexp, rms_norm
 from kernel_routes.ops import Fp13Weight, PackedWeight
@@ -99,11 +100,11 @@ def deterministic_specs_for(gpu, *, variants=False):
     specs = [
         plain_gemm.kernel_spec(how, *case[:3], fp32=case[3])
         for case in (others if variants else [usual])
-        for how in (*clusters, plain_gemm.choose_block(gpu, case[2], aligned=True))
+        for how in (*clusters, plain_gemm.default_block(gpu, case[2], aligned=True))
     ]
     specs.append(gated_silu.kernel_spec(torch.bfloat16, backward=variants))
     if variants:
-        block = plain_gemm.choose_block(gpu, 8, aligned=False)
+        block = plain_gemm.default_block(gpu, 8, aligned=False)
         return [*specs, plain_gemm.kernel_spec(block, *usual[:3], fp32=False, aligned=False)]
     return [*specs, reduce_partials.kernel_spec(8, fp16=False)]
 
@@ -124,10 +125,10 @@ def wgmma_specs_for(gpu, *, variants=False):
     """Every block size, the deepest tree and one join of splits. The variants are the others."""
     if gpu.arch != tiles.HOPPER:
         return []
-    schedules = [s for n in (None, 8) for s in sm90_packed_gemm.schedules(n)]
+    schedules = [s for n in (None, 8) for s in heuristics.sm90_schedules(n)]
     usual = [s for s in schedules if s.segments == 1 or s == (128, 8, 1, 8) or s == (64, 8, 4, 8)]
     chosen = [s for s in schedules if (s in usual) != variants]
-    chosen += sm90_packed_gemm.decode_schedules(8) if variants else ()
+    chosen += heuristics.sm90_decode_schedules(8) if variants else ()
     specs = [sm90_packed_gemm.kernel_spec(s, torch.bfloat16, fp32=False) for s in chosen]
     return specs + activated_specs_for(gpu, variants=variants)
 
@@ -142,7 +143,7 @@ def activated_specs_for(gpu, *, variants):
         sm90_packed_gemm.Schedule(256, 8, 1, 1),
     }
     for weight, segments in itertools.product(weights if variants else (), (None, 8)):
-        choices.update(activated_dispatch.batches(gpu, weight, segments))
+        choices.update(heuristics.activated_choices(gpu, weight, segments))
     return [
         sm90_packed_gemm.kernel_spec(choice, dtype, fp32=False, activation=kind)
         if isinstance(choice, sm90_packed_gemm.Schedule)
@@ -154,7 +155,7 @@ def activated_specs_for(gpu, *, variants):
 
 def wide_specs_for():
     """Each block with its deepest tree."""
-    deepest = {schedule.block: schedule for schedule in reversed(sm80_packed_gemm.schedules(8))}
+    deepest = {schedule.block: schedule for schedule in reversed(heuristics.sm80_schedules(8))}
     return [sm80_packed_gemm.kernel_spec(s, torch.bfloat16, PackedWeight) for s in deepest.values()]
 
 
@@ -168,7 +169,7 @@ def expert_specs_for(gpu, batches=(1, 8192), forms=(PackedWeight,), activation="
         x = torch.empty(tokens, 2048, dtype=torch.bfloat16, device="meta")
         shapes = (128, 1536, 2048), (128, 2048, 768)
         w13, w2 = (form(x, shape) if form else x.new_empty(shape) for shape in shapes)
-        choice = expert_dispatch.choose(gpu, Experts(x, w13, w2, x[:, :8], x[:, :8]))
+        choice = moe_heuristics.choose(gpu, Experts(x, w13, w2, x[:, :8], x[:, :8]))
         gemms = Projection(x, w13, None, Activation(activation)), Projection(x, w2, None, None)
         kernels = [EXPERT_KERNELS.get(type(how), sm90_experts) for how in choice[:2]]
         kernels[1] = experts_down_sum if choice.sums else kernels[1]
@@ -215,7 +216,7 @@ def cases():
 def test_every_kernel_compiles_fits_and_does_not_spill(gpu, every_tile):
     specs = [READ_ALL, ipc.SPEC, *linear_tiles_for(gpu)]
     specs += deterministic_specs_for(gpu) + gated_specs_for(gpu) + wgmma_specs_for(gpu)
-    specs += map(topk.kernel_spec, topk.schedules_of(gpu))
+    specs += map(topk.kernel_spec, topk_schedules(gpu))
     specs.append(unpack.kernel_spec(PackedWeight, torch.bfloat16))
     specs += [pack.kernel_spec(which, aligned=True) for which in pack.PASSES]
     specs.append(lookup.kernel_spec(torch.bfloat16, torch.int64))
@@ -255,7 +256,7 @@ def test_every_kernel_for_experts(gpu):
 def test_every_portable_kernel_for_many_tokens(gpu):
     """For Hopper too, which can stand in for the others."""
     specs = set()
-    for dtype, schedule in itertools.product(DTYPES, sm80_packed_gemm.schedules(8)):
+    for dtype, schedule in itertools.product(DTYPES, heuristics.sm80_schedules(8)):
         specs.add(sm80_packed_gemm.kernel_spec(schedule, dtype, PackedWeight))
     for dtype, form, activation in itertools.product(DTYPES, FORMS, (None, Activation("gelu"))):
         x = torch.empty(2, 64, 64, dtype=dtype, device="meta")
@@ -264,7 +265,7 @@ def test_every_portable_kernel_for_many_tokens(gpu):
         specs |= {sm80_experts.kernel_spec(block, gemm) for block in blocks}
     layouts = (False, False), (False, True), (True, True)
     for transposed, segments, fp32 in itertools.product(layouts, (1, 2, 4, 8), (False, True)):
-        block = plain_gemm.choose_block(gpu, segments, aligned=True)
+        block = plain_gemm.default_block(gpu, segments, aligned=True)
         specs.add(plain_gemm.kernel_spec(block, torch.bfloat16, transposed, segments, fp32=fp32))
     assert max(spec.shared_bytes for spec in specs) <= gpu.shared_bytes
     assert_no_spills(specs, gpu)

@@ -12,7 +12,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from kernel_routes import ops, tiles
 from kernel_routes.cuda import launch
 from kernel_routes.errors import ConfigError
-from kernel_routes.kernels.gemm import dispatch
+from kernel_routes.kernels.gemm import heuristics, runtime
 from kernel_routes.ops import library, pack, packed_linear, repack
 from kernel_routes.ops.linear import layer_gemm
 from support import gpus
@@ -59,7 +59,7 @@ def test_one_plan_serves_new_operands_with_the_ops_bits(call, tokens, weight, de
 
 @pytest.mark.parametrize("tokens", [2, 40])
 def test_another_layout_gets_a_plan_and_checks_of_its_own(tokens, weight, device, monkeypatch):
-    monkeypatch.setattr(dispatch, "_SCRATCH_BYTES", 100_000)
+    monkeypatch.setattr(heuristics, "_SCRATCH_BYTES", 100_000)
     weight = torch.cat([weight] * 4)  # Two bands.
     packed, x = pack(weight), gaussian(tokens, COLUMNS, device=device)
     expected, bias = ops.deterministic_linear(x, weight, weight[:, 0]), weight[:, 0]
@@ -96,7 +96,7 @@ def test_a_layers_plans_tell_its_layouts_and_weights_apart(weight, device, monke
             added = None if added is None else added[: len(plain)]
             found = layer_gemm(same, pack(sign * plain), added, False, 8)
             assert_same_bits(found, ops.deterministic_linear(same, sign * plain, added))
-        monkeypatch.setattr(dispatch, "prepare", None)
+        monkeypatch.setattr(runtime, "prepare", None)
     with pytest.raises(TypeError, match="but x is"):
         layer_gemm(x.half(), pack(weight), None, False, 8)
 
@@ -154,8 +154,8 @@ def test_no_batch_takes_a_kernel_that_was_not_preloaded(shape, segments, monkeyp
     gpus.pretend(monkeypatch, tiles.TABLE[tiles.HOPPER].example)
     monkeypatch.setattr(launch, "load_kernel", lambda spec, _: loaded.add(spec))
     data = torch.empty(ops.PackedWeight.least_nbytes(*shape), dtype=torch.uint8, device="meta")
-    dispatch.preload(ops.PackedWeight(data, shape), segments)
+    runtime.preload(ops.PackedWeight(data, shape), segments)
     preloaded = set(loaded)
-    monkeypatch.setattr(dispatch, "BATCHES", [*range(1, 300), *range(300, 20_000, 113)])
-    dispatch.preload(ops.PackedWeight(data, shape), segments)
+    monkeypatch.setattr(heuristics, "BATCHES", [*range(1, 300), *range(300, 20_000, 113)])
+    runtime.preload(ops.PackedWeight(data, shape), segments)
     assert loaded == preloaded

@@ -10,7 +10,7 @@ torch = pytest.importorskip("torch")
 from kernel_routes.cuda.device import Gpu
 from kernel_routes.engines import report, weights_changed
 from kernel_routes.errors import RouteError
-from kernel_routes.kernels.gemm import eligibility
+from kernel_routes.kernels.gemm import heuristics
 from kernel_routes.layers.linear.layer import try_linear
 from kernel_routes.ops import plain_linear
 from kernel_routes.weights.store import memory_bound
@@ -151,7 +151,7 @@ def test_nearly_all_linear_bytes_are_eligible(
         (hidden, inner // tp),
     ]
     shapes = [*per_layer * layers, (vocabulary // tp, hidden)]
-    eligible = sum(n * k for n, k in shapes if eligibility.max_tokens_on(device, n, k) >= 16)
+    eligible = sum(n * k for n, k in shapes if heuristics.max_tokens_on(device, n, k) >= 16)
     assert eligible >= 0.95 * sum(n * k for n, k in shapes)
 
 
@@ -159,4 +159,4 @@ def test_nearly_all_linear_bytes_are_eligible(
     ("shape", "served"), [((256, 128), True), ((1024, 128), False), ((2048, 576), True)]
 )
 def test_short_rows_are_served_only_where_they_were_measured_ahead(shape, served):
-    assert (eligibility.max_tokens_on(Gpu(90, 132, 227 * 1024), *shape) > 0) == served
+    assert (heuristics.max_tokens_on(Gpu(90, 132, 227 * 1024), *shape) > 0) == served

@@ -2,7 +2,7 @@
 
 import torch
 
-from kernel_routes.kernels.gemm import activated_dispatch
+from kernel_routes.kernels.gemm import runtime
 from kernel_routes.kernels.gemm.decode_gemm_activated import Block
 from kernel_routes.kernels.gemm.sm90_packed_gemm import Schedule
 from kernel_routes.kernels.norm.act_and_mul import Activation
@@ -30,6 +30,6 @@ if torch.cuda.get_device_capability() == (9, 0):
     packed, bias = pack(weight_with_escapes(160, 1024, device="cuda")), gaussian(160, device="cuda")
     for choice, tokens in IN_A_GEMM.items():
         x, out = gaussian(tokens, 1024, device="cuda"), gaussian(tokens, 80, device="cuda")
-        activated_dispatch.prepare(0, x, packed, Activation.SILU, choice)(x, packed, bias, out)
+        runtime.prepare_activated(0, x, packed, Activation.SILU, choice)(x, packed, bias, out)
         assert out.cpu().isfinite().all()
 print("workload finished")

@@ -6,7 +6,7 @@ from torch import Tensor
 from kernel_routes.cuda import device as devices
 from kernel_routes.formats.stored import StoredWeight
 from kernel_routes.kernels import operands
-from kernel_routes.kernels.gemm import activated_dispatch
+from kernel_routes.kernels.gemm import heuristics, runtime
 from kernel_routes.kernels.norm.act_and_mul import Activation
 from kernel_routes.kernels.operands import as_rows
 from kernel_routes.ops import activation as activations
@@ -33,10 +33,10 @@ def plan(
     operands.check_gemm(x, weight, bias)
     operands.check_buffer(weight)
     if device is not None and x.numel() and (bias is None or bias.is_contiguous()):
-        choice = activated_dispatch.choose(devices.gpu(device), as_rows(x), weight, segments)
+        choice = heuristics.choose_activated(devices.gpu(device), as_rows(x), weight, segments)
     if device is None or choice is None:
         return _apart(x, weight, bias, segments, activation is Activation.GELU_TANH)
-    fill = activated_dispatch.prepare(device, as_rows(x), weight, activation, choice)
+    fill = runtime.prepare_activated(device, as_rows(x), weight, activation, choice)
     shape = *x.shape[:-1], weight.shape[0] // 2
     allocate = operands.allocator(torch.empty(shape, dtype=x.dtype, device="meta"))
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from kernel_routes.cuda import device as devices
+from kernel_routes.kernels.attention import heuristics
 from kernel_routes.kernels.attention import topk as kernel
 from kernel_routes.ops import library
 
@@ -47,7 +48,7 @@ def _plan_into(out: Tensor, scores: Tensor, lengths: Tensor, starts: Tensor | No
     device = devices.index_of(scores)
     if device is None or len(out) == 0:
         return _fill_on_cpu
-    schedule = kernel.choose_schedule(devices.gpu(device), *scores.shape)
+    schedule = heuristics.choose_topk_schedule(devices.gpu(device), *scores.shape)
     return kernel.prepare(device, out, scores, schedule)
 
 

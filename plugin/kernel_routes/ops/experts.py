@@ -10,7 +10,7 @@ from kernel_routes.cuda import device as devices
 from kernel_routes.formats import stored
 from kernel_routes.formats.stored import DTYPES, PLAIN, StoredWeight
 from kernel_routes.kernels import operands
-from kernel_routes.kernels.moe import expert_dispatch
+from kernel_routes.kernels.moe import runtime
 from kernel_routes.kernels.moe.expert_operands import ACTIVATIONS, Activation, Experts
 from kernel_routes.kernels.moe.experts_sort import MOST_EXPERTS
 from kernel_routes.kernels.moe.experts_tree import MOST_CHOICES
@@ -90,7 +90,7 @@ def _prepare(_: Tensor, *arguments: Any) -> library.Fill:
             operands.check_buffer(weight)
         elif not weight.is_contiguous() or weight.data_ptr() % 16:
             raise ValueError("Plain experts must be contiguous, and start on a 16-byte boundary.")
-    fill = expert_dispatch.prepare(devices.index_of(call.x), call)
+    fill = runtime.prepare(devices.index_of(call.x), call)
     return lambda out, *arguments: fill(out, _call(*arguments))
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from kernel_routes import envs, tiles
 from kernel_routes.cuda import device as devices
 from kernel_routes.kernels import operands
-from kernel_routes.kernels.gemm import dispatch, gated_gemm
+from kernel_routes.kernels.gemm import gated_gemm, heuristics
 from kernel_routes.kernels.gemm.summation import cpu_gemm
 from kernel_routes.kernels.operands import as_rows, dense_rows
 from kernel_routes.ops import library
@@ -74,7 +74,7 @@ def _prepare_down(outs: list[Tensor], xn: Tensor, weight: Tensor, *options: Any)
     fill: gated_gemm.Fill = on_cpu
     if (device := devices.index_of(xn)) is not None:
         table = partial(tiles.for_down, columns=xn.shape[-1], early=constant)
-        tile = dispatch.choose_gated(devices.gpu(device), "down", tokens, table, size)
+        tile = heuristics.choose_gated(devices.gpu(device), "down", tokens, table, size)
         fill = gated_gemm.prepare_down(
             device, tile, streams, round_sums, weight, *matrices(xn, *outs)
         )
@@ -112,7 +112,7 @@ def _prepare_mix(
     if (device := devices.index_of(xn)) is not None:
         matrices = dense_rows(lowrank), dense_rows(xn), as_rows(out)
         table = partial(tiles.for_mix, rank=weight.shape[1], streams=streams, early=constant)
-        tile = dispatch.choose_gated(devices.gpu(device), "mix", len(matrices[0]), table, size)
+        tile = heuristics.choose_gated(devices.gpu(device), "mix", len(matrices[0]), table, size)
         fill = gated_gemm.prepare_mix(device, tile, round_sums, weight, *matrices)
     return lambda out, x, xn, weight, *_: fill(weight, dense_rows(x), dense_rows(xn), as_rows(out))
 

@@ -10,7 +10,7 @@ from kernel_routes.cuda import device as devices
 from kernel_routes.formats import stored
 from kernel_routes.formats.stored import PLAIN, StoredWeight
 from kernel_routes.kernels import operands
-from kernel_routes.kernels.gemm import dispatch, summation
+from kernel_routes.kernels.gemm import heuristics, runtime, summation
 from kernel_routes.kernels.gemm.decode_gemm import Fill
 from kernel_routes.kernels.operands import Weight, as_rows
 from kernel_routes.ops import library, packing
@@ -41,8 +41,8 @@ def _prepare_launch(outs: list[Tensor], x: Tensor, weights: Sequence[Weight], *r
     for weight in weights:
         if isinstance(weight, StoredWeight):
             operands.check_buffer(weight)
-    gemm = dispatch.Gemm(as_rows(x), weights, outs, *rest[-2:])
-    return dispatch.prepare(devices.index_of(x), gemm)
+    gemm = heuristics.Gemm(as_rows(x), weights, outs, *rest[-2:])
+    return runtime.prepare(devices.index_of(x), gemm)
 
 
 def _prepare(outs: list[Tensor], x: Tensor, weights: Sequence[Weight], *rest: Any) -> library.Fill:
@@ -117,7 +117,7 @@ def gemms(
     segments: int | None = SEGMENTS,
     constant: bool = False,
 ) -> list[Tensor]:
-    """One for each weight, in FP32 or x's type. `segments` and `constant` are as in `dispatch`."""
+    """One for each weight, in FP32 or x's type. `segments` and `constant` are as in `Gemm`."""
     rest = bias, fp32 or [False] * len(weights), segments, constant
     outs: list[Tensor] | None = _plans.eagerly(x, weights, *rest)
     if outs:

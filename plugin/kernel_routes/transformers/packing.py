@@ -16,7 +16,7 @@ from kernel_routes.engines import hooks, saving
 from kernel_routes.errors import RouteError
 from kernel_routes.formats.packed import PackedWeight
 from kernel_routes.kernels.formats.pack import survey
-from kernel_routes.kernels.gemm import dispatch, eligibility
+from kernel_routes.kernels.gemm import heuristics, runtime
 from kernel_routes.layers.linear import layer
 from kernel_routes.selection import Target, find, unsupported_reason
 from kernel_routes.weights import freed_tensor, round_trip
@@ -135,7 +135,7 @@ def _pack(name: str, weight: Tensor) -> str | None:
     if values is not None and values.buffer is not None and freed_tensor.is_whole(weight):
         return None
     target = Target(arch=arch_name(weight.device))
-    if reason := eligibility.unsupported_reason(weight) or unsupported_reason(
+    if reason := heuristics.unsupported_reason(weight) or unsupported_reason(
         find("packed-linear"), target
     ):
         return reason
@@ -181,6 +181,6 @@ def pack_model(model: Model) -> Model:
             f"No layer can be packed. {next(iter(reasons), 'None is a plain nn.Linear')}."
         )
     for stored in {stored.shape: stored for stored in packed if stored}.values():
-        dispatch.preload(stored, None)
+        runtime.preload(stored, None)
     _log.info("Packed %d linear layers, and left %d.", len(packed), len(reasons))
     return model

@@ -6,7 +6,7 @@ from torch.nn.functional import gelu, silu
 
 from kernel_routes import ops, tiles
 from kernel_routes.formats.stored import DTYPES
-from kernel_routes.kernels.gemm import activated_dispatch, dispatch, sm90_packed_gemm
+from kernel_routes.kernels.gemm import heuristics, runtime
 from kernel_routes.kernels.gemm.decode_gemm_activated import Block
 from kernel_routes.kernels.norm.act_and_mul import Activation
 from kernel_routes.ops import activated_linear
@@ -27,7 +27,7 @@ ON_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == 
 NEEDS_HOPPER = pytest.mark.skipif(not ON_HOPPER, reason="needs sm_90")
 APART = {Activation.SILU: ops.silu_and_mul, Activation.GELU_TANH: ops.gelu_tanh_and_mul}
 EXACT = {Activation.SILU: silu, Activation.GELU_TANH: lambda x: gelu(x, approximate="tanh")}
-SCHEDULES = [s for n in (None, 8) for s in sm90_packed_gemm.schedules(n) if s.splits == 1]
+SCHEDULES = [s for n in (None, 8) for s in heuristics.sm90_schedules(n) if s.splits == 1]
 
 
 def assert_as_apart(choice, sizes, kind, device, dtype=torch.bfloat16):
@@ -36,15 +36,15 @@ def assert_as_apart(choice, sizes, kind, device, dtype=torch.bfloat16):
     weight = weight_with_escapes(2 * inner, columns, device=device).to(dtype)
     packed, bias = ops.pack(weight), gaussian(2 * inner, seed=2, dtype=dtype, device=device)
     x, out, wide = inside_nans(x, 8, 8), poisoned(x, inner), poisoned(x, 2 * inner)
-    activated_dispatch.prepare(0, x, packed, kind, choice)(x, packed, bias, out)
-    gemm = dispatch.Gemm(x, [packed], [wide], None)
-    dispatch.prepare(0, gemm, getattr(choice, "tile", choice))(x, [packed], bias, [wide])
+    runtime.prepare_activated(0, x, packed, kind, choice)(x, packed, bias, out)
+    gemm = heuristics.Gemm(x, [packed], [wide], None)
+    runtime.prepare(0, gemm, getattr(choice, "tile", choice))(x, [packed], bias, [wide])
     assert_same_bits(out, APART[kind](wide))
     gate, up = exact_linear(x, weight, bias).chunk(2, dim=1)
     assert relative_error(out, EXACT[kind](gate) * up) < 2 * torch.finfo(dtype).eps
 
     packed.data[:4] = 0  # As an interrupted write leaves it.
-    activated_dispatch.prepare(0, x, packed, kind, choice)(x, packed, None, out)
+    runtime.prepare_activated(0, x, packed, kind, choice)(x, packed, None, out)
     assert out.isnan().all()
 
 
@@ -68,7 +68,7 @@ def test_the_decode_kernel(block, kind, dtype, device):
 @NEEDS_HOPPER
 @pytest.mark.parametrize(
     "schedule",
-    SCHEDULES + sm90_packed_gemm.decode_schedules(8),
+    SCHEDULES + heuristics.sm90_decode_schedules(8),
     ids=lambda s: "x".join(map(str, s)),
 )
 def test_every_schedule_on_ragged_sizes_and_on_more_tiles_than_blocks(schedule):
@@ -97,7 +97,7 @@ def test_a_graph_follows_inputs_and_updates_with_the_same_bits_in_any_batch(shap
 
 def choice_for(tokens, shape, segments=None, gpu=HOPPER, **weight):
     x = torch.empty(tokens, shape[1], dtype=torch.bfloat16, device="meta")
-    return activated_dispatch.choose(gpu, x, ops.PackedWeight(x, shape, **weight), segments)
+    return heuristics.choose_activated(gpu, x, ops.PackedWeight(x, shape, **weight), segments)
 
 
 def test_which_gemms_take_the_activation(monkeypatch):
@@ -129,4 +129,4 @@ def test_every_batch_takes_a_kernel_that_was_preloaded(shape, segments):
         choice_for(tokens, shape, segments)
         for tokens in (*range(1, 1100), *range(5000, 50000, 104))
     }
-    assert taken - {None} <= activated_dispatch.batches(HOPPER, weight, segments).keys()
+    assert taken - {None} <= heuristics.activated_choices(HOPPER, weight, segments).keys()

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from kernel_routes.formats.stored import DTYPES
-from kernel_routes.kernels.gemm import cublas, dispatch
+from kernel_routes.kernels.gemm import cublas, heuristics
 from kernel_routes.ops import pack, packed_linear
 from support.graphs import capture
 from support.tensors import assert_same_bits, exact_linear, gaussian, inside_nans, poisoned
@@ -78,7 +78,7 @@ def test_every_value_is_rounded_once(sizes, keeps_original, dtype):
 @pytest.mark.gpu
 @pytest.mark.parametrize("rows", [1024, 1027])
 def test_so_are_bands_of_a_weight_and_a_graph_repeats_them(rows, monkeypatch):
-    monkeypatch.setattr(dispatch, "_SCRATCH_BYTES", 300_000)
+    monkeypatch.setattr(heuristics, "_SCRATCH_BYTES", 300_000)
     x, weight, bias = operands(5130, rows, 520, "cuda")
     packed = pack(weight)
     for each in (None, bias):

@@ -7,7 +7,7 @@ import torch
 
 from kernel_routes.formats.stored import DTYPES
 from kernel_routes.kernels.formats import unpack
-from kernel_routes.kernels.gemm import dispatch, sm90_packed_gemm
+from kernel_routes.kernels.gemm import heuristics, sm90_packed_gemm
 from kernel_routes.ops import (
     deterministic_linear,
     pack,
@@ -65,7 +65,7 @@ def test_the_unpack_kernel_gives_every_bit_back(dtype, device):
 @pytest.mark.gpu
 @pytest.mark.skipif(not ON_HOPPER, reason="needs sm_90")
 @pytest.mark.parametrize(
-    "schedule", sm90_packed_gemm.schedules(None), ids=lambda s: "x".join(map(str, s))
+    "schedule", heuristics.sm90_schedules(None), ids=lambda s: "x".join(map(str, s))
 )
 def test_every_schedule_on_ragged_sizes_and_on_more_tiles_than_blocks(schedule):
     for sizes in ((301, 204, 1096), (700, 8452, 72), (33, 4, 4160)):
@@ -78,7 +78,7 @@ def test_every_schedule_on_ragged_sizes_and_on_more_tiles_than_blocks(schedule):
 @pytest.mark.skipif(not ON_HOPPER, reason="needs sm_90")
 @pytest.mark.parametrize(
     "schedule",
-    sm90_packed_gemm.schedules(8) + sm90_packed_gemm.decode_schedules(8),
+    heuristics.sm90_schedules(8) + heuristics.sm90_decode_schedules(8),
     ids=lambda s: "x".join(map(str, s)),
 )
 def test_splits_join_in_the_order_of_the_tree(schedule):
@@ -90,7 +90,7 @@ def test_splits_join_in_the_order_of_the_tree(schedule):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("sizes", [(200, 1024), (77, 1001), (260, 640)], ids=str)
 def test_deterministic_bits_are_the_same_from_a_packed_weight(sizes, dtype, device, monkeypatch):
-    monkeypatch.setattr(dispatch, "_SCRATCH_BYTES", 300_000)
+    monkeypatch.setattr(heuristics, "_SCRATCH_BYTES", 300_000)
     x, weight, bias = operands(900 if device == "cuda" else 40, *sizes, device, dtype)
     packed, expected = pack(weight), deterministic_linear(x, weight, bias)
     for tokens in (1, 32, 33, 130, 600, 900):

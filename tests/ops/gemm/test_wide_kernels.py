@@ -5,9 +5,10 @@ import torch
 
 from kernel_routes import tiles
 from kernel_routes.cuda import rehearsal
-from kernel_routes.kernels.gemm import dispatch, sm80_core, sm80_packed_gemm
+from kernel_routes.kernels.gemm import heuristics, runtime, sm80_core, sm80_packed_gemm
 from kernel_routes.kernels.gemm.sm80_packed_gemm import Schedule
-from kernel_routes.kernels.moe import expert_dispatch
+from kernel_routes.kernels.moe import heuristics as moe_heuristics
+from kernel_routes.kernels.moe import runtime as moe_runtime
 from kernel_routes.kernels.moe.expert_operands import Activation, Experts
 from kernel_routes.ops import PackedWeight, deterministic_linear, packed_linear, repack
 from kernel_routes.tiles import Tile
@@ -52,7 +53,7 @@ def schedules(segments, *usual):
         pytest.param(
             s, id=f"{s.block}, {s.splits} splits", marks=[pytest.mark.full] * (s not in usual)
         )
-        for s in sm80_packed_gemm.schedules(segments)
+        for s in heuristics.sm80_schedules(segments)
     ]
 
 
@@ -108,7 +109,7 @@ def test_a_half_written_weight_gives_no_numbers(device):
 
 def run_experts(call, how):
     out = torch.full_like(call.x, float("nan"))
-    expert_dispatch.prepare(0, call, expert_dispatch.Choice(how, how))(out, call)
+    moe_runtime.prepare(0, call, moe_heuristics.Choice(how, how))(out, call)
     return out
 
 
@@ -139,8 +140,8 @@ def test_experts_have_the_bits_of_the_kernel_for_few_tokens(block, form, activat
 def choice_for(gpu, tokens, shape, segments=None, *, keeps=False, offset=0):
     x = torch.empty(tokens, shape[1] + offset, dtype=torch.bfloat16, device="meta")[:, offset:]
     weight = PackedWeight(x, shape, x.new_empty(shape) if keeps else None)
-    gemm = dispatch.Gemm(x, [weight], [x.new_empty(tokens, shape[0])], segments)
-    return dispatch.choose(gpu, gemm)
+    gemm = heuristics.Gemm(x, [weight], [x.new_empty(tokens, shape[0])], segments)
+    return heuristics.choose(gpu, gemm)
 
 
 @pytest.mark.parametrize("gpu", OTHER_GPUS, ids=lambda gpu: f"sm_{gpu.arch}")
@@ -149,14 +150,14 @@ def test_which_gemms_take_it(gpu):
     assert isinstance(choice_for(gpu, 32, square), Tile)
     assert all(isinstance(choice_for(gpu, n, square), Schedule) for n in (33, 64, 256))
     assert {choice_for(gpu, n, square, 8).segments for n in (33, 64, 256)} == {8}
-    assert choice_for(gpu, 64, square, keeps=True) is dispatch.Step.ORIGINAL
+    assert choice_for(gpu, 64, square, keeps=True) is heuristics.Fallback.KEPT_WEIGHT
     for unfit in (
         choice_for(gpu, 4096, square),
         choice_for(gpu, 64, (4098, 4096)),
         choice_for(gpu, 64, square, offset=1),
         choice_for(gpu, 64, (4096, 11008), 8),  # Its segments end inside tiles.
     ):
-        assert unfit is dispatch.Step.UNPACK
+        assert unfit is heuristics.Fallback.UNPACK
 
 
 @pytest.mark.parametrize("segments", [None, 8])
@@ -164,10 +165,10 @@ def test_which_gemms_take_it(gpu):
 def test_every_batch_is_preloaded_and_fits_99_kib(shape, segments, monkeypatch):
     data = torch.empty(PackedWeight.least_nbytes(*shape), dtype=torch.uint8, device="meta")
     with rehearsal.on(tiles.TABLE[89].example) as loaded:
-        dispatch.preload(PackedWeight(data, shape), segments)
+        runtime.preload(PackedWeight(data, shape), segments)
         preloaded = set(loaded)
-        monkeypatch.setattr(dispatch, "BATCHES", range(33, 800, 5))
-        dispatch.preload(PackedWeight(data, shape), segments)
+        monkeypatch.setattr(heuristics, "BATCHES", range(33, 800, 5))
+        runtime.preload(PackedWeight(data, shape), segments)
     assert loaded == preloaded
     assert "sm80_packed_gemm" in {spec.name for spec in loaded}
     assert max(spec.shared_bytes for spec in loaded) <= 99 << 10

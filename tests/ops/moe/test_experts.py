@@ -6,9 +6,9 @@ import torch
 from kernel_routes import tiles
 from kernel_routes.autotune import stock_experts
 from kernel_routes.cuda import launch
-from kernel_routes.kernels.moe import expert_dispatch
-from kernel_routes.kernels.moe.expert_dispatch import Choice
+from kernel_routes.kernels.moe import runtime
 from kernel_routes.kernels.moe.expert_operands import Experts
+from kernel_routes.kernels.moe.heuristics import Choice
 from kernel_routes.ops import fused_experts, library, pack, pack_fp13, repack, unpack
 from support import gpus
 from support.experts import batch_for, exact_experts, packed, weights_for
@@ -63,7 +63,7 @@ def test_skipping_the_sort_and_fusing_the_sum_change_no_bit(where):
         Choice(tile, summing, False, True),
     ):
         outs.append(torch.full_like(x, float("nan")))
-        expert_dispatch.prepare(0, call, choice)(outs[-1], call)
+        runtime.prepare(0, call, choice)(outs[-1], call)
         assert_same_bits(outs[-1], outs[0])
     assert outs[0].isfinite().all()
 
@@ -233,11 +233,11 @@ def test_no_batch_takes_a_kernel_that_was_not_preloaded(arch, experts, top_k, mo
     monkeypatch.setattr(launch, "load_kernel", lambda spec, _: loaded.add(spec))
     x, weights, ids = batch_for(1, 16, experts, top_k)
     call = Experts(x, *weights_for(experts, 16, 16), weights, ids)
-    expert_dispatch.preload(call)
+    runtime.preload(call)
     preloaded = set(loaded)
     for tokens in (*range(1, 70), *range(70, 50_000, 997)):
         batch = call._replace(x=x.expand(tokens, -1), topk_ids=ids.expand(tokens, -1))
-        expert_dispatch.prepare(0, batch)
+        runtime.prepare(0, batch)
     assert loaded == preloaded
     assert max(spec.shared_bytes for spec in loaded) <= gpu.shared_bytes
 

@@ -7,11 +7,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from kernel_routes.cuda import device as devices
 from kernel_routes.cuda import launch
 from kernel_routes.cuda.compiler import KernelSpec
 from kernel_routes.kernels.operands import address_of, dense_rows, pointers
-from kernel_routes.tiles import HOPPER, Gpu
 
 _SHARED_BYTES = 25 << 10
 
@@ -34,27 +32,9 @@ class Schedule(NamedTuple):
     values: int = 16  # The scores that a thread keeps in registers.
 
 
-def choose_schedule(device: Gpu, rows: int, columns: int) -> Schedule:
-    """By the width, since the lengths are known only on the device."""
-    alone = Schedule()
-    if device.arch < HOPPER or columns <= alone.threads * alone.values:
-        return alone
-    fitting = (size for size in (8, 4, 2) if rows * size <= 2 * device.multiprocessors)
-    return next(map(Schedule, fitting), alone)
-
-
-def schedules_of(device: Gpu) -> set[Schedule]:
-    return {choose_schedule(device, 2**i, columns) for i in range(10) for columns in (1, 2**20)}
-
-
 def kernel_spec(schedule: Schedule) -> KernelSpec:
     macros = tuple((name.upper(), value) for name, value in schedule._asdict().items())
     return KernelSpec("topk", macros, schedule.threads, _SHARED_BYTES)
-
-
-def preload(device: int) -> None:
-    for schedule in schedules_of(devices.gpu(device)):
-        launch.load_kernel(kernel_spec(schedule), device)
 
 
 def _as_int32(bounds: Tensor, columns: int) -> Tensor:

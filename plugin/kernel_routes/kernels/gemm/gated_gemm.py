@@ -12,7 +12,7 @@ from kernel_routes.cuda import device as devices
 from kernel_routes.cuda import launch
 from kernel_routes.cuda.compiler import KernelSpec
 from kernel_routes.formats.tiling import LANES
-from kernel_routes.kernels.gemm import plain_gemm
+from kernel_routes.kernels.gemm import heuristics, plain_gemm
 from kernel_routes.kernels.gemm.decode_gemm import core_macros
 from kernel_routes.kernels.operands import Matrix, allocator, is_aligned, matrix, pointers
 from kernel_routes.tiles import DOWN_SEGMENTS, DOWN_SPLITS, SEGMENTS, Tile, ceil_div
@@ -103,8 +103,8 @@ def _prepare_gemm(
         arguments = FinishArguments(None, len(x), outputs.hidden, mix=outputs)
         fields = "mix.xn.data", "mix.out"
     sums = torch.empty(shape, dtype=torch.float32, device="meta")
-    cluster = plain_gemm.choose_schedule(devices.gpu(device), x, weight, sums, segments).cluster
-    multiply = plain_gemm.prepare_sums(device, x, weight, sums, segments, cluster)
+    schedule = heuristics.choose_plain_schedule(devices.gpu(device), x, weight, sums, segments)
+    multiply = plain_gemm.prepare_sums(device, x, weight, sums, segments, schedule.cluster)
     grid = len(x), ceil_div(arguments.columns, _THREADS)
     run = launch.prepare(finish, device, grid, arguments, "sums", *fields)
     allocate = allocator(sums)

@@ -13,7 +13,6 @@ from kernel_routes.cuda import device as devices
 from kernel_routes.cuda import launch, tensor_map
 from kernel_routes.cuda.compiler import KernelSpec
 from kernel_routes.cuda.tensor_map import TensorMap
-from kernel_routes.errors import RouteError
 from kernel_routes.kernels.gemm import reduce_partials
 from kernel_routes.kernels.operands import Matrix, address_of, is_aligned, matrix, pointers
 from kernel_routes.tiles import HOPPER, SEGMENTS, TILE_ROWS, Gpu, ceil_div, segment_columns
@@ -24,8 +23,7 @@ Cluster = tuple[int, int] | None
 MIN_ARCH = 80
 _BOX_SIDE = 64
 _BOX_BYTES = 2 * _BOX_SIDE**2
-_TILE_ROWS = 128
-_SHORTEST_SPLIT = 512  # Columns of K. A shorter one does not repay the launch that joins them.
+BLOCK_ROWS = 128
 
 
 class Gemm(ctypes.Structure):
@@ -57,16 +55,16 @@ class Block(NamedTuple):
 
     @property
     def shared_bytes(self) -> int:
-        ring = self.stages * (_TILE_ROWS + self.columns) * 2 * _BOX_SIDE
-        return ring + self.shares_top * 4 * _TILE_ROWS * self.columns
+        ring = self.stages * (BLOCK_ROWS + self.columns) * 2 * _BOX_SIDE
+        return ring + self.shares_top * 4 * BLOCK_ROWS * self.columns
 
 
-def choose_block(device: Gpu, segments: int, *, aligned: bool) -> Block:
+def default_block(device: Gpu, segments: int, *, aligned: bool) -> Block:
     """For so many segments in each block."""
     # Unaligned copies need more registers, and so does a whole tree on Blackwell.
     if not aligned or (device.arch > HOPPER and segments == SEGMENTS):
         return Block(_BOX_SIDE, 3)
-    roomy = Block(_TILE_ROWS, 3, shares_top=segments >= 4)
+    roomy = Block(BLOCK_ROWS, 3, shares_top=segments >= 4)
     return roomy if roomy.shared_bytes <= device.shared_bytes else roomy._replace(shares_top=False)
 
 
@@ -76,21 +74,7 @@ class Schedule:
 
     splits: int = 1  # Blocks that share one output tile's K, each taking a subtree.
     cluster: Cluster = None
-    block: Block | None = None  # In place of `choose_block`'s.
-
-
-def choose_schedule(device: Gpu, x: Tensor, weight: Tensor, out: Tensor, segments: int) -> Schedule:
-    if device.arch < MIN_ARCH:
-        raise RouteError(f"The deterministic ops need an NVIDIA GPU of sm_{MIN_ARCH} or later.")
-    (rows, depth), columns, cluster = x.shape, len(weight), None
-    stored = [_as_stored(operand)[0] for operand in (x, weight)]
-    mappable = all(map(tensor_map.can_map, stored))
-    if device.arch == HOPPER and mappable and columns * out.itemsize % 16 == 0:
-        cluster = (2, 1) if ceil_div(rows, _TILE_ROWS) % 2 == 0 else (1, 2)
-    block = choose_block(device, segments, aligned=all(map(is_aligned, stored)))
-    tiles = ceil_div(rows, _TILE_ROWS) * ceil_div(columns, _TILE_ROWS if cluster else block.columns)
-    most = min(segments, device.multiprocessors // tiles, depth // _SHORTEST_SPLIT)
-    return Schedule(1 << max(most, 1).bit_length() - 1, cluster)
+    block: Block | None = None  # In place of `default_block`'s.
 
 
 def kernel_spec(
@@ -116,7 +100,7 @@ def kernel_spec(
         macros |= {"ALIGNED": aligned, "OUT_IN_FOURS": out_in_fours}
         return KernelSpec("sm80_gemm", tuple(macros.items()), 256, how.shared_bytes)
     macros |= {"STAGES": 5, "CLUSTER_ROWS": how[0], "CLUSTER_COLUMNS": how[1]}
-    ring, scratch, barriers = macros["STAGES"] * 4 * _BOX_BYTES, 4 * _TILE_ROWS**2, 1024
+    ring, scratch, barriers = macros["STAGES"] * 4 * _BOX_BYTES, 4 * BLOCK_ROWS**2, 1024
     shared_bytes = ring + scratch + barriers
     return KernelSpec("sm90_gemm", tuple(macros.items()), 384, shared_bytes, arch_specific=True)
 
@@ -127,7 +111,7 @@ def _with_a_dense_side(operand: Tensor) -> Tensor:
     return operand.clone(memory_format=torch.contiguous_format)
 
 
-def _as_stored(operand: Tensor) -> tuple[Tensor, bool]:
+def as_row_major(operand: Tensor) -> tuple[Tensor, bool]:
     """The view that has contiguous rows, and whether that is the operand's transpose."""
     operand = _with_a_dense_side(operand)
     return (operand, False) if operand.stride(1) == 1 else (operand.T, True)
@@ -143,14 +127,14 @@ def prepare_sums(
     block: Block | None = None,
 ) -> Fill:
     """`sums` is dense: [splits, rows, columns]. Either operand may be a transposed view."""
-    (a, a_transposed), (b, b_transposed) = _as_stored(x), _as_stored(weight)
+    (a, a_transposed), (b, b_transposed) = as_row_major(x), as_row_major(weight)
     (splits, rows, columns), depth = sums.shape, x.shape[1]
     gemm = Gemm(rows, columns, depth, segment_columns(depth, segments), splits)
     kind = x.dtype, (a_transposed, b_transposed), segments // splits
     fp32 = sums.dtype == torch.float32
     if cluster:
         spec = kernel_spec(cluster, *kind, fp32=fp32)
-        tiles = ceil_div(rows, cluster[0] * _TILE_ROWS) * ceil_div(columns, cluster[1] * _TILE_ROWS)
+        tiles = ceil_div(rows, cluster[0] * BLOCK_ROWS) * ceil_div(columns, cluster[1] * BLOCK_ROWS)
         blocks = cluster[0] * cluster[1]
         grid = min(tiles * splits, devices.gpu(device).multiprocessors // blocks) * blocks, 1
         boxes = ("a", a, _BOX_SIDE), ("b", b, _BOX_SIDE), ("out", sums, TILE_ROWS)
@@ -158,9 +142,9 @@ def prepare_sums(
         run = launch.prepare(spec, device, grid, HopperArguments(gemm=gemm), "bias", **maps)
     else:
         aligned = is_aligned(a) and is_aligned(b)
-        block = block or choose_block(devices.gpu(device), segments // splits, aligned=aligned)
+        block = block or default_block(devices.gpu(device), segments // splits, aligned=aligned)
         spec = kernel_spec(block, *kind, fp32=fp32, aligned=aligned, out_in_fours=columns % 4 == 0)
-        grid = ceil_div(rows, _TILE_ROWS) * ceil_div(columns, block.columns), splits
+        grid = ceil_div(rows, BLOCK_ROWS) * ceil_div(columns, block.columns), splits
         arguments = PortableArguments(matrix(a), matrix(b), gemm)
         run = launch.prepare(spec, device, grid, arguments, "bias", "a.data", "b.data", "out")
     needs_copy = 1 not in x.stride() or 1 not in weight.stride()

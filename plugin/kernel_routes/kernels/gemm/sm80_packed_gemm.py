@@ -1,7 +1,6 @@
 """csrc/gemm/sm80_packed_gemm.cu, for middle batches on stored weights on GPUs other than Hopper."""
 
 import ctypes
-import functools
 from ctypes import c_int
 from typing import NamedTuple
 
@@ -10,22 +9,15 @@ from torch import Tensor
 
 from kernel_routes.cuda import launch
 from kernel_routes.cuda.compiler import KernelSpec
-from kernel_routes.formats.packed import TILE_BYTES
 from kernel_routes.formats.stored import StoredWeight
 from kernel_routes.kernels import operands
 from kernel_routes.kernels.gemm import reduce_partials, sm80_core
 from kernel_routes.kernels.gemm.plain_gemm import Gemm
 from kernel_routes.kernels.gemm.sm80_core import Block
-from kernel_routes.tiles import TILE_COLUMNS, TILE_ROWS, Gpu, ceil_div
+from kernel_routes.tiles import TILE_COLUMNS, ceil_div
 
 SPLITS = (1, 2, 4, 8)
 _MOST_SUMS = 128  # That a thread's registers hold, over all levels of the tree.
-_NARROW = Block(4, 1, 64, 3)  # It spreads a small weight further, and has room for a whole tree.
-# Microseconds for a stage, as an H100 runs this kernel.
-_STAGE_TIMES = {sm80_core.FOR_64_TOKENS: 0.4, sm80_core.FOR_128_TOKENS: 0.68, _NARROW: 0.23}
-_ALONE = 1.38  # A block with no other on its multiprocessor leaves it idle at each barrier.
-_START_TIME, _JOIN_TIME = 1.0, 2.0
-_BYTES_A_MICROSECOND = 22e3  # From memory, for each multiprocessor.
 
 
 class Arguments(ctypes.Structure):
@@ -49,30 +41,6 @@ class Schedule(NamedTuple):
 
     def tiles(self, tokens: int, rows: int) -> int:
         return ceil_div(tokens, self.block.tokens) * ceil_div(rows, self.block.rows)
-
-
-def schedules(segments: int | None) -> list[Schedule]:
-    """For that order of summation, or with None for any."""
-    every = (Schedule(block, n, segments or n) for block in _STAGE_TIMES for n in SPLITS)
-    return [each for each in every if each.splits <= each.segments and each.fits_the_registers]
-
-
-@functools.lru_cache(maxsize=1 << 14)
-def choose_schedule(
-    device: Gpu, tokens: int, rows: int, columns: int, segments: int | None
-) -> Schedule:
-    tokens = ceil_div(tokens, 64) * 64  # Preloading tries only these.
-    bandwidth = _BYTES_A_MICROSECOND * device.multiprocessors
-    reading = ceil_div(rows, TILE_ROWS) * ceil_div(columns, TILE_COLUMNS) * TILE_BYTES / bandwidth
-
-    def microseconds(schedule: Schedule) -> float:
-        block, splits, _ = schedule
-        load = ceil_div(schedule.tiles(tokens, rows) * splits, device.multiprocessors)
-        walk = ceil_div(columns, splits * TILE_COLUMNS) * _STAGE_TIMES[block] + _START_TIME
-        joining = _JOIN_TIME + 2 * 4 * splits * tokens * rows / bandwidth if splits > 1 else 0
-        return max(max(load, _ALONE) * walk, reading) + joining
-
-    return min(schedules(segments), key=microseconds)
 
 
 def kernel_spec(schedule: Schedule, dtype: torch.dtype, kind: type[StoredWeight]) -> KernelSpec:

@@ -1,7 +1,6 @@
 """csrc/gemm/sm90_packed_gemm.cu, for large batches on packed weights."""
 
 import ctypes
-import functools
 from collections.abc import Callable
 from ctypes import c_char
 from typing import NamedTuple
@@ -20,21 +19,7 @@ from kernel_routes.kernels import operands
 from kernel_routes.kernels.formats.unpack import SLOT_BYTES
 from kernel_routes.kernels.gemm.plain_gemm import Gemm
 from kernel_routes.kernels.norm.act_and_mul import Activation
-from kernel_routes.tiles import MAX_DECODE_TOKENS, SEGMENTS, TILE_COLUMNS, TILE_ROWS, Gpu, ceil_div
-
-# Microseconds on an H100: for a stage, by a block's tokens and row tiles, and to join splits.
-_STAGE_TIMES = {(64, 8): 0.38, (64, 12): 0.43, (128, 8): 0.41, (128, 12): 0.53}
-_STAGE_TIMES |= {(160, 8): 0.46, (192, 8): 0.5, (256, 8): 0.62}
-# These spread a narrow weight over more multiprocessors, where one block takes the whole batch.
-_NARROW_STAGE_TIMES = {(64, 4): 0.28, (128, 4): 0.31}
-_DECODE_STAGE_TIMES = {(MAX_DECODE_TOKENS, 8): 0.32, (MAX_DECODE_TOKENS, 12): 0.38}
-_STAGE_TIMES |= _NARROW_STAGE_TIMES
-_JOIN_TIME, _TOKENS_SEGMENT_TIME = 1.0, 0.0033  # The latter, by token, to begin another segment.
-_WEIGHT_BYTES_A_MICROSECOND = 2.9e6  # For the whole GPU.
-_SUM_BYTES_A_MICROSECOND = 15e3  # From one block to the others of its cluster.
-# A cluster stays within one GPC. On an H100, clusters of four reach 120 of the 132 multiprocessors.
-_REACH_OF_FOUR = 0.91
-_TREE_BLOCKS = (64, 8), (128, 8), *_NARROW_STAGE_TIMES  # Those with room for the tree's four sums.
+from kernel_routes.tiles import TILE_COLUMNS, TILE_ROWS, ceil_div
 
 
 class Arguments(ctypes.Structure):
@@ -57,43 +42,6 @@ class Schedule(NamedTuple):
     def work(self, tokens: int, rows: int) -> int:
         row_blocks = ceil_div(rows, self.row_tiles * TILE_ROWS)
         return ceil_div(tokens, self.tokens) * row_blocks * self.splits
-
-
-def schedules(segments: int | None) -> list[Schedule]:
-    """For that order of summation, or with None for any."""
-    if segments is not None:
-        return [Schedule(*b, n, segments) for b in _TREE_BLOCKS for n in (1, 2, 4) if n <= segments]
-    return [Schedule(*block, n, n) for block in _STAGE_TIMES for n in (1, 2, 4)]
-
-
-def decode_schedules(segments: int | None) -> list[Schedule]:
-    """They keep the order of summation that decode always has."""
-    return [Schedule(*block, 1, segments or SEGMENTS) for block in _DECODE_STAGE_TIMES]
-
-
-@functools.lru_cache(maxsize=1 << 14)
-def choose_schedule(
-    device: Gpu, tokens: int, rows: int, columns: int, segments: int | None
-) -> Schedule:
-    def microseconds(schedule: Schedule) -> float:
-        work, splits = schedule.work(tokens, rows), schedule.splits
-        at_once = int(device.multiprocessors * (_REACH_OF_FOUR if splits == 4 else 1))
-        # Blocks that run together and differ only in their tokens share the weight through L2.
-        readers = min(work, at_once) / ceil_div(tokens, schedule.tokens)
-        reading = readers * schedule.row_tiles * TILE_BYTES / _WEIGHT_BYTES_A_MICROSECOND
-        stage = max(
-            (_STAGE_TIMES | _DECODE_STAGE_TIMES)[schedule.tokens, schedule.row_tiles], reading
-        )
-        stages = ceil_div(columns, splits * TILE_COLUMNS)
-        sent = 4 * schedule.tokens * schedule.row_tiles * TILE_ROWS * (1 - 1 / splits)
-        joining = _JOIN_TIME + sent / _SUM_BYTES_A_MICROSECOND if sent else 0
-        joining += (schedule.segments // splits - 1) * schedule.tokens * _TOKENS_SEGMENT_TIME
-        return ceil_div(work, at_once) * (stages * stage + joining)
-
-    if tokens <= MAX_DECODE_TOKENS:
-        return min(decode_schedules(segments), key=microseconds)
-    fit = (s for s in schedules(segments) if s[:2] not in _NARROW_STAGE_TIMES or tokens <= s.tokens)
-    return min(fit, key=microseconds)
 
 
 def kernel_spec(

@@ -14,7 +14,7 @@ from kernel_routes import models
 from kernel_routes.cuda import device as devices
 from kernel_routes.errors import RouteError
 from kernel_routes.formats.stored import StoredWeight
-from kernel_routes.kernels.gemm import activated_dispatch
+from kernel_routes.kernels.gemm import heuristics, runtime
 from kernel_routes.layers.linear import layer as linear
 from kernel_routes.layers.norm.layer import RoutedActivation
 
@@ -70,7 +70,7 @@ def gemm_of(mlp: nn.Module, *, is_compiled: bool) -> Any:
 
 
 def _has_a_kernel(device: int, weight: StoredWeight, segments: int | None) -> bool:
-    return any(activated_dispatch.for_each_batch(devices.gpu(device), weight, segments))
+    return any(heuristics.activated_batches(devices.gpu(device), weight, segments))
 
 
 def join(mlp: nn.Module, last: RoutedActivation, *, is_compiled: bool) -> bool:
@@ -79,5 +79,5 @@ def join(mlp: nn.Module, last: RoutedActivation, *, is_compiled: bool) -> bool:
     if not is_compiled:
         vars(mlp)["forward"] = _Forward(mlp, gemm, last)
     last.source = gemm
-    activated_dispatch.preload(gemm.entry.stored, gemm.segments, last.kind)
+    runtime.preload_activated(gemm.entry.stored, gemm.segments, last.kind)
     return True

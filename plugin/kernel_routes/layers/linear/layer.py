@@ -33,7 +33,7 @@ class RoutedLinear:
         (self.rows, self.columns), self.dtype = module.weight.shape, module.weight.dtype
         self.entry: Entry | None = None  # Without one, the weight is plain.
         self.max_tokens = 0  # Past this, the engine's kernel is faster on an original that is kept.
-        self.segments: int | None = None  # The order, as in kernels/gemm/dispatch.py.
+        self.segments: int | None = None  # The order, as in kernels/gemm/heuristics.py.
         self.takes_every_call = False  # Otherwise the engine takes what the stored form cannot.
         self.transport: EngineTransport | None = None  # Joins the ranks that share K.
         # While set, this is asked first for the result, with the next layer's work done too.

@@ -13,8 +13,8 @@ from kernel_routes.autotune import scratch, self_check
 from kernel_routes.cuda import device as devices
 from kernel_routes.formats.packed import PackedWeight
 from kernel_routes.formats.stored import StoredWeight
-from kernel_routes.kernels.gemm import dispatch
-from kernel_routes.kernels.gemm.dispatch import Gemm, Step
+from kernel_routes.kernels.gemm import heuristics, runtime
+from kernel_routes.kernels.gemm.heuristics import Fallback, Gemm
 from kernel_routes.kernels.operands import Weight
 from kernel_routes.ops import join_partials
 from kernel_routes.ops.embedding import packed_embedding
@@ -28,20 +28,20 @@ _ON_THE_CPU = 3  # Tokens. It has one path for any batch.
 def _choices(gpu: Gpu, gemm: Gemm) -> Iterator[tuple[bool, Any]]:
     """Our launches for this GEMM, each with whether it reads the weight in plain form."""
     x, (weight,), (out,), *_ = gemm
-    (rows, columns), choice = weight.shape, dispatch.choose(gpu, gemm)
-    if choice is Step.UNPACK or choice is Step.ORIGINAL:
-        band = dispatch.band_rows(rows, columns) if choice is Step.UNPACK else rows
+    (rows, columns), choice = weight.shape, heuristics.choose(gpu, gemm)
+    if choice is Fallback.UNPACK or choice is Fallback.KEPT_WEIGHT:
+        band = heuristics.band_rows(rows, columns) if choice is Fallback.UNPACK else rows
         for height in sorted({min(band, rows), rows % band} - {0}):
             weights, outs = [x.new_empty((height, columns))], [out.new_empty((len(x), height))]
             yield from _choices(gpu, gemm._replace(weights=weights, outs=outs))
-    elif choice is not Step.CUBLAS:
+    elif choice is not Fallback.CUBLAS:
         yield isinstance(weight, Tensor), choice
 
 
 def _batches(gpu: Gpu, like: Weight, out: torch.dtype, segments: int | None) -> dict[Any, int]:
     """The tokens to try each choice with."""
     found: dict[Any, int] = {}
-    for tokens in dispatch.BATCHES:
+    for tokens in heuristics.BATCHES:
         x = torch.empty((tokens, like.shape[1]), dtype=like.dtype, device="meta")
         gemm = Gemm(x, [like], [x.new_empty((tokens, like.shape[0]), dtype=out)], segments)
         for choice in _choices(gpu, gemm):
@@ -72,7 +72,7 @@ def gemms(
     for (is_plain, choice), tokens in batches.items():
         x, weights = scratch.values(device, dtype, tokens, columns), [plain if is_plain else held]
         outs = [x.new_full((tokens, rows), math.nan, dtype=out_dtype)]
-        dispatch.prepare(index, Gemm(x, weights, outs, segments), choice)(x, weights, bias, outs)
+        runtime.prepare(index, Gemm(x, weights, outs, segments), choice)(x, weights, bias, outs)
         what = f"{shape[0]} x {columns} at {tokens} tokens" + (f" ({choice})" if choice else "")
         self_check.require_close(what, outs[0], linear(x, plain, bias))
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernel_routes.kernels.moe import expert_dispatch
+from kernel_routes.kernels.moe import runtime
 from kernel_routes.kernels.moe.expert_operands import Activation, Experts
 from kernel_routes.layers.keys import layer_of, new_key
 from kernel_routes.layers.linear.ranks import EngineTransport
@@ -56,7 +56,7 @@ class ServedExperts:
         ids = x.new_empty((1, self.layer.top_k), dtype=torch.int32)
         batch: dict[str, Any] = {"x": x, "topk_weights": ids.float(), "topk_ids": ids}
         call = Experts(**batch, **self._operands(), activation=self.layer.activation)
-        expert_dispatch.preload(call._replace(segments=SEGMENTS if self.shards else 0))
+        runtime.preload(call._replace(segments=SEGMENTS if self.shards else 0))
 
     def run(self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Tensor:
         self.calls += 1

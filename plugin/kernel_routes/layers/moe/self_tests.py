@@ -11,7 +11,7 @@ from kernel_routes.autotune import scratch, self_check
 from kernel_routes.autotune.self_check import SelfTest
 from kernel_routes.cuda import device as devices
 from kernel_routes.formats.packed import PackedWeight
-from kernel_routes.kernels.moe import expert_dispatch
+from kernel_routes.kernels.moe import heuristics, runtime
 from kernel_routes.kernels.moe.expert_operands import Activation, Experts
 from kernel_routes.layers.moe.layer import ExpertLayer
 from kernel_routes.routes.packed_experts import check
@@ -30,7 +30,7 @@ def _like(held: Any, shape: tuple[int, ...]) -> Any:
 
 def _batches(gpu: Gpu, call: Experts) -> dict[Any, int]:
     """The tokens to try each choice with."""
-    found = expert_dispatch.choices(gpu, call)
+    found = heuristics.choices(gpu, call)
     return {choice: min(len(batch.x), _MOST_TOKENS) for choice, batch in found.items()}
 
 
@@ -63,7 +63,7 @@ def _layer(
         x = scratch.values(device, dtype, tokens, hidden)
         routing = check.routing(tokens, experts, min(top_k, experts), device)
         call = Experts(x, w13, w2, *routing, activation=activation, segments=segments)
-        expert_dispatch.prepare(index, call, choice)(out := torch.full_like(x, math.nan), call)
+        runtime.prepare(index, call, choice)(out := torch.full_like(x, math.nan), call)
         stock = check.by_torch(x, plain[0], plain[1], *routing, activation)
         what = f"experts of {shape[2]} x {shape[1]} at {tokens} tokens"
         self_check.require_close(what + (f" ({choice})" if choice else ""), out, stock)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from kernel_routes.cuda.compiler import KernelSpec
 from kernel_routes.kernels import logits
-from kernel_routes.kernels.moe import expert_dispatch, experts_route
+from kernel_routes.kernels.moe import experts_route, runtime
 from kernel_routes.planning.layers import Kind
 from kernel_routes.planning.model import Estimate, PlannedModel
 from kernel_routes.routes.deterministic_experts.model import cut, kernel_unsupported_reason
@@ -34,5 +34,5 @@ def preload(model: PlannedModel, found: Estimate) -> Iterator[KernelSpec]:
     }
     for (*_, is_packed), layer in kinds.items():
         call = example_call(model, layer, model.packed if is_packed else model.plain)
-        expert_dispatch.preload(call._replace(segments=SEGMENTS))
+        runtime.preload(call._replace(segments=SEGMENTS))
         yield from (experts_route.kernel_spec(d, layer.all_experts) for d in logits.DTYPES)

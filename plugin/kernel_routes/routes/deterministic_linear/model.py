@@ -11,7 +11,7 @@ from kernel_routes.engines.loaded_model import LoadedModel
 from kernel_routes.engines.report import RouteReport
 from kernel_routes.errors import RouteError
 from kernel_routes.formats.stored import DTYPES, StoredWeight
-from kernel_routes.kernels.gemm import dispatch, summation
+from kernel_routes.kernels.gemm import runtime, summation
 from kernel_routes.layers.linear import self_tests
 from kernel_routes.layers.linear.finding import LinearLayer
 from kernel_routes.layers.linear.layer import RoutedLinear, routed
@@ -62,7 +62,7 @@ def _unpromised(loaded: LoadedModel, declined: Mapping[str, str]) -> list[str]:
 
 def _preload(layer: RoutedLinear, shards: int, *, fp32: bool) -> None:
     weight = layer.weight()
-    dispatch.preload(weight, layer.segments, fp32=fp32)
+    runtime.preload(weight, layer.segments, fp32=fp32)
     for parts, dtype in itertools.product({1, shards}, (weight.dtype, torch.float32)):
         join_partials(torch.zeros((parts, 1), dtype=torch.float32, device=weight.device), dtype)
 

@@ -6,7 +6,7 @@ import torch
 
 from kernel_routes.cuda.compiler import KernelSpec
 from kernel_routes.errors import RouteError
-from kernel_routes.kernels.gemm import dispatch, reduce_partials, summation
+from kernel_routes.kernels.gemm import reduce_partials, runtime, summation
 from kernel_routes.layers.linear.plan import find_layers
 from kernel_routes.planning.model import Estimate, PlannedModel
 from kernel_routes.routes.deterministic_linear.model import check_settings, moe_unsupported_reason
@@ -36,7 +36,7 @@ def preload(model: PlannedModel, found: Estimate) -> Iterator[KernelSpec]:
     }
     for (shape, shards, _), name in kinds.items():
         segments = summation.segments_of_shard(shape[1], shards)
-        dispatch.preload(model.stored.get(name) or model.plain(shape), segments, fp32=shards > 1)
+        runtime.preload(model.stored.get(name) or model.plain(shape), segments, fp32=shards > 1)
         for parts in (1, shards):
             for fp16 in (False, model.dtype == torch.float16):
                 yield reduce_partials.kernel_spec(parts, fp16=fp16)

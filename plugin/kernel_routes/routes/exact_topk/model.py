@@ -9,7 +9,7 @@ from torch import Tensor
 from kernel_routes.autotune.self_check import SelfTest
 from kernel_routes.engines.loaded_model import LoadedModel
 from kernel_routes.engines.report import RouteReport
-from kernel_routes.kernels.attention.topk import preload
+from kernel_routes.kernels.attention.runtime import preload_topk
 from kernel_routes.ops import topk
 from kernel_routes.ops.exact_topk import MOST_K, topk_into
 from kernel_routes.routes.exact_topk.self_tests import selections
@@ -30,7 +30,7 @@ class ExactTopk:
         if self._indexers:
             _running["route"] = self
             if loaded.device.type == "cuda":
-                preload(loaded.device.index)
+                preload_topk(loaded.device.index)
 
     def report(self) -> RouteReport:
         calls = {f"{self._indexers} QSA indexers": self.calls} if self._indexers else {}

@@ -4,7 +4,7 @@ import torch
 
 from kernel_routes.autotune import scratch, self_check
 from kernel_routes.cuda import device as devices
-from kernel_routes.kernels.attention.topk import choose_schedule
+from kernel_routes.kernels.attention.heuristics import choose_topk_schedule
 from kernel_routes.ops import topk
 
 _COLUMNS = 20_001  # Enough for a cluster to share a row.
@@ -14,7 +14,7 @@ def selections(device: torch.device, k: int) -> None:
     batches = [1]
     if device.type == "cuda":
         gpu, sizes = devices.gpu(device.index), [2**i for i in reversed(range(10))]
-        batches = [*{choose_schedule(gpu, rows, _COLUMNS): rows for rows in sizes}.values()]
+        batches = [*{choose_topk_schedule(gpu, rows, _COLUMNS): rows for rows in sizes}.values()]
     for rows in batches:
         scores = scratch.values(device, torch.float32, rows, _COLUMNS)
         lengths = torch.full((rows,), _COLUMNS, dtype=torch.int32, device=device)

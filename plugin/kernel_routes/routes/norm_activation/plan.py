@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from kernel_routes import selection
 from kernel_routes.cuda.compiler import KernelSpec
-from kernel_routes.kernels.gemm import activated_dispatch
+from kernel_routes.kernels.gemm import runtime
 from kernel_routes.kernels.norm import act_and_mul, rms_norm
 from kernel_routes.kernels.norm.act_and_mul import Activation
 from kernel_routes.layers.fusion.mlp import GEMM
@@ -73,4 +73,4 @@ def preload(model: PlannedModel, found: Estimate) -> Iterator[KernelSpec]:
         if weight := model.stored.get(f"{_block(layer)}.{GEMM}"):
             joined[weight.shape, Activation.GELU_TANH if is_gelu else Activation.SILU] = weight
     for (_, kind), weight in joined.items():
-        activated_dispatch.preload(weight, SEGMENTS if model.is_invariant else None, kind)
+        runtime.preload_activated(weight, SEGMENTS if model.is_invariant else None, kind)

@@ -11,7 +11,7 @@ from kernel_routes import ops
 from kernel_routes.autotune import scratch, self_check
 from kernel_routes.cuda import device as devices
 from kernel_routes.formats.packed import PackedWeight
-from kernel_routes.kernels.gemm import activated_dispatch
+from kernel_routes.kernels.gemm import heuristics, runtime
 from kernel_routes.kernels.norm.act_and_mul import Activation
 from kernel_routes.routes.norm_activation.check import EPS, torch_norm
 
@@ -55,10 +55,10 @@ def activated_gemm(
         return
     held = self_check.stored(PackedWeight, plain, keep_original=False)
     like = dataclasses.replace(held, shape=shape)
-    for choice, batch in activated_dispatch.batches(devices.gpu(index), like, segments).items():
+    for choice, batch in heuristics.activated_choices(devices.gpu(index), like, segments).items():
         x = scratch.values(device, dtype, min(len(batch), _MOST_TOKENS), columns)
         out = x.new_full((len(x), rows // 2), math.nan)
-        activated_dispatch.prepare(index, x, held, kind, choice)(x, held, bias, out)
+        runtime.prepare_activated(index, x, held, kind, choice)(x, held, bias, out)
         what = f"{shape[0]} x {columns} with its activation, at {len(x)} tokens ({choice})"
         stock = _by_torch(linear(x, plain, bias), kind is Activation.GELU_TANH)
         self_check.require_close(what, out, stock)

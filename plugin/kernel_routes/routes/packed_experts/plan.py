@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 import torch
 
 from kernel_routes.cuda.compiler import KernelSpec
-from kernel_routes.kernels.moe import expert_dispatch
+from kernel_routes.kernels.moe import runtime
 from kernel_routes.kernels.moe.expert_operands import Activation, Experts
 from kernel_routes.kernels.operands import Weight
 from kernel_routes.planning.layers import Kind, Layer
@@ -58,5 +58,5 @@ def example_call(
 def preload(model: PlannedModel, found: Estimate) -> Iterator[KernelSpec]:
     served = (layer for layer in model.layers if layer.name in found.served)
     for layer in {(each.shapes, each.top_k, each.activation): each for each in served}.values():
-        expert_dispatch.preload(example_call(model, layer, model.packed))
+        runtime.preload(example_call(model, layer, model.packed))
         yield from model.packing_kernels()

@@ -19,7 +19,7 @@ from kernel_routes.cuda import launch
 from kernel_routes.cuda.compiler import KernelSpec
 from kernel_routes.formats.packed import PackedWeight
 from kernel_routes.formats.stored import StoredWeight
-from kernel_routes.kernels.gemm import decode_gemm, dispatch
+from kernel_routes.kernels.gemm import decode_gemm, heuristics, runtime
 from kernel_routes.ops import pack, packed_linear
 from kernel_routes.tiles import Gpu, Tile
 
@@ -70,10 +70,10 @@ def _stock_layer(method: Any, weight: Tensor) -> nn.Module:
 
 
 def _by_choice(
-    device: int, x: Tensor, packed: Sequence[StoredWeight], choice: dispatch.Step | None
+    device: int, x: Tensor, packed: Sequence[StoredWeight], choice: heuristics.Fallback | None
 ) -> timer.Call:
     out = x.new_empty((len(x), packed[0].shape[0]))
-    fill = dispatch.prepare(device, dispatch.Gemm(x, packed[:1], [out], None), choice)
+    fill = runtime.prepare(device, heuristics.Gemm(x, packed[:1], [out], None), choice)
 
     def run(i: int) -> Tensor:
         fill(x, [packed[i]], None, [out])
@@ -86,7 +86,7 @@ def _ours(shape: Shape, x: Tensor, packed: Sequence[StoredWeight]) -> dict[str, 
     if (index := devices.index_of(x)) is None:
         return {DEFAULT: lambda i: packed_linear(x, packed[i])}
     if len(x) > tiles.MAX_DECODE_TOKENS:
-        choices = {DEFAULT: None, _UNPACK: dispatch.Step.UNPACK}
+        choices = {DEFAULT: None, _UNPACK: heuristics.Fallback.UNPACK}
         return {name: _by_choice(index, x, packed, choice) for name, choice in choices.items()}
     first, *others = candidates(devices.gpu(index), len(x), shape)
     workload = tile_search.of_linear(first, x, packed)
@@ -120,7 +120,7 @@ def _use_tiles(shape: Shape, device: torch.device, by_tokens: Mapping[int, str])
     for tokens, name in sorted(by_tokens.items(), reverse=True):
         gpu = devices.gpu(device.index)
         if name == _UNPACK:  # It is then taken to be ahead from somewhat before that batch.
-            dispatch.CALIBRATED_MOST_TOKENS[(gpu, *shape)] = 3 * tokens // 4
+            heuristics.CALIBRATED_MOST_TOKENS[(gpu, *shape)] = 3 * tokens // 4
         else:
             tiles.CALIBRATED[(gpu, tokens, *shape)] = envs.parse_tile_size(name)
 

@@ -8,7 +8,7 @@ from torch.nn.functional import linear
 
 from kernel_routes.autotune import timer
 from kernel_routes.errors import CheckpointError
-from kernel_routes.kernels.gemm import eligibility
+from kernel_routes.kernels.gemm import heuristics
 from kernel_routes.ops import (
     PackedWeight,
     deterministic_linear,
@@ -110,7 +110,7 @@ def _bench_shape(rows: int, columns: int, token_counts: Sequence[int]) -> Iterat
     copies = timer.copies_past_l2(first.nbytes)
     plain = [weight.clone() for _ in range(copies)]
     packed = [PackedWeight(first.data.clone(), first.shape) for _ in plain]
-    served = eligibility.unsupported_reason(weight) is None
+    served = heuristics.unsupported_reason(weight) is None
     for tokens in token_counts:
         x = gaussian(tokens, columns, 1, device)
 

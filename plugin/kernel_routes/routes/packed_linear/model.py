@@ -10,7 +10,7 @@ from kernel_routes.autotune.self_check import SelfTest
 from kernel_routes.engines.loaded_model import LoadedModel
 from kernel_routes.engines.report import RouteReport
 from kernel_routes.formats.packed import PackedWeight
-from kernel_routes.kernels.gemm import dispatch, eligibility
+from kernel_routes.kernels.gemm import heuristics, runtime
 from kernel_routes.layers.linear import self_tests as linear_self_tests
 from kernel_routes.layers.linear.finding import LinearLayer
 from kernel_routes.layers.linear.layer import RoutedLinear, decline, routed
@@ -29,14 +29,14 @@ def _unsupported_reason(layer: LinearLayer) -> str | None:
         return "an encoder runs no decode batches"
     if layer.gives_fp32:
         return "the engine is asked for FP32 logits"
-    if reason := layer.unsupported_reason or eligibility.unsupported_reason(layer.module.weight):
+    if reason := layer.unsupported_reason or heuristics.unsupported_reason(layer.module.weight):
         return reason
     return UNWATCHABLE if layer.module.weight.is_inference() else None
 
 
 def scratch_bytes(rows: int, columns: int) -> int:
     """What a large batch unpacks a freed weight into."""
-    return 2 * min(rows, dispatch.band_rows(rows, columns)) * columns
+    return 2 * min(rows, heuristics.band_rows(rows, columns)) * columns
 
 
 def _keeps_originals() -> bool:
@@ -80,7 +80,7 @@ def create_weights(
     """The wrapper for both engines' unquantized methods."""
     create = partial(original, method, layer, *args, **kw)
     return loading.create_blank(
-        create, layer, lambda weight: not eligibility.unsupported_reason(weight)
+        create, layer, lambda weight: not heuristics.unsupported_reason(weight)
     )
 
 
@@ -121,7 +121,7 @@ class PackedLinear:
                 served.entry, served.segments = entry, segments
                 timed = loaded.verdict(NAME, autotune.label(entry.weight.shape))
                 served.max_tokens = (
-                    timed.max_tokens if timed else eligibility.max_tokens(entry.weight)
+                    timed.max_tokens if timed else heuristics.max_tokens(entry.weight)
                 )
                 for table in layer.tables:
                     if table is not layer.module:
@@ -130,7 +130,7 @@ class PackedLinear:
         self._held = loaded.store.hold(PackedWeight, self._layers)
         kinds = {entry.stored.shape: entry.stored for entry in self._held.made if entry.stored}
         for packed in kinds.values():
-            dispatch.preload(packed, segments)
+            runtime.preload(packed, segments)
 
     def report(self) -> RouteReport:
         held, notes = self._held, self._held.notes()

@@ -7,7 +7,7 @@ import torch
 from kernel_routes import envs
 from kernel_routes.cuda.compiler import KernelSpec
 from kernel_routes.kernels.formats import lookup
-from kernel_routes.kernels.gemm import dispatch, eligibility
+from kernel_routes.kernels.gemm import heuristics, runtime
 from kernel_routes.layers.linear.plan import find_layers
 from kernel_routes.planning.layers import Kind
 from kernel_routes.planning.model import Estimate, PlannedModel
@@ -21,7 +21,7 @@ def estimate(route: str, model: PlannedModel) -> Estimate:
     for layer, unsupported_reason in find_layers(model):
         (shape,) = layer.shapes
         packed = model.packed(shape, keep_original=keep)
-        if reason := unsupported_reason or eligibility.shape_unsupported_reason(
+        if reason := unsupported_reason or heuristics.shape_unsupported_reason(
             model.gpu, model.dtype, *shape
         ):
             found.declined[layer.name] = reason
@@ -41,7 +41,7 @@ def estimate(route: str, model: PlannedModel) -> Estimate:
 
 def preload(model: PlannedModel, found: Estimate) -> Iterator[KernelSpec]:
     for weight in {model.stored[name].shape: model.stored[name] for name in found.served}.values():
-        dispatch.preload(weight, SEGMENTS if model.is_invariant else None)
+        runtime.preload(weight, SEGMENTS if model.is_invariant else None)
         yield from model.packing_kernels()
     if any(layer.is_tied and layer.name in found.served for layer in model.layers):
         yield from (lookup.kernel_spec(model.dtype, ids) for ids in (torch.int32, torch.int64))
