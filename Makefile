@@ -10,8 +10,15 @@ PIP_INSTALL := pip install -q --no-compile
 UV_INSTALL = .venvs/base/bin/uv pip install -q --system-certs --python $(@D)/bin/python
 ENVIRONMENTS := $(patsubst %,.venvs/%/ready,vllm sglang dev nvrtc12)
 unexport PYTHONDONTWRITEBYTECODE
+.DELETE_ON_ERROR:
 
-.PHONY: demo test test-full test-quick test-older lint environments clean
+# For test-install: where its environments go, and any dependencies that the package index lacks.
+INSTALL_DIR ?= .venvs/install
+INSTALL_WITHOUT ?=
+INSTALL_TESTS := test-install-vllm test-install-sglang
+INSTALL_UV := UV_SYSTEM_CERTS=1 $(INSTALL_DIR)/uv/bin/uv
+
+.PHONY: demo test test-full test-quick test-older test-install $(INSTALL_TESTS) lint environments clean
 
 demo: .venvs/vllm/ready
 	.venvs/vllm/bin/python -m engine_harness.demo
@@ -33,6 +40,25 @@ test-quick: .venvs/dev/ready .venvs/nvrtc12/ready
 test-older: .venvs/dev/ready .venvs/vllm-0.26.0/ready .venvs/sglang-0.5.17/ready
 	TEST_VLLM=0.26.0 TEST_SGLANG=0.5.17 $(PYTEST) \
 		$(patsubst %,tests/engines/test_%.py,packed_linear deterministic_linear aux_gemv older_engines)
+
+# What users install: each engine whole, on its own pins, and then our wheel. About 15 GB, so not in CI.
+test-install: $(INSTALL_TESTS)
+
+$(INSTALL_TESTS): export VIRTUAL_ENV = $(abspath $(INSTALL_DIR)/$*)
+$(INSTALL_TESTS): export PYTHONPATH =
+$(INSTALL_TESTS): PYTEST = OMP_NUM_THREADS=1 $$VIRTUAL_ENV/bin/pytest -o pythonpath=tests -m 'not full'
+$(INSTALL_TESTS): test-install-%: $(INSTALL_DIR)/%/pins.txt
+	$(INSTALL_UV) build -q --clear -o $$VIRTUAL_ENV/dist
+	$(INSTALL_UV) pip install --reinstall-package kernel-routes $$VIRTUAL_ENV/dist/*.whl
+	$(INSTALL_UV) pip install -q -c $< -e harness $$(grep '^pytest==' harness/requirements/dev.txt)
+	@# This prints each of the engine's packages that has changed or gone, and fails if there is one.
+	$(INSTALL_UV) pip freeze -q > $$VIRTUAL_ENV/now.txt
+	! grep -vxFf $$VIRTUAL_ENV/now.txt $<
+	@echo "No pin moved: all $$(wc -l < $<) packages are as they were, with $$(grep '^torch==' $<)."
+	@# The first two use private names of torch's. The others serve, and check the routes' call counts.
+	$(PYTEST) tests/weights tests/ops/test_prepared_launches.py
+	$(PYTEST) --fresh-starts -k $* \
+		$(patsubst %,tests/engines/test_%.py,all_routes packed_linear packed_experts)
 
 lint: .venvs/dev/ready
 	$(DEV)/ruff check .
@@ -88,3 +114,16 @@ else
 		sed -i -E '/register_fake\("torchvision::q?nms"\)/d' {} +
 	touch $@
 endif
+
+$(INSTALL_DIR)/uv/ready: harness/requirements/base.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/$(PIP_INSTALL) $$(grep '^uv==' $<)
+	touch $@
+
+# pins.txt lists what the engine installs by itself.
+$(INSTALL_DIR)/vllm/pins.txt $(INSTALL_DIR)/sglang/pins.txt: $(INSTALL_DIR)/%/pins.txt: \
+		$(INSTALL_DIR)/uv/ready harness/requirements/%-cpu.txt
+	$(INSTALL_UV) venv -q --clear --python $(PYTHON) $(@D)
+	printf '%s\n' $(INSTALL_WITHOUT) > $(@D)/without.txt
+	$(INSTALL_UV) pip install -q --python $(@D) --excludes $(@D)/without.txt $$(grep '^$*==' $(word 2,$^))
+	$(INSTALL_UV) pip freeze -q --python $(@D) > $@
