@@ -8,11 +8,13 @@
 Run it in the engine's environment, with this project and harness/ installed; SGLang's client also
 needs `datasets`. Nothing else may use the GPU meanwhile. The servers take all of it, one after the
 other; with --kv-tokens they share it, and take turns at each load, which evens out any drift.
+chart.py draws the files that --json writes.
 """
 
 import argparse
 import contextlib
 import fcntl
+import importlib.metadata
 import json
 import re
 import statistics
@@ -21,14 +23,15 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 from memory import KV_TOKENS
-from serving_clients import Client, Load
+from serving_clients import FIGURES, Client, Load
 from shapes import SHAPES
 from whole_model import random_prompts, setting
 
 from engine_harness import agreement, seeded_weights
 from engine_harness.http_server import HttpServer
-from kernel_routes import text
+from kernel_routes import __version__, text
 
 
 class Sweep(NamedTuple):
@@ -74,6 +77,7 @@ NO_PREFIX_CACHE = {
 }
 STOCK = "stock"
 Results = dict[str, dict[str, Any]]  # By server.
+Start = Callable[[], HttpServer]
 
 
 def kv_cache_of(engine: str, shape: Mapping[str, Any], tokens: int) -> dict[str, Any]:
@@ -88,8 +92,8 @@ def kv_cache_of(engine: str, shape: Mapping[str, Any], tokens: int) -> dict[str,
 @contextlib.contextmanager
 def waiting_server(
     engine: str, model: Path, routes: str, arguments: dict[str, Any]
-) -> Iterator[Callable[[], HttpServer]]:
-    """It imports the engine now, starts when it is called for, and gives the GPU back last."""
+) -> Iterator[Start]:
+    """Imports the engine now. The server takes the GPU once the yielded function is called."""
     arguments = {"load_format": "dummy", **NO_PREFIX_CACHE[engine], **arguments}
     with tempfile.NamedTemporaryFile() as turn:
         fcntl.flock(turn, fcntl.LOCK_EX)
@@ -104,24 +108,27 @@ def waiting_server(
             engine, model, routes, gpu=True, is_small=False, variables=variables, **arguments
         ) as server:
 
-            def call_for() -> HttpServer:
+            def start() -> HttpServer:
                 fcntl.flock(turn, fcntl.LOCK_UN)
                 return server
 
-            yield call_for
+            yield start
         fcntl.flock(turn, fcntl.LOCK_EX)  # Its worker holds this until it has ended.
 
 
 def log_probabilities(server: HttpServer, model: Path, prompts: list[list[int]]) -> agreement.Run:
     request = {"prompt": prompts, "max_tokens": 4, "temperature": 0, "logprobs": 5}
     reply = server.post("/v1/completions", request | {"model": str(model), "ignore_eos": True})
-    return [
-        [  # The chosen token goes first: of two that tie, it need not be listed first.
-            {int(word.strip()[1:]): step[word] for word in (chosen, *step) if word in step}
-            for chosen, step in zip(found["tokens"], found["top_logprobs"], strict=True)
-        ]
-        for found in (choice["logprobs"] for choice in reply["choices"])
-    ]
+    run = []
+    for choice in reply["choices"]:
+        found = choice["logprobs"]
+        steps = []
+        for chosen, top in zip(found["tokens"], found["top_logprobs"], strict=True):
+            # The chosen token goes first: of two that tie, it need not be listed first.
+            words = [word for word in (chosen, *top) if word in top]
+            steps.append({int(word.strip()[1:]): top[word] for word in words})
+        run.append(steps)
+    return run
 
 
 def describe(engine: str, server: HttpServer, model: Path) -> dict[str, Any]:
@@ -129,7 +136,7 @@ def describe(engine: str, server: HttpServer, model: Path) -> dict[str, Any]:
     # These also compile the kernels that long prefills take.
     batches = [random_prompts(count, 700) for count in (1, 2, 3, 5, 12)]
     return {
-        "backend": ", ".join(set(re.findall(seeded_weights.BACKEND, server.log))),
+        "backend": ", ".join(sorted(set(re.findall(seeded_weights.BACKEND, server.log)))),
         "kv_tokens": int(re.search(KV_TOKENS[engine], server.log)[1].replace(",", "")),
         "run": [row for prompts in batches for row in log_probabilities(server, model, prompts)],
     }
@@ -145,25 +152,82 @@ def measure(
         print(f"{name}, {load}:", *(f"{k} {v:.2f}" for k, v in medians.items()), flush=True)
 
 
+def layers_run(log: str) -> dict[str, str]:
+    """By route, as in "144 of 145". The last report in the log wins."""
+    return dict(re.findall(r"(\S+)  +(\d+ of \d+)  ", log))
+
+
 def summarize(results: Results, sweeps: list[Sweep]) -> str:
-    stock, others = results[STOCK], {n: found for n, found in results.items() if n != STOCK}
+    stock = results[STOCK]
+    others = {name: found for name, found in results.items() if name != STOCK}
     rows = [["", f"stock, with {stock['backend']} experts", *others]]
-    for sweep, load in ((each, str(load)) for each in sweeps for load in each.loads):
-        base, *rest = (found[load][sweep.figure] for found in (stock, *others.values()))
-        gains = (f"{value:.2f} ({sweep.gain(base, value):.3f}x)" for value in rest)
-        rows.append([f"{sweep.title}, {load}", f"{base:.2f}", *gains])
-    base, *rest = (found["kv_tokens"] for found in (stock, *others.values()))
-    rows.append(["tokens in the KV cache", str(base), *(f"{n} ({n / base:.2f}x)" for n in rest)])
+    for sweep in sweeps:
+        for load in map(str, sweep.loads):
+            base = stock[load][sweep.figure]
+            values = [found[load][sweep.figure] for found in others.values()]
+            cells = [f"{value:.2f} ({sweep.gain(base, value):.3f}x)" for value in values]
+            rows.append([f"{sweep.title}, {load}", f"{base:.2f}", *cells])
+    base = stock["kv_tokens"]
+    sizes = [found["kv_tokens"] for found in others.values()]
+    rows.append(["tokens in the KV cache", str(base), *(f"{n} ({n / base:.2f}x)" for n in sizes)])
     lines = [text.table(rows)]
     for name, found in others.items():
-        # The last report's.
-        if layers_run := dict(re.findall(r"(\S+)  +(\d+ of \d+)  ", found["log"])):
+        by_route = layers_run(found["log"])
+        if by_route:
             lines += [
                 f"\n{name}, against stock: {agreement.compare(stock['run'], found['run'])}",
-                *(f"{route}: {run} layers ran" for route, run in layers_run.items()),
+                *(f"{route}: {run} layers ran" for route, run in by_route.items()),
                 *set(re.findall(r"routes serve [\d.]+% of the weight bytes", found["log"])),
             ]
     return "\n".join(lines)
+
+
+def _load_records(found: Mapping[str, Any], sweep_names: list[str]) -> list[dict[str, Any]]:
+    """One for each load that a server has finished."""
+    records = []
+    for name in sweep_names:
+        for load in SWEEPS[name].loads:
+            if str(load) in found:
+                figures = {figure: round(found[str(load)][figure], 2) for figure in FIGURES}
+                records.append({"sweep": name, **load._asdict(), **figures})
+    return records
+
+
+def to_json(options: argparse.Namespace, results: Results) -> str:
+    """The setting and the figures, with no logs, in a form that is fit to commit."""
+    packages = options.engine, "torch", "transformers"
+    versions = {name: importlib.metadata.version(name) for name in packages}
+    servers = {}
+    for name, found in results.items():
+        servers[name] = {
+            "routes": name if name in options.routes else "off",
+            "layers_run": layers_run(found["log"]),
+            "experts_backend": found["backend"],
+            "kv_tokens": found["kv_tokens"],
+            "loads": _load_records(found, options.measure),
+        }
+    record = {
+        "engine": options.engine,
+        "versions": versions | {"kernel-routes": __version__},
+        "gpu": torch.cuda.get_device_name(),
+        "shape": options.shape,
+        "arguments": options.arguments,
+        "turns": options.turns,
+        "servers": servers,
+    }
+    indented = json.dumps(record, indent=2)
+    # Each innermost object goes on one line, so that a load is one line of a diff.
+    return re.sub(r"\{\n[^{}]*\}", lambda match: " ".join(match[0].split()), indented) + "\n"
+
+
+def save(options: argparse.Namespace, results: Results) -> None:
+    if options.json:
+        options.json.parent.mkdir(parents=True, exist_ok=True)
+        options.json.write_text(to_json(options, results))
+    if options.logs:
+        options.logs.mkdir(parents=True, exist_ok=True)
+        for name, found in results.items():
+            (options.logs / f"{name}.log").write_text(found["log"])
 
 
 def parse() -> argparse.Namespace:
@@ -176,7 +240,8 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--kv-tokens", type=int, metavar="N", help="of each server's KV cache")
     parser.add_argument("--turns", type=int, default=1, help="the median of so many runs")
     parser.add_argument("--arguments", type=json.loads, default={}, help="for all, as JSON")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="the results and the logs")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="the setting and the figures")
+    parser.add_argument("--logs", type=Path, metavar="DIR", help="each server's log")
     options = parser.parse_args()
     if options.fp8 and "num_experts" in SHAPES[options.shape]:
         parser.error("--fp8 needs a dense shape: dummy weights send all tokens to a few experts")
@@ -185,38 +250,62 @@ def parse() -> argparse.Namespace:
     return options
 
 
+def run_loads(
+    options: argparse.Namespace,
+    servers: Mapping[str, HttpServer],
+    client: Client,
+    results: Results,
+) -> None:
+    """Saves after each load, so that a run that is cut short keeps what it has measured."""
+    for sweep in options.measure:
+        for load in SWEEPS[sweep].loads:
+            measure(servers, client, load, options.turns, results)
+            for name, server in servers.items():
+                results[name]["log"] = server.log
+            save(options, results)
+
+
 def main() -> None:
     options = parse()
-    engine, shape, common = options.engine, SHAPES[options.shape], options.arguments
-    sweeps, results = [SWEEPS[name] for name in options.measure], Results()
-    sides = {routes: (routes, {}) for routes in options.routes} | {STOCK: ("off", {})}
-    sides |= {"stock FP8": ("off", {"quantization": "fp8"})} if options.fp8 else {}
-    groups = [{name: side} for name, side in sides.items()]
+    engine = options.engine
+    shape = SHAPES[options.shape]
+    # Each server's KERNEL_ROUTES and its own arguments.
+    setups = {routes: (routes, {}) for routes in options.routes}
+    setups[STOCK] = ("off", {})
+    if options.fp8:
+        setups["stock FP8"] = ("off", {"quantization": "fp8"})
+    # The servers of one group are on the GPU together.
     if options.kv_tokens:
-        groups, common = [sides], kv_cache_of(engine, shape, options.kv_tokens) | common
+        groups = [list(setups)]
+        common = kv_cache_of(engine, shape, options.kv_tokens) | options.arguments
+    else:
+        groups = [[name] for name in setups]
+        common = options.arguments
+
+    results: Results = {}
     with contextlib.ExitStack() as stack:
-        model, waiting = Path(stack.enter_context(tempfile.TemporaryDirectory())), []
+        model = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         (model / "config.json").write_text(json.dumps(shape))
         tokenizer = seeded_weights.write_tokenizer(model / "tokenizer", shape["vocab_size"])
         common = {"tokenizer" if engine == "vllm" else "tokenizer_path": tokenizer} | common
+        waiting: list[tuple[contextlib.ExitStack, dict[str, Start]]] = []
         for group in groups:
-            own, calls = stack.enter_context(contextlib.ExitStack()), {}
-            for name, (routes, arguments) in group.items():
+            group_stack = stack.enter_context(contextlib.ExitStack())
+            starts = {}
+            for name in group:
+                routes, arguments = setups[name]
                 server = waiting_server(engine, model, routes, common | arguments)
-                calls[name] = own.enter_context(server)
-            waiting.append((own, calls))
+                starts[name] = group_stack.enter_context(server)
+            waiting.append((group_stack, starts))
         client = Client(engine, model, tokenizer)
-        for own, calls in waiting:
-            with own:
-                servers = {name: call_for() for name, call_for in calls.items()}
-                results |= {name: describe(engine, each, model) for name, each in servers.items()}
-                for load in (load for sweep in sweeps for load in sweep.loads):
-                    measure(servers, client, load, options.turns, results)
-                for name, each in servers.items():
-                    results[name]["log"] = each.log
-            if options.json:
-                options.json.write_text(json.dumps(results, indent=2) + "\n")
-    print(setting(engine), summarize(results, sweeps), sep="\n")
+        for group_stack, starts in waiting:
+            with group_stack:
+                servers = {name: start() for name, start in starts.items()}
+                for name, server in servers.items():
+                    results[name] = describe(engine, server, model)
+                run_loads(options, servers, client, results)
+    print(setting(engine))
+    print(summarize(results, [SWEEPS[name] for name in options.measure]))
 
 
 if __name__ == "__main__":

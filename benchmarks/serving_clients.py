@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+FIGURES = ("output_throughput", "median_itl_ms", "median_ttft_ms")
 Send = Callable[[list[str]], dict[str, Any]]  # From a command line to the client's results.
 
 
@@ -25,7 +26,8 @@ def _vllm() -> Send:
     from vllm.benchmarks import serve
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-    serve.add_cli_args(parser := FlexibleArgumentParser())
+    parser = FlexibleArgumentParser()
+    serve.add_cli_args(parser)
     own = ["--dataset-name=random", "--ignore-eos", "--temperature=0"]
     return lambda flags: serve.main(parser.parse_args([*own, *flags]))
 
@@ -36,7 +38,8 @@ def _sglang() -> Send:
 
     from sglang.benchmark.server_traffic import TrafficArgs, run_benchmark
 
-    TrafficArgs.add_cli_args(parser := argparse.ArgumentParser())
+    parser = argparse.ArgumentParser()
+    TrafficArgs.add_cli_args(parser)
     own = ["--backend=sglang", "--dataset-name=random-ids", "--tokenize-prompt"]
     own += ["--random-range-ratio=1", "--warmup-requests=0", f"--output-file={os.devnull}"]
     return lambda flags: run_benchmark(TrafficArgs.from_cli_args(parser.parse_args([*own, *flags])))
@@ -55,4 +58,4 @@ class Client:
             found = self._send(flags)
         if found["total_output_tokens"] != load.requests * load.tokens_out:
             raise SystemExit(f"Some requests failed. The client said:\n{printed.getvalue()}")
-        return {key: found[key] for key in ("output_throughput", "median_itl_ms", "median_ttft_ms")}
+        return {key: found[key] for key in FIGURES}

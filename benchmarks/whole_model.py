@@ -1,23 +1,18 @@
-"""What the benchmarks of whole engines share: the model, the prompts, and timing in turns."""
+"""What the benchmarks of whole engines share: the model and the prompts."""
 
 import argparse
 import contextlib
 import importlib.metadata
 import random
-import statistics
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from engine_harness import checkpoints
-from engine_harness.process import EngineProcess
 
 PROMPT_TOKENS = 64
-TIMED_TOKENS = 64
-REPEATS = 3
 
 
 def parse(parser: argparse.ArgumentParser) -> argparse.Namespace:
@@ -46,13 +41,3 @@ def checkpoint(given: Path | None) -> Iterator[Path]:
 def random_prompts(count: int, length: int = PROMPT_TOKENS) -> list[list[int]]:
     generator = random.Random(0)
     return [generator.choices(range(1000), k=length) for _ in range(count)]
-
-
-def in_turns(label: str, servers: Mapping[str, EngineProcess], *call: Any) -> dict[str, Any]:
-    """Milliseconds, by a driver's method that returns seconds. The first turn only warms up."""
-    turns = [[1000 * s.call(*call) for s in servers.values()] for _ in range(1 + REPEATS)][1:]
-    medians = dict(zip(servers, map(statistics.median, zip(*turns, strict=True)), strict=True))
-    first = next(iter(medians.values()))
-    cells = (f"{name} {ms:.3f} ms ({first / ms:.3f}x)" for name, ms in medians.items())
-    print(f"{label}:", ", ".join(cells))
-    return {**medians, "turns": turns}

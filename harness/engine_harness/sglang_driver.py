@@ -103,16 +103,6 @@ class Driver:
         *_, last = chunks
         return [(token, value) for value, token, _ in last["meta_info"]["output_token_logprobs"]]
 
-    def seconds_for(self, prompts: list[list[int]], tokens: int) -> float:
-        started = time.perf_counter()
-        self._run(tokens, input_ids=prompts)
-        return time.perf_counter() - started
-
-    def seconds_per_token(self, prompts: list[list[int]], tokens: int) -> float:
-        """The difference of two run lengths leaves out the prefill and the request's overhead."""
-        short = self.seconds_for(prompts, 16)
-        return (self.seconds_for(prompts, 16 + tokens) - short) / tokens
-
     def reports(self) -> list[dict[str, Any]]:
         for _ in range(2):  # Each worker then writes its report; the second call waits for all.
             self._wait_until_idle()
@@ -149,9 +139,9 @@ class Driver:
             flat["metadata"] = bucket.get_metadata()
             ranks = range(self._engine.server_args.tp_size)
             tensors = [MultiprocessingSerializer.serialize(flat) for _ in ranks]
-        form = {"tensors": None, "bucket": "flattened_bucket", "direct": "direct"}[path]
+        load_format = {"tensors": None, "bucket": "flattened_bucket", "direct": "direct"}[path]
         _check(self._engine.begin_weight_update())
-        result = self._engine.update_weights_from_tensor(tensors, form, flush_cache=False)
+        result = self._engine.update_weights_from_tensor(tensors, load_format, flush_cache=False)
         _check(self._engine.end_weight_update())
         _check(result)
 

@@ -1,6 +1,5 @@
 """What tests and benchmarks do to a vLLM engine. sglang_driver.py has the same methods."""
 
-import time
 import uuid
 from typing import Any
 
@@ -90,24 +89,6 @@ class Driver:
         (output,) = results[-1].outputs
         steps = zip(output.token_ids, output.logprobs, strict=True)
         return [(token, step[token].logprob) for token, step in steps]
-
-    def seconds_for(self, prompts: list[list[int]], tokens: int) -> float:
-        started = time.perf_counter()
-        self._run(prompts, tokens)
-        return time.perf_counter() - started
-
-    def seconds_per_token(self, prompts: list[list[int]], tokens: int) -> float:
-        """The mean of that many steps, in which every prompt is being decoded."""
-        engine, names = self._llm.llm_engine, [uuid.uuid4().hex for _ in prompts]
-        sampling = SamplingParams(temperature=0, max_tokens=tokens + 64, ignore_eos=True)
-        for name, prompt in zip(names, prompts, strict=True):
-            engine.add_request(name, {"prompt_token_ids": prompt}, sampling)
-        times = []
-        while engine.has_unfinished_requests():
-            if len(engine.step()) == len(prompts):
-                times.append(time.perf_counter())
-        # The first steps' outputs may have waited in a queue.
-        return (times[16 + tokens] - times[16]) / tokens
 
     def reports(self) -> list[dict[str, Any]]:
         return [report for rank in self._llm.collective_rpc("route_reports") for report in rank]
