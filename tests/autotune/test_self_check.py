@@ -12,7 +12,7 @@ from engine_harness import faults
 from kernel_routes import envs, tiles
 from kernel_routes.autotune import scratch, self_check
 from kernel_routes.autotune.self_check import SelfTest
-from kernel_routes.cuda import rehearsal
+from kernel_routes.cuda import dry_run
 from kernel_routes.engines.vetting import Vetting
 from kernel_routes.errors import RouteError
 from kernel_routes.formats.fp13 import Fp13Weight
@@ -157,7 +157,7 @@ def kernels_of(monkeypatch):
     monkeypatch.setattr(self_check, "require_close", lambda *_: None)
 
     def list_kernels(arch, work):
-        with rehearsal.on(tiles.TABLE[arch].example) as kernels:
+        with dry_run.on(tiles.TABLE[arch].example) as kernels:
             work()
         return {spec for spec in kernels if spec.name != "unpack"}  # `stored` tries that one.
 

@@ -92,7 +92,7 @@ class Gatherer:
         if not self._takes(tensors, token_dim):
             return False
         if tensors[0].is_cuda:
-            self._order.join(tensors[0].device)
+            self._order.wait_for_previous(tensors[0].device)
         pairs = zip(tensors, outputs, strict=True)
         payloads = [Payload.of(x.detach(), out, dim % x.ndim, token_dim) for x, out in pairs]
         for name, transport in self.transports.items():

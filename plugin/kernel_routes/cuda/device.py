@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from kernel_routes import envs, tiles
-from kernel_routes.cuda import rehearsal
+from kernel_routes.cuda import dry_run
 from kernel_routes.errors import ConfigError
 from kernel_routes.tiles import Gpu
 
@@ -24,8 +24,8 @@ def real_gpu(index: int) -> Gpu:
 @functools.cache
 def gpu(index: int) -> Gpu:
     """What routes, kernels and tiles are chosen for."""
-    if index in rehearsal.BY_INDEX:
-        return rehearsal.BY_INDEX[index].gpu
+    if index in dry_run.BY_INDEX:
+        return dry_run.BY_INDEX[index].gpu
     real, forced = real_gpu(index), envs.FORCE_ARCH.get()
     if forced is None:
         return real
@@ -39,7 +39,7 @@ def index_of(tensor: torch.Tensor) -> int | None:
     """The GPU whose kernels serve it. None asks for the CPU path."""
     if tensor.is_cuda:
         return tensor.get_device()
-    return rehearsal.CURRENT_INDEX.get() if tensor.is_meta else None
+    return dry_run.CURRENT_INDEX.get() if tensor.is_meta else None
 
 
 def arch_name(device: torch.device) -> str:

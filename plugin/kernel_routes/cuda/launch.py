@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from kernel_routes.cuda import bindings, rehearsal
+from kernel_routes.cuda import bindings, dry_run
 from kernel_routes.cuda.bindings import checked
 from kernel_routes.cuda.compiler import KernelSpec, cached_cubin
 from kernel_routes.cuda.device import gpu, real_gpu
@@ -42,8 +42,8 @@ class Kernel:
     def __init__(self, spec: KernelSpec, device_index: int) -> None:
         self._spec = spec
         self._device_index = device_index
-        if device_index in rehearsal.BY_INDEX:
-            rehearsal.BY_INDEX[device_index].kernels.add(spec)
+        if device_index in dry_run.BY_INDEX:
+            dry_run.BY_INDEX[device_index].kernels.add(spec)
             return
         self._driver = driver = bindings.load("driver")
         self._context = int(in_context(device_index).context)

@@ -20,7 +20,7 @@ class StreamOrder:
         self._stream: Any = None
         self._capture: int | None = None
 
-    def join(self, device: torch.device) -> None:
+    def wait_for_previous(self, device: torch.device) -> None:
         stream = torch.cuda.current_stream(device)
         capture = _capture_of(stream)
         if self._stream is not None and self._stream != stream and self._capture == capture:

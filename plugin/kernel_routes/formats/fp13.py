@@ -70,8 +70,8 @@ class Fp13Weight(StoredWeight):
         groups = [tiling.rotate_left(single_bits[tiles], i) for i in range(8)]
         rest |= torch.stack(groups, dim=-1).view(torch.uint8) & _BIT
         if self.dtype == torch.float16:
-            lanes = tiling.join_bytes(whole, rest)
+            lanes = tiling.merge_bytes(whole, rest)
         else:
-            lanes = tiling.join_bytes(rest, whole)
+            lanes = tiling.merge_bytes(rest, whole)
             lanes = (lanes & -0x8000) | (lanes << 3)
         return tiling.from_lanes(lanes, self.shape[-1]).view(torch.float16).to(self.dtype)

@@ -176,5 +176,5 @@ class PackedWeight(StoredWeight):
         high = codes + base
         mended = escaping.nonzero(as_tuple=True)
         high[mended] ^= tiling.split_nibbles(patches[places[escaping]], _PATCH_MASK)
-        band = tiling.from_lanes(tiling.join_bytes(high, low), self.shape[-1])
+        band = tiling.from_lanes(tiling.merge_bytes(high, low), self.shape[-1])
         return band.view(torch.bfloat16).to(self.dtype)

@@ -60,7 +60,7 @@ def split_bytes(lanes: Tensor) -> tuple[Tensor, Tensor]:
     return (lanes >> 8).to(torch.uint8), lanes.to(torch.uint8)
 
 
-def join_bytes(high: Tensor, low: Tensor) -> Tensor:
+def merge_bytes(high: Tensor, low: Tensor) -> Tensor:
     return (high.to(torch.int16) << 8) | low
 
 

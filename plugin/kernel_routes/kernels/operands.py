@@ -81,7 +81,7 @@ def dense_rows(x: Tensor) -> Tensor:
     return rows if rows.stride(1) == 1 else rows.contiguous()
 
 
-def plain_form(weight: Weight) -> Tensor | None:
+def plain_tensor(weight: Weight) -> Tensor | None:
     return weight if isinstance(weight, Tensor) else weight.original
 
 
@@ -124,10 +124,10 @@ def check_gemm(x: Tensor, weight: Weight, bias: Tensor | None = None) -> None:
         check_operand("bias", bias, (rows,), x)
     if weight.device != x.device:
         raise ValueError(f"weight is on {weight.device}, but x is on {x.device}.")
-    if (plain := plain_form(weight)) is not None:
+    if (plain := plain_tensor(weight)) is not None:
         check_operand("weight", plain, (rows, columns), x)
 
 
 def has_dense_rows(weight: Weight) -> bool:
-    plain = plain_form(weight)
+    plain = plain_tensor(weight)
     return plain is None or plain.stride(1) == 1 or plain.shape[1] == 1

@@ -33,7 +33,7 @@ def _output(parts: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
 
 
 def _fill_on_cpu(out: Tensor, parts: Tensor, bias: Tensor | None, dtype: torch.dtype) -> None:
-    out.copy_(summation.join(parts) if bias is None else summation.join(parts) + bias)
+    out.copy_(summation.tree_sum(parts) if bias is None else summation.tree_sum(parts) + bias)
 
 
 def _prepare(out: Tensor, parts: Tensor, bias: Tensor | None, dtype: torch.dtype) -> library.Fill:

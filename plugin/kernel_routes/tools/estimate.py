@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from kernel_routes import text
-from kernel_routes.cuda import rehearsal
+from kernel_routes.cuda import dry_run
 from kernel_routes.cuda.compiler import KernelSpec
 from kernel_routes.engines import coverage
 from kernel_routes.errors import RouteError
@@ -173,7 +173,7 @@ def summary(deployment: Deployment) -> dict[str, Any]:
 def kernels(deployment: Deployment) -> set[KernelSpec]:
     """All that a start would compile. A plan yields some, and prepares launches for the rest."""
     assert deployment.model.gpu is not None
-    with rehearsal.on(deployment.model.gpu) as found:
+    with dry_run.on(deployment.model.gpu) as found:
         for route, estimate in deployment.estimates.items():
             module = route.load("plan")
             named = list(module.preload(deployment.model, estimate))

@@ -23,7 +23,7 @@ def _other_thread(process_id: int) -> ThreadPoolExecutor:
 def join_streams(device: torch.device) -> None:
     """Weight transfers write from several streams, so each waits for the one before it."""
     if device.type == "cuda":
-        _streams.join(device)
+        _streams.wait_for_previous(device)
 
 
 def outside_pools(device: torch.device, work: Callable[[], T]) -> T:

@@ -84,7 +84,7 @@ def test_shards_of_the_decode_kernel_are_subtrees(shards, device):
     out = x.new_empty((3, 21))
     reduce_partials.prepare(0, parts, out, x.dtype)(parts, bias, out)
     assert_same_bits(out, decode(x, weight, bias, fp32=False))
-    assert_same_bits(out, (summation.join(parts) + bias).to(out))
+    assert_same_bits(out, (summation.tree_sum(parts) + bias).to(out))
 
 
 @BOTH_DTYPES

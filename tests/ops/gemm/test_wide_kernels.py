@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from kernel_routes import tiles
-from kernel_routes.cuda import rehearsal
+from kernel_routes.cuda import dry_run
 from kernel_routes.kernels.gemm import heuristics, runtime, sm80_core, sm80_packed_gemm
 from kernel_routes.kernels.gemm.sm80_packed_gemm import Schedule
 from kernel_routes.kernels.moe import heuristics as moe_heuristics
@@ -164,7 +164,7 @@ def test_which_gemms_take_it(gpu):
 @pytest.mark.parametrize("shape", [(6144, 4096), (4096, 12288), (72, 4096), (70000, 4096)], ids=str)
 def test_every_batch_is_preloaded_and_fits_99_kib(shape, segments, monkeypatch):
     data = torch.empty(PackedWeight.least_nbytes(*shape), dtype=torch.uint8, device="meta")
-    with rehearsal.on(tiles.TABLE[89].example) as loaded:
+    with dry_run.on(tiles.TABLE[89].example) as loaded:
         runtime.preload(PackedWeight(data, shape), segments)
         preloaded = set(loaded)
         monkeypatch.setattr(heuristics, "BATCHES", range(33, 800, 5))

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from kernel_routes.kernels.gemm.summation import join_any
+from kernel_routes.kernels.gemm.summation import padded_tree_sum
 from kernel_routes.kernels.logits import cpu_exp
 
 _MOST_TERMS = 1 << 20
@@ -16,9 +16,9 @@ def attend(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
     for queries in q.split(max(1, _MOST_TERMS // max(1, k.numel()))):
         start, end = end, end + len(queries)
         # [keys, queries, heads]. A later key's weight is zero, which leaves each tree as it is.
-        scores = join_any((k[:end, None] * queries).movedim(3, 0)) * scale
+        scores = padded_tree_sum((k[:end, None] * queries).movedim(3, 0)) * scale
         is_later = torch.arange(end)[:, None] > torch.arange(start, end)
         scores.masked_fill_(is_later[..., None], -torch.inf)
         weights = cpu_exp(scores - scores.amax(0))[..., None]
-        outs.append(join_any(weights * v[:end, None]) / join_any(weights))
+        outs.append(padded_tree_sum(weights * v[:end, None]) / padded_tree_sum(weights))
     return torch.cat(outs).to(q.dtype)

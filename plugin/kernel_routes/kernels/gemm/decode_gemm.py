@@ -70,7 +70,7 @@ def prepare(
     for i, (weight, out) in enumerate(zip(weights, outs, strict=True)):
         projection, names = arguments.projections[i], ["out", "plain.data"]
         projection.plain = Matrix(None, 0, *weight.shape)
-        if (plain := operands.plain_form(weight)) is not None:
+        if (plain := operands.plain_tensor(weight)) is not None:
             projection.plain, aligned = matrix(plain), aligned and operands.is_aligned(plain)
         if isinstance(weight, StoredWeight):
             projection.stored, kind = operands.stored_matrix(weight), type(weight)
@@ -103,5 +103,5 @@ def prepare(
         data, added = weights[0].data, 0 if bias is None else bias.data_ptr()
         run(x.data_ptr(), added, outs[0].data_ptr(), 0, data.data_ptr(), data.numel())
 
-    is_usual = is_dense and len(weights) == 1 and operands.plain_form(weights[0]) is None
+    is_usual = is_dense and len(weights) == 1 and operands.plain_tensor(weights[0]) is None
     return fill_one if is_usual else fill

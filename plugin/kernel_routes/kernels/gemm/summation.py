@@ -28,15 +28,15 @@ def segments_of_shard(columns: int, shards: int) -> int:
     return SEGMENTS // shards
 
 
-def join(partials: Tensor) -> Tensor:
+def tree_sum(partials: Tensor) -> Tensor:
     """Sums the first dimension, a power of two, by a balanced tree of neighbours."""
     while len(partials) > 1:
         partials = partials[0::2] + partials[1::2]
     return partials[0]
 
 
-def join_any(terms: Tensor) -> Tensor:
-    """`join` for any number of terms. Zeros at the end change nothing."""
+def padded_tree_sum(terms: Tensor) -> Tensor:
+    """`tree_sum` for any number of terms. Zeros at the end change nothing."""
     while len(terms) > 1:
         pairs = terms[0:-1:2] + terms[1::2]
         terms = torch.cat((pairs, terms[-1:])) if len(terms) % 2 else pairs
@@ -57,7 +57,7 @@ def cpu_gemm(x: Tensor, weight: Tensor, segments: int = SEGMENTS) -> Tensor:
     inputs, weights = _by_position(x, segments), _by_position(weight, segments)
     for left, right in zip(inputs.unsqueeze(3), weights.unsqueeze(2), strict=True):
         partials += left * right
-    return join(partials)
+    return tree_sum(partials)
 
 
 def _bands(weight: Weight) -> Iterator[tuple[tiling.Band, Tensor]]:

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn.functional import gelu
 
 from kernel_routes.formats import stored, tiling
-from kernel_routes.kernels.gemm.summation import cpu_gemm, join
+from kernel_routes.kernels.gemm.summation import cpu_gemm, tree_sum
 from kernel_routes.kernels.moe.expert_operands import Activation, Experts, local_ids
 from kernel_routes.kernels.operands import Weight
 
@@ -44,7 +44,7 @@ def _sum_by_tree(call: Experts, ids: Tensor, weights: Tensor, rows: Tensor) -> T
         sums[segments, tokens] += (
             call.scale * weights[tokens, choices, None] * rows[tokens, choices]
         )
-    return join(sums)
+    return tree_sum(sums)
 
 
 def fill(out: Tensor, call: Experts) -> None:

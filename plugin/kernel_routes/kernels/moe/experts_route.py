@@ -35,7 +35,7 @@ def kernel_spec(dtype: torch.dtype, experts: int) -> KernelSpec:
 def _fill_on_cpu(outs: list[Tensor], logits: Tensor, top_k: int, renormalize: bool) -> None:
     ranked, ids = logits.float().sort(dim=1, descending=True, stable=True)
     shares = rows.cpu_exp(ranked - ranked[:, :1])
-    total = summation.join_any(shares.T[: top_k if renormalize else None])
+    total = summation.padded_tree_sum(shares.T[: top_k if renormalize else None])
     outs[0].copy_(shares[:, :top_k] / total[:, None])
     outs[1].copy_(ids[:, :top_k])
 

@@ -25,7 +25,7 @@ def kernel_spec(dtype: torch.dtype) -> KernelSpec:
 
 def _fill_on_cpu(out: Tensor, logits: Tensor) -> None:
     out[:, 0] = logits.amax(1)
-    out[:, 1] = summation.join_any(rows.cpu_exp(logits - out[:, :1]).T).double().log()
+    out[:, 1] = summation.padded_tree_sum(rows.cpu_exp(logits - out[:, :1]).T).double().log()
 
 
 def prepare(device: int | None, logits: Tensor) -> Callable[[Tensor, Tensor], None]:

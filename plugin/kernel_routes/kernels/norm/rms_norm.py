@@ -101,6 +101,6 @@ def fill_on_cpu(
         for values in chunk:
             sums += values
     # Through float64, since a vectorised FP32 root need not be correctly rounded.
-    root = (summation.join(sums) / columns + eps).double().sqrt().float()
+    root = (summation.tree_sum(sums) / columns + eps).double().sqrt().float()
     factors = weight.float() + _offset(zero_centered)
     outs[0].view(-1, columns).copy_(rows * (1 / root)[:, None] * factors)

@@ -13,20 +13,20 @@ from kernel_routes.tiles import Gpu
 
 
 @dataclass(frozen=True)
-class Rehearsal:
+class DryRun:
     gpu: Gpu
     kernels: set[KernelSpec] = field(default_factory=set)
 
 
 # An index is never used twice, since GPUs and kernels are cached by it.
-BY_INDEX: dict[int, Rehearsal] = {}
-CURRENT_INDEX = contextvars.ContextVar[int | None]("rehearsed_gpu", default=None)
+BY_INDEX: dict[int, DryRun] = {}
+CURRENT_INDEX = contextvars.ContextVar[int | None]("dry_run_gpu", default=None)
 
 
 @contextlib.contextmanager
 def on(gpu: Gpu) -> Iterator[set[KernelSpec]]:
     index = -1 - len(BY_INDEX)
-    BY_INDEX[index] = Rehearsal(gpu)
+    BY_INDEX[index] = DryRun(gpu)
     token = CURRENT_INDEX.set(index)
     try:
         yield BY_INDEX[index].kernels
