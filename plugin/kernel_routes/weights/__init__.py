@@ -1,1 +1,1 @@
-"""The weight store: stored forms, their updates, and freed originals. It knows no engine."""
+"""The weight store: packed weights, their updates, and the freed tensors that show them."""

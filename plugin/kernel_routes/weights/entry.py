@@ -1,4 +1,4 @@
-"""How a layer finds its weight in a format of ours: in place of the original, or beside it."""
+"""How a layer finds its weight in a format of ours: in place of the unpacked one, or beside it."""
 
 import dataclasses
 import enum
@@ -68,11 +68,11 @@ def _require_same_layout(entry: Entry, stored: StoredWeight) -> None:
 
 
 class CopiedEntry(Entry):
-    """A stored copy beside the original, which only a user's request brings about."""
+    """A stored copy beside the unpacked weight, which only a user's request brings about."""
 
     def __init__(self, name: str, module: Any, parameter: str = "weight") -> None:
         super().__init__(name, module, parameter)
-        self.refusal: str | None = None  # Why the kernel reads the original at present.
+        self.refusal: str | None = None  # Why the kernel reads the unpacked weight.
         self._is_invalid = False
         self._watch: WriteWatch | None = None
 
@@ -245,7 +245,7 @@ class FreedEntry(Entry):
         if can_free:
             if values is None:
                 values = Values(weight, weight.device, Holder.ENGINE)
-                freed_tensor.release(weight, values)
+                freed_tensor.free_storage(weight, values)
             values.move_into(buffer, self.path)
             self._hold(values)
 
@@ -273,6 +273,6 @@ def free(kind: type[StoredWeight], name: str, weight: Tensor, found: Survey) -> 
         return False
     values = Values(weight, weight.device, Holder.USER)
     values.move_into(buffer, name)
-    freed_tensor.release(weight, values)
+    freed_tensor.free_storage(weight, values)
     torch.cuda.empty_cache()
     return True

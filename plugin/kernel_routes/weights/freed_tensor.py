@@ -1,6 +1,6 @@
 """What a parameter becomes once only its packed form is kept.
 
-It has the original's shape, type, class and attributes, and no storage. Every use of it gives what
+It has the weight's shape, type, class and attributes, and no storage. Every use of it gives what
 an ordinary tensor gives, or raises and changes nothing:
 
 - An ATen op runs on an unpacked copy. What it writes is packed again, and a result that shares the
@@ -92,7 +92,7 @@ class FreedWeight(Tensor):
         """`load_state_dict` swaps the result in, which it cannot do with a view that is tracked."""
         if assign:
             return other.detach()
-        return _stand_in(type(self), self._values_of_weight, self.copy_(other))
+        return _wrapper(type(self), self._values_of_weight, self.copy_(other))
 
     # Torch would make these on the meta device.
     def new(self, *args: Any, **kwargs: Any) -> Tensor:  # type: ignore[override]
@@ -149,7 +149,7 @@ class FreedWeight(Tensor):
         return self.clone().tolist()
 
     def __copy__(self) -> Tensor:
-        alias = _stand_in(type(self), self._values_of_weight, self)
+        alias = _wrapper(type(self), self._values_of_weight, self)
         vars(alias).update(vars(self))
         self._values_of_weight.views[id(alias)] = alias
         return alias.requires_grad_(self.requires_grad)
@@ -166,7 +166,7 @@ class FreedWeight(Tensor):
             return nn.Parameter(self.detach().clone(), self.requires_grad)
         copied = Values(self, values.device, Holder.USER)
         copied.move_into(values.buffer.clone(), values.name)
-        return _stand_in(_class_for(nn.Parameter), copied, self).requires_grad_(self.requires_grad)
+        return _wrapper(_class_for(nn.Parameter), copied, self).requires_grad_(self.requires_grad)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """What is saved is a plain tensor. It waits on the host, so the GPU holds one at a time."""
@@ -180,7 +180,7 @@ class FreedWeight(Tensor):
         return f"{self._values_of_weight.name}{list(self.shape)}, held in packed form"
 
 
-def _stand_in(kind: type, values: Values, layout: Tensor) -> Tensor:
+def _wrapper(kind: type, values: Values, layout: Tensor) -> Tensor:
     with torch.inference_mode(False):  # A view is of its base's kind.
         made: Any = Tensor._make_wrapper_subclass(
             kind,
@@ -194,14 +194,14 @@ def _stand_in(kind: type, values: Values, layout: Tensor) -> Tensor:
         )
     torch._C._set_throw_on_mutable_data_ptr(made)  # As would C++ that asks for its address.
     made._values_of_weight = values
-    stand_in: Tensor = made
-    return stand_in
+    wrapper: Tensor = made
+    return wrapper
 
 
 def _view_of(values: Values, layout: Tensor) -> Tensor:
     if layout.is_neg() or layout.is_conj():
         raise values.refusal("negated or conjugated view")
-    view = _stand_in(FreedWeight, values, layout)
+    view = _wrapper(FreedWeight, values, layout)
     values.views[id(view)] = view
     return view
 
@@ -247,19 +247,19 @@ def _dispatch(func: Any, args: Any, kwargs: Any) -> Any:
 
 def _run_unpacked(func: Any, args: Any, kwargs: Any) -> Any:
     wholes: dict[Values, Tensor] = {}
-    stand_ins: dict[int, Tensor] = {}
+    freed_by_id: dict[int, Tensor] = {}
 
     def unpacked(freed: FreedWeight) -> Tensor:
         values = freed._values_of_weight
         if values not in wholes:
             wholes[values] = values.read()
         plain = view_like(freed, wholes[values])
-        stand_ins[id(plain)] = freed
+        freed_by_id[id(plain)] = freed
         return plain
 
     def returned(result: Tensor) -> Tensor:
-        if id(result) in stand_ins and func._schema.is_mutable:
-            return stand_ins[id(result)]
+        if id(result) in freed_by_id and func._schema.is_mutable:
+            return freed_by_id[id(result)]
         for values, whole in wholes.items():
             is_alias = torch._C._is_alias_of(result, whole)  # type: ignore[attr-defined]
             if is_alias and values.state is not State.UNPACKED:
@@ -310,8 +310,8 @@ def _write_outs(func: Any, outs: dict[str, Any], args: Any, kwargs: Any) -> Any:
     pairs = list(zip(tree_leaves(outs), tree_leaves(copies), strict=True))
     if any(out.shape != written.shape for out, written in pairs):
         raise _freed_in(outs)[0]._values_of_weight.refusal(f"storage for {func} to resize")
-    originals = {id(written): out.copy_(written) for out, written in pairs}
-    return tree_map_only(Tensor, lambda tensor: originals.get(id(tensor), tensor), result)
+    targets = {id(written): out.copy_(written) for out, written in pairs}
+    return tree_map_only(Tensor, lambda tensor: targets.get(id(tensor), tensor), result)
 
 
 def _has_same_layout(freed: Tensor, other: Tensor) -> bool:
@@ -351,7 +351,7 @@ def _rebind(tensor: FreedWeight, new: Tensor) -> None:
 
 @functools.cache
 def _class_for(parameter: type) -> type:
-    name = f"{parameter.__name__}HeldOnlyInPackedForm"
+    name = f"{parameter.__name__}FreedWeight"
     # Compile caches pickle classes by name.
     globals()[name] = kind = type(name, (FreedWeight, parameter), {"__module__": __name__})
     return kind
@@ -403,11 +403,11 @@ def _swap(tensor: Tensor, other: Tensor) -> None:
     NOW.changes += 1
 
 
-def release(parameter: Tensor, values: Values) -> None:
+def free_storage(parameter: Tensor, values: Values) -> None:
     """Frees its storage. The Python object stays, so every reference to it follows."""
-    stand_in = _stand_in(_class_for(type(parameter)), values, parameter)
-    vars(stand_in).update(vars(parameter))
-    _swap(parameter, stand_in.requires_grad_(parameter.requires_grad))
+    wrapper = _wrapper(_class_for(type(parameter)), values, parameter)
+    vars(wrapper).update(vars(parameter))
+    _swap(parameter, wrapper.requires_grad_(parameter.requires_grad))
 
 
 def _ordinary_alias(freed: Tensor, plain: Tensor) -> Tensor:
@@ -426,7 +426,7 @@ def ordinary(freed: Tensor, whole: Tensor) -> Tensor:
 
 
 def restore(tensor: Tensor) -> None:
-    """Undoes `release`, also for the views that were taken since."""
+    """Undoes `free_storage`, also for the views that were taken since."""
     values = values_of(tensor)
     assert values is not None
     whole = values.unpack_for_good()

@@ -42,7 +42,7 @@ def create_blank(
         result = create()
     for parameter in layer.parameters(recurse=False):
         if parameter.is_meta:
-            freed_tensor.release(parameter, Values(parameter, device, Holder.LOADER))
+            freed_tensor.free_storage(parameter, Values(parameter, device, Holder.LOADER))
             if not may_be_packed(parameter):
                 freed_tensor.restore(parameter)
     return result

@@ -64,7 +64,7 @@ class Holding:
 
     @property
     def nbytes(self) -> int:
-        """What the model holds beyond its original weights: negative, if those were freed."""
+        """What the model holds beyond its unpacked weights: negative, if those were freed."""
         return self._stored_bytes() - sum(entry.weight.nbytes for entry in self.freed())
 
     def read_unpacked(self) -> dict[str, str]:
@@ -86,7 +86,7 @@ class Holding:
         bits = 8 * self._stored_bytes() / sum(math.prod(stored.shape) for stored in held)
         note = f"{bits:.2f} bits a weight"
         if freed := len(self.freed()):
-            note += f"; {freed} originals were freed"
+            note += f"; {freed} unpacked weights were freed"
         if freed < len(held):
             note += f"; copies come out of the KV cache, and may take {text.size(self.bound)}"
         return (note,)
@@ -99,7 +99,7 @@ class _Budget:
     room: int
     log: logging.Logger
 
-    def make_room_for_original(self, entry: FreedEntry) -> None:
+    def make_room_for_unpacked(self, entry: FreedEntry) -> None:
         """For a model that reads a freed weight as it runs."""
         assert entry.values is not None
         assert entry.stored is not None
@@ -114,7 +114,7 @@ class _Budget:
 @dataclass(eq=False)
 class WeightStore:
     log: logging.Logger
-    bound: int  # On the bytes of copies beside their originals, which are allocated in `pool`.
+    bound: int  # On the bytes of copies beside unpacked weights, which go in `pool`.
     pool: Callable[[], AbstractContextManager[Any]] = contextlib.nullcontext
     can_sleep: bool = False
 
@@ -197,7 +197,7 @@ class WeightStore:
                 return str(found.refusal)
             if not free(kind, entry.path, entry.weight, found):
                 return round_trip.FAILURE
-        entry.take_over(self._budget.make_room_for_original)
+        entry.take_over(self._budget.make_room_for_unpacked)
         return None
 
     def _freed_values(self) -> list[values.Values]:
@@ -208,7 +208,7 @@ class WeightStore:
         return [entry for entry in self._entries.values() if isinstance(entry, CopiedEntry)]
 
     def copies(self) -> list[Tensor]:
-        """The buffers that lie beside an original."""
+        """The buffers that lie beside an unpacked weight."""
         return [entry.stored.data for entry in self._copied() if entry.stored]
 
     def notice_wipes(self) -> None:
