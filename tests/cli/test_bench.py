@@ -41,7 +41,7 @@ def test_with_no_gpu_it_says_so(route, gpu, capsys):
 
 
 @pytest.mark.gpu
-def test_the_json_holds_every_contender(tmp_path):
+def test_the_json_holds_every_timed_call(tmp_path):
     path = tmp_path / "bench.json"
     arguments = ["packed-linear", "--shapes", "2048x4096", "--tokens", "1", "--json", str(path)]
     assert main(["bench", *arguments]) == 0

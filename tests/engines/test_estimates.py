@@ -42,7 +42,7 @@ FAMILIES = {
     "nemotron_h": {"layers_block_type": ["attention", "mlp"]},
     "smollm3": {},
 }
-# These do not start on the CPU, or take another form there.
+# These do not start on the CPU, or have other layers there.
 NEED_A_GPU = {
     "vllm": {"deepseek_v3", "qwen3_5_text", "qwen3_5_moe_text"},
     "sglang": {"gpt_oss", "gemma2", "smollm3", "gemma4_text"},

@@ -14,17 +14,21 @@ from kernel_routes.errors import RouteError
 Sink = Callable[[str, Tensor], None]  # Takes a point's name, and a row for each token.
 LAST_NORM, HEAD = "model.norm", "lm_head"
 _NOTES = "_kernel_routes_notes"
-# By a module's own name: the points in its result, which an engine may have joined.
+# By a module's own name: the points in its result. An engine's fused layer has two.
 _OF_OUTPUTS = {
+    "embed_tokens": ("embed_tokens",),
+    "input_layernorm": ("input_layernorm",),
+    "q_norm": ("q_norm",),
+    "k_norm": ("k_norm",),
+    "o_proj": ("o_proj",),
+    "post_attention_layernorm": ("post_attention_layernorm",),
     "gate_up_proj": ("gate_proj", "up_proj"),
-    **{
-        name: (name,)
-        for name in (
-            *("embed_tokens", "input_layernorm", "q_norm", "k_norm", "o_proj"),
-            *("post_attention_layernorm", "gate_proj", "up_proj", "down_proj", "gate", "experts"),
-            "norm",
-        )
-    },
+    "gate_proj": ("gate_proj",),
+    "up_proj": ("up_proj",),
+    "down_proj": ("down_proj",),
+    "gate": ("gate",),
+    "experts": ("experts",),
+    "norm": ("norm",),
 }
 _OF_INPUTS = {"o_proj": "attention", "down_proj": "activation"}
 
@@ -38,14 +42,14 @@ def of_rows(rows: Tensor) -> list[int]:
 
 
 def note(module: nn.Module, **tensors: Tensor) -> None:
-    """For results inside an attention block, which are no module's."""
+    """Records results inside an attention block, which no module returns."""
     if (notes := getattr(module, _NOTES, None)) is not None:
         for name, tensor in tensors.items():
             notes(name, tensor)
 
 
 def watch(model: nn.Module, sink: Sink) -> Callable[[], None]:
-    """Until the result is called."""
+    """Sends every point to the sink, and returns a function that stops this."""
 
     def send(parent: str, name: str, value: Any) -> None:
         sink(f"{parent}.{name}", value[0] if isinstance(value, tuple) else value)
@@ -62,13 +66,11 @@ def watch(model: nn.Module, sink: Sink) -> Callable[[], None]:
     for path, module in model.named_modules():
         parent, _, name = path.rpartition(".")
         if name in _OF_INPUTS:
-            undo.append(
-                module.register_forward_pre_hook(partial(before, parent, _OF_INPUTS[name])).remove
-            )
+            handle = module.register_forward_pre_hook(partial(before, parent, _OF_INPUTS[name]))
+            undo.append(handle.remove)
         if name in _OF_OUTPUTS:
-            undo.append(
-                module.register_forward_hook(partial(after, parent, _OF_OUTPUTS[name])).remove
-            )
+            handle = module.register_forward_hook(partial(after, parent, _OF_OUTPUTS[name]))
+            undo.append(handle.remove)
         if name == "self_attn":
             vars(module)[_NOTES] = partial(send, path)
             undo.append(partial(delattr, module, _NOTES))
@@ -88,7 +90,8 @@ class Writer:
     """Keeps one rank's fingerprints of the latest request: a line for each step, or its logits."""
 
     def __init__(self, model: nn.Module, folder: Path, rank: int, ranks: int) -> None:
-        self._path, self._ranks = file_of(folder, rank), ranks
+        self._path = file_of(folder, rank)
+        self._ranks = ranks
         self._step: dict[str, Any] = {}
         try:
             folder.mkdir(parents=True, exist_ok=True)
@@ -110,7 +113,8 @@ class Writer:
         rows = values.reshape(len(self._step["ids"]), -1)
         self._step["points"][name] = [rows.shape[1], of_rows(rows)]
         if name == LAST_NORM:
-            self._write(self._step, "w" if self._step["positions"][0] == 0 else "a")
+            is_new_request = self._step["positions"][0] == 0
+            self._write(self._step, "w" if is_new_request else "a")
             self._step = {}
 
     def take_logits(self, logits: Tensor) -> None:

@@ -73,7 +73,10 @@ class Builder:
     def __init__(
         self, config: Config, model: MetaModel, ranks: int, engine: str, is_expert_parallel: bool
     ) -> None:
-        self._config, self._model, self._ranks, self._engine = config, model, ranks, engine
+        self._config = config
+        self._model = model
+        self._ranks = ranks
+        self._engine = engine
         self._is_expert_parallel = is_expert_parallel
         self._settings = model.text_config
         self._family = models.find(self._settings.model_type)
@@ -82,10 +85,12 @@ class Builder:
         self.kv_bytes = 0
 
     def _setting(self, *names: str) -> Any:
-        """Under the first of these names that is given. `getattr` refuses what layers override."""
+        """The first of these settings that is given. `getattr` refuses what layers override."""
         aliases = self._settings.attribute_map
-        values = (vars(self._settings).get(aliases.get(name, name)) for name in names)
-        return next(filter(None, values), None)
+        for name in names:
+            if value := vars(self._settings).get(aliases.get(name, name)):
+                return value
+        return None
 
     def _share(self, count: int, what: str) -> int:
         if count % self._ranks:
@@ -108,7 +113,8 @@ class Builder:
         return found.bits_of(_checkpoint_names(name, _EXPERT_WEIGHTS), default)
 
     def _shard(self, name: str, shape: tuple[int, int], block: nn.Module) -> Layer:
-        (rows, columns), shards = shape, 1
+        rows, columns = shape
+        shards = 1
         *path, leaf = name.split(".")
         head_size = getattr(block, "head_dim", None)
         if _REPLICATED_BLOCKS.intersection(path):
@@ -118,11 +124,12 @@ class Builder:
         elif _COLUMN_PARALLEL.fullmatch(leaf):
             rows = self._share(rows, f"{leaf} width")
         elif _ROW_PARALLEL.fullmatch(leaf):
-            columns, shards = self._share(columns, f"{leaf} width"), self._ranks
+            columns = self._share(columns, f"{leaf} width")
+            shards = self._ranks
         return Layer(name, Kind.LINEAR, ((rows, columns),), shards, bits=self._linear_bits(name))
 
     def _cached_bytes(self, block: nn.Module, linear: dict[str, Layer]) -> int:
-        """Of one token. A block with a convolution keeps a state, and no cache."""
+        """The KV cache's bytes for one token. A block with a convolution keeps a state instead."""
         rows = {leaf: layer.shapes[0][0] for leaf, layer in linear.items()}
         if any("conv1d" in name for name, _ in block.named_children()):
             return 0
@@ -151,12 +158,12 @@ class Builder:
         yield from left.values()
 
     def _linear_layers(self, prefix: str, block: nn.Module) -> Iterator[Layer]:
-        """The block's own, and the activation between them."""
-        linear = {
-            leaf: self._shard(f"{prefix}.{leaf}", shape, block)
-            for leaf, child in block.named_children()
-            if (shape := _matrix(child)) and leaf not in _ROUTERS and child is not self._model.head
-        }
+        """The block's own linear layers, and the activation between them."""
+        linear = {}
+        for leaf, child in block.named_children():
+            shape = _matrix(child)
+            if shape and leaf not in _ROUTERS and child is not self._model.head:
+                linear[leaf] = self._shard(f"{prefix}.{leaf}", shape, block)
         self.kv_bytes += self._cached_bytes(block, linear)
         for layer in self._fuse(prefix, linear):
             if layer.name.endswith(_NEVER_QUANTIZED):
@@ -190,22 +197,32 @@ class Builder:
         if up.shape[2] != hidden:  # Both are stored transposed.
             hidden, inner = inner, hidden
         projections = sum(each.numel() for each in weights.values()) // (experts * hidden * inner)
-        held, shards = experts, 1
+        held = experts
+        shards = 1
         if self._is_expert_parallel:
             held = self._share(experts, "number of experts")
         else:
-            inner, shards = self._share(inner, "experts' inner width"), self._ranks
+            inner = self._share(inner, "experts' inner width")
+            shards = self._ranks
         shapes = (held, projections * inner, hidden), (held, hidden, inner)
         activation = str(self._family.expert_activation or self._setting(*_ACTIVATION) or "silu")
-        top_k, bits = min(top_k, experts), self._expert_bits(name)
-        return Layer(name, Kind.EXPERTS, shapes, shards, top_k, experts, activation, bits=bits)
+        return Layer(
+            name,
+            Kind.EXPERTS,
+            shapes,
+            shards,
+            top_k=min(top_k, experts),
+            all_experts=experts,
+            activation=activation,
+            bits=self._expert_bits(name),
+        )
 
     def _table(self, name: str, kind: Kind, rows: int, columns: int) -> Layer:
         padded = _VOCABULARY_STEP * ceil_div(rows, _VOCABULARY_STEP)
         return Layer(name, kind, ((ceil_div(padded, self._ranks), columns),))
 
     def _own_weights(self, name: str, module: nn.Module) -> Iterator[Layer]:
-        """Of a module that is no linear layer, or a router."""
+        """The weights that a module holds itself, if it is a router or no linear layer."""
         own = dict(module.named_parameters(recurse=False))
         matrices = tuple(tuple(each.shape) for each in own.values() if each.ndim > 1)
         class_name = type(module).__name__

@@ -78,11 +78,13 @@ def _as_settings(found: Any, path: Path) -> dict[str, Any]:
     if not isinstance(found, dict):
         raise CheckpointError(f"The quantization in {path} is not a JSON object.")
     nested = found.get("quantization")
-    return {"quant_method": "modelopt"} | found | nested if isinstance(nested, dict) else found
+    if isinstance(nested, dict):
+        return {"quant_method": "modelopt"} | found | nested
+    return found
 
 
 def _read_quantization(path: Path, values: dict[str, Any]) -> Quantization | None:
-    """From the places that the engines read, in their order."""
+    """Looks in the places that the engines read, in their order."""
     inline = (
         values.get("quantization_config")
         or _text_values(values).get("quantization_config")
@@ -111,7 +113,8 @@ def read(model: str) -> Config:
         path = _fetch(model)
     if path.is_dir() or path.suffix != ".json":
         folder = path if path.is_dir() else path.parent
-        if not (path := folder / _NAME).is_file():
+        path = folder / _NAME
+        if not path.is_file():
             raise CheckpointError(f"{folder} has no {_NAME}, which gives the model's shapes.")
     values = _read_json(path)
     if not isinstance(values, dict) or "model_type" not in values:

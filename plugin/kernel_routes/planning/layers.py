@@ -27,7 +27,7 @@ class Layer:
     all_experts: int = 0  # On all ranks.
     activation: str = ""  # Of experts or an MLP, by Transformers' name.
     is_tied: bool = False
-    bits: float = 16  # A weight, with its share of any scales.
+    bits: float = 16  # For each weight, with its share of any scales.
 
     @property
     def nbytes(self) -> int:
@@ -35,7 +35,7 @@ class Layer:
 
     @property
     def read_share(self) -> float:
-        """Of its bytes, for one token at batch 1."""
+        """The share of its bytes that one token reads at batch 1."""
         if self.kind is Kind.EXPERTS:
             return self.top_k / self.all_experts
         return float(self.kind not in (Kind.TABLE, Kind.ENCODER))

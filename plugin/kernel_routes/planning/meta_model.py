@@ -33,7 +33,7 @@ class MetaModel:
 
 
 def _cleaned(values: dict[str, Any], source: str) -> dict[str, Any]:
-    """Also refuses the sizes with which a build would be empty, or never end."""
+    """A copy without the dropped settings. Refuses a depth with which a build would never end."""
     kept = {}
     for key, value in values.items():
         if key in _DROPPED or key.endswith(_DROPPED_ENDINGS):
@@ -57,18 +57,21 @@ def _check_sizes(values: dict[str, Any], source: str) -> None:
 
 def _config_class(transformers: Any, values: dict[str, Any]) -> Any:
     """Kimi-K2 has a type of its own, and DeepSeek V3's architecture. The engines go by that."""
-    if (model_type := str(values.get("model_type"))) in transformers.CONFIG_MAPPING:
+    model_type = str(values.get("model_type"))
+    if model_type in transformers.CONFIG_MAPPING:
         return transformers.CONFIG_MAPPING[model_type]
     architectures = values.get("architectures")
     if isinstance(architectures, list) and architectures:
-        return getattr(getattr(transformers, str(architectures[0]), None), "config_class", None)
+        model_class = getattr(transformers, str(architectures[0]), None)
+        return getattr(model_class, "config_class", None)
     return None
 
 
 @contextlib.contextmanager
 def _quiet_and_offline() -> Iterator[None]:
     """Some families fetch kernels from the hub as they are imported, or advise on running them."""
-    was_offline, was_disabled = hub_constants.HF_HUB_OFFLINE, logging.root.manager.disable
+    was_offline = hub_constants.HF_HUB_OFFLINE
+    was_disabled = logging.root.manager.disable
     hub_constants.HF_HUB_OFFLINE = True
     logging.disable(logging.WARNING)
     try:
@@ -103,7 +106,8 @@ def build(config: Config) -> MetaModel:
             f"A model's layers come from Transformers, which cannot be imported ({error}). "
             "Run this in the engine's environment, or `pip install transformers`."
         ) from error
-    release, model_type = f"Transformers {transformers.__version__}", config.values["model_type"]
+    release = f"Transformers {transformers.__version__}"
+    model_type = config.values["model_type"]
     values = _cleaned(config.values, config.source)
     inner = values["text_config"] if isinstance(values.get("text_config"), dict) else values
     _check_sizes(inner, config.source)
@@ -122,7 +126,8 @@ def build(config: Config) -> MetaModel:
         raise CheckpointError(
             f"{release} cannot build {config.source} as a {model_type!r} model: {cause}"
         ) from error
-    head, decoder = model.get_output_embeddings(), model.get_decoder()
+    head = model.get_output_embeddings()
+    decoder = model.get_decoder()
     has_table = any(isinstance(module, nn.Embedding) for module in decoder.modules())
     if not (has_table and isinstance(head, nn.Linear)) or model.config.is_encoder_decoder:
         raise CheckpointError(f"A {model_type!r} model is no decoder with one LM head.")

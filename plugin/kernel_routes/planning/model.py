@@ -58,7 +58,7 @@ class PlannedModel:
         return (layer for layer in self.layers if layer.kind in kinds)
 
     def plain(self, shape: tuple[int, ...]) -> Tensor:
-        """It has no storage. While kernels are listed, it counts as being on the GPU."""
+        """A tensor with no storage. While kernels are listed, it counts as being on the GPU."""
         return torch.empty(shape, dtype=self.dtype, device="meta")
 
     def packed(self, shape: tuple[int, ...], *, keep_original: bool = False) -> PackedWeight:
@@ -68,6 +68,6 @@ class PlannedModel:
         return PackedWeight(data, shape, self.plain(shape) if keep_original else None, self.dtype)
 
     def packing_kernels(self) -> list[KernelSpec]:
-        """Those that loading and updating any packed weight take."""
+        """The kernels that loading and updating any packed weight take."""
         passes = [pack.kernel_spec(which, aligned=True) for which in pack.PASSES]
         return [*passes, unpack.kernel_spec(PackedWeight, self.dtype)]

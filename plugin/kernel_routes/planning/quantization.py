@@ -66,7 +66,7 @@ class Quantization:
     def bits_of(self, names: Sequence[str], default: float) -> float:
         """`names` are those that the checkpoint may have for one layer."""
         for patterns, bits in self.rules:
-            if any(map(patterns.match, names)):
+            if any(patterns.match(name) for name in names):
                 return bits
         return default
 
@@ -83,7 +83,9 @@ def _grouped_bits(bits: object, group: object, scale_bits: int = 16) -> float:
         raise ValueError(f"{bits!r} is no number of bits")
     if bits >= UNQUANTIZED:
         return UNQUANTIZED
-    return bits + scale_bits / group if isinstance(group, int) and group > 0 else bits
+    if isinstance(group, int) and group > 0:
+        return bits + scale_bits / group
+    return bits
 
 
 def _config_group_bits(weights: Settings | None) -> float:
@@ -119,7 +121,8 @@ def _widths(method: str, settings: Settings) -> tuple[float, dict[str, float]]:
     if method == "bitsandbytes":
         if settings.get("load_in_8bit"):
             return 8, {}
-        return _grouped_bits(4, 64, 8 if settings.get("bnb_4bit_use_double_quant") else 32), {}
+        scale_bits = 8 if settings.get("bnb_4bit_use_double_quant") else 32
+        return _grouped_bits(4, 64, scale_bits), {}
     if method == "quark":
         return format_bits(settings["global_quant_config"]["weight"]["dtype"]), {}
     if method == "torchao":
@@ -130,7 +133,7 @@ def _widths(method: str, settings: Settings) -> tuple[float, dict[str, float]]:
 
 
 def _integer_widths(settings: Settings) -> tuple[float, dict[str, float]]:
-    """Of GPTQ, AWQ, AutoRound and their kin."""
+    """As `_widths`, for GPTQ, AWQ, AutoRound and their kin."""
 
     def width(changes: Settings) -> float:
         merged = {**settings, **changes}
@@ -152,8 +155,8 @@ def parse(settings: Settings) -> Quantization | None:
     linear_bits, own = _widths(method, settings)
     if linear_bits == UNQUANTIZED and not own:
         return None
-    expert_format = next(filter(None, map(settings.get, _EXPERT_FORMATS)), None)
-    expert_bits = format_bits(expert_format) if expert_format else linear_bits
+    expert_formats = [settings[key] for key in _EXPERT_FORMATS if settings.get(key)]
+    expert_bits = format_bits(expert_formats[0]) if expert_formats else linear_bits
     if method in _ONLY_EXPERTS:
         linear_bits = UNQUANTIZED
     elif method == "w4afp8":  # The name is that of its experts' format.

@@ -102,14 +102,16 @@ def plan(
         ranks,
         gpu,
         is_invariant,
-        bound,
-        engine,
+        room_for_copies=bound,
+        engine=engine,
     )
     notes = _model_notes(model, built.lacks_encoders) + assumptions
     deployment = Deployment(
         config, engine, card, model, builder.kv_bytes, notes, selection.candidates
     )
-    for route in (route for route in selection.active if not route.is_model_specific):
+    for route in selection.active:
+        if route.is_model_specific:
+            continue
         try:
             deployment.estimates[route] = route.load("plan").estimate(route.name, model)
         except RouteError as error:
@@ -120,7 +122,8 @@ def plan(
 
 def _bytes_of(layer: Layer, dtype: torch.dtype) -> coverage.LayerBytes:
     kind = str(dtype).removeprefix("torch.") if layer.bits == 16 else f"{int(layer.bits)}-bit"
-    kind += " experts" if layer.kind is Kind.EXPERTS else ""
+    if layer.kind is Kind.EXPERTS:
+        kind += " experts"
     return coverage.LayerBytes((layer.name,), layer.nbytes, layer.read_share * layer.nbytes, kind)
 
 
@@ -131,8 +134,9 @@ def _kv_tokens(deployment: Deployment, room: int | None) -> int | None:
 
 
 def _gains_from_overlap(deployment: Deployment) -> bool:
-    """That was measured on Hopper, for dense models with packed layers between routed norms."""
-    model, norms = deployment.model, deployment.estimates.get(find("norm-activation"))
+    """PDL overlap was measured on Hopper, in dense models with packed layers and routed norms."""
+    model = deployment.model
+    norms = deployment.estimates.get(find("norm-activation"))
     is_hopper = model.gpu is not None and model.gpu.arch == 90
     if not is_hopper or any(model.of_kind(Kind.EXPERTS)) or norms is None:
         return False
@@ -141,7 +145,8 @@ def _gains_from_overlap(deployment: Deployment) -> bool:
 
 
 def summary(deployment: Deployment) -> dict[str, Any]:
-    model, estimates = deployment.model, deployment.estimates
+    model = deployment.model
+    estimates = deployment.estimates
     served = {name: nbytes for each in estimates.values() for name, nbytes in each.served.items()}
     layers = [_bytes_of(layer, model.dtype) for layer in model.layers]
     found = coverage.measure(layers, served, sum(each.extra_bytes for each in estimates.values()))
@@ -171,7 +176,7 @@ def summary(deployment: Deployment) -> dict[str, Any]:
 
 
 def kernels(deployment: Deployment) -> set[KernelSpec]:
-    """All that a start would compile. A plan yields some, and prepares launches for the rest."""
+    """Every kernel that a start compiles. A plan yields some, and prepares the rest's launches."""
     assert deployment.model.gpu is not None
     with dry_run.on(deployment.model.gpu) as found:
         for route, estimate in deployment.estimates.items():

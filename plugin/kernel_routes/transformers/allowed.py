@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 _CHECKPOINTING = "torch.distributed.algorithms._checkpoint.checkpoint_wrapper"
-# With the name of the module inside.
+# A wrapper's class -> the attribute that holds the wrapped module.
 WRAPPERS = {
     "torch.nn.parallel.distributed.DistributedDataParallel": "module",
     f"{_CHECKPOINTING}.CheckpointWrapper": "_checkpoint_wrapped_module",
@@ -16,7 +16,7 @@ WRAPPERS = {
 }
 # FSDP's shards are DTensors until their layer runs. One that stays a DTensor is refused there.
 TENSORS = ("torch.nn.parameter.Parameter", "torch.Tensor", "torch.distributed.tensor.DTensor")
-# By the starts of their full names.
+# Allowed hooks, by the starts of their full names.
 _HOOKS = (
     "kernel_routes.transformers.patching.",
     "kernel_routes.layers.fingerprints.",
@@ -40,7 +40,7 @@ def class_name(instance: object) -> str:
 
 
 def unknown_hook(hooks: Iterable[Callable[..., Any]]) -> str | None:
-    """The full name of the first that is not allowed."""
+    """The full name of the first hook that is not allowed."""
     for hook in hooks:
         function = hook.func if isinstance(hook, functools.partial) else hook
         named: Any = function if hasattr(function, "__qualname__") else type(function)
@@ -59,7 +59,7 @@ def _source_of(function: object) -> str:
 
 @functools.cache
 def is_transformers_code(forward: object) -> bool:
-    """With every decorator around it."""
+    """Whether the function, and every decorator around it, is Transformers' own."""
     if not _source_of(forward).startswith("transformers."):
         return False
     inner = getattr(forward, "__wrapped__", None)

@@ -15,8 +15,8 @@ from kernel_routes.transformers.sequences import Sequences
 
 
 def _gradients(tensors: list[Tensor], sequences: Sequences, scale: float) -> list[Tensor]:
-    """From q, k, v and the output's gradient. The padding's row is zeros, and so adds nothing."""
-    if not tensors[0].is_cuda:  # Its 16-bit kernel is the less accurate.
+    """`tensors` are q, k, v and the output's gradient. Padding reads a row of zeros."""
+    if not tensors[0].is_cuda:  # The CPU's 16-bit kernel is the less accurate.
         tensors = [x.float() for x in tensors]
     tensors = [pad(x, (0, 0, 0, 0, 0, 1)) for x in tensors]
     outs = [torch.empty_like(x) for x in tensors[:3]]
@@ -38,7 +38,8 @@ class _Attention(torch.autograd.Function):
         ctx: Any, q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float, engine: str
     ) -> Tensor:
         ctx.save_for_backward(q, k, v)
-        ctx.sequences, ctx.scale = sequences, scale
+        ctx.sequences = sequences
+        ctx.scale = scale
         if q.is_cuda:
             return flash.attend(engine, q, k, v, sequences.starts, max(sequences.lengths), scale)
         parts = zip(*(x.split(sequences.lengths) for x in (q, k, v)), strict=True)
@@ -62,6 +63,6 @@ def require_kernel(engine: str, device: torch.device, head_size: int) -> None:
 def attend(
     q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float, engine: str
 ) -> Tensor:
-    """On the real tokens, as [tokens, heads, head size]."""
+    """Takes only the real tokens, as [tokens, heads, head size]."""
     out: Tensor = _Attention.apply(q, k, v, sequences, scale, engine)
     return out

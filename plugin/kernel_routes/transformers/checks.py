@@ -1,4 +1,4 @@
-"""Holds the model that is there against its config's structure. It runs before every pass."""
+"""Checks a trainer's model against its config's structure, before every pass."""
 
 import reprlib
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from kernel_routes.models.common import matching, structure
 from kernel_routes.models.common.structure import Role
 from kernel_routes.transformers import allowed, forwards
 
-FORWARD = "_kernel_routes_forward"  # The one that a module was given.
+FORWARD = "_kernel_routes_forward"  # The attribute that remembers the forward that we installed.
 Forwards = dict[nn.Module, Callable[..., Any]]
 # Modules in any other role keep Transformers' forward.
 _PATCHED: dict[Role, Callable[..., Any]] = {
@@ -42,7 +42,7 @@ def _described(class_name: str) -> str:
 
 
 def _check_call(name: str, module: nn.Module) -> None:
-    """What torch runs around a forward."""
+    """Checks what torch runs around a forward."""
     if module._forward_pre_hooks or module._forward_hooks:
         hooks = *module._forward_pre_hooks.values(), *module._forward_hooks.values()
         if hook := allowed.unknown_hook(hooks):
@@ -125,9 +125,10 @@ class _Walk:
             _check_stock_forward(name, module)
         children = module._modules
         # The top module may hold more, such as a value head: its forward never calls them.
-        for key in children if name else ():
-            if key not in spec.children:
-                raise refusal(_path(name, key), "a server does not build it from this config")
+        if name:
+            for key in children:
+                if key not in spec.children:
+                    raise refusal(_path(name, key), "a server does not build it from this config")
         for key, child_spec in spec.children.items():
             if (child := children.get(key)) is None:
                 raise refusal(_path(name, key), "it is missing, and the config calls for it")
@@ -147,7 +148,7 @@ def _check_tie(model: Any) -> None:
 
 
 def missing_forwards(model: nn.Module, engine: str) -> Forwards:
-    """What to install so that the model matches a server. If nothing would do, it raises."""
+    """The forwards to install so that the model matches a server. Raises if none would do."""
     config: Any = model.config
     if reason := matching.unsupported_reason(config):
         raise refusal("", reason)

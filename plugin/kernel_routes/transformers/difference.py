@@ -30,9 +30,10 @@ class _Request:
 
     def __init__(self, folder: Path, rank: int) -> None:
         self.ids: list[int] = []
-        self.ranks, positions = 1, list[int]()
+        self.ranks = 1
         self.widths: dict[str, int] = {}
         self.found = defaultdict[str, dict[int, int]](dict)  # By point and position.
+        positions: list[int] = []
         path = fingerprints.file_of(folder, rank)
         try:
             for line in map(json.loads, path.read_text().splitlines()):
@@ -65,7 +66,10 @@ class _Request:
         start = rank * (whole // width) // self.ranks * width
         positions, expected = zip(*self.found[name].items(), strict=True)
         ours = fingerprints.of_rows(rows[list(positions), start : start + width])
-        return next((p for p, a, b in zip(positions, ours, expected, strict=True) if a != b), None)
+        for position, trainers, servers in zip(positions, ours, expected, strict=True):
+            if trainers != servers:
+                return int(position)
+        return None
 
 
 def first_difference(model: nn.Module, folder: str | os.PathLike[str]) -> Difference | None:
@@ -76,11 +80,14 @@ def first_difference(model: nn.Module, folder: str | os.PathLike[str]) -> Differ
     require_patched(model)
     requests = [_Request(Path(folder), 0)]
     requests += [_Request(Path(folder), rank) for rank in range(1, requests[0].ranks)]
-    ids, found = requests[0].ids, list[Difference]()
+    ids = requests[0].ids
+    found: list[Difference] = []
 
     def compare(name: str, values: Tensor) -> None:
+        if found:  # An earlier op differs already.
+            return
         name = name.removeprefix("module.")  # DistributedDataParallel's.
-        for rank, request in enumerate(requests if not found else ()):
+        for rank, request in enumerate(requests):
             position = request.first_mismatch(name, values.reshape(len(ids), -1), rank)
             if position is not None:
                 found.append(Difference(name, position, rank))

@@ -19,7 +19,8 @@ from kernel_routes.ops.rope import rope
 from kernel_routes.transformers import attention
 from kernel_routes.transformers.sequences import Sequences
 
-# If set, the head gives what this makes of its input and weight. Only there is FSDP's whole.
+# If set, the head returns this function of its input and its weight. It must run inside the head's
+# forward, since FSDP gathers the weight only there.
 INSTEAD_OF_LOGITS = contextvars.ContextVar[Callable[[Tensor, Tensor], Tensor] | None](
     "instead_of_logits", default=None
 )
@@ -118,13 +119,14 @@ def self_attention(
 ) -> tuple[Tensor, None]:
     if module.training and module.attention_dropout:
         raise RouteError("The server has no attention_dropout. Set it to 0.")
-    x, by_head = sequences.real_rows(hidden_states), (-1, module.head_dim)
+    x = sequences.real_rows(hidden_states)
+    by_head = (-1, module.head_dim)
     q, k, v = module.q_proj(x), module.k_proj(x), module.v_proj(x)
     fingerprints.note(module, q_proj=q, k_proj=k, v_proj=v)
     if hasattr(module, "q_norm"):
         q = module.q_norm(q.unflatten(1, by_head)).flatten(1)
         k = module.k_norm(k.unflatten(1, by_head)).flatten(1)
-    length = 1 << max(sequences.lengths).bit_length()
+    length = 1 << max(sequences.lengths).bit_length()  # Powers of two keep the tables few.
     q, k = rope(q, k, sequences.positions, rotary.table(angles, length, q.dtype, q.device))
     fingerprints.note(module, q_rope=q, k_rope=k)
     q, k, v = (rows.unflatten(1, by_head) for rows in (q, k, v))

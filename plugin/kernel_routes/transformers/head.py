@@ -25,35 +25,38 @@ def _logits(x: Tensor, weight: Tensor, temperature: float) -> Tensor:
 class _Scores(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, targets: Tensor, temperature: float) -> Tensor:
-        """By bands of tokens, since a row's sum takes all of it."""
-        chosen, found = (x.new_empty((len(x), n), dtype=torch.float32) for n in (1, 2))
+        """Works in bands of tokens, since a normalizer needs a whole row."""
+        chosen = x.new_empty((len(x), 1), dtype=torch.float32)
+        row_normalizers = x.new_empty((len(x), 2), dtype=torch.float32)
         step = max(1, MOST_LOGITS // len(weight))
         for start in range(0, len(x), step):
             band = slice(start, start + step)
             logits = _logits(x[band], weight, temperature)
-            chosen[band], found[band] = logits.gather(1, targets[band]), normalizers(logits)
-        ctx.save_for_backward(x, weight, targets, found)
+            chosen[band] = logits.gather(1, targets[band])
+            row_normalizers[band] = normalizers(logits)
+        ctx.save_for_backward(x, weight, targets, row_normalizers)
         ctx.temperature = temperature
-        return normalized(chosen, found)
+        return normalized(chosen, row_normalizers)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        """By bands of the vocabulary, so that the weight's gradient is rounded only once."""
-        x, weight, targets, found = ctx.saved_tensors
-        of_x = torch.zeros_like(x, dtype=torch.float32)
-        of_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
+        """Works in bands of the vocabulary, so that the weight's gradient is rounded only once."""
+        x, weight, targets, row_normalizers = ctx.saved_tensors
+        grad_x = torch.zeros_like(x, dtype=torch.float32)
+        grad_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
         step = max(1, MOST_LOGITS // max(1, len(x)) // _BAND_STEP) * _BAND_STEP
         for start in range(0, len(weight), step):
-            rows, columns = weight[start : start + step], targets - start
-            shares = normalized(_logits(x, rows, ctx.temperature), found).exp_()
+            rows = weight[start : start + step]
+            columns = targets - start
+            probabilities = normalized(_logits(x, rows, ctx.temperature), row_normalizers).exp_()
             is_here = (columns >= 0) & (columns < len(rows))
-            shares.scatter_add_(1, columns * is_here, -is_here.float())
-            of_logits = shares.mul_(-gradient / ctx.temperature).to(x.dtype)
-            of_x += gemms(of_logits, [rows.T], fp32=[True])[0]
-            if of_weight is not None:
-                of_weight[start : start + step] = gradients.sum_over_tokens(of_logits, x)
-        return of_x.to(x.dtype), of_weight, None, None
+            probabilities.scatter_add_(1, columns * is_here, -is_here.float())
+            grad_logits = probabilities.mul_(-gradient / ctx.temperature).to(x.dtype)
+            grad_x += gemms(grad_logits, [rows.T], fp32=[True])[0]
+            if grad_weight is not None:
+                grad_weight[start : start + step] = gradients.sum_over_tokens(grad_logits, x)
+        return grad_x.to(x.dtype), grad_weight, None, None
 
 
 def scores(x: Tensor, weight: Tensor, targets: Tensor, temperature: float) -> Tensor:

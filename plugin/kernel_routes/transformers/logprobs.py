@@ -41,7 +41,8 @@ def token_logprobs(
     _check(model, input_ids, temperature)
     sequences = Sequences(input_ids, attention_mask, position_ids, {})
     follows = sequences.positions[1:] > 0
-    before, scored = sequences.places[:-1][follows], sequences.places[1:][follows]
+    before = sequences.places[:-1][follows]
+    scored = sequences.places[1:][follows]
     targets = input_ids.flatten()[scored, None].long()
 
     def score(x: Tensor, weight: Tensor) -> Tensor:

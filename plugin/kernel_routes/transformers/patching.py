@@ -81,7 +81,8 @@ def patch(model: Model, engine: str = "vllm") -> Model:
         raise ValueError(f"Unknown engine {engine!r}. {text.suggestion(str(engine), ENGINES)}")
     if not isinstance(model, nn.Module) or not hasattr(model, "config"):
         raise TypeError(f"model must be a Transformers model, not a {type(model).__name__}.")
-    if (earlier := vars(model).get(_ENGINE, engine)) != engine:
+    earlier = vars(model).get(_ENGINE, engine)
+    if earlier != engine:
         raise RouteError(f"This model is already patched for {earlier}.")
     if reason := matching.unsupported_reason(model.config):
         raise checks.refusal("", reason)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 
 def _per_token(name: str, values: object, like: Tensor, *, may_be_one_row: bool) -> Tensor:
-    """With a value for each token of the flattened batch."""
+    """Returns a value for each token of the flattened batch."""
     shape = like.shape[:2]
     shapes = (shape, (1, shape[1])) if may_be_one_row else (shape,)
     if not isinstance(values, Tensor) or values.shape not in shapes:
@@ -19,7 +19,7 @@ def _per_token(name: str, values: object, like: Tensor, *, may_be_one_row: bool)
 
 
 def _firsts_by_number(name: str, numbers: Tensor, begins_row: Tensor) -> Tensor:
-    """From the number of each token's sequence within its row."""
+    """Marks sequences' first tokens, given the number of each token's sequence in its row."""
     whole = numbers.long()
     steps = whole.diff(prepend=whole[:1])
     if ((whole != numbers) | (whole < 0) | ((steps < 0) & ~begins_row)).any():
@@ -28,7 +28,7 @@ def _firsts_by_number(name: str, numbers: Tensor, begins_row: Tensor) -> Tensor:
 
 
 def _firsts_by_offset(name: str, offsets: object, begins_row: Tensor) -> Tensor:
-    """From where each sequence starts among the real tokens, and where the last one ends."""
+    """Marks sequences' first tokens, given their offsets among the real tokens and the total."""
     count = len(begins_row)
     found = offsets.tolist() if isinstance(offsets, Tensor) and offsets.ndim == 1 else []
     is_rising = all(isinstance(each, int) for each in found) and found == sorted(found)
@@ -45,7 +45,7 @@ def _firsts_by_offset(name: str, offsets: object, begins_row: Tensor) -> Tensor:
 
 
 class Sequences:
-    """Each counts its positions from 0, as a request does, wherever it lies in its row."""
+    """Each sequence counts its positions from 0, as a request does, wherever it lies in a row."""
 
     def __init__(
         self,
@@ -55,7 +55,8 @@ class Sequences:
         keywords: Mapping[str, object],
     ) -> None:
         """`like` is [batch, length, ...]. `keywords` may hold Transformers' other ways to pack."""
-        shape, device = like.shape[:2], like.device
+        shape = like.shape[:2]
+        device = like.device
         if attention_mask is None:
             attention_mask = torch.ones(shape, dtype=torch.bool, device=device)
         mask = _per_token("attention_mask", attention_mask, like, may_be_one_row=False)
@@ -85,29 +86,29 @@ class Sequences:
         """Whether each real token begins a sequence. All arguments that tell it must agree."""
         rows = self.places // like.shape[1]
         begins_row = rows.diff(prepend=rows[:1] - 1) > 0
-        told = {}
+        by_argument = {}
         by_mask = _firsts_by_number("attention_mask", mask, begins_row)
         if not torch.equal(by_mask, begins_row):  # A mask of ones says nothing of packing.
-            told["attention_mask"] = by_mask
+            by_argument["attention_mask"] = by_mask
         if positions is not None:
-            told["position_ids"] = begins_row | (positions == 0)
+            by_argument["position_ids"] = begins_row | (positions == 0)
         if (numbers := keywords.get("seq_idx")) is not None:
             numbers = _per_token("seq_idx", numbers, like, may_be_one_row=True)
-            told["seq_idx"] = _firsts_by_number("seq_idx", numbers[self.places], begins_row)
+            by_argument["seq_idx"] = _firsts_by_number("seq_idx", numbers[self.places], begins_row)
         for name in ("cu_seq_lens_q", "cu_seq_lens_k"):
             if (offsets := keywords.get(name)) is not None:
-                told[name] = _firsts_by_offset(name, offsets, begins_row)
-        for one, other in itertools.pairwise(told):
-            if not torch.equal(told[one], told[other]):
+                by_argument[name] = _firsts_by_offset(name, offsets, begins_row)
+        for one, other in itertools.pairwise(by_argument):
+            if not torch.equal(by_argument[one], by_argument[other]):
                 raise ValueError(f"{one} and {other} disagree on where the sequences begin.")
-        return next(iter(told.values()), begins_row)
+        return next(iter(by_argument.values()), begins_row)
 
     def real_rows(self, x: Tensor) -> Tensor:
         """[batch, length, width] -> [tokens, width]"""
         return x.flatten(0, 1) if self.is_dense else x.flatten(0, 1)[self.places]
 
     def padded(self, rows: Tensor, like: Tensor) -> Tensor:
-        """The inverse, with zeros for the padding."""
+        """The inverse of `real_rows`, with zeros for the padding."""
         if not self.is_dense:
             blank = rows.new_zeros((like.shape[:2].numel(), rows.shape[1]))
             rows = blank.index_put((self.places,), rows)
@@ -115,7 +116,10 @@ class Sequences:
 
     @functools.cached_property
     def rectangles(self) -> list[Tensor]:
-        """[sequences, length] tokens, of about one length each. Padding is one past the last."""
+        """Groups sequences of about one length, as [sequences, length] indices of tokens.
+
+        Padding has the index one past the last token.
+        """
         groups = defaultdict[int, list[int]](list)
         for number, length in enumerate(self.lengths):
             groups[(length - 1).bit_length()].append(number)

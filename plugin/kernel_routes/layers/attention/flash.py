@@ -21,7 +21,8 @@ _SETTINGS: dict[str, dict[str, Any]] = {
     "vllm": {"causal": True, "num_splits": 1, "fa_version": 3},
     "sglang": {"causal": True, "num_splits": 1},
 }
-_SELF_TEST_TOKENS, _SELF_TEST_CHUNKS = 512, ((0, 101), (101, 400), (400, 401), (511, 512))
+_SELF_TEST_TOKENS = 512
+_SELF_TEST_CHUNKS = ((0, 101), (101, 400), (400, 401), (511, 512))
 
 
 def unsupported_reason(arch: str, head_size: int) -> str | None:
@@ -66,13 +67,14 @@ def attend(
 
 
 def _from_cache(engine: str, q: Tensor, k: Tensor, v: Tensor, length: int, scale: float) -> Tensor:
-    """As the engine's backend calls it, for the last queries of a sequence."""
-    kernels, page = kernels_of(engine), 16 if engine == "vllm" else 1
-    k, v = (x.unflatten(0, (-1, page)) for x in (k, v))
-    pages, starts, lengths = (
-        q.new_tensor(values, dtype=torch.int32)
-        for values in ([[*range(len(k))]], [0, len(q)], [length])
-    )
+    """Calls the kernel as the engine's backend does, for the last queries of a sequence."""
+    kernels = kernels_of(engine)
+    page_size = 16 if engine == "vllm" else 1
+    k = k.unflatten(0, (-1, page_size))
+    v = v.unflatten(0, (-1, page_size))
+    pages = q.new_tensor([list(range(len(k)))], dtype=torch.int32)
+    starts = q.new_tensor([0, len(q)], dtype=torch.int32)
+    lengths = q.new_tensor([length], dtype=torch.int32)
     common = _SETTINGS[engine] | {
         "cu_seqlens_q": starts,
         "max_seqlen_q": len(q),
@@ -89,14 +91,17 @@ def _from_cache(engine: str, q: Tensor, k: Tensor, v: Tensor, length: int, scale
 
 
 def require_one_order(engine: str, heads: int, kv_heads: int, like: Tensor) -> None:
-    """Tries the kernel at start-up: no engine promises that decode has the trainer's bits."""
-    generator, scale = torch.Generator("cpu").manual_seed(0), _HEAD_SIZE**-0.5
-    q, k, v = (
-        torch.randn(_SELF_TEST_TOKENS, count, _HEAD_SIZE, generator=generator, device="cpu").to(
-            like
-        )
-        for count in (heads, kv_heads, kv_heads)
-    )
+    """A self-test at start-up, since no engine promises that decode has the trainer's bits."""
+    generator = torch.Generator("cpu").manual_seed(0)
+
+    def random_heads(count: int) -> Tensor:
+        shape = (_SELF_TEST_TOKENS, count, _HEAD_SIZE)
+        return torch.randn(shape, generator=generator, device="cpu").to(like)
+
+    q = random_heads(heads)
+    k = random_heads(kv_heads)
+    v = random_heads(kv_heads)
+    scale = _HEAD_SIZE**-0.5
     starts = q.new_tensor([0, len(q)], dtype=torch.int32)
     whole = attend(engine, q, k, v, starts, len(q), scale)
     for start, end in _SELF_TEST_CHUNKS:

@@ -21,12 +21,15 @@ def _value(result: Any) -> Tensor:
 
 
 class ServedAttention:
-    """The engines' own blocks choose between fused forms of these steps by batch and by device."""
+    """Always runs the same steps. The engines' own blocks fuse them by batch and by device."""
 
     def __init__(self, module: Any, heads: int, kv_heads: int, table: Tensor) -> None:
-        self.heads, self.kv_heads, self.head_size = heads, kv_heads, table.shape[1]
+        self.heads = heads
+        self.kv_heads = kv_heads
+        self.head_size = table.shape[1]
         self.calls = 0
-        self._table, self._key = table, new_key(self, table.device)
+        self._table = table
+        self._key = new_key(self, table.device)
         setattr(module, _ATTRIBUTE, self)
 
     def rotate(self, q: Tensor, k: Tensor, positions: Tensor) -> list[Tensor]:

@@ -31,7 +31,8 @@ def _yarn(settings: Settings, frequencies: Tensor) -> Tensor:
     if settings.get("truncate", True):
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, 2 * len(frequencies) - 1)
-    return (torch.arange(len(frequencies), device="cpu").double() - first) / (last - first or 1e-3)
+    pairs = torch.arange(len(frequencies), device="cpu").double()
+    return (pairs - first) / (last - first or 1e-3)
 
 
 # For each pair of a head, how far its frequency is slowed by the factor: from 0 to 1, once clamped.
@@ -51,7 +52,9 @@ def _gain(settings: Settings) -> float:
         return float(given)
     growth = 0.1 * math.log(max(settings["factor"], 1))
     above, below = settings.get("mscale"), settings.get("mscale_all_dim")
-    return float((1 + above * growth) / (1 + below * growth) if above and below else 1 + growth)
+    if above and below:
+        return float((1 + above * growth) / (1 + below * growth))
+    return 1 + growth
 
 
 @dataclass(frozen=True)
@@ -72,7 +75,7 @@ class Rotary:
 
 @functools.lru_cache(maxsize=4)
 def table(rotary: Rotary, length: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """On the CPU and in float64, so that two machines' last bits are lost in the rounding."""
+    """Works on the CPU in float64, so that two machines' last bits are lost in the rounding."""
     with torch.inference_mode(False), torch.device("cpu"):
         frequencies = torch.tensor(rotary.frequencies, dtype=torch.float64)
         angles = torch.arange(length)[:, None] * frequencies

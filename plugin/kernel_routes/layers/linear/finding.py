@@ -99,12 +99,13 @@ def _other_reader(
 ) -> str | None:
     reads = models.weight_reads()
     is_head = isinstance(module, classes.embedding)
-    home = (classes.embedding if is_head else classes.linear).__module__
+    base_class = classes.embedding if is_head else classes.linear
     for holder in holders:
         if holder is not module and not (is_head and isinstance(holder, classes.embedding)):
             return "it is tied to another layer's"
         kind = type(holder)
-        if kind.forward.__module__ != home and not kind.__name__.endswith(reads.never_by_classes):
+        has_own_forward = kind.forward.__module__ != base_class.__module__
+        if has_own_forward and not kind.__name__.endswith(reads.never_by_classes):
             return f"{kind.__name__} has a forward of its own"
     if is_head and loaded.has_draft_model:
         return SHARED_WITH_A_DRAFT
@@ -133,8 +134,8 @@ def find_layers(
             yield LinearLayer(
                 name,
                 module,
-                _unsupported_reason(name, module, loaded.model, classes),
-                module in heads and fp32_logits,
-                _other_reader(name, module, loaded, classes, holders),
-                tuple(m for m in holders if isinstance(m, classes.embedding)),
+                unsupported_reason=_unsupported_reason(name, module, loaded.model, classes),
+                gives_fp32=module in heads and fp32_logits,
+                other_reader=_other_reader(name, module, loaded, classes, holders),
+                tables=tuple(m for m in holders if isinstance(m, classes.embedding)),
             )

@@ -27,10 +27,11 @@ def check(device: torch.device) -> Iterator[Finding]:
     positions = torch.arange(9, device=device) * 7
     table = rotary.table(angles, 64, q.dtype, device)
     found = torch.cat(rope(q, k, positions, table), dim=1).view(9, 5, 2, 16)
-    pairs = torch.complex(*torch.cat((q, k), dim=1).double().view(found.shape).unbind(2))
-    turned = pairs * torch.complex(*table[positions, None].double().chunk(2, dim=2))
+    heads = torch.cat((q, k), dim=1).double().view(found.shape)
+    cosines, sines = table[positions, None].double().chunk(2, dim=2)
+    turned = torch.complex(*heads.unbind(2)) * torch.complex(cosines, sines)
     exact = torch.stack((turned.real, turned.imag), dim=2).float().to(q.dtype)
-    yield Finding("RoPE is the exact GEMM with its table, rounded", same_bits(found, exact))
+    yield Finding("RoPE is the exact product with its table, rounded", same_bits(found, exact))
 
 
 def _bench_log_softmax(tokens: int, columns: int) -> Timing:
@@ -47,7 +48,8 @@ def _bench_log_softmax(tokens: int, columns: int) -> Timing:
 def bench(
     route: str, shapes: Sequence[tuple[int, int]], token_counts: Sequence[int]
 ) -> Iterator[Timing]:
-    """A shape is that of a head."""
-    for rows in [rows for rows, _ in shapes] or [_QWEN3_VOCABULARY]:
+    """Each shape is that of an LM head."""
+    vocabularies = [rows for rows, _ in shapes] or [_QWEN3_VOCABULARY]
+    for vocabulary in vocabularies:
         for tokens in token_counts or (1, 16, 64):
-            yield _bench_log_softmax(tokens, rows)
+            yield _bench_log_softmax(tokens, vocabulary)

@@ -33,9 +33,11 @@ def check_settings(
 ) -> None:
     """`refused` names each feature that a trainer has no part for, and says whether it is on."""
     reason = matching.unsupported_reason(config)
-    if dtype not in DTYPES:
-        reason = reason or f"it runs in {str(dtype).removeprefix('torch.')}: add --dtype bfloat16"
-    if reason := reason or flash.unsupported_reason(arch_name(device), structure.head_size(config)):
+    if not reason and dtype not in DTYPES:
+        reason = f"it runs in {str(dtype).removeprefix('torch.')}: add --dtype bfloat16"
+    if not reason:
+        reason = flash.unsupported_reason(arch_name(device), structure.head_size(config))
+    if reason:
         raise RouteError(f"A trainer cannot match this model: {reason}.")
     if features := [name for name, is_on in refused.items() if is_on]:
         raise RouteError(f"A trainer cannot match a server with {' or '.join(features)}.")
@@ -55,10 +57,19 @@ def attention_blocks(loaded: LoadedModel) -> Iterator[tuple[str, Any]]:
 
 
 def _require_every_layer(name: str, report: RouteReport) -> None:
-    for declined, reason in report.declined.items():
+    if report.declined:
+        declined, reason = next(iter(report.declined.items()))
         raise RouteError(f"{name} leaves {declined} to the engine: {reason}.")
-    for note in report.notes if selection.find(name).fixes_order else ():
-        raise RouteError(f"{name}: {note}.")
+    if report.notes and selection.find(name).fixes_order:
+        raise RouteError(f"{name}: {report.notes[0]}.")
+
+
+def _compile_kernels(table: Tensor) -> None:
+    """Runs each op once, ahead of graph capture."""
+    row = table[:1]
+    rope(row, row, row.new_zeros(1, dtype=torch.int64), table)
+    log_softmax(row)
+    log_softmax(row.float())
 
 
 class OnPolicy:
@@ -74,8 +85,10 @@ class OnPolicy:
     ) -> None:
         """`describe` gives an attention block's new forward, and this rank's heads and KV heads."""
         needs = selection.find(NAME).needs
-        self._parts = {name: loaded.reports[name] for name in needs if name in loaded.reports}
-        for name, report in self._parts.items():
+        self._needed_reports = {
+            name: loaded.reports[name] for name in needs if name in loaded.reports
+        }
+        for name, report in self._needed_reports.items():
             _require_every_layer(name, report())
         blocks = dict(attention_blocks(loaded))
         if reason := engine_model.unsupported_reason(config, loaded.model, readers):
@@ -83,22 +96,23 @@ class OnPolicy:
         pushed.filter_loads(loaded.model, config)
         plain = (p for p in loaded.model.parameters() if not freed_tensor.values_of(p))
         self._versioned = [parameter for parameter in plain if not parameter.is_inference()]
-        dtype, device = next(loaded.model.parameters()).dtype, loaded.device
+        dtype = next(loaded.model.parameters()).dtype
+        device = loaded.device
         table = rotary.table(rotary.Rotary.of(config), length, dtype, device)
         self._blocks = {
             name: layer.serve(module, *describe(module), table) for name, module in blocks.items()
         }
-        self.calls = {LOG_SOFTMAX: 0} | ({CPU_ATTENTION: 0} if device.type == "cpu" else {})
+        self.calls = {LOG_SOFTMAX: 0}
+        if device.type == "cpu":
+            self.calls[CPU_ATTENTION] = 0
         if device.type == "cuda":
             for heads in {(block.heads, block.kv_heads) for block in self._blocks.values()}:
                 flash.require_one_order(engine, *heads, table)
-        row = table[:1]  # These compile their kernels.
-        rope(row, row, row.new_zeros(1, dtype=torch.int64), table)
-        for logits in (row, row.float()):
-            log_softmax(logits)
+        _compile_kernels(table)
         self._self_test = SelfTest(self_tests.kernels, (table.shape[1], dtype))
-        folder = envs.FINGERPRINTS.get()
-        self._writer = folder and fingerprints.Writer(loaded.model, folder, ranks.rank, ranks.size)
+        self._writer: fingerprints.Writer | None = None
+        if folder := envs.FINGERPRINTS.get():
+            self._writer = fingerprints.Writer(loaded.model, folder, ranks.rank, ranks.size)
         _running.add(self)
 
     def log_softmax(self, logits: Tensor, ids: Tensor | None = None) -> Tensor:
@@ -111,7 +125,7 @@ class OnPolicy:
 
     def _require_every_call(self) -> None:
         """A whole step precedes the first log-probability, so each layer must have been reached."""
-        for name, report in (self._parts | {NAME: self.report}).items():
+        for name, report in (self._needed_reports | {NAME: self.report}).items():
             if idle := [layer for layer, calls in report().calls.items() if not calls]:
                 raise RouteError(
                     f"{NAME} cannot match a trainer: the engine ran {', '.join(idle[:3])} by a "
@@ -132,5 +146,5 @@ class OnPolicy:
 
 
 def running() -> OnPolicy | None:
-    """For hooks that are handed no layer."""
+    """This process's route, if it has one, for hooks that are handed no layer."""
     return next(iter(_running), None)

@@ -45,4 +45,5 @@ def estimate(route: str, model: PlannedModel) -> Estimate:
 
 def preload(model: PlannedModel, found: Estimate) -> Iterator[KernelSpec]:
     yield rope.kernel_spec(model.dtype)
-    yield from map(logsumexp.kernel_spec, (model.dtype, torch.float32))
+    yield logsumexp.kernel_spec(model.dtype)
+    yield logsumexp.kernel_spec(torch.float32)

@@ -1,4 +1,4 @@
-"""Holds an update's tensors against the model's weights, since the engines skip unknown ones."""
+"""Checks an update's tensors against the model's weights, since the engines skip unknown ones."""
 
 import functools
 import re

@@ -27,19 +27,19 @@ _OUTSIDE_CACHES = (
 
 
 def _resolve_arguments(original: Original, arguments: Any) -> Any:
-    """Other defaults depend on the mode. The CPU has no such mode."""
+    """Turns deterministic inference on before SGLang derives other defaults. The CPU has none."""
     if arguments.device != "cpu" and not getattr(arguments, "_resolution_finished", False):
         arguments.enable_deterministic_inference = True
     return original(arguments)
 
 
 def _seed(original: Original, req: Any, deterministic: bool) -> Any:
-    """That mode gives all requests one default seed, so a prompt's samples would be copies."""
+    """Deterministic inference gives all requests one seed, so a prompt's samples would be equal."""
     return original(req, deterministic and model.running() is None)
 
 
 def _sampling_defaults(original: Original, model_config: Any) -> dict[str, Any]:
-    """Of a model's generation config, only what leaves the reported log-probabilities alone."""
+    """Keeps only the generation config's settings that leave the log-probabilities alone."""
     defaults = original(model_config)
     return {name: defaults[name] for name in ("top_k", "top_p", "min_p") if name in defaults}
 
@@ -49,7 +49,7 @@ def _forward(module: Any, positions: Tensor, hidden_states: Tensor, forward_batc
 
 
 class _OurLogSoftmax(TorchFunctionMode):
-    """SGLang calls torch's in the middle of its long methods."""
+    """Replaces torch's log-softmax, which SGLang calls in the middle of long methods."""
 
     def __init__(self, route: model.OnPolicy) -> None:
         super().__init__()
@@ -101,10 +101,14 @@ def _attend(original: Original, backend: Any, *args: Any, **kwargs: Any) -> Any:
         return original(backend, *args, **kwargs)
     route.calls[model.CPU_ATTENTION] += 1
     query, output, keys, values, slots, requests, lengths, *rest = args
-    is_decode = original.__name__.endswith("decode")
-    counts = [1] * len(lengths) if is_decode else rest[1].tolist()
-    parts = (x[: sum(counts)].split(counts) for x in (query, output))
-    for request, length, q, out in zip(requests, lengths, *parts, strict=True):
+    if original.__name__.endswith("decode"):
+        counts = [1] * len(lengths)
+    else:
+        extend_seq_lens = rest[1]
+        counts = extend_seq_lens.tolist()
+    queries = query[: sum(counts)].split(counts)
+    outputs = output[: sum(counts)].split(counts)
+    for request, length, q, out in zip(requests, lengths, queries, outputs, strict=True):
         held = slots[request, :length]
         out.copy_(attention_cpu.attend(q, keys[held], values[held], kwargs["scaling"]))
     return output
@@ -141,16 +145,17 @@ def check_settings(runner: Any) -> None:
     from sglang.srt import runtime_context as context
     from sglang.srt.model_executor.cuda_graph_config import cuda_graph_fully_disabled
 
-    settings, cache = context.get_exec(), context.get_model().kv_cache_dtype
+    settings = context.get_exec()
+    cache = context.get_model().kv_cache_dtype
     backend = "fa3" if runner.device == "cuda" else "torch_native"
     dtype = runner.model_config.dtype
     is_plain_cache = cache == "auto" or (cache in ("bf16", "bfloat16") and dtype == torch.bfloat16)
+    has_other_backend = set(context.attention_backends()) != {backend}
     memory = context.get_memory()
     refused = {
         "quantization": runner.model_config.quantization,
         f"--kv-cache-dtype {cache}": not is_plain_cache,
-        f"another --attention-backend than {backend}": set(context.attention_backends())
-        != {backend},
+        f"another --attention-backend than {backend}": has_other_backend,
         "--rl-on-policy-target": settings.deterministic.rl_on_policy_target,
         "--enable-nvidia-megakernel": settings.kernel.enable_nvidia_megakernel,
         "--enable-torch-compile": settings.graph.enable_torch_compile,

@@ -20,7 +20,7 @@ Original = Callable[..., Any]
 
 
 def configure() -> None:
-    """Before vLLM builds its config, which depends on the mode. The CPU has no such mode."""
+    """Turns batch invariance on before vLLM builds its config. The CPU has no such mode."""
     from vllm.platforms import current_platform
 
     if current_platform.is_cuda():
@@ -63,12 +63,14 @@ def _write_cache(
     cache: Tensor,
     slots: Tensor,
 ) -> None:
-    """As [blocks, heads, tokens, key then value]. vLLM's own layout depends on the processor."""
+    """Writes [blocks, heads, tokens, key then value]. vLLM's layout depends on the processor."""
     if model.running() is None:
         original(impl, block, key, value, cache, slots)
         return
-    (real,), size = (slots >= 0).nonzero(as_tuple=True), cache.shape[2]
-    cache[slots[real] // size, :, slots[real] % size] = torch.cat((key[real], value[real]), dim=2)
+    block_size = cache.shape[2]
+    (real,) = (slots >= 0).nonzero(as_tuple=True)
+    rows = torch.cat((key[real], value[real]), dim=2)
+    cache[slots[real] // block_size, :, slots[real] % block_size] = rows
 
 
 def _attend(original: Original, impl: Any, *args: Any, output: Tensor, **kwargs: Any) -> Any:
@@ -78,44 +80,51 @@ def _attend(original: Original, impl: Any, *args: Any, output: Tensor, **kwargs:
     route.calls[model.CPU_ATTENTION] += 1
     if batch is None:  # A warm-up.
         return output.zero_()
-    starts, size = batch.query_start_loc.tolist(), cache.shape[2]
+    starts = batch.query_start_loc.tolist()
+    block_size = cache.shape[2]
     for request, length in enumerate(batch.seq_lens.tolist()):
-        rows, positions = slice(*starts[request : request + 2]), torch.arange(length)
+        rows = slice(starts[request], starts[request + 1])
         if rows.start < rows.stop:
-            held = cache[batch.block_table[request, positions // size], :, positions % size]
+            positions = torch.arange(length)
+            blocks = batch.block_table[request, positions // block_size]
+            held = cache[blocks, :, positions % block_size]
             key, value = held.chunk(2, dim=2)
             output[rows] = attention_cpu.attend(query[rows], key, value, impl.scale)
     return output
 
 
-def _on_one_device(target: str, wrapper: Original, *parameters: str) -> Hook:
-    """`attach` insists on those of the device in use."""
+def _on_one_device(target: str, wrapper: Original, parameters: tuple[str, ...]) -> Hook:
+    """The hook is optional, but `check_settings` requires those of the device in use."""
     return Hook(f"vllm.v1.{target}", wrapper, parameters, optional=True, is_imported_late=True)
 
 
-_SCORES = _token_logprobs, "logits", "token_ids"
+_SCORED = ("logits", "token_ids")
 _CPU_BACKEND = "attention.backends.cpu_attn:CPUAttentionBackendImpl"
 _HOOKS_ON = {
     "cuda": (
-        _on_one_device("worker.gpu.sample.logprob:compute_token_logprobs", *_SCORES),
-        _on_one_device("worker.gpu.sample.prompt_logprob:compute_token_logprobs", *_SCORES),
+        _on_one_device(
+            "worker.gpu.sample.logprob:compute_token_logprobs", _token_logprobs, _SCORED
+        ),
+        _on_one_device(
+            "worker.gpu.sample.prompt_logprob:compute_token_logprobs", _token_logprobs, _SCORED
+        ),
         _on_one_device(
             "worker.gpu.sample.states:apply_temperature",
             _apply_temperature,
-            *("logits", "expanded_idx_mapping", "temperature"),
+            ("logits", "expanded_idx_mapping", "temperature"),
         ),
     ),
     "cpu": (
-        _on_one_device("worker.cpu.logprob:compute_token_logprobs", *_SCORES),
+        _on_one_device("worker.cpu.logprob:compute_token_logprobs", _token_logprobs, _SCORED),
         _on_one_device(
             f"{_CPU_BACKEND}.do_kv_cache_update",
             _write_cache,
-            *("layer", "key", "value", "kv_cache", "slot_mapping"),
+            ("layer", "key", "value", "kv_cache", "slot_mapping"),
         ),
         _on_one_device(
             f"{_CPU_BACKEND}.forward",
             _attend,
-            *("layer", "query", "key", "value", "kv_cache", "attn_metadata", "output"),
+            ("layer", "query", "key", "value", "kv_cache", "attn_metadata", "output"),
         ),
     ),
 }
@@ -123,12 +132,13 @@ HOOKS = (*_HOOKS_ON["cuda"], *_HOOKS_ON["cpu"], *vllm_updates.HOOKS)
 
 
 def check_settings(worker: Any) -> None:
-    config, settings = worker.vllm_config, worker.model_config
+    config = worker.vllm_config
+    settings = worker.model_config
     cache = config.cache_config.cache_dtype
+    is_plain_cache = cache in ("auto", str(settings.dtype).removeprefix("torch."))
     refused = {
         "quantization": settings.quantization,
-        f"--kv-cache-dtype {cache}": cache
-        not in ("auto", str(settings.dtype).removeprefix("torch.")),
+        f"--kv-cache-dtype {cache}": not is_plain_cache,
         "a head_dtype of its own": settings.head_dtype != settings.dtype,
         "--masked-token-ids": getattr(settings, "masked_token_ids", None),
         "LoRA": config.lora_config,
@@ -143,7 +153,8 @@ def check_settings(worker: Any) -> None:
 
 
 def _describe(module: Any) -> tuple[Original, int, int]:
-    kernel, device = module.attn.impl, module.o_proj.weight.device
+    kernel = module.attn.impl
+    device = module.o_proj.weight.device
     version = getattr(kernel, "vllm_flash_attn_version", None)
     if device.type == "cuda" and (type(kernel).__name__, version) != ("FlashAttentionImpl", 3):
         raise RouteError("A trainer matches FlashAttention 3: add --attention-backend FLASH_ATTN.")
@@ -172,6 +183,7 @@ def attach(route: str, loaded: LoadedModel) -> model.OnPolicy:
     from vllm.config import get_current_vllm_config
 
     settings = get_current_vllm_config().model_config
-    length, ranks = settings.max_model_len, tp_transport(loaded)
+    length = settings.max_model_len
+    ranks = tp_transport(loaded)
     readers = engine_model.Readers(_read_attention, _read_experts, _read_logits)
     return model.OnPolicy(loaded, "vllm", settings.hf_config, length, ranks, _describe, readers)
