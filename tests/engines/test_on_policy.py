@@ -26,8 +26,14 @@ from support.trainers import engines_with_attention, with_checkpointing
 _SIZE = checkpoints.TINY | {"num_hidden_layers": 2, "num_attention_heads": 4, "head_dim": 128}
 _LLAMA3_ROPE = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0, "low_freq_factor": 1.0}
 _LLAMA3_ROPE |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 64}
+_MISTRAL = {
+    "architectures": ["MistralForCausalLM"],
+    "model_type": "mistral",
+    "sliding_window": None,
+}
 SIZES = {
     "llama": _SIZE | checkpoints.LLAMA | {"hidden_size": 512, "rope_parameters": _LLAMA3_ROPE},
+    "mistral": _SIZE | _MISTRAL,
     "qwen2": _SIZE | {"hidden_size": 512},
     "qwen3": _SIZE | checkpoints.QWEN3 | {"tie_word_embeddings": True},
     "qwen3_moe": _SIZE | checkpoints.QWEN3_MOE | {"num_experts_per_tok": 4, "norm_topk_prob": True},
@@ -246,6 +252,26 @@ def assert_stops(server, reason):
     with pytest.raises(EngineStoppedError):
         server.call("reports")
     assert reason in server.log
+
+
+def test_mistral_is_matched_before_and_after_an_update(serve, engine, place, tmp_path):
+    folder = checkpoints.write_qwen(tmp_path / "0", SIZES["mistral"], 0)
+    with serve(folder) as server:
+        model = patch(load(folder, place), engine)
+        assert type(model).__name__ == "MistralForCausalLM"
+        prompts = prompts_of(4, 41)
+        batch, scores = assert_matches(server, model, prompts, 4)
+        assert_stock_differs(folder, batch)
+        step_and_push(server, model, batch, scores, tmp_path / "1")
+        assert_matches(server, model, prompts, 2)
+        assert_every_layer_ran(server, 1, "packed-linear")
+
+
+def test_mistral_with_a_sliding_window_stops_the_server(serve, tmp_path):
+    """Mistral has no such switch, so Transformers applies the window all the same."""
+    window = {"sliding_window": 16, "use_sliding_window": False}
+    with serve(checkpoints.write_qwen(tmp_path, SIZES["mistral"] | window, 0)) as server:
+        assert_stops(server, "its attention has a sliding window")
 
 
 @pytest.mark.full

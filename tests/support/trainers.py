@@ -10,6 +10,7 @@ _SIZE = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "vo
 _SIZE |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.08}
 FAMILIES = {
     "llama": {"attention_bias": True, "mlp_bias": True},
+    "mistral": {"sliding_window": None},
     "qwen2": {"tie_word_embeddings": True},
     "qwen3": {},
     # With every expert chosen, no rounding can send a token elsewhere.

@@ -166,6 +166,10 @@ def test_fsdp2_on_two_ranks(tmp_path):
     ("family", "changes", "reason"),
     [
         ("gemma", {}, "its type is gemma"),
+        ("mistral", {"sliding_window": 4096}, "sliding window"),
+        ("mistral", {"sliding_window": 4096, "use_sliding_window": False}, "sliding window"),
+        ("mistral", {"llama_4_scaling": {"beta": 0.1}}, "sets llama_4_scaling"),
+        ("mistral", {"attention_bias": True}, "sets attention_bias"),
         ("llama", {"hidden_act": "gelu"}, "its activation is gelu"),
         ("qwen2", {"use_sliding_window": True, "max_window_layers": 0}, "sliding window"),
     ],
