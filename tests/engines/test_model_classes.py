@@ -110,7 +110,7 @@ def test_the_residual_norms_of_qwen3_5_run_in_the_classes_of_a_gpu(serve, tmp_pa
     assert len(report["calls"]) == 5 + 2
     assert {report["calls"][name] - count for name, count in at_start["calls"].items()} == {6}
     assert ["fuses it with RoPE" in why for why in report["declined"].values()] == [True] * 4
-    assert report["notes"] == ["2 of 2 activations have run joined to their packed product"]
+    assert report["notes"] == ["2 of 2 activations have run fused with their packed GEMM"]
 
 
 @ONLY_VLLM

@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 pytestmark = pytest.mark.full
 ROUTE = "norm-activation"
-JOINED = "2 of 2 activations have run joined to their packed product"
+FUSED = "2 of 2 activations have run fused with their packed GEMM"
 PROMPT = [5, 17, 230, 9, 41]
 ONLY_VLLM = pytest.mark.parametrize("engine", ["vllm"], indirect=True)
 # Each family's norms and activations, in two layers. vLLM runs Llama through Transformers.
@@ -76,7 +76,7 @@ def test_beside_packed_weights_each_activation_is_joined_to_its_gemm(
         (report,) = server.call("reports")
         server.call("update_from_disk", str(other))
         assert_agrees_with_float64(server, other)
-    assert report["routes"][ROUTE]["notes"] == [JOINED]
+    assert report["routes"][ROUTE]["notes"] == [FUSED]
     packed = report["routes"]["packed-linear"]
     assert (len(packed["calls"]), packed["kept"]) == (9, {})
     assert min(packed["calls"].values()) > 0
@@ -117,7 +117,7 @@ def test_under_inductor_each_add_is_inside_a_chain(
     for _ in range(2):  # The second start finds the first's cache.
         with start_compiled(model, f"packed-linear,{ROUTE}") as server:
             assert_serves(server, model, FAMILIES[family], gpu)
-            assert server.call("reports")[0]["routes"][ROUTE]["notes"] == [JOINED]
+            assert server.call("reports")[0]["routes"][ROUTE]["notes"] == [FUSED]
             runs.append(agreement.as_integers(server.call("log_probabilities", [PROMPT], 3)))
     assert runs[0] == runs[1]
     source = next((tmp_path / "cache").rglob("computation_graph.py")).read_text()

@@ -5,6 +5,7 @@ import pytest
 torch = pytest.importorskip("torch")
 
 from kernel_routes.layers.fusion import graph
+from kernel_routes.layers.fusion.activated_gemm import ActivatedGemm
 from kernel_routes.layers.fusion.chain import CHAIN_OP
 from kernel_routes.layers.linear import layer as linear
 from kernel_routes.layers.norm.layer import RoutedActivation, RoutedNorm
@@ -17,7 +18,7 @@ WIDTH = 1024
 
 
 class Block:
-    def __init__(self, device="cpu", inner=256, seed=0, eps=1e-6):
+    def __init__(self, device="cpu", inner=256, seed=0, eps=1e-6, is_fused=True):
         shapes = (2 * inner, WIDTH), (WIDTH, inner)
         modules = [layer_of(gaussian(*s, scale=0.02, seed=seed, device=device)) for s in shapes]
         self.route = attach(*modules)
@@ -30,7 +31,8 @@ class Block:
             for i in (1, 2)
         )
         self.act = RoutedActivation(torch.nn.Module(), torch.bfloat16, device, False)
-        self.act.source = self.up
+        if is_fused:
+            ActivatedGemm(self.up, self.act)
 
     def calls(self):
         return [each.calls for each in (self.first, self.up, self.act, self.down, self.second)]
@@ -145,7 +147,8 @@ def test_like_layers_share_plans_and_keep_their_own_weights_and_counts(path, mon
             assert_equals_the_layers(fused, as_in_transformers, block, tokens)
     assert [block.calls() for block in blocks] == [[4] * 5] * 2
 
-    monkeypatch.setattr(library.Plans, "for_layer", None)  # No layer looks for a plan any more.
+    for kind in (linear.RoutedLinear, RoutedNorm, RoutedActivation):
+        monkeypatch.setattr(kind, "find_plan", None)  # No layer looks for a plan any more.
     x = gaussian(2, WIDTH, device=device)
     fused(blocks[0], x, -x)
 
@@ -161,24 +164,33 @@ def test_unlike_layers_do_not_share_plans(keeps, tokens, monkeypatch):
 
 def test_the_engine_gets_a_matrix_as_it_would_without_the_chain(monkeypatch):
     monkeypatch.setenv("KERNEL_ROUTES_KEEP_ORIGINAL", "1")
-    (fused, _), block, shapes = compiled(as_in_transformers), Block(), []
+    fused, _ = compiled(as_in_transformers)
+    block = Block()
     stock = block.up.stock
-    block.up.stock = lambda module, x, bias: shapes.append(x.shape) or stock(module, x, bias)
+    shapes = []
+
+    def record(module, x, bias):
+        shapes.append(x.shape)
+        return stock(module, x, bias)
+
+    block.up.stock = record
     assert_equals_the_layers(fused, as_in_transformers, block, 40)
     assert shapes == [(40, WIDTH)] * 2
 
 
 def test_a_planned_chain_follows_an_update():
-    (fused, _), block, cold = compiled(as_in_vllm), Block(), Block()
+    fused, _ = compiled(as_in_vllm)
+    block, cold = Block(), Block()
     assert_equals_the_layers(fused, as_in_vllm, block)
     for each in (block, cold):
         each.down.module.weight.copy_(gaussian(WIDTH, 256, scale=0.02, seed=5))
     assert_equals_the_layers(fused, lambda _, *inputs: as_in_vllm(cold, *inputs), block)
 
 
-@pytest.mark.parametrize("is_joined", [False, True])
-def test_a_gemm_does_the_activation_that_was_joined_to_it(is_joined):
-    (fused, _), block = compiled(as_in_vllm), Block()
-    block.act.source = block.up if is_joined else None
-    assert_equals_the_layers(fused, as_in_vllm, block)
-    assert (block.act.has_run_joined, block.calls()) == (is_joined, [2] * 5)
+def test_a_gemm_does_its_activation_only_where_the_two_are_fused():
+    fused, _ = compiled(as_in_vllm)
+    with_fusion, without = Block(), Block(is_fused=False)
+    for block in (with_fusion, without):
+        assert_equals_the_layers(fused, as_in_vllm, block)
+        assert block.calls() == [2] * 5
+    assert with_fusion.act.fusion.has_run

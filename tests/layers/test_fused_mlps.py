@@ -36,8 +36,8 @@ class Qwen3MLP(nn.Module):
         self.gate_up_proj, self.act_fn = Gemm(), Activation()
         self.gate_up_proj.weight = nn.Parameter(WEIGHT.clone(), requires_grad=False)
         self.route = attach(self.gate_up_proj)
-        self.last = layer.RoutedActivation(self.act_fn, X.dtype, X.device, False)
-        mlp.join(self, self.last, is_compiled=False)
+        self.activation = layer.RoutedActivation(self.act_fn, X.dtype, X.device, False)
+        mlp.fuse(self, self.activation, is_compiled=False)
 
     def forward(self, x):
         return self.act_fn(self.between(self.gate_up_proj(x)))
@@ -59,7 +59,7 @@ def test_both_layers_count_the_call_and_the_gemm_alone_stays_as_it_was():
     block = Qwen3MLP()
     assert_same_bits(block(X), EXPECTED)
     assert block.gate_up_proj.width == 32
-    assert (linear.find(block.gate_up_proj).calls, block.last.calls) == (1, 1)
+    assert (linear.find(block.gate_up_proj).calls, block.activation.calls) == (1, 1)
     assert_same_bits(block.gate_up_proj(X), ops.plain_linear(X, WEIGHT))
 
 
@@ -70,9 +70,9 @@ def test_it_follows_an_update():
     assert_same_bits(block(X), ops.silu_and_mul(ops.plain_linear(X, new)))
 
 
-@pytest.mark.parametrize("reader", ["hook", "pre-hook", "adapter", "class", "original", "compiler"])
+@pytest.mark.parametrize("reader", ["hook", "pre-hook", "adapter", "class", "unpacked", "compiler"])
 def test_whatever_may_read_the_gemm_sees_all_of_it(reader, monkeypatch):
-    monkeypatch.setenv("KERNEL_ROUTES_KEEP_ORIGINAL", str(int(reader == "original")))
+    monkeypatch.setenv("KERNEL_ROUTES_KEEP_ORIGINAL", str(int(reader == "unpacked")))
     block = UnknownMLP() if reader == "class" else Qwen3MLP()
     gemm = block.gate_up_proj
     if reader == "hook":
@@ -95,9 +95,9 @@ def test_a_known_class_that_has_changed_is_an_error():
     assert block.gate_up_proj(X).shape == (3, 64)
 
 
-@pytest.mark.parametrize(("arch", "is_joined"), [(89, False), (90, True)])
-def test_only_a_gpu_with_such_kernels_joins(arch, is_joined, monkeypatch):
+@pytest.mark.parametrize(("arch", "is_fused"), [(89, False), (90, True)])
+def test_only_a_gpu_with_such_kernels_fuses(arch, is_fused, monkeypatch):
     block = Qwen3MLP()
     gpus.pretend(monkeypatch, tiles.TABLE[arch].example)
     monkeypatch.setattr(device, "index_of", lambda _: 0)
-    assert bool(mlp.gemm_of(block, is_compiled=False)) == is_joined
+    assert bool(mlp.gemm_of(block, is_compiled=False)) == is_fused

@@ -91,7 +91,7 @@ def test_a_layers_plans_tell_its_layouts_and_weights_apart(weight, device, monke
     x, bias = gaussian(2, COLUMNS, device=device), weight[:, 0]
     xs = x, x[:1], inside_nans(x, 1, 0), x.T.contiguous().T, x[None]
     cases = [*itertools.product(xs, (weight, weight[:16]), (None, bias, bias.contiguous()))]
-    for sign in (1, -1):  # The second time, other layers of the same forms.
+    for sign in (1, -1):  # The second time, other layers of the same plan keys.
         for same, plain, added in cases:
             added = None if added is None else added[: len(plain)]
             found = layer_gemm(same, pack(sign * plain), added, False, 8)
@@ -99,6 +99,28 @@ def test_a_layers_plans_tell_its_layouts_and_weights_apart(weight, device, monke
         monkeypatch.setattr(runtime, "prepare", None)
     with pytest.raises(TypeError, match="but x is"):
         layer_gemm(x.half(), pack(weight), None, False, 8)
+
+
+class EnginesParameter(torch.nn.Parameter):
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        return super().__torch_function__(function, types, args, kwargs or {})
+
+
+def test_an_engines_class_of_parameter_has_a_plan_for_each_layout(weight, device, monkeypatch):
+    x = gaussian(2, COLUMNS, device=device)
+    weights = weight, weight[:16], weight.T.contiguous().T
+    for _ in range(2):
+        for plain in weights:
+            found = ops.plain_linear(x, EnginesParameter(plain, requires_grad=False))
+            assert_same_bits(found, ops.plain_linear(x, plain))
+        monkeypatch.setattr(launch, "prepare", None)
+
+
+def test_a_layers_plan_is_not_used_for_an_input_that_needs_a_gradient(device):
+    packed, x = pack(gaussian(ROWS, COLUMNS, device=device)), gaussian(2, COLUMNS, device=device)
+    assert layer_gemm(x, packed, None, False, 8).grad_fn is None
+    assert layer_gemm(x.requires_grad_(), packed, None, False, 8).grad_fn is not None
 
 
 def test_a_layer_leaves_gradients_and_traces_to_the_dispatcher(device):
@@ -118,7 +140,7 @@ def test_a_plan_does_not_outlast_the_tile_setting(weight, device, monkeypatch):
         ops.plain_linear(x, weight)
 
 
-def test_an_original_whose_storage_moved_is_read_where_it_now_is(weight, device):
+def test_an_unpacked_weight_whose_storage_moved_is_read_where_it_now_is(weight, device):
     packed, x = pack(weight, keep_original=True), gaussian(2, COLUMNS, device=device)
     packed_linear(x, packed)
     old = weight.untyped_storage()

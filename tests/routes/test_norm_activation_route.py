@@ -142,7 +142,7 @@ def test_auto_takes_only_layers_beside_packed_weights(routes, left, monkeypatch)
 def test_with_no_graphs_auto_leaves_the_norms(routes, is_norm, has_graphs, reason, monkeypatch):
     monkeypatch.setenv("KERNEL_ROUTES", routes)
     found = model.Found("layer", None, None, is_norm)
-    assert model.slows_the_host(found, has_graphs=has_graphs) == reason
+    assert model.host_time_reason(found, has_graphs=has_graphs) == reason
 
 
 def test_a_call_that_it_cannot_serve_goes_to_the_engine():

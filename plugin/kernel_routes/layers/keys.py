@@ -13,7 +13,7 @@ _layers: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 
 
 def new_key(layer: object, device: torch.device) -> Tensor:
-    """The layer must keep it."""
+    """A tensor whose address names the layer, which must keep that tensor."""
     key = torch.zeros(1, dtype=torch.uint8, device=device)
     _layers[key.data_ptr()] = layer
     return key

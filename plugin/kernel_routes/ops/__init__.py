@@ -12,10 +12,10 @@ from kernel_routes.ops.exact_topk import topk
 from kernel_routes.ops.experts import fused_experts
 from kernel_routes.ops.gated_residual import gated_residual_down, gated_residual_mix
 from kernel_routes.ops.gather import all_gather, all_gather_pair
-from kernel_routes.ops.join import join_partials
 from kernel_routes.ops.linear import aux_gemv, packed_linear, plain_linear
 from kernel_routes.ops.norm import rms_norm
 from kernel_routes.ops.packing import pack, pack_fp13, repack, unpack
+from kernel_routes.ops.reduce_partials import join_partials
 from kernel_routes.ops.routing import deterministic_routing
 
 __all__ = [

@@ -13,7 +13,7 @@ from kernel_routes.ops import gated_silu, gradients, library
 
 
 def _output(x: Tensor, gelu_tanh: bool, gradient: Tensor | None) -> Tensor:
-    """The GEMM, or given its gradient, x's."""
+    """The activated result or, if that result's gradient is given, the gradient of x."""
     check_input(x)
     if x.shape[-1] % 2:
         raise ValueError(f"x holds gate and then up, so its width must be even, not {x.shape[-1]}.")
@@ -25,8 +25,8 @@ def _output(x: Tensor, gelu_tanh: bool, gradient: Tensor | None) -> Tensor:
 
 def _fill_on_cpu(out: Tensor, x: Tensor, gelu_tanh: bool, gradient: Tensor | None) -> None:
     gate, up = x.chunk(2, dim=-1)
-    gemm, *of_halves = gated_silu.on_cpu(gate, up, gradient, gelu_tanh=gelu_tanh)
-    out.copy_(torch.cat(of_halves, dim=-1) if of_halves else gemm)
+    activated, *of_halves = gated_silu.on_cpu(gate, up, gradient, gelu_tanh=gelu_tanh)
+    out.copy_(torch.cat(of_halves, dim=-1) if of_halves else activated)
 
 
 def _prepare(out: Tensor, x: Tensor, gelu_tanh: bool, gradient: Tensor | None) -> library.Fill:
@@ -36,7 +36,6 @@ def _prepare(out: Tensor, x: Tensor, gelu_tanh: bool, gradient: Tensor | None) -
 
 inference = library.prepared_op("act_and_mul", _output, _prepare)
 plan = library.planner(_output, _prepare)
-layer_plan = library.Plans(plan).for_layer
 
 
 class _Activation(torch.autograd.Function):
@@ -67,5 +66,5 @@ def silu_and_mul(x: Tensor) -> Tensor:
 
 
 def gelu_tanh_and_mul(x: Tensor) -> Tensor:
-    """`silu_and_mul` with GELU in its tanh form, as in Gemma."""
+    """`silu_and_mul` with GELU's tanh approximation, as in Gemma."""
     return _act_and_mul(x, True)

@@ -11,7 +11,7 @@ from torch.autograd.function import once_differentiable
 from torch.distributed import ProcessGroup
 
 from kernel_routes.comm.transport import Transport
-from kernel_routes.ops import gradients, join
+from kernel_routes.ops import gradients, reduce_partials
 
 # Up to here one collective beats two, though it moves more bytes.
 MOST_GATHERED_BYTES = 1 << 20
@@ -22,14 +22,14 @@ def reduce_scatter(
 ) -> Tensor:
     """This rank's share of the first dimension."""
     parts = partial.unflatten(0, (transport.size, len(partial) // transport.size))
-    return join.join_partials(transport.exchange(parts), dtype, bias)
+    return reduce_partials.join_partials(transport.exchange(parts), dtype, bias)
 
 
 def all_reduce(
     partial: Tensor, transport: Transport, dtype: torch.dtype, bias: Tensor | None = None
 ) -> Tensor:
     if partial.nbytes * transport.size <= MOST_GATHERED_BYTES or not transport.can_exchange():
-        return join.join_partials(transport.gather(partial), dtype, bias)
+        return reduce_partials.join_partials(transport.gather(partial), dtype, bias)
     rows = partial.reshape(-1, partial.shape[-1])
     padding = -len(rows) % transport.size
     padded = torch.nn.functional.pad(rows, (0, 0, 0, padding)) if padding else rows
@@ -47,8 +47,9 @@ class _SumAcrossRanks(torch.autograd.Function):
         dtype: torch.dtype,
         scatters: bool,
     ) -> Tensor:
-        ctx.transport, ctx.scatters = transport, scatters
-        ctx.bias_dtype = getattr(bias, "dtype", None)
+        ctx.transport = transport
+        ctx.scatters = scatters
+        ctx.bias_dtype = None if bias is None else bias.dtype
         finish = reduce_scatter if scatters else all_reduce
         # Detached, so that the result is no view and can be changed in place.
         return finish(partial, transport, dtype, bias).detach()
@@ -58,11 +59,9 @@ class _SumAcrossRanks(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         if ctx.scatters:
             gradient = ctx.transport.gather(gradient).flatten(0, 1)
-        of_bias = (
-            gradients.bias_gradient(gradient.to(ctx.bias_dtype))
-            if ctx.needs_input_grad[1]
-            else None
-        )
+        of_bias = None
+        if ctx.needs_input_grad[1]:
+            of_bias = gradients.bias_gradient(gradient.to(ctx.bias_dtype))
         return gradient.float(), of_bias, None, None, None
 
 
@@ -75,7 +74,7 @@ def _sum(
     scatters: bool,
 ) -> Tensor:
     transport = Transport(group)
-    join.check(partial, transport.size, bias, dtype)
+    reduce_partials.check(partial, transport.size, bias, dtype)
     if scatters and (partial.ndim < 2 or len(partial) % transport.size):
         raise ValueError(
             f"Rows of {list(partial.shape)} cannot be shared equally by {transport.size} ranks."

@@ -15,15 +15,18 @@ from kernel_routes.tiles import SEGMENTS
 
 
 def _gradients(call: Experts, gradient: Tensor) -> tuple[Tensor, ...]:
-    """Those of x, w13, w2 and the router's weights. The first GEMM is computed again."""
+    """The gradients of x, w13, w2 and the router's weights. The first GEMM is run again."""
     assert isinstance(call.w13, Tensor)
     assert isinstance(call.w2, Tensor)
-    ids, count = local_ids(call), len(call.w2)
+    ids = local_ids(call)
+    count = len(call.w2)
     # Sorted by expert. Slots that have none come last, where grouped GEMMs write nothing.
     owners, slots = ids.where(ids >= 0, count).flatten().sort(stable=True)
     ends = torch.searchsorted(owners, torch.arange(count, device=ids.device), right=True).int()
-    tokens, rows = slots // ids.shape[1], slots.argsort().view(ids.shape)
-    x, of_out = call.x[tokens], gradient[tokens]
+    tokens = slots // ids.shape[1]
+    rows = slots.argsort().view(ids.shape)  # Where each slot is in the sorted order.
+    x = call.x[tokens]
+    of_out = gradient[tokens]
     weights = call.topk_weights.flatten()[slots, None].float() * call.scale
 
     gate, up = torch._grouped_mm(x, call.w13.mT, ends).chunk(2, dim=1)
@@ -52,7 +55,8 @@ class _Experts(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         call = Experts(*ctx.saved_tensors, **ctx.settings)
         if len(gradient) == 0:
-            return None, *map(torch.zeros_like, ctx.saved_tensors[:4]), None, None
+            zeros = [torch.zeros_like(tensor) for tensor in ctx.saved_tensors[:4]]
+            return None, *zeros, None, None
         with torch.autocast(gradient.device.type, enabled=False):
             return None, *_gradients(call, gradient.to(call.x.dtype)), None, None
 

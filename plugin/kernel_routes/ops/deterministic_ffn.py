@@ -49,42 +49,44 @@ class _Ffn(torch.autograd.Function):
         ctx: Any, x: Tensor, gate: Tensor, up: Tensor, down: Tensor, layout: _Layout
     ) -> Tensor:
         rows = as_rows(x)
-        gated, lifted = linear.gemms(layout.tokens_of_tp_group(rows), [gate, up])
+        gate_out, up_out = linear.gemms(layout.tokens_of_tp_group(rows), [gate, up])
         ctx.layout = layout
-        ctx.save_for_backward(x, gate, up, down, gated, lifted)
-        out = layout.sharded_gemm(gated_silu.gated_silu(gated, lifted), down, x.dtype)
+        ctx.save_for_backward(x, gate, up, down, gate_out, up_out)
+        out = layout.sharded_gemm(gated_silu.gated_silu(gate_out, up_out), down, x.dtype)
         # Detached, so that the result is no view and can be changed in place.
         return out.view(*x.shape[:-1], len(down)).detach()
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        x, gate, up, down, gated, lifted = ctx.saved_tensors
+        x, gate, up, down, gate_out, up_out = ctx.saved_tensors
         layout: _Layout = ctx.layout
         wants_x, wants_gate, wants_up, wants_down, _ = ctx.needs_input_grad
         gradient = layout.tokens_of_tp_group(as_rows(gradient))
         (of_hidden,) = linear.gemms(gradient, [down.T])
-        hidden, of_gated, of_lifted = gated_silu.gated_silu_backward(gated, lifted, of_hidden)
+        hidden, of_gate_out, of_up_out = gated_silu.gated_silu_backward(gate_out, up_out, of_hidden)
 
         of_x = of_gate = of_up = of_down = None
         if wants_x:
-            total = layout.sharded_gemm(of_gated, gate.T, torch.float32)
-            total += layout.sharded_gemm(of_lifted, up.T, torch.float32)
+            total = layout.sharded_gemm(of_gate_out, gate.T, torch.float32)
+            total += layout.sharded_gemm(of_up_out, up.T, torch.float32)
             of_x = total.to(x.dtype).view(x.shape)
         if wants_gate or wants_up:
             inputs = layout.every_token(layout.tokens_of_tp_group(as_rows(x)))
         if wants_gate:
-            of_gate = gradients.weight_gradient(layout.every_token(of_gated), inputs, gate)
+            of_gate = gradients.weight_gradient(layout.every_token(of_gate_out), inputs, gate)
         if wants_up:
-            of_up = gradients.weight_gradient(layout.every_token(of_lifted), inputs, up)
+            of_up = gradients.weight_gradient(layout.every_token(of_up_out), inputs, up)
         if wants_down:
-            gradient, hidden = map(layout.every_token, (gradient, hidden))
+            gradient = layout.every_token(gradient)
+            hidden = layout.every_token(hidden)
             of_down = gradients.weight_gradient(gradient, hidden, down)
         return of_x, of_gate, of_up, of_down, None
 
 
 def _check_shapes(*tensors: Tensor) -> None:
-    x, gate, up, down = shapes = [list(tensor.shape) for tensor in tensors]
+    shapes = [list(tensor.shape) for tensor in tensors]
+    x, gate, up, down = shapes
     if not (gate == up and gate[1:] == x[-1:] and down[1:] == gate[:1]):
         raise ValueError(
             "Expected x [..., H], gate and up [I, H] and down [H, I]; "
@@ -95,13 +97,19 @@ def _check_shapes(*tensors: Tensor) -> None:
 def _plan_inference(x: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> library.Run:
     _check_shapes(x, gate, up, down)
     hidden = x.new_empty((*x.shape[:-1], len(gate)))
-    lift = linear.plan(x, [gate, up], None, [False] * 2, SEGMENTS, False)
+    project_up = linear.plan(x, [gate, up], None, [False] * 2, SEGMENTS, False)
     activate = gated_silu.plan(hidden, hidden, None)
-    lower = linear.plan(hidden, [down], None, [False], SEGMENTS, False)
-    return lambda x, *w: lower(*activate(*lift(x, w[:2], None), None), w[2:], None)[0]
+    project_down = linear.plan(hidden, [down], None, [False], SEGMENTS, False)
+
+    def run(x: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Any:
+        gate_out, up_out = project_up(x, (gate, up), None)
+        (hidden,) = activate(gate_out, up_out, None)
+        return project_down(hidden, (down,), None)[0]
+
+    return run
 
 
-_inference = library.Plans(_plan_inference)
+_inference = library.PlannedOp(_plan_inference)
 
 
 def _transport(group: ProcessGroup | None) -> Transport | None:
@@ -128,9 +136,9 @@ def deterministic_ffn(
     """
     is_alone = tp_group is None and cp_group is None and not sequence_parallel
     if is_alone and gradients.is_inference(x, gate, up, down):
-        found: Tensor | None = _inference.eagerly(x, gate, up, down)
-        if found is not None:
-            return found
+        result: Tensor | None = _inference.try_eager(x, gate, up, down)
+        if result is not None:
+            return result
     _check_shapes(x, gate, up, down)
     if sequence_parallel and tp_group is None:
         raise ValueError("sequence_parallel shares the tokens out over tp_group, which is missing.")
@@ -142,7 +150,8 @@ def deterministic_ffn(
             f"x of shape {list(x.shape)} has no tokens along dimension {sequence_dim}."
         )
     layout = _Layout(tp, sp, cp, batch=math.prod(x.shape[:sequence_dim]) if sp or cp else 1)
-    out: Tensor = _Ffn.apply(*map(gradients.autocast, (x, gate, up, down)), layout)
+    operands = [gradients.autocast(operand) for operand in (x, gate, up, down)]
+    out: Tensor = _Ffn.apply(*operands, layout)
     return out
 
 
@@ -185,18 +194,20 @@ class DeterministicFFN(nn.Module):
         dtype: torch.dtype = torch.bfloat16,
     ) -> None:
         super().__init__()
-        self.tp_group, self.sequence_parallel = tp_group, sequence_parallel
-        self.cp_group, self.sequence_dim = cp_group, sequence_dim
+        self.tp_group = tp_group
+        self.sequence_parallel = sequence_parallel
+        self.cp_group = cp_group
+        self.sequence_dim = sequence_dim
         tp = _transport(tp_group)
-        self._shards, self._shard = (tp.size, tp.rank) if tp else (1, 0)
+        self._shards = tp.size if tp else 1
+        self._shard = tp.rank if tp else 0
         inner, rest = divmod(intermediate_size, self._shards)
         if rest:
             raise ValueError(f"{self._shards} ranks cannot share a width of {intermediate_size}.")
         summation.segments_of_shard(inner, self._shards)
-        self.gate_proj, self.up_proj, self.down_proj = (
-            nn.Linear(*sizes, bias=False, device=device, dtype=dtype)
-            for sizes in ((hidden_size, inner), (hidden_size, inner), (inner, hidden_size))
-        )
+        self.gate_proj = nn.Linear(hidden_size, inner, bias=False, device=device, dtype=dtype)
+        self.up_proj = nn.Linear(hidden_size, inner, bias=False, device=device, dtype=dtype)
+        self.down_proj = nn.Linear(inner, hidden_size, bias=False, device=device, dtype=dtype)
 
     def forward(self, x: Tensor) -> Tensor:
         for name in ("gate_proj", "up_proj", "down_proj"):
@@ -215,7 +226,8 @@ class DeterministicFFN(nn.Module):
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
         inner = self.down_proj.in_features
         for name, dim in (("gate_proj", 0), ("up_proj", 0), ("down_proj", 1)):
-            weight = state.get(key := f"{prefix}{name}.weight")
+            key = f"{prefix}{name}.weight"
+            weight = state.get(key)
             if weight is not None and weight.shape[dim : dim + 1] == (inner * self._shards,):
                 state[key] = weight.narrow(dim, self._shard * inner, inner).contiguous()
         super()._load_from_state_dict(state, prefix, *args)

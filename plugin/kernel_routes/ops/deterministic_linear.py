@@ -25,14 +25,12 @@ class _Linear(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
-        gradient, wanted = gradient.to(x.dtype), ctx.needs_input_grad
-        return (
-            gemms(gradient, [weight.T])[0] if wanted[0] else None,
-            gradients.weight_gradient(gradient, x, weight) if wanted[1] else None,
-            gradients.bias_gradient(gradient) if wanted[2] else None,
-            None,
-            None,
-        )
+        gradient = gradient.to(x.dtype)
+        wants_x, wants_weight, wants_bias = ctx.needs_input_grad[:3]
+        of_x = gemms(gradient, [weight.T])[0] if wants_x else None
+        of_weight = gradients.weight_gradient(gradient, x, weight) if wants_weight else None
+        of_bias = gradients.bias_gradient(gradient) if wants_bias else None
+        return of_x, of_weight, of_bias, None, None
 
 
 def deterministic_linear(
@@ -51,8 +49,10 @@ def deterministic_linear(
     no gradient.
     """
     plain = weight if isinstance(weight, Tensor) else None
-    if not (is_inference := gradients.is_inference(x, plain, bias)):
-        x, bias = gradients.autocast(x), None if bias is None else gradients.autocast(bias)
+    is_inference = gradients.is_inference(x, plain, bias)
+    if not is_inference:
+        x = gradients.autocast(x)
+        bias = None if bias is None else gradients.autocast(bias)
     if out_dtype not in (None, torch.float32, x.dtype):
         raise TypeError(f"out_dtype must be float32 or {x.dtype}, as x is; not {out_dtype}.")
     if shards is not None and (bias is not None or out_dtype == x.dtype):
@@ -61,8 +61,9 @@ def deterministic_linear(
             "shards: give them to deterministic_all_reduce."
         )
     fp32 = shards is not None or out_dtype == torch.float32
-    is_whole = shards is None or x.ndim == 0
-    segments = SEGMENTS if is_whole else summation.segments_of_shard(x.shape[-1], shards or 0)
+    segments = SEGMENTS
+    if shards is not None and x.ndim > 0:
+        segments = summation.segments_of_shard(x.shape[-1], shards)
     if plain is None or is_inference:
         return gemms(x, [weight], bias, [fp32], segments)[0]
     out: Tensor = _Linear.apply(x, gradients.autocast(plain), bias, segments, fp32)

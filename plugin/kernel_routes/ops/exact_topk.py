@@ -42,8 +42,8 @@ def _check(scores: Tensor, lengths: Tensor, k: int, row_starts: Tensor | None) -
 def _plan_into(out: Tensor, scores: Tensor, lengths: Tensor, starts: Tensor | None) -> library.Run:
     _check(scores, lengths, out.shape[-1], starts)
     is_dense = out.ndim == 2 and (out.stride(1) == 1 or out.shape[1] == 1)
-    wanted = torch.int32, len(scores), scores.device
-    if not is_dense or (out.dtype, len(out), out.device) != wanted:
+    matches_scores = len(out) == len(scores) and out.device == scores.device
+    if not is_dense or not matches_scores or out.dtype != torch.int32:
         raise ValueError(f"out must be {len(scores)} dense int32 rows, on {scores.device}.")
     device = devices.index_of(scores)
     if device is None or len(out) == 0:
@@ -53,7 +53,7 @@ def _plan_into(out: Tensor, scores: Tensor, lengths: Tensor, starts: Tensor | No
 
 
 # `topk` for a caller that has the output already, and is not being compiled.
-topk_into = library.Plans(_plan_into).run
+topk_into = library.PlannedOp(_plan_into).run
 
 
 def _output(scores: Tensor, lengths: Tensor, k: int, row_starts: Tensor | None) -> Tensor:

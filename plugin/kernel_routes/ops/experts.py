@@ -48,11 +48,12 @@ def _check_weights(x: Tensor, w13: Weight, w2: Weight) -> None:
         if not isinstance(weight, Weight):
             raise TypeError(f"{name} must be a tensor or packed, not a {type(weight).__name__}.")
         _check(name, weight, weight.shape, [x.dtype], x)
-    if unsupported_reason := shape_unsupported_reason(w13.shape, w2.shape):
-        raise ValueError(f"These experts cannot be served: {unsupported_reason}.")
+    if reason := shape_unsupported_reason(w13.shape, w2.shape):
+        raise ValueError(f"These experts cannot be served: {reason}.")
 
 
 def _call(*arguments: Any) -> Experts:
+    """A plan takes the activation as four scalars, which its key can hold."""
     *tensors, name, alpha, beta, limit, scale, segments, fp32 = arguments
     return Experts._make((*tensors, Activation(name, alpha, beta, limit), scale, segments, fp32))
 
@@ -95,10 +96,10 @@ def _prepare(_: Tensor, *arguments: Any) -> library.Fill:
 
 
 plan = library.planner(_outputs, _prepare)
-_plans = library.Plans(plan)
+_planned = library.PlannedOp(plan)
 
 
-def _joined(
+def _from_flat(
     x: Tensor, w13: Tensor, w2: Tensor, formats: Sequence[int], shape: Sequence[int], *rest: Any
 ) -> tuple[Any, ...]:
     """The op takes each weight as a tensor or as bytes, their formats' numbers, and w2's shape."""
@@ -132,23 +133,25 @@ def _fake(
 ) -> Tensor:
     tensors = topk_weights, topk_ids, expert_map, w13_bias, w2_bias
     scalars = activation, alpha, beta, limit, scale, segments, fp32
-    return _outputs(*_joined(x, w13, w2, formats, shape, *tensors, *scalars))
+    return _outputs(*_from_flat(x, w13, w2, formats, shape, *tensors, *scalars))
 
 
-_OP = library.register("fused_experts", lambda *flat: _plans.run(*_joined(*flat)), _fake)
+_OP = library.register("fused_experts", lambda *flat: _planned.run(*_from_flat(*flat)), _fake)
 
 
 def _readable(weight: Weight) -> Weight:
-    """A kept original is right even where the stored form is out of date."""
+    """A kept unpacked weight is right even where the packed one is out of date."""
     if isinstance(weight, StoredWeight) and weight.original is not None:
         return weight.original
     return weight
 
 
 def run(call: Experts) -> Tensor:
-    x, w13, w2 = call.x, _readable(call.w13), _readable(call.w2)
-    rest = *call[3:8], *call.activation, *call[9:]
-    out: Tensor = _plans.eagerly(x, w13, w2, *rest)
+    x = call.x
+    w13, w2 = _readable(call.w13), _readable(call.w2)
+    tensors = call.topk_weights, call.topk_ids, call.expert_map, call.w13_bias, call.w2_bias
+    rest = *tensors, *call.activation, call.scale, call.segments, call.fp32
+    out: Tensor = _planned.try_eager(x, w13, w2, *rest)
     if out is None:
         _check_weights(x, w13, w2)  # A weight's bytes do not say what they were packed from.
         data = [w if isinstance(w, Tensor) else w.data for w in (w13, w2)]

@@ -52,13 +52,14 @@ def _down_outputs(
             f"A weight of {len(weight)} rows does not hold {rank} for the down projection, "
             f"and then none or {streams} for the injection."
         )
-    widths = rank, 0 if rank == len(weight) else streams
-    return [xn.new_empty((*xn.shape[:-1], width)) for width in widths]
+    inject_width = 0 if rank == len(weight) else streams
+    return [xn.new_empty((*xn.shape[:-1], width)) for width in (rank, inject_width)]
 
 
 def _prepare_down(outs: list[Tensor], xn: Tensor, weight: Tensor, *options: Any) -> library.Fill:
     streams, rank, round_sums, constant, size = options
-    tokens, width = len(as_rows(xn)), outs[1].shape[-1]
+    tokens = len(as_rows(xn))
+    width = outs[1].shape[-1]
 
     def matrices(xn: Tensor, lowrank: Tensor, inject: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         if xn.ndim != 2:
@@ -104,9 +105,8 @@ def _prepare_mix(
 
     def on_cpu(weight: Tensor, x: Tensor, xn: Tensor, out: Tensor) -> None:
         mixed = cpu_sigmoid(_cpu_sums(x, weight, 1, round_sums)) * xn
-        out.copy_(
-            sum(mixed.chunk(streams, 1), torch.zeros_like(out, dtype=torch.float32)) / streams
-        )
+        total = sum(mixed.chunk(streams, 1), torch.zeros_like(out, dtype=torch.float32))
+        out.copy_(total / streams)
 
     fill: gated_gemm.Fill = on_cpu
     if (device := devices.index_of(xn)) is not None:
@@ -133,7 +133,7 @@ def gated_residual_down(
 ) -> tuple[Tensor, Tensor | None]:
     """`lowrank`, and `inject` if the weight has more than `rank` rows. Rows past both are padding.
 
-    `round_sums` rounds a GEMM before its activation, as vLLM does; SGLang keeps it in FP32.
+    `round_sums` rounds the GEMM's result before its activation, as vLLM does; SGLang keeps FP32.
     `constant_weights` is as in `aux_gemv`, and `tile` a size as in KERNEL_ROUTES_TILE.
     """
     rank = weight.shape[0] if rank is None else rank

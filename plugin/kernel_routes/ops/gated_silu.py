@@ -21,14 +21,14 @@ def on_cpu(
     """csrc/common/activations.cuh's `gated_product`."""
     wide = gate.float()
 
-    def stretched(cubic: float) -> Tensor:
+    def sigmoid_input(cubic: float) -> Tensor:
         return _GELU_LINEAR * wide * (1 + cubic * wide * wide) if gelu_tanh else wide
 
-    share = cpu_sigmoid(stretched(_GELU_CUBIC))
-    activated = (wide * share).to(gate.dtype)
+    sigmoid = cpu_sigmoid(sigmoid_input(_GELU_CUBIC))
+    activated = (wide * sigmoid).to(gate.dtype)
     if gradient is None:
         return [activated * up]
-    slope = share * (1 + stretched(3 * _GELU_CUBIC) * (1 - share))
+    slope = sigmoid * (1 + sigmoid_input(3 * _GELU_CUBIC) * (1 - sigmoid))
     return [activated * up, (gradient.float() * up * slope).to(gate.dtype), gradient * activated]
 
 
@@ -39,12 +39,17 @@ def _outputs(gate: Tensor, up: Tensor, gradient: Tensor | None) -> list[Tensor]:
     return [gate.new_empty(gate.shape) for _ in range(1 if gradient is None else 3)]
 
 
+def _fill_on_cpu(outs: list[Tensor], gate: Tensor, up: Tensor, gradient: Tensor | None) -> None:
+    for out, values in zip(outs, on_cpu(gate, up, gradient), strict=True):
+        out.copy_(values)
+
+
 def _prepare(outs: list[Tensor], gate: Tensor, up: Tensor, gradient: Tensor | None) -> library.Fill:
     if (device := devices.index_of(gate)) is None:
-        return lambda outs, *inputs: [*map(Tensor.copy_, outs, on_cpu(*inputs))]
+        return _fill_on_cpu
     fill = kernel.prepare(device, gate, backward=gradient is not None)
-    count = 2 if gradient is None else 3
-    return lambda outs, *inputs: fill(*outs, *inputs[:count])
+    input_count = 2 if gradient is None else 3
+    return lambda outs, *inputs: fill(*outs, *inputs[:input_count])
 
 
 plan = library.planner(_outputs, _prepare)

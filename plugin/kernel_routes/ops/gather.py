@@ -17,21 +17,22 @@ from kernel_routes.ops import library
 @dataclass(frozen=True)
 class Connection:
     gatherer: Gatherer
-    standard: Callable[[Tensor, int], Tensor]  # For what the gatherer leaves.
+    standard: Callable[[Tensor, int], Tensor]  # For the calls that the gatherer declines.
 
 
 _connections: dict[tuple[dist.ProcessGroup, str], Connection] = {}
 
 
 def attach(group: dist.ProcessGroup, device: torch.device, connection: Connection) -> None:
-    """Has the ops use this for the group, as an engine with its own collectives needs."""
+    """Makes the ops use this connection for the group, since an engine has its own collectives."""
     _connections[group, device.type] = connection
 
 
 def connection_of(group: dist.ProcessGroup, device: torch.device) -> Connection:
     """The first call for a group sets its transports up, and so is a collective."""
     if (group, device.type) not in _connections:
-        is_cuda, transport = device.type == "cuda", Transport(group)
+        is_cuda = device.type == "cuda"
+        transport = Transport(group)
         if is_cuda and torch.cuda.is_current_stream_capturing():
             raise RuntimeError("A group's first gather sets it up. Make one before the capture.")
         with torch.cuda.device(device) if is_cuda else contextlib.nullcontext():
@@ -50,7 +51,9 @@ def _all_gather(tensors: Sequence[Tensor], dim: int, ranks: int, group_name: str
     group = dist.distributed_c10d._resolve_process_group(group_name)  # type: ignore[attr-defined, arg-type]
     connection = connection_of(group, tensors[0].device)
     outputs = connection.gatherer.try_gather(tensors, dim)
-    return outputs or [connection.standard(x.contiguous(), dim).contiguous() for x in tensors]
+    if outputs:
+        return outputs
+    return [connection.standard(x.contiguous(), dim).contiguous() for x in tensors]
 
 
 _OP = library.register("all_gather", _all_gather, _outputs)
@@ -75,7 +78,7 @@ def _gather(tensors: list[Tensor], group: dist.ProcessGroup | None, dim: int) ->
 
 
 def all_gather(x: Tensor, group: dist.ProcessGroup | None, dim: int = -1) -> Tensor:
-    """Every rank's `x`, joined along `dim` in the order of the ranks. None is the default group."""
+    """Every rank's `x`, concatenated along `dim` in rank order. None is the default group."""
     return _gather([x], group, dim)[0]
 
 

@@ -1,13 +1,14 @@
 """Registers ops in torch.ops.kernel_routes, and lets eager calls go round the dispatcher.
 
 Through the dispatcher, a Python op costs the host more than most of these kernels cost the GPU. So
-an op checks its operands and prepares its launches once for each layout of them, in a plan.
+a call checks its operands and prepares its launches once for each layout of them, in a plan. Ops,
+routed layers and chains of layers all get their plans from `find_plan`.
 """
 
 import enum
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,19 +16,19 @@ from torch.nn import Parameter
 
 from kernel_routes import envs
 from kernel_routes.formats.stored import StoredWeight
-from kernel_routes.kernels.operands import allocator, guards
+from kernel_routes.kernels.operands import allocator
 
 Run = Callable[..., Any]  # Takes an op's arguments, and returns its result.
 Fill = Callable[..., object]  # Takes the result to fill, and then the arguments.
-Operands = Sequence[Tensor | None]
+Plan = TypeVar("Plan")
 
 _LIBRARY = torch.library.Library("kernel_routes", "FRAGMENT")
 _MOST_PLANS = 1 << 14  # Prefill brings a new layout with each batch size.
-_MOST_VARIANTS = 16  # Of layouts that share a key.
-_plans: dict[object, Any] = {}  # A run, or where guards tell layouts apart, guards and runs.
 _SCALARS = frozenset((bool, int, float, str, type(None), torch.dtype))
-_BARE = frozenset((Tensor, Parameter))
-_guard = functools.partial(guards.TensorGuards, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+_plans: dict[Hashable, Any] = {}
+
+# Through the engines' classes of parameter, each attribute of a tensor would cost microseconds.
+_as_plain_tensors = torch._C.DisableTorchFunctionSubclass
 
 
 def is_traced() -> bool:
@@ -41,132 +42,145 @@ def is_traced() -> bool:
 
 
 @functools.cache
-def _family(kind: Any) -> type | None:
-    """Tensor is for those with memory of their own."""
-    if issubclass(kind, Tensor):
-        return Tensor if kind.__torch_dispatch__ is Tensor.__torch_dispatch__ else None
-    return StoredWeight if issubclass(kind, StoredWeight) else None
+def _is_tensor_with_memory(kind: Any) -> bool:
+    """Fake tensors and wrappers such as DTensor have none: they dispatch in Python."""
+    return issubclass(kind, Tensor) and kind.__torch_dispatch__ is Tensor.__torch_dispatch__
 
 
-def _flatten(arguments: Sequence[Any], key: list[object]) -> list[Tensor]:
-    """Adds to the key all but the layouts of the tensors, which it returns for guards to check."""
-    values, tensors = [*arguments], []
-    for value in values:
-        if (kind := type(value)) in _SCALARS:
-            key.append(value)
-        elif kind is list or kind is tuple:
-            key += list, len(value)
-            values += value
-        elif kind is Tensor or (family := _family(value.__class__)) is Tensor:
-            key += Tensor, value.data_ptr() % 16, value.nbytes
-            tensors.append(value)
-        elif family is StoredWeight:
-            key += StoredWeight, value.layout, value.data.device, value.data.data_ptr() % 16
-            values.append(value.original)
-        else:
-            key.append(value if isinstance(value, enum.Enum) else kind)
-    return tensors
+@functools.cache
+def _is_stored_weight(kind: Any) -> bool:
+    """`isinstance` is slower, because StoredWeight is an abstract class."""
+    return issubclass(kind, StoredWeight)
 
 
 def needs_dispatcher(value: Any) -> bool:
     """Whether there is more to an argument than its value, or its layout and address."""
-    if type(value) in (list, tuple):
-        return any(map(needs_dispatcher, value))
+    kind = type(value)
+    if kind is list or kind is tuple:
+        return any(needs_dispatcher(each) for each in value)
     if isinstance(value, StoredWeight):
-        return needs_dispatcher((value.data, value.original))
-    if _family(value.__class__) is Tensor and (
-        type(value) is Tensor or isinstance(value, Parameter)
-    ):
+        return needs_dispatcher(value.data) or needs_dispatcher(value.original)
+    if _is_tensor_with_memory(value.__class__) and (kind is Tensor or isinstance(value, Parameter)):
         return bool(value.is_meta or (value.requires_grad and torch.is_grad_enabled()))
-    return type(value) not in _SCALARS and not isinstance(value, enum.Enum)
+    return kind not in _SCALARS and not isinstance(value, enum.Enum)
 
 
-def _keep(key: object, found: Any) -> None:
-    if len(_plans) >= _MOST_PLANS:
-        _plans.clear()
-    _plans[key] = found
+def _layout(x: Tensor, has_grad: bool) -> Hashable:
+    return x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % 16, has_grad and x.requires_grad
 
 
-def _layer_key(form: object, tensors: Operands) -> object:
-    """None where a call must go through the dispatcher, or the guards."""
-    if torch.is_grad_enabled() or is_traced():
-        return None
-    key: tuple[object, ...] = form, envs.TILE.stamp()
-    for x in tensors:
-        if x is None:
-            key += (None,)
-        elif type(x) in _BARE:
-            key += x.shape, x.stride(), x.dtype, x.get_device(), x.data_ptr() % 16
+def _plan_key(owner: Hashable, operands: tuple[Any, ...], is_eager: bool) -> Hashable:
+    """All that a plan may depend on: scalars' values, and tensors' layouts but not addresses."""
+    has_grad = torch.is_grad_enabled()
+    key: list[object] = [owner, is_eager, envs.TILE.stamp()]
+    values = list(operands)  # What is nested in a value is appended, and has its turn later.
+    of_subclasses = []
+    for value in values:
+        kind: Any = type(value)
+        if kind in _SCALARS:
+            key.append(value)
+        elif kind is Tensor or kind is Parameter:
+            key.append(_layout(value, has_grad))
+        elif kind is list or kind is tuple:
+            key += list, len(value)
+            values += value
+        elif _is_stored_weight(kind):
+            key += StoredWeight, value.layout, value.data.device, value.data.data_ptr() % 16
+            values.append(value.original)
+        elif _is_tensor_with_memory(value.__class__):
+            key.append(kind)
+            of_subclasses.append(value)
+        elif isinstance(value, enum.Enum):
+            key.append(value)
         else:
+            key.append(kind)
+    if of_subclasses:
+        with _as_plain_tensors():
+            for value in of_subclasses:
+                key.append(_layout(value, has_grad))
+    return tuple(key)
+
+
+def find_plan(
+    owner: Hashable,
+    operands: tuple[Any, ...],
+    make_plan: Callable[..., Plan | None],
+    arguments: tuple[Any, ...],
+    is_eager: bool = True,
+) -> Plan | None:
+    """The cached plan for operands of these layouts, or else a new `make_plan(*arguments)`.
+
+    `owner` says whose plan it is, and holds whatever else it depends on. A plan must keep no tensor
+    alive. The result is None if `make_plan` gives none, or if an eager call must go through the
+    dispatcher. A call that is not eager has come through it already.
+    """
+    if is_eager and is_traced():
+        return None
+    key = _plan_key(owner, operands, is_eager)
+    plan: Plan | None = _plans.get(key)
+    if plan is not None:
+        return plan
+    with _as_plain_tensors():
+        if is_eager and needs_dispatcher(operands):
             return None
-    return key
+        plan = make_plan(*arguments)
+    if plan is not None:
+        if len(_plans) >= _MOST_PLANS:
+            _plans.clear()
+        _plans[key] = plan
+    return plan
 
 
-def kept_list(form: object, tensors: Operands) -> list[Any]:
-    """For the plans of layers that follow from these layouts. It is empty at first."""
-    if (key := _layer_key(form, tensors)) is None:
-        return []
-    if (found := _plans.get(key)) is None:
-        _keep(key, found := [])
-    return found
+class PlannedOp:
+    """Runs an op by its plans. `make_plan` and the plans take the op's arguments."""
 
+    def __init__(self, make_plan: Callable[..., Run]) -> None:
+        self._make_plan = make_plan
 
-class Plans:
-    """`plan` takes an op's arguments. What it returns must keep none of their tensors."""
-
-    def __init__(self, plan: Callable[..., Run]) -> None:
-        self._plan = plan
-
-    def eagerly(self, *arguments: Any) -> Any:
+    def try_eager(self, *arguments: Any) -> Any:
         """The result, or None if this call must go through the dispatcher."""
-        return None if is_traced() else self._run(arguments, True)
+        plan = find_plan(self, arguments, self._make_plan, arguments)
+        if plan is None:
+            return None
+        with _as_plain_tensors():
+            return plan(*arguments)
 
     def run(self, *arguments: Any) -> Any:
-        return self._run(arguments, False)
+        """For the dispatcher, and for callers that nothing traces or differentiates."""
+        plan = find_plan(self, arguments, self._make_plan, arguments, is_eager=False)
+        assert plan is not None
+        with _as_plain_tensors():
+            return plan(*arguments)
 
-    def for_layer(self, form: object, tensors: Operands, *arguments: Any) -> Run | None:
-        """`eagerly`'s plan, found sooner. `form` stands for all the arguments but those tensors."""
-        if (key := _layer_key((self, form), tensors)) is None:
-            return None
-        if (run := _plans.get(key)) is None and not needs_dispatcher(arguments):
-            _keep(key, run := self._plan(*arguments))
-        return run
 
-    def _run(self, arguments: Sequence[Any], is_eager: bool) -> Any:
-        # Through the engines' classes of parameter, each attribute would cost microseconds.
-        with torch._C.DisableTorchFunctionSubclass():
-            parts = [self, is_eager, torch.is_grad_enabled(), envs.TILE.stamp()]
-            tensors = _flatten(arguments, parts)
-            for checks, run in (variants := _plans.get(key := tuple(parts), [])):
-                if all(map(guards.TensorGuards.check, checks, tensors)):
-                    return run(*arguments)
-            if is_eager and needs_dispatcher(arguments):
-                return None
-            # Each holds a class, dtype, device, shape, strides and requires_grad. One guard for
-            # all the tensors would refuse a tensor that is passed twice.
-            checks, run = [*map(_guard, tensors)], self._plan(*arguments)
-            _keep(key, [(checks, run), *variants][:_MOST_VARIANTS])
-            return run(*arguments)
+def _fill_nothing(*_: Any) -> None:
+    """An empty result needs no launch."""
 
 
 def planner(outputs: Run, prepare: Callable[..., Fill]) -> Callable[..., Run]:
-    """`outputs` checks the arguments and makes the result. `prepare` is called as its fill is."""
+    """Builds `make_plan` for an op that allocates its result and then fills it.
 
-    def plan(*arguments: Any) -> Run:
-        result = outputs(*arguments)
-        is_one = isinstance(result, Tensor)
-        outs = [result] if is_one else result
-        allocate, is_empty = allocator(*outs), not any(out.numel() for out in outs)
-        fill = (lambda *_: None) if is_empty else prepare(result, *arguments)
+    `outputs` checks the arguments and makes an example of the result. `prepare` takes that example
+    and the arguments, as the `Fill` that it returns will.
+    """
+
+    def make_plan(*arguments: Any) -> Run:
+        example = outputs(*arguments)
+        is_single = isinstance(example, Tensor)
+        examples = [example] if is_single else example
+        allocate = allocator(*examples)
+        is_empty = all(each.numel() == 0 for each in examples)
+        fill = _fill_nothing if is_empty else prepare(example, *arguments)
 
         def run(*arguments: Any) -> Any:
             outs = allocate(arguments[0])
-            fill(result := outs[0] if is_one else outs, *arguments)
+            result = outs[0] if is_single else outs
+            fill(result, *arguments)
             return result
 
         return run
 
-    return plan
+    return make_plan
 
 
 def register(name: str, implementation: Run, fake: Run) -> Any:
@@ -185,11 +199,11 @@ def register(name: str, implementation: Run, fake: Run) -> Any:
 
 def prepared_op(name: str, outputs: Run, prepare: Callable[..., Fill]) -> Run:
     """Registers an op with the signature of `outputs`, and returns the fast way to call it."""
-    plans = Plans(planner(outputs, prepare))
-    op = register(name, plans.run, outputs)
+    planned = PlannedOp(planner(outputs, prepare))
+    op = register(name, planned.run, outputs)
 
     def call(*arguments: Any) -> Any:
-        result = plans.eagerly(*arguments)
+        result = planned.try_eager(*arguments)
         return op(*arguments) if result is None else result
 
     return call

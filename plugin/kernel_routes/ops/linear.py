@@ -1,6 +1,6 @@
 """x @ weight.T + bias, for one x and any weights, in any format and at any batch size."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -41,54 +41,60 @@ def _prepare_launch(outs: list[Tensor], x: Tensor, weights: Sequence[Weight], *r
     for weight in weights:
         if isinstance(weight, StoredWeight):
             operands.check_buffer(weight)
-    gemm = heuristics.Gemm(as_rows(x), weights, outs, *rest[-2:])
+    segments, constant = rest[-2:]
+    gemm = heuristics.Gemm(as_rows(x), weights, outs, segments, constant)
     return runtime.prepare(devices.index_of(x), gemm)
 
 
 def _prepare(outs: list[Tensor], x: Tensor, weights: Sequence[Weight], *rest: Any) -> library.Fill:
     fill = _prepare_launch(outs, x, weights, *rest)
-    kept = [
-        i for i, w in enumerate(weights) if isinstance(w, StoredWeight) and w.original is not None
+    with_unpacked = [
+        i
+        for i, weight in enumerate(weights)
+        if isinstance(weight, StoredWeight) and weight.original is not None
     ]
 
     def fill_all(outs: list[Tensor], x: Tensor, weights: Any, bias: Tensor | None, *_: Any) -> None:
-        for i in kept:
+        for i in with_unpacked:
             packing.follow_original(weights[i])
         fill(as_rows(x), weights, None if bias is None else bias.contiguous(), outs)
 
     return fill_all
 
 
-_any_plan = library.planner(_outputs, _prepare)
+_general_plan = library.planner(_outputs, _prepare)
 
 
 def plan(x: Tensor, weights: Sequence[Weight], bias: Tensor | None, *rest: Any) -> library.Run:
-    """A layer's usual call has nothing to reshape or to follow, and goes straight to its launch."""
+    """A layer's usual call has nothing to reshape or to repack, and goes straight to its launch."""
     is_plain_call = x.ndim == 2 and x.numel() and (bias is None or bias.is_contiguous())
     are_only_stored = all(isinstance(w, StoredWeight) and w.original is None for w in weights)
     if not (is_plain_call and are_only_stored):
-        return _any_plan(x, weights, bias, *rest)
+        return _general_plan(x, weights, bias, *rest)
     outs = _outputs(x, weights, bias, *rest)
-    allocate, fill = operands.allocator(*outs), _prepare_launch(outs, x, weights, *rest)
+    allocate = operands.allocator(*outs)
+    fill = _prepare_launch(outs, x, weights, *rest)
 
     def run(x: Tensor, weights: Sequence[Weight], bias: Tensor | None, *_: Any) -> list[Tensor]:
-        fill(x, weights, bias, outs := allocate(x))
+        outs = allocate(x)
+        fill(x, weights, bias, outs)
         return outs
 
     return run
 
 
-_plans = library.Plans(plan)
+_planned = library.PlannedOp(plan)
 
 
-def _joined(x: Tensor, *flat: Any) -> tuple[Any, ...]:
-    """The op takes a weight as its plain form, its bytes, its format's number and its rows."""
-    weights = [
-        plain
-        if number == PLAIN
-        else stored.format_of(int(number))(data, (rows, x.shape[-1]), plain, x.dtype)
-        for plain, data, number, rows in zip(*flat[:4], strict=True)
-    ]
+def _from_flat(x: Tensor, *flat: Any) -> tuple[Any, ...]:
+    """The op takes a weight as its unpacked tensor, its bytes, its format's number and its rows."""
+    weights = []
+    for plain, data, number, rows in zip(*flat[:4], strict=True):
+        if number == PLAIN:
+            weights.append(plain)
+        else:
+            kind = stored.format_of(int(number))
+            weights.append(kind(data, (rows, x.shape[-1]), plain, x.dtype))
     return x, weights, *flat[4:]
 
 
@@ -103,10 +109,10 @@ def _fake(
     segments: int | None,
     constant: bool,
 ) -> list[Tensor]:
-    return _outputs(*_joined(x, plain, data, formats, rows, bias, fp32, segments, constant))
+    return _outputs(*_from_flat(x, plain, data, formats, rows, bias, fp32, segments, constant))
 
 
-_OP = library.register("linear", lambda *flat: _plans.run(*_joined(*flat)), _fake)
+_OP = library.register("linear", lambda *flat: _planned.run(*_from_flat(*flat)), _fake)
 
 
 def gemms(
@@ -117,9 +123,9 @@ def gemms(
     segments: int | None = SEGMENTS,
     constant: bool = False,
 ) -> list[Tensor]:
-    """One for each weight, in FP32 or x's type. `segments` and `constant` are as in `Gemm`."""
+    """A result for each weight, in FP32 or x's type. See `Gemm` for the last two arguments."""
     rest = bias, fp32 or [False] * len(weights), segments, constant
-    outs: list[Tensor] | None = _plans.eagerly(x, weights, *rest)
+    outs: list[Tensor] | None = _planned.try_eager(x, weights, *rest)
     if outs:
         return outs
     flat: list[tuple[Any, ...]] = []
@@ -130,31 +136,30 @@ def gemms(
             flat.append((weight.original, weight.data, weight.format_number, weight.shape[0]))
         else:
             flat.append((weight, None, PLAIN, 0))
-    return list(_OP(x, *([each[i] for each in flat] for i in range(4)), *rest))
+    plain, data, formats, rows = ([each[i] for each in flat] for i in range(4))
+    return list(_OP(x, plain, data, formats, rows, *rest))
 
 
-def gemm_plan_key(weight: Weight, fp32: bool, segments: int | None) -> object:
-    """What a layer's plan depends on, besides x and the bias. None if it has a plain weight."""
+def gemm_plan_key(weight: Weight, fp32: bool, segments: int | None) -> Hashable | None:
+    """What a layer's plan depends on, besides x and the bias. None if it has an unpacked weight.
+
+    It is for weights that the store has allocated, whose buffers are always aligned.
+    """
     if isinstance(weight, Tensor) or weight.original is not None:
         return None
     return weight.layout, weight.data.get_device(), fp32, segments
 
 
-def layer_plan(
-    x: Tensor, weight: Weight, bias: Tensor | None, fp32: bool, segments: int | None
-) -> library.Run | None:
-    """For a weight that the store has allocated. The plan takes x, `(weight,)` and the bias."""
-    if (form := gemm_plan_key(weight, fp32, segments)) is None:
-        return None
-    return _plans.for_layer(form, (x, bias), x, (weight,), bias, (fp32,), segments, False)
-
-
 def layer_gemm(
     x: Tensor, weight: Weight, bias: Tensor | None, fp32: bool, segments: int | None
 ) -> Tensor:
-    """One of `gemms`, in less of the host's time."""
-    run = layer_plan(x, weight, bias, fp32, segments)
-    outs = run(x, (weight,), bias) if run else gemms(x, (weight,), bias, (fp32,), segments)
+    """`gemms` for a routed layer's one weight, in less of the host's time."""
+    arguments = x, (weight,), bias, (fp32,), segments, False
+    run = None
+    key = gemm_plan_key(weight, fp32, segments)
+    if key is not None:
+        run = library.find_plan((plan, key), (x, bias), plan, arguments)
+    outs = gemms(*arguments) if run is None else run(x, (weight,), bias)
     out: Tensor = outs[0]
     return out
 
@@ -192,7 +197,8 @@ def aux_gemv(
         raise ValueError(f"Got {len(weights)} weights and {len(out_dtypes)} output types.")
     fp32 = []
     for dtype in out_dtypes:
-        fp32.append(dtype == torch.float32)
-        if not fp32[-1] and dtype != x.dtype:
+        is_fp32 = dtype == torch.float32
+        if not is_fp32 and dtype != x.dtype:
             raise TypeError(f"An output must be float32 or {x.dtype}, as x is; not {dtype}.")
+        fp32.append(is_fp32)
     return tuple(gemms(x, list(weights), None, fp32, SEGMENTS, constant_weights))

@@ -29,4 +29,5 @@ def normalized(logits: Tensor, by: Tensor) -> Tensor:
 
 def log_softmax(logits: Tensor, ids: Tensor | None = None) -> Tensor:
     """In FP32 and with no gradient, for all columns or for each row's `ids`."""
-    return normalized(logits if ids is None else logits.gather(1, ids.long()), normalizers(logits))
+    chosen = logits if ids is None else logits.gather(1, ids.long())
+    return normalized(chosen, normalizers(logits))

@@ -33,7 +33,7 @@ def _prepare(outs: list[Tensor], x: Tensor, *arguments: Any) -> library.Fill:
 
 
 inference = library.prepared_op("rms_norm", _outputs, _prepare)
-layer_plan = library.Plans(library.planner(_outputs, _prepare)).for_layer
+plan = library.planner(_outputs, _prepare)
 
 
 class _Norm(torch.autograd.Function):
@@ -42,7 +42,8 @@ class _Norm(torch.autograd.Function):
         ctx: Any, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None, centered: bool
     ) -> tuple[Tensor, ...]:
         outs = inference(x, weight, eps, residual, centered)
-        ctx.eps, ctx.centered = eps, centered
+        ctx.eps = eps
+        ctx.centered = centered
         ctx.save_for_backward(x if residual is None else outs[1], weight)
         return tuple(outs)
 
@@ -53,8 +54,9 @@ class _Norm(torch.autograd.Function):
         wants_x, wants_weight, _, wants_residual, _ = ctx.needs_input_grad
         norms = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
         scale = torch.rsqrt(norms * norms / x.shape[-1] + ctx.eps)
-        normed, of_x = x * scale, None
+        normed = x * scale
         of_weight = as_rows(of_out * normed).sum(0).to(x.dtype) if wants_weight else None
+        of_x = None
         if wants_x or wants_residual:
             of_normed = of_out * (weight.float() + 1 if ctx.centered else weight.float())
             along = (of_normed * normed).mean(-1, keepdim=True)
@@ -87,7 +89,8 @@ def rms_norm(
     if gradients.is_inference(x, weight, residual):
         outs = inference(x, weight, eps, residual, zero_centered)
     else:
-        x, weight = gradients.autocast(x), gradients.autocast(weight)
+        x = gradients.autocast(x)
+        weight = gradients.autocast(weight)
         residual = None if residual is None else gradients.autocast(residual)
         # Dynamo fails on a symbolic float that two autograd functions are the first to read.
         outs = _Norm.apply(x, weight, float(eps), residual, zero_centered)

@@ -32,22 +32,23 @@ def _require_source(kind: type[StoredWeight], weight: Tensor) -> None:
 
 
 def allocate(kind: type[Stored], weight: Tensor, found: Survey, *, keep_original: bool) -> Stored:
-    """An empty weight for `write`. Apart from `store`, so that callers can pick the pool."""
+    """An empty weight for `write`. It is separate so that callers can pick the memory pool."""
     if keep_original and weight.stride(-1) != 1:
-        raise ValueError("An original that is kept must have contiguous rows.")
+        raise ValueError("An unpacked weight that is kept must have contiguous rows.")
     data = torch.zeros(found.nbytes, dtype=torch.uint8, device=weight.device)
     return kind(data, tuple(weight.shape), weight.detach() if keep_original else None, weight.dtype)
 
 
 def write(stored: StoredWeight, weight: Tensor, found: Survey) -> UnfitWeightError | None:
-    """Values that do not fit send the kernel to the original, and the reason is returned."""
+    """If the values do not fit, this returns why, and kernels then read the unpacked weight."""
     refusal = stored.refusal(found)
-    # Should this be interrupted, the original is read and not half a copy.
+    # Should this be interrupted, kernels read the unpacked weight and not half a copy.
     stored.header.zero_()
     if refusal is None:
         encode(stored, weight.detach(), found)
     words = stored.header_words(found.base)
-    words[0] *= refusal is None
+    if refusal is not None:
+        words[0] = 0  # The buffer is not current.
     # A blocking copy: kernels read a stored weight without waiting for their predecessor.
     stored.header.copy_(torch.tensor(words, dtype=torch.int32, device="cpu"))
     stored.watch_original(is_current=True)
@@ -65,9 +66,9 @@ def store(kind: type[Stored], weight: Tensor, *, keep_original: bool = False) ->
 
 
 def repack(packed: StoredWeight, weight: Tensor, *, grow: bool = False) -> bool:
-    """Puts new values in place, in the kept original too, and says whether the format held them.
+    """Updates the weight in place, with any kept unpacked one, and says whether the values fit.
 
-    If it did not, GEMMs read the original until a later update fits. With no original,
+    If they did not, GEMMs read the unpacked weight until a later update fits. If none is kept,
     UnfitWeightError is raised and the old values stay whole. With `grow`, a packed weight
     takes more memory where it must, and captured graphs follow.
     """
@@ -97,7 +98,9 @@ def can_repack_in_bands(stored: StoredWeight) -> bool:
 def repack_in_bands(packed: StoredWeight, source: Tensor) -> None:
     """As `repack` with `grow`, from any device, with no whole copy. Rows it lacks are zeros."""
     assert isinstance(packed, PackedWeight)
-    base, count, patches = choose_base(source), 0, []
+    base = choose_base(source)
+    patches = []
+    count = 0
     tiles, index = packed.sections()[:2]
     packed.header.zero_()
     for (rows,), span in tiling.bands(packed.shape, packed.device):
@@ -108,7 +111,8 @@ def repack_in_bands(packed: StoredWeight, source: Tensor) -> None:
         encode(piece, band, worst)
         tiles[span], index[span], room = piece.sections()
         lanes, first = index[span][-1].tolist()
-        patches.append(room[: first + (lanes % 2**32).bit_count()].clone())
+        band_count = first + (lanes % 2**32).bit_count()
+        patches.append(room[:band_count].clone())
         index[span, 1] += count
         count += len(patches[-1])
     packed.make_room(Survey(packed.nbytes, base=base, patch_count=count))
@@ -117,18 +121,16 @@ def repack_in_bands(packed: StoredWeight, source: Tensor) -> None:
 
 
 def follow_original(stored: StoredWeight) -> None:
-    """Repacks if torch has seen a write to the original, which large batches would read."""
+    """Repacks if torch has seen a write to the unpacked weight, which large batches would read."""
     if stored.original is None or not stored.has_original_changed():
         return
     if stored.data.is_cuda and torch.cuda.is_current_stream_capturing():
-        raise RuntimeError(
-            "A packed weight's original has changed. Call repack before the capture."
-        )
+        raise RuntimeError("The kept unpacked weight has changed. Call repack before the capture.")
     repack(stored, stored.original)
 
 
 def unpack(packed: StoredWeight) -> Tensor:
-    """The weight as the kernel reads it: after `pack`, the original bit for bit."""
+    """The weight as the kernel reads it: after `pack`, what was packed, bit for bit."""
     require_stored(packed)
     follow_original(packed)
     weight = torch.empty(packed.shape, dtype=packed.dtype, device=packed.device)

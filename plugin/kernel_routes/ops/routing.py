@@ -50,11 +50,13 @@ class _Routing(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         logits, weights, ids = ctx.saved_tensors
         blank = torch.zeros_like(logits, dtype=torch.float32)
-        shares = (
-            blank.scatter(1, ids.long(), weights) if ctx.renormalize else logits.float().softmax(1)
-        )
-        pulls = blank.scatter(1, ids.long(), gradient * weights)
-        return (pulls - shares * pulls.sum(1, keepdim=True)).to(logits.dtype), None, None
+        if ctx.renormalize:
+            probabilities = blank.scatter(1, ids.long(), weights)
+        else:
+            probabilities = logits.float().softmax(1)
+        weighted = blank.scatter(1, ids.long(), gradient * weights)
+        of_logits = weighted - probabilities * weighted.sum(1, keepdim=True)
+        return of_logits.to(logits.dtype), None, None
 
 
 def deterministic_routing(

@@ -118,7 +118,7 @@ def test_a_gemm_has_the_plain_weights_bits(kind, by_kernels, tokens, device, req
 
 @pytest.mark.usefixtures("emulate_on_the_cpu")
 @pytest.mark.parametrize("shape", [(64, 256), (3, 30, 256)], ids=str)
-def test_the_store_frees_the_original_and_follows_an_update(kind, shape, device):
+def test_the_store_frees_the_unpacked_weight_and_follows_an_update(kind, shape, device):
     module, store = torch.nn.Module(), WeightStore(logging.getLogger(), bound=0)
     module.w13 = torch.nn.Parameter(values_for(kind, *shape, device=device).clone(), False)
     assert store.hold(kind, [FreedEntry("experts", module, "w13")]).nbytes < 0

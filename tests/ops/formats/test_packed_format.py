@@ -60,7 +60,7 @@ def test_dummy_weights_leave_room_for_real_ones(device):
     assert_same_bits(unpack(packed), real)
 
 
-def test_with_no_original_an_overflow_raises_and_writes_nothing(device):
+def test_with_no_unpacked_weight_an_overflow_raises_and_writes_nothing(device):
     weight = gaussian(64, 256, device=device)
     packed = pack(weight)
     with pytest.raises(PatchOverflowError, match="room for"):
@@ -70,7 +70,7 @@ def test_with_no_original_an_overflow_raises_and_writes_nothing(device):
     assert_same_bits(unpack(packed), weight)
 
 
-def test_with_an_original_an_overflow_reads_the_new_values(device):
+def test_with_an_unpacked_weight_an_overflow_reads_the_new_values(device):
     packed = pack(gaussian(64, 256, device=device), keep_original=True)
     new = gaussian(64, 256, seed=1, device=device)
     new[8:] = 0

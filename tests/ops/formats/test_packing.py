@@ -106,7 +106,7 @@ def test_a_weight_is_saved_loaded_copied_and_moved(has_grown, device):
 
 
 @pytest.mark.parametrize("compiled", [False, True])
-def test_a_write_to_a_kept_original_reaches_every_batch_size(compiled, device):
+def test_a_write_to_a_kept_unpacked_weight_reaches_every_batch_size(compiled, device):
     weight, x = gaussian(32, 256, device=device), gaussian(100, 256, device=device)
     packed = pack(weight, keep_original=True)
     multiply = torch.compile(packed_linear, backend="aot_eager") if compiled else packed_linear

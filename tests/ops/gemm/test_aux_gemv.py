@@ -57,7 +57,7 @@ def assert_the_contracts_hold(x, weights, read_as_fp13, results):
 @BOTH_DTYPES
 @pytest.mark.parametrize("tokens", [1, 16])
 @pytest.mark.parametrize(("rows", "columns"), [(C4, 4096), (C128, 7168), ((5, 33, 2), 1001)])
-def test_the_four_forms(rows, columns, tokens, dtype, device):
+def test_the_four_mixed(rows, columns, tokens, dtype, device):
     rows = rows if device == "cuda" else [min(count, 80) for count in rows]
     weights = weights_of(rows, columns, dtype, device)
     x, lossy = gaussian(tokens, columns, device=device, dtype=dtype), [*map(pack_fp13, weights)]
@@ -109,22 +109,22 @@ def test_any_number_and_mix_of_weights(device):
     weights = weights_of((16, 8, 24, 8), 256, torch.bfloat16, device)
     weights[2] = unpack(pack_fp13(weights[2]))
     x = gaussian(2, 3, 256, device=device)
-    for forms in (weights, [weights[0], pack(weights[1]), pack_fp13(weights[2]), weights[3]]):
-        for out, weight in zip(aux_gemv(x, forms, [x.dtype] * 4), weights, strict=True):
+    for mixed in (weights, [weights[0], pack(weights[1]), pack_fp13(weights[2]), weights[3]]):
+        for out, weight in zip(aux_gemv(x, mixed, [x.dtype] * 4), weights, strict=True):
             assert_same_bits(out, plain_linear(x, weight))
 
 
 def test_it_compiles_and_is_registered_correctly(device):
     weights = weights_of((32, 16, 8), 128, torch.bfloat16, device)
-    forms = [pack(weights[0]), weights[1], pack(weights[2], keep_original=True)]
+    mixed = [pack(weights[0]), weights[1], pack(weights[2], keep_original=True)]
     compiled = torch.compile(
-        lambda x: fused(x, forms), fullgraph=True, dynamic=True, backend="aot_eager"
+        lambda x: fused(x, mixed), fullgraph=True, dynamic=True, backend="aot_eager"
     )
     for tokens in (512, 1, 0):
         x = gaussian(tokens, 128, device=device)
         for out, expected in zip(compiled(x), fused(x, weights), strict=True):
             assert_same_bits(out, expected)
-    described = ([None, weights[1]], [forms[0].data, None], [1, 0], [32, 16], None, [True, False])
+    described = ([None, weights[1]], [mixed[0].data, None], [1, 0], [32, 16], None, [True, False])
     x = gaussian(3, 128, device=device)
     torch.library.opcheck(torch.ops.kernel_routes.linear, (x, *described, 8, False))
 

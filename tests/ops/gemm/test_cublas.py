@@ -53,7 +53,7 @@ def fast_sums():
 @pytest.mark.usefixtures("fast_sums")
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize(
-    ("sizes", "keeps_original"),
+    ("sizes", "keep_original"),
     [
         ((5121, 1028, 1096), False),
         ((45, 1027, 333), False),
@@ -65,9 +65,9 @@ def fast_sums():
     ],
     ids=str,
 )
-def test_every_value_is_rounded_once(sizes, keeps_original, dtype):
+def test_every_value_is_rounded_once(sizes, keep_original, dtype):
     x, weight, bias = operands(*sizes, "cuda", dtype)
-    packed = pack(weight, keep_original=keeps_original)
+    packed = pack(weight, keep_original=keep_original)
     off_boundary = inside_nans(bias[None], 1, 1)[0]
     for each in (None, bias, off_boundary):
         assert_rounded_once(packed_linear(x, packed, each), x, weight, each)

@@ -90,7 +90,7 @@ def test_unaligned_views_agree_to_the_bit(device):
     assert_same_bits(run(inside_nans(x, 1, 2), inside_nans(weight, 3, 0)), run(x, weight))
 
 
-def test_an_overflow_sends_the_kernel_to_the_original(device):
+def test_an_overflow_sends_the_kernel_to_the_unpacked_weight(device):
     weight, x = gaussian(32, 1024, device=device), gaussian(4, 1024, seed=1, device=device)
     packed = pack(weight, keep_original=True)
     weight[:, ::2] = 0

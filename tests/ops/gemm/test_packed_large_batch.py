@@ -124,7 +124,7 @@ def test_a_graph_follows_inputs_and_updates(tokens):
 
 
 @pytest.mark.gpu
-def test_an_outdated_weight_gives_the_original_or_nan():
+def test_an_outdated_weight_gives_the_unpacked_one_or_nan():
     x, weight, _ = operands(100, 256, 512, "cuda")
     packed = pack(weight, keep_original=True)
     assert not repack(packed, weight.tril())

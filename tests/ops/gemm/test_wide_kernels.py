@@ -114,7 +114,7 @@ def run_experts(call, how):
 
 
 @pytest.mark.parametrize(
-    ("block", "form", "activation"),
+    ("block", "store", "activation"),
     [
         pytest.param(SMALL, packed, "silu", id="64, packed"),
         pytest.param(LARGE, packed, "gelu", id="128, packed", marks=pytest.mark.full),
@@ -123,14 +123,14 @@ def run_experts(call, how):
     ],
 )
 @EMULATED
-def test_experts_have_the_bits_of_the_kernel_for_few_tokens(block, form, activation, device):
+def test_experts_have_the_bits_of_the_kernel_for_few_tokens(block, store, activation, device):
     """Skewed, so that one expert has two runs and the others' end in different slices."""
     hidden, inner, tokens = 272 if block is LARGE or device == "cuda" else 144, 80, block.tokens + 9
     x, weights, ids = batch_for(tokens, hidden, 4, 2, device, skew=2)
     ids[:, 0], ids[-1, 1] = 0, -1
     plain = weights_for(4, hidden, inner, device)
     options = {"w13_bias": plain[0][..., 1], "w2_bias": plain[1][..., 1].float()}
-    call = Experts(x, *form(plain), weights, ids, activation=Activation(activation, limit=2.0))
+    call = Experts(x, *store(plain), weights, ids, activation=Activation(activation, limit=2.0))
     out = run_experts(call._replace(**options), block)
     exact = exact_experts(x, *plain, weights, ids, activation=activation, limit=2.0, **options)
     assert relative_error(out, exact) < 2**-8

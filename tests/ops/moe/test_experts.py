@@ -251,9 +251,9 @@ def test_every_kernel_gives_the_same_bits(options):
     if options:
         options = options | {"w13_bias": plain[0][..., 1], "w2_bias": plain[1][..., 1].float()}
     whole = assert_right(x, *plain, weights, ids, **options)
-    for form in (plain, packed(plain)):
+    for experts in (plain, packed(plain)):
         for tokens in (1, 2, 7, 12, 25, 50, 100, 200, 400, 900, 2500):
-            found = fused_experts(x[:tokens], *form, weights[:tokens], ids[:tokens], **options)
+            found = fused_experts(x[:tokens], *experts, weights[:tokens], ids[:tokens], **options)
             assert_same_bits(found, whole[:tokens])
 
 
@@ -265,10 +265,10 @@ def test_the_bits_repeat_while_another_stream_competes(tokens):
     plain, rival = weights_for(11, 1104, 208, "cuda"), torch.cuda.Stream()
     expected, ballast = assert_right(x, *plain, weights, ids), x.new_empty(1 << 24)
     differs = x.new_zeros((), dtype=torch.bool)
-    for form in (plain, packed(plain)) * 500:
+    for experts in (plain, packed(plain)) * 500:
         with torch.cuda.stream(rival):
             ballast.zero_()
-        found = fused_experts(x, *form, weights, ids)
+        found = fused_experts(x, *experts, weights, ids)
         differs |= (found.view(torch.int16) != expected.view(torch.int16)).any()
     torch.cuda.synchronize()
     assert not differs

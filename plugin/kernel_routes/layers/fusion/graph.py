@@ -21,13 +21,13 @@ def _are_equal(sizes: Size, others: Size) -> bool:
     return len(sizes) == len(others) and statically_known_true(sym_eq(tuple(sizes), tuple(others)))
 
 
-def _is_step(node: fx.Node) -> bool:
-    """Arithmetic on sizes is none. Anything else might write a tensor in place."""
+def _is_work(node: fx.Node) -> bool:
+    """False for arithmetic on sizes. Any other node might write a tensor in place."""
     return not isinstance(_example(node), Size | SymBool | SymInt | int)
 
 
 def _is_plain_add(node: fx.Node) -> bool:
-    """With no broadcast and no cast, and a result that is laid out as the norm's sum is."""
+    """Whether it adds with no broadcast or cast, into the layout that the norm's sum has."""
     total = _example(node)
     if node.target is not operator.add or total is None or not total.is_contiguous():
         return False
@@ -39,16 +39,18 @@ def _is_plain_add(node: fx.Node) -> bool:
     )
 
 
-def _last_step_before(node: fx.Node) -> fx.Node:
-    while not _is_step(node := node.prev):
-        pass
+def _last_work_before(node: fx.Node) -> fx.Node:
+    node = node.prev
+    while not _is_work(node):
+        node = node.prev
     return node
 
 
 def _result(op: fx.Node, index: int) -> fx.Node:
-    """Named getitem_N, it would shift the names in the next layer's piece of the graph.
+    """A node for one of the op's results.
 
-    vLLM compiles pieces once only if their text is the same.
+    Named getitem_N, it would shift the names in the next layer's piece of the graph, and vLLM
+    compiles like pieces once only if their text is the same.
     """
     return op.graph.create_node("call_function", operator.getitem, (op, index), name="routed")
 
@@ -62,7 +64,7 @@ def fuse_adds(module: fx.GraphModule) -> None:
     graph = module.graph
     for norm in graph.find_nodes(op="call_function", target=NORM_OP):
         add, weight, residual, key = norm.args
-        if residual is not None or _last_step_before(norm) is not add or not _is_plain_add(add):
+        if residual is not None or _last_work_before(norm) is not add or not _is_plain_add(add):
             continue
         add.append(norm)
         norm.args = add.args[0], weight, add.args[1], key
@@ -76,6 +78,8 @@ def fuse_adds(module: fx.GraphModule) -> None:
 
 @dataclass(frozen=True)
 class _Chain:
+    """A run of nodes that one op can replace, from its input `x` to its last result `out`."""
+
     x: fx.Node
     out: fx.Node
     residual: fx.Node | None = None
@@ -89,31 +93,41 @@ class _Chain:
         return _are_equal(_example(self.out).shape[:-1], rows)
 
 
-def _with_norm(chain: _Chain, norm: fx.Node) -> _Chain | None:
+def _extend_by_norm(chain: _Chain, norm: fx.Node) -> _Chain | None:
     first, weight, second, key = norm.args
     other: Any = second if first is chain.out else first
-    parts = {user.args[1]: user for user in norm.users if user.target is operator.getitem}
-    if second is None or first is second or 0 not in parts or len(parts) < len(norm.users):
+    results = {user.args[1]: user for user in norm.users if user.target is operator.getitem}
+    if second is None or first is second:
+        return None
+    if 0 not in results or len(results) < len(norm.users):
         return None
     if chain.residual and (len(other.users) > 1 or other is not chain.total):
         return None
-    nodes, layers = (*chain.nodes, norm, *parts.values()), (*chain.layers, (key, weight))
-    return _Chain(chain.x, parts[0], chain.residual or other, parts.get(1), nodes, layers)
+    return replace(
+        chain,
+        out=results[0],
+        residual=chain.residual or other,
+        total=results.get(1),
+        nodes=(*chain.nodes, norm, *results.values()),
+        layers=(*chain.layers, (key, weight)),
+    )
 
 
-def _with(chain: _Chain, node: fx.Node) -> _Chain | None:
+def _extend(chain: _Chain, node: fx.Node) -> _Chain | None:
     """None unless the node continues the chain, and nothing else needs what it is fed."""
     if chain.nodes and [*chain.out.users] != [node]:
         return None
     if node.target is NORM_OP:
-        return _with_norm(chain, node)
+        return _extend_by_norm(chain, node)
     if node.args[:1] != (chain.out,):
         return None
     longer = replace(chain, out=node, nodes=(*chain.nodes, node))
-    if node.target is LINEAR_OP and not node.args[4]:  # Not in FP32.
-        return replace(longer, layers=(*chain.layers, (node.args[1], node.args[2])))
+    if node.target is LINEAR_OP:
+        _, key, bias, _, fp32 = node.args
+        return None if fp32 else replace(longer, layers=(*chain.layers, (key, bias)))
     if node.target is ACTIVATION_OP:
-        return replace(longer, layers=(*chain.layers, (node.args[1], None)))
+        _, key = node.args
+        return replace(longer, layers=(*chain.layers, (key, None)))
     if node.op == "call_method" and node.target in ("view", "reshape"):
         old, new = _example(chain.out), _example(node)
         keeps_rows = old.dtype == new.dtype and _are_equal(old.shape[-1:], new.shape[-1:])
@@ -122,17 +136,22 @@ def _with(chain: _Chain, node: fx.Node) -> _Chain | None:
 
 
 def _chains_from(node: Any) -> Iterator[_Chain]:
-    """Shortest first. No other step lies between their nodes, so none is passed."""
-    chain: _Chain | None = _Chain(node.args[0], node.args[0])
-    while chain and (chain := _with(chain, node)):
+    """The chains that start at this node, shortest first. None skips over other work."""
+    chain = _Chain(x=node.args[0], out=node.args[0])
+    while True:
+        longer = _extend(chain, node)
+        if longer is None:
+            return
+        chain = longer
         yield chain
-        while node in chain.nodes or not _is_step(node):
+        while node in chain.nodes or not _is_work(node):
             node = node.next
 
 
 def _replace_by_one_op(graph: fx.Graph, chain: _Chain) -> None:
     results = [chain.out] if chain.residual is None else [chain.out, chain.total]
-    keys, operands = map(list, zip(*chain.layers, strict=True))
+    keys = [key for key, _ in chain.layers]
+    operands = [operand for _, operand in chain.layers]
     columns = int(_example(chain.out).shape[-1])
     with graph.inserting_before(chain.nodes[0]):
         op = graph.call_function(CHAIN_OP, (chain.x, chain.residual, keys, operands, columns))

@@ -1,6 +1,6 @@
 """A routed norm or activation, and the ops through which an engine's graph reaches it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -9,18 +9,20 @@ from torch import Tensor
 from kernel_routes.cuda.compiler import KernelSpec
 from kernel_routes.kernels.norm import act_and_mul, rms_norm
 from kernel_routes.kernels.norm.act_and_mul import Activation
+from kernel_routes.layers.fusion.activated_gemm import ActivatedGemm
 from kernel_routes.layers.keys import layer_of, new_key
-from kernel_routes.layers.linear.layer import RoutedLinear
 from kernel_routes.ops import activation, library, norm
 
 _ATTRIBUTE = "_kernel_routes_norm_activation"
 
 
 class RoutedLayer:
-    """It holds no copy of a weight, so updates and sleep need no care."""
+    """A layer holds no copy of a weight, so updates and sleep need no care."""
 
     def __init__(self, module: Any, dtype: torch.dtype, device: torch.device) -> None:
-        self.module, self.dtype, self.calls = module, dtype, 0
+        self.module = module
+        self.dtype = dtype
+        self.calls = 0
         self.key = new_key(self, device)
         setattr(module, _ATTRIBUTE, self)
 
@@ -31,23 +33,26 @@ class RoutedLayer:
 class RoutedNorm(RoutedLayer):
     def __init__(self, module: Any, device: torch.device, eps: float, zero_centered: bool) -> None:
         super().__init__(module, module.weight.dtype, device)
-        self.eps, self.zero_centered = eps, zero_centered
+        self.eps = eps
+        self.zero_centered = zero_centered
 
     def kernel_spec(self) -> KernelSpec:
         return rms_norm.kernel_spec(self.dtype, len(self.module.weight))
 
-    def form(self) -> object:
-        return self.eps, self.zero_centered
+    def plan_key(self) -> Hashable:
+        """What its plan depends on, besides the layouts of the tensors."""
+        return RoutedNorm, self.eps, self.zero_centered
 
-    def plan(self, x: Tensor, weight: Tensor, residual: Tensor | None) -> library.Run:
-        """It takes the op's arguments, with these layouts and this `form`."""
+    def find_plan(self, x: Tensor, weight: Tensor, residual: Tensor | None) -> library.Run:
+        """A plan for these layouts, or else the op itself. Either takes the op's arguments."""
         arguments = x, weight, self.eps, residual, self.zero_centered
-        return norm.layer_plan(self.form(), (x, weight, residual), *arguments) or norm.inference
+        plan = library.find_plan(self.plan_key(), (x, weight, residual), norm.plan, arguments)
+        return norm.inference if plan is None else plan
 
     def run(self, x: Tensor, weight: Tensor, residual: Tensor | None) -> list[Tensor]:
         self.calls += 1
-        run = self.plan(x, weight, residual)
-        outs: list[Tensor] = run(x, weight, self.eps, residual, self.zero_centered)
+        plan = self.find_plan(x, weight, residual)
+        outs: list[Tensor] = plan(x, weight, self.eps, residual, self.zero_centered)
         return outs
 
     def forward(
@@ -79,39 +84,33 @@ class RoutedActivation(RoutedLayer):
         super().__init__(module, dtype, device)
         self.gelu_tanh = gelu_tanh
         self.kind = Activation.GELU_TANH if gelu_tanh else Activation.SILU
-        self.source: RoutedLinear | None = None  # A GEMM that can end in this activation.
-        self.has_run_joined = False
-        self.done: Tensor | None = None  # What that has just made, in an MLP that is not compiled.
+        self.fusion: ActivatedGemm | None = None  # With the GEMM ahead of it.
 
     def kernel_spec(self) -> KernelSpec:
         return act_and_mul.kernel_spec(self.dtype, gelu_tanh=self.gelu_tanh)
 
-    def form(self) -> object:
-        return self.gelu_tanh, self.source is None
+    def plan_key(self) -> Hashable:
+        """What its plan depends on, besides the layout of x."""
+        return RoutedActivation, self.gelu_tanh, self.fusion is None
 
-    def plan(self, x: Tensor) -> library.Run:
-        """As a norm's."""
-        run = activation.layer_plan(self.form(), (x,), x, self.gelu_tanh, None)
-        return run or activation.inference
+    def find_plan(self, x: Tensor) -> library.Run:
+        """A plan for this layout, or else the op itself. Either takes the op's arguments."""
+        plan = library.find_plan(self.plan_key(), (x,), activation.plan, (x, self.gelu_tanh, None))
+        return activation.inference if plan is None else plan
 
     def run(self, x: Tensor) -> Tensor:
         self.calls += 1
-        out: Tensor = self.plan(x)(x, self.gelu_tanh, None)
+        plan = self.find_plan(x)
+        out: Tensor = plan(x, self.gelu_tanh, None)
         return out
-
-    def _is_done(self, x: Tensor) -> bool:
-        """Transformers' layers give it a batch dimension on the way."""
-        done = self.done
-        return done is not None and (x.data_ptr(), x.size(-1)) == (done.data_ptr(), done.size(-1))
 
     def forward(self, x: Tensor) -> Tensor | None:
-        if not torch.compiler.is_compiling() and self._is_done(x):
-            self.done = None
+        """What the module returns, or None if this call is the engine's."""
+        if torch.compiler.is_compiling():
+            return ACTIVATION_OP(x, self.key) if self.takes(x) else None
+        if self.fusion is not None and self.fusion.take_result(x):
             return x
-        if not self.takes(x):
-            return None
-        out: Tensor = ACTIVATION_OP(x, self.key) if torch.compiler.is_compiling() else self.run(x)
-        return out
+        return self.run(x) if self.takes(x) else None
 
 
 def _normed(x: Tensor, weight: Tensor, residual: Tensor | None, key: Tensor) -> list[Tensor]:
@@ -133,7 +132,7 @@ ACTIVATION_OP = library.register(
 
 
 def decline(module: Any) -> None:
-    """As for a linear layer."""
+    """Spares each of its calls a failed look-up, as for a linear layer."""
     vars(module).setdefault(_ATTRIBUTE, None)
 
 
@@ -144,8 +143,11 @@ def find(module: Any) -> RoutedNorm | RoutedActivation | None:
 
 def forward(original: Callable[..., Any], module: Any, *args: Any, **kwargs: Any) -> Any:
     """The wrapper for the `forward` of both engines' norms and activations."""
-    layer, out = find(module), None
+    layer = find(module)
     # SGLang's further arguments name a backend, or a quantized layer to fuse with.
-    if layer is not None and len(args) <= 3 and "backend" not in kwargs:
-        out = None if "quant_linear" in kwargs else layer.forward(*args, **kwargs)
-    return original(module, *args, **kwargs) if out is None else out
+    is_usual_call = len(args) <= 3 and "backend" not in kwargs and "quant_linear" not in kwargs
+    if layer is not None and is_usual_call:
+        out = layer.forward(*args, **kwargs)
+        if out is not None:
+            return out
+    return original(module, *args, **kwargs)

@@ -16,7 +16,8 @@ from kernel_routes.validate.results import Finding, Timing
 from kernel_routes.validate.stock import Glue
 from kernel_routes.validate.tensors import accuracy_finding, gaussian, same_bits, served_dtype
 
-EPS, _OURS = 1e-6, "dependent"
+EPS = 1e-6
+_OURS = "dependent"
 _HIDDEN, _INNER, _QKV = 4096, 12288, 6144  # Qwen3-8B's.
 _TOKEN_COUNTS = (1, 8, 32, 512, 8192)
 _MOST_LAYER_TOKENS = 512  # Beyond that, the GEMMs hide the rest.
@@ -46,18 +47,21 @@ def _pairs(weight: Tensor) -> Iterator[tuple[Callable[[Tensor], Tensor], ...]]:
 
 
 def check(device: torch.device) -> Iterator[Finding]:
-    any_batch, any_add, results = True, True, []
+    is_invariant = True
+    is_add_exact = True
+    results = []
     for columns, dtype in ((4096, torch.bfloat16), (128, torch.bfloat16), (1002, torch.float16)):
         x, residual = gaussian(130, 2 * columns, 2, device).to(dtype).chunk(2, dim=1)
         weight = gaussian(1, columns, 1, device).to(dtype)[0]
         for ours, theirs in _pairs(weight):
             whole = ours(x)
-            any_batch &= all(same_bits(ours(x[-n:].clone()), whole[-n:]) for n in (1, 17))
+            is_invariant &= all(same_bits(ours(x[-n:].clone()), whole[-n:]) for n in (1, 17))
             results.append((whole, theirs(x), theirs(x.double())))
-        apart = ops.rms_norm(x + residual, weight, EPS), x + residual
-        any_add &= all(map(same_bits, ops.rms_norm(x, weight, EPS, residual), apart))
-    yield Finding("a row has the same bits in any batch", any_batch, f"{len(results)} cases")
-    yield Finding("adding the residual first gives the same bits", any_add)
+        out, total = ops.rms_norm(x, weight, EPS, residual)
+        is_add_exact &= same_bits(out, ops.rms_norm(x + residual, weight, EPS))
+        is_add_exact &= same_bits(total, x + residual)
+    yield Finding("a row has the same bits in any batch", is_invariant, f"{len(results)} cases")
+    yield Finding("adding the residual first gives the same bits", is_add_exact)
     yield accuracy_finding(results)
 
 
@@ -86,8 +90,9 @@ def _layer(glue: Glue, x: Tensor, residual: Tensor, weight: Tensor, packed: Sequ
 
 
 def _cases(tokens: int, packed: Sequence[Any]) -> Iterator[tuple[str, int, Callable[..., Any]]]:
-    """Each case's name, its copies of the weights, and a call of a contender on one copy."""
-    device, dtype = torch.device("cuda"), served_dtype()
+    """Each case's name, its copies of the weights, and a call of a candidate on one copy."""
+    device = torch.device("cuda")
+    dtype = served_dtype()
     weight = gaussian(1, _HIDDEN, 1, device).to(dtype)[0]
     x, gates = (gaussian(tokens, n, 1, device).to(dtype) for n in (_HIDDEN, 2 * _INNER))
     residual = x.flip(1)
@@ -116,6 +121,7 @@ def bench(
     for tokens in token_counts or _TOKEN_COUNTS:
         for case, copies, call in _cases(tokens, packed):
             calls = {name: partial(call, glue) for name, glue in candidates.items()}
-            chained, spaced = timer.time_all(calls, copies, 32 if tokens <= 512 else 4)
-            fastest = min(calls.keys() - {_OURS}, key=chained.__getitem__)
-            yield Timing(case, tokens, True, fastest, _OURS, chained, spaced)
+            repeats = 32 if tokens <= 512 else 4
+            with_overlap, without_overlap = timer.time_all(calls, copies, repeats)
+            fastest = min(calls.keys() - {_OURS}, key=with_overlap.__getitem__)
+            yield Timing(case, tokens, True, fastest, _OURS, with_overlap, without_overlap)

@@ -17,6 +17,7 @@ from kernel_routes.formats.stored import DTYPES
 from kernel_routes.kernels.norm.act_and_mul import Activation
 from kernel_routes.kernels.norm.rms_norm import MOST_COLUMNS
 from kernel_routes.layers.fusion import mlp
+from kernel_routes.layers.fusion.activated_gemm import ActivatedGemm
 from kernel_routes.layers.linear import layer as linear
 from kernel_routes.layers.norm.layer import RoutedActivation, RoutedNorm, decline
 from kernel_routes.routes.norm_activation import self_tests as checks
@@ -57,13 +58,13 @@ class Found:
         return self.name.rpartition(".")[2] in OF_QUERIES_AND_KEYS
 
     @property
-    def is_of_the_stream(self) -> bool:
+    def is_on_residual_stream(self) -> bool:
         """A norm of the residual stream, as opposed to one inside attention."""
         return self.is_norm and not {"self_attn", "attn"}.intersection(self.name.split("."))
 
 
 def _find_layers(model: nn.Module, classes: LayerClasses) -> Iterator[Found]:
-    """By name too, so that the report has the kinds that the route does not know."""
+    """Finds them by class name too, so that the report lists kinds that the route does not know."""
     for name, module in model.named_modules():
         kind = type(module).__name__
         is_norm = isinstance(module, classes.norm) or "RMSNorm" in kind
@@ -97,7 +98,7 @@ def _has_math_of_its_own(module: nn.Module, classes: LayerClasses) -> bool:
 
 
 def _is_quantized(block: nn.Module, linear: type[nn.Module]) -> bool:
-    """Its own linear layers, and not those of a list of other blocks."""
+    """Looks at the block's own linear layers, and not at those in a list of other blocks."""
     if isinstance(block, linear):
         weight = getattr(block, "weight", None)
         return weight is None or weight.dtype not in (*DTYPES, torch.float32)
@@ -112,7 +113,9 @@ def _norm_unsupported_reason(norm: Any) -> str | None:
         return "it takes the variance of part of a row"
     if norm.weight.dtype not in DTYPES:
         return f"its weight is {str(norm.weight.dtype).removeprefix('torch.')}"
-    return f"it has over {MOST_COLUMNS} columns" if len(norm.weight) > MOST_COLUMNS else None
+    if len(norm.weight) > MOST_COLUMNS:
+        return f"it has over {MOST_COLUMNS} columns"
+    return None
 
 
 def _unsupported_reason(
@@ -133,19 +136,19 @@ def _unsupported_reason(
 
 
 def _has_packed_weights(block: nn.Module) -> bool:
-    """By configuration alone, and not by what found room: an engine caches its graph."""
+    """Goes by configuration and not by what found room, because an engine caches its graph."""
     return any(layer and layer.entry for layer in map(linear.find, block.modules()))
 
 
-def slows_the_host(found: Found, *, has_graphs: bool) -> str | None:
-    """The host then sets the pace, and the overlap on the GPU gains nothing."""
+def host_time_reason(found: Found, *, has_graphs: bool) -> str | None:
+    """With no CUDA graphs the host sets the pace, and PDL overlap on the GPU gains nothing."""
     is_avoided = found.is_norm and not has_graphs and selection.is_left_to_auto(NAME)
     return NO_GRAPHS if is_avoided else None
 
 
 class Engine(NamedTuple):
     classes: LayerClasses
-    own: Callable[[Found], str | None]  # The reason, if any, for which it must keep a layer.
+    unsupported_reason: Callable[[Found], str | None]  # Why the engine must keep a layer.
     is_compiled: bool = False
 
 
@@ -155,24 +158,31 @@ def _dtype_of(model: nn.Module) -> Any:
 
 def _with_reasons(model: nn.Module, engine: Engine) -> Iterator[tuple[Found, str | None]]:
     """Each layer, and why the route declines it."""
-    dtype, needs_packed = _dtype_of(model), selection.is_left_to_auto(NAME)
+    dtype = _dtype_of(model)
+    needs_packed = selection.is_left_to_auto(NAME)
     for found in _find_layers(model, engine.classes):
-        reason = _unsupported_reason(found, engine.classes, dtype) or engine.own(found)
+        reason = _unsupported_reason(found, engine.classes, dtype)
+        if not reason:
+            reason = engine.unsupported_reason(found)
         if not reason and needs_packed and not _has_packed_weights(found.parent):
             reason = NOTHING_PACKED
         yield found, reason
 
 
 def self_tests(loaded: LoadedModel, engine: Engine) -> Iterator[SelfTest]:
-    """They run before any layer is taken, so that a failure leaves the model as it was."""
-    classes, dtype = engine.classes, _dtype_of(loaded.model)
-    for found in (found for found, reason in _with_reasons(loaded.model, engine) if not reason):
+    """They run before any layer is attached, so that a failure leaves the model as it was."""
+    classes = engine.classes
+    dtype = _dtype_of(loaded.model)
+    for found, reason in _with_reasons(loaded.model, engine):
+        if reason:
+            continue
         module = found.module
         if found.is_norm:
             zero_centered = isinstance(module, classes.zero_centered_norms)
             yield SelfTest(checks.norm, (len(module.weight), module.weight.dtype, zero_centered))
             continue
-        yield SelfTest(checks.activation, (dtype, is_gelu := isinstance(module, classes.gelu)))
+        is_gelu = isinstance(module, classes.gelu)
+        yield SelfTest(checks.activation, (dtype, is_gelu))
         if gemm := mlp.gemm_of(found.parent, is_compiled=engine.is_compiled):
             kind = Activation.GELU_TANH if is_gelu else Activation.SILU
             shape = gemm.rows, gemm.columns
@@ -183,31 +193,42 @@ class NormActivation:
     def __init__(self, loaded: LoadedModel, engine: Engine) -> None:
         self._served: dict[str, RoutedNorm | RoutedActivation] = {}
         self._declined: dict[str, str] = {}
-        self._joined: list[RoutedActivation] = []
-        device, dtype, classes = loaded.device, _dtype_of(loaded.model), engine.classes
+        self._fusions: list[ActivatedGemm] = []
+        dtype = _dtype_of(loaded.model)
         for found, reason in _with_reasons(loaded.model, engine):
-            module = found.module
             if reason:
                 self._declined[found.name] = reason
-                decline(module)
+                decline(found.module)
             elif found.is_norm:
-                eps = module.variance_epsilon if hasattr(module, "variance_epsilon") else module.eps
-                zero_centered = isinstance(module, classes.zero_centered_norms)
-                self._served[found.name] = RoutedNorm(module, device, eps, zero_centered)
+                self._attach_norm(found, engine, loaded.device)
             else:
-                is_gelu = isinstance(module, classes.gelu)
-                served = self._served[found.name] = RoutedActivation(module, dtype, device, is_gelu)
-                if mlp.join(found.parent, served, is_compiled=engine.is_compiled):
-                    self._joined.append(served)
-        for layer in self._served.values() if device.type == "cuda" else ():
-            launch.load_kernel(layer.kernel_spec(), device.index)
+                self._attach_activation(found, engine, loaded.device, dtype)
+        if loaded.device.type == "cuda":
+            for layer in self._served.values():
+                launch.load_kernel(layer.kernel_spec(), loaded.device.index)
+
+    def _attach_norm(self, found: Found, engine: Engine, device: torch.device) -> None:
+        module = found.module
+        eps = module.variance_epsilon if hasattr(module, "variance_epsilon") else module.eps
+        zero_centered = isinstance(module, engine.classes.zero_centered_norms)
+        self._served[found.name] = RoutedNorm(module, device, eps, zero_centered)
+
+    def _attach_activation(
+        self, found: Found, engine: Engine, device: torch.device, dtype: torch.dtype
+    ) -> None:
+        is_gelu = isinstance(found.module, engine.classes.gelu)
+        activation = RoutedActivation(found.module, dtype, device, is_gelu)
+        self._served[found.name] = activation
+        fusion = mlp.fuse(found.parent, activation, is_compiled=engine.is_compiled)
+        if fusion is not None:
+            self._fusions.append(fusion)
 
     def report(self) -> RouteReport:
         calls = {name: layer.calls for name, layer in self._served.items()}
-        run = sum(layer.has_run_joined for layer in self._joined)
-        note = f"{run} of {len(self._joined)} activations have run joined to their packed product"
+        run = sum(fusion.has_run for fusion in self._fusions)
+        note = f"{run} of {len(self._fusions)} activations have run fused with their packed GEMM"
         declined = dict(self._declined)
-        if any(calls.values()):  # So a step has passed by the others.
+        if any(calls.values()):  # A step has run, so it did not call the others.
             declined |= {name: NOT_CALLED for name, count in calls.items() if not count}
             calls = {name: count for name, count in calls.items() if count}
-        return RouteReport(calls, declined, 0, (note,) if self._joined else ())
+        return RouteReport(calls, declined, 0, (note,) if self._fusions else ())

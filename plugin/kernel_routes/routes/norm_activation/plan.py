@@ -31,7 +31,7 @@ def _is_beside(layer: Layer, others: Iterable[str]) -> bool:
 
 
 def _unsupported_reason(layer: Layer, model: PlannedModel, quantized: list[str]) -> str | None:
-    is_inside = "self_attn" in layer.name
+    is_in_attention = "self_attn" in layer.name
     feeds_a_layer = _block(layer) != "model" and not layer.name.endswith(OF_QUERIES_AND_KEYS)
     if feeds_a_layer and _is_beside(layer, quantized):
         return QUANTIZED
@@ -44,7 +44,7 @@ def _unsupported_reason(layer: Layer, model: PlannedModel, quantized: list[str])
         return WITH_ROPE
     # By default, on Hopper and on sm_100 to sm_103.
     fuses = model.engine == "vllm" and model.gpu and 90 <= model.gpu.arch < 110
-    if fuses and model.ranks > 1 and not (model.is_invariant or is_inside):
+    if fuses and model.ranks > 1 and not (model.is_invariant or is_in_attention):
         return fused_by("fuse_allreduce_rms")
     return None
 
@@ -64,13 +64,14 @@ def estimate(route: str, model: PlannedModel) -> Estimate:
 
 def preload(model: PlannedModel, found: Estimate) -> Iterator[KernelSpec]:
     """For declined layers too, since a flag such as --enforce-eager hands them to the route."""
-    joined = {}
+    fused = {}
     for layer in model.of_kind(Kind.NORM):
         yield rms_norm.kernel_spec(model.dtype, layer.shapes[0][0])
     for layer in model.of_kind(Kind.ACTIVATION):
         is_gelu = layer.activation == _GELU_TANH
         yield act_and_mul.kernel_spec(model.dtype, gelu_tanh=is_gelu)
         if weight := model.stored.get(f"{_block(layer)}.{GEMM}"):
-            joined[weight.shape, Activation.GELU_TANH if is_gelu else Activation.SILU] = weight
-    for (_, kind), weight in joined.items():
+            kind = Activation.GELU_TANH if is_gelu else Activation.SILU
+            fused[weight.shape, kind] = weight
+    for (_, kind), weight in fused.items():
         runtime.preload_activated(weight, SEGMENTS if model.is_invariant else None, kind)

@@ -22,7 +22,8 @@ _FEWER_ROWS, _MOST_TOKENS = 2 * 208, 300  # Neither fills its last block.
 def norm(device: torch.device, columns: int, dtype: torch.dtype, zero_centered: bool) -> None:
     weight = scratch.values(device, dtype, columns)
     x, residual = scratch.values(device, dtype, 2, _TOKENS, columns, scale=3)
-    what, total = f"a norm of {columns} columns", x + residual
+    what = f"a norm of {columns} columns"
+    total = x + residual
     alone = ops.rms_norm(x, weight, EPS, zero_centered=zero_centered)
     self_check.require_close(what, alone, torch_norm(x, weight, zero_centered))
     out, added = ops.rms_norm(x, weight, EPS, residual, zero_centered=zero_centered)
@@ -50,15 +51,18 @@ def activated_gemm(
 ) -> None:
     """The kernels are chosen for the real sizes, and then run on fewer rows and tokens."""
     rows, columns = _FEWER_ROWS, shape[1]
-    plain, bias = scratch.weight(device, dtype, rows, columns), scratch.values(device, dtype, rows)
+    plain = scratch.weight(device, dtype, rows, columns)
+    bias = scratch.values(device, dtype, rows)
     if (index := devices.index_of(plain)) is None:  # The CPU has no such kernel.
         return
-    held = self_check.stored(PackedWeight, plain, keep_original=False)
-    like = dataclasses.replace(held, shape=shape)
-    for choice, batch in heuristics.activated_choices(devices.gpu(index), like, segments).items():
+    packed = self_check.stored(PackedWeight, plain, keep_original=False)
+    full_size = dataclasses.replace(packed, shape=shape)
+    batches = heuristics.activated_choices(devices.gpu(index), full_size, segments)
+    for choice, batch in batches.items():
         x = scratch.values(device, dtype, min(len(batch), _MOST_TOKENS), columns)
         out = x.new_full((len(x), rows // 2), math.nan)
-        runtime.prepare_activated(index, x, held, kind, choice)(x, held, bias, out)
+        fill = runtime.prepare_activated(index, x, packed, kind, choice)
+        fill(x, packed, bias, out)
         what = f"{shape[0]} x {columns} with its activation, at {len(x)} tokens ({choice})"
         stock = _by_torch(linear(x, plain, bias), kind is Activation.GELU_TANH)
         self_check.require_close(what, out, stock)

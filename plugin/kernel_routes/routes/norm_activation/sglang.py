@@ -15,7 +15,7 @@ from kernel_routes.routes.norm_activation.model import (
     Found,
     LayerClasses,
     NormActivation,
-    slows_the_host,
+    host_time_reason,
 )
 
 _LAYERS = "sglang.srt.layers"
@@ -66,11 +66,12 @@ def _fuses_with_rope(attention: Any) -> bool:
     return any(getattr(attention, flag, False) for flag in _WITH_ROPE)
 
 
-def _engines_own(is_on_gpu: bool, found: Found) -> str | None:
+def _unsupported_reason(is_on_gpu: bool, found: Found) -> str | None:
     from sglang.srt.model_executor import cuda_graph_config as graphs
     from sglang.srt.runtime_context import get_exec, get_parallel
 
-    settings, module, parent = get_exec(), found.module, found.parent
+    settings = get_exec()
+    module, parent = found.module, found.parent
     if settings.deterministic.rl_on_policy_target is not None:
         return "--rl-on-policy-target fixes its rounding"
     if any(getattr(module, option, None) for option in _OWN_ROUNDING):
@@ -78,12 +79,12 @@ def _engines_own(is_on_gpu: bool, found: Found) -> str | None:
     if found.is_of_queries_or_keys and _fuses_with_rope(parent):
         return model.WITH_ROPE
     fuses = getattr(settings.comm, "flashinfer_allreduce_fusion_backend", None) is not None
-    if found.is_of_the_stream and fuses and get_parallel().tp_size > 1:
+    if found.is_on_residual_stream and fuses and get_parallel().tp_size > 1:
         return "SGLang's FlashInfer backend may fuse it with an all-reduce"
     if not found.is_norm and getattr(getattr(parent, "dual_gemm", None), "mode", None) is not None:
         return "SGLang fuses it with the GEMM ahead of it"
     is_eager = graphs.check_cuda_graph_backend(graphs.Phase.DECODE, graphs.Backend.DISABLED)
-    return slows_the_host(found, has_graphs=not (is_eager and is_on_gpu))
+    return host_time_reason(found, has_graphs=not (is_eager and is_on_gpu))
 
 
 def _engine(loaded: LoadedModel) -> model.Engine:
@@ -93,7 +94,7 @@ def _engine(loaded: LoadedModel) -> model.Engine:
 
     gemma = GemmaRMSNorm, Gemma3RMSNorm
     classes = LayerClasses(LinearBase, RMSNorm, gemma, SiluAndMul, GeluAndMul)
-    return model.Engine(classes, partial(_engines_own, loaded.device.type == "cuda"))
+    return model.Engine(classes, partial(_unsupported_reason, loaded.device.type == "cuda"))
 
 
 def self_tests(route: str, loaded: LoadedModel) -> Iterator[SelfTest]:

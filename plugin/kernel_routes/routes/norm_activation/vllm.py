@@ -19,7 +19,7 @@ from kernel_routes.routes.norm_activation.model import (
     Found,
     LayerClasses,
     NormActivation,
-    slows_the_host,
+    host_time_reason,
 )
 
 _LAYERS = "vllm.model_executor.layers"
@@ -61,9 +61,8 @@ HOOKS = (
 
 
 def fused_by(name: str) -> str:
-    return f"vLLM's {name} pass may fuse it with " + (
-        "RoPE" if name in _ROPE_PASSES else "an all-reduce"
-    )
+    partner = "RoPE" if name in _ROPE_PASSES else "an all-reduce"
+    return f"vLLM's {name} pass may fuse it with {partner}"
 
 
 def _is_compiled(config: Any) -> bool:
@@ -83,21 +82,24 @@ def _fused_by_the_model(found: Found) -> str | None:
     return None
 
 
-def _engines_own(config: Any, found: Found) -> str | None:
-    """The passes match vLLM's own norm, and would not find ours."""
+def _unsupported_reason(config: Any, found: Found) -> str | None:
+    """vLLM keeps a layer that it fuses: its passes match its own norm, and would not find ours."""
     if reason := _fused_by_the_model(found):
         return reason
-    compilation, passes = config.compilation_config, tuple[str, ...]()
     if not _is_compiled(config):
-        # vLLM has no kernel for Gemma's, which takes it many launches.
+        # vLLM has no kernel for Gemma's norm, and takes many launches over it.
         has_kernel = "Gemma" not in type(found.module).__name__
         is_eager = config.model_config.enforce_eager and config.device_config.device_type == "cuda"
-        return slows_the_host(found, has_graphs=not is_eager) if has_kernel else None
+        return host_time_reason(found, has_graphs=not is_eager) if has_kernel else None
+    passes: tuple[str, ...] = ()
     if found.is_of_queries_or_keys:
         passes = _ROPE_PASSES
-    elif found.is_of_the_stream and config.parallel_config.tensor_parallel_size > 1:
+    elif found.is_on_residual_stream and config.parallel_config.tensor_parallel_size > 1:
         passes = _ALL_REDUCE_PASSES
-    return next((fused_by(p) for p in passes if getattr(compilation.pass_config, p, False)), None)
+    for name in passes:
+        if getattr(config.compilation_config.pass_config, name, False):
+            return fused_by(name)
+    return None
 
 
 def _unshare(root: nn.Module, kinds: tuple[type, ...]) -> None:
@@ -127,7 +129,7 @@ def _engine(loaded: LoadedModel) -> model.Engine:
     zero_centered = GemmaRMSNorm, *_hook_model_norms()
     classes = LayerClasses(LinearBase, RMSNorm, zero_centered, SiluAndMul, GeluAndMul)
     config = get_current_vllm_config()
-    return model.Engine(classes, partial(_engines_own, config), _is_compiled(config))
+    return model.Engine(classes, partial(_unsupported_reason, config), _is_compiled(config))
 
 
 def self_tests(route: str, loaded: LoadedModel) -> Iterator[SelfTest]:

@@ -1,4 +1,4 @@
-"""The top of the tree: sums the FP32 results of shards of K, adds the bias and rounds once."""
+"""Finishes a sharded GEMM: sums the FP32 results of shards of K, adds the bias, rounds once."""
 
 import torch
 from torch import Tensor
@@ -39,10 +39,12 @@ def _fill_on_cpu(out: Tensor, parts: Tensor, bias: Tensor | None, dtype: torch.d
 def _prepare(out: Tensor, parts: Tensor, bias: Tensor | None, dtype: torch.dtype) -> library.Fill:
     if (device := devices.index_of(out)) is None:
         return _fill_on_cpu
-    fill = kernel.prepare(device, parts, out, dtype if bias is None else bias.dtype)
-    return lambda out, parts, bias, _: fill(
-        parts.contiguous(), None if bias is None else bias.contiguous(), out
-    )
+    launch = kernel.prepare(device, parts, out, dtype if bias is None else bias.dtype)
+
+    def fill(out: Tensor, parts: Tensor, bias: Tensor | None, _: torch.dtype) -> None:
+        launch(parts.contiguous(), None if bias is None else bias.contiguous(), out)
+
+    return fill
 
 
 _OP = library.prepared_op("join_partials", _output, _prepare)
