@@ -22,9 +22,9 @@ from kernel_routes.kernels.gemm.sm80_core import Block
 from kernel_routes.kernels.moe import heuristics as moe_heuristics
 from kernel_routes.kernels.moe import runtime as moe_runtime
 from kernel_routes.kernels.moe.expert_operands import Experts
-from kernel_routes.routes.packed_experts.check import example_weights
 from kernel_routes.routes.packed_linear.check import SHAPES
 from kernel_routes.tiles import MAX_DECODE_TOKENS, SEGMENTS, Tile
+from kernel_routes.validate.experts import example_weights
 from kernel_routes.validate.tensors import gaussian
 
 DEVICE = torch.device("cuda")

@@ -10,9 +10,10 @@ torch = pytest.importorskip("torch")
 
 from kernel_routes.engines.loaded_model import LoadedModel
 from kernel_routes.kernels.moe.expert_operands import Activation
+from kernel_routes.layers.moe import sglang, vllm
 from kernel_routes.layers.moe.layer import PARAMETERS, ExpertLayer, find
 from kernel_routes.ops import fused_experts
-from kernel_routes.routes.packed_experts import model, sglang, vllm
+from kernel_routes.routes.packed_experts import model
 from kernel_routes.weights import activity, freed_tensor, loading
 from support.experts import batch_for, weights_for
 from support.tensors import assert_same_bits, gaussian
@@ -39,7 +40,8 @@ def described(module, **settings):
 
 
 def loaded_module(weights=WEIGHTS):
-    create(None, module := torch.nn.Module(), weights)
+    module = torch.nn.Module()
+    create(None, module, weights)
     load(module, weights)
     return module
 

@@ -1,4 +1,4 @@
-"""The kernels that the engines run experts on, for checks and benchmarks where one is installed."""
+"""What our expert kernels are compared with: torch, and the installed engines' own kernels."""
 
 import contextlib
 import functools
@@ -8,6 +8,10 @@ from functools import partial
 
 import torch
 from torch import Tensor
+from torch.nn.functional import linear, silu
+
+from kernel_routes.kernels.moe.expert_operands import Activation
+from kernel_routes.kernels.moe.experts_cpu import activate
 
 Call = Callable[[], Tensor]
 Experts = Callable[[Tensor, Tensor, Tensor], Call]  # Takes x, and the router's weights and ids.
@@ -15,9 +19,30 @@ Experts = Callable[[Tensor, Tensor, Tensor], Call]  # Takes x, and the router's 
 _FLASHINFER_TILES = ((64, 64), (64, 128), (128, 128), (128, 256))
 
 
+def by_torch(
+    x: Tensor,
+    w13: Tensor,
+    w2: Tensor,
+    weights: Tensor,
+    ids: Tensor,
+    activation: Activation | None = None,
+) -> Tensor:
+    """The reference, in x's type. It rounds where both engines' Triton kernels round."""
+    wide = torch.promote_types(x.dtype, torch.float32)
+    out = torch.zeros_like(x, dtype=wide)
+    for expert in range(len(w13)):
+        sums = linear(x, w13[expert].to(x.dtype)).to(wide)
+        gate, up = sums.chunk(2, dim=1)
+        inner = activate(sums, activation) if activation else silu(gate) * up
+        inner = inner.to(x.dtype).to(wide)
+        share = (weights * (ids == expert)).sum(1, keepdim=True)
+        out += (share * linear(inner, w2[expert].to(wide))).to(x.dtype)
+    return out.to(x.dtype)
+
+
 @functools.cache
 def _start_sglang() -> tempfile.TemporaryDirectory[str]:
-    """Its experts ask for a server's settings and process groups. These are of one rank."""
+    """SGLang's experts need a server's settings and process groups, so this makes one rank's."""
     from sglang.srt import distributed, runtime_context
     from sglang.srt.server_args import ServerArgs
 
@@ -50,7 +75,7 @@ def _sglang(w13: Tensor, w2: Tensor, *, is_running: bool = False) -> Experts:
     return bind
 
 
-OF_A_SERVER: dict[str, Callable[[Tensor, Tensor], Experts]] = {
+IN_A_SERVER: dict[str, Callable[[Tensor, Tensor], Experts]] = {
     "vllm": _vllm,
     "sglang": partial(_sglang, is_running=True),
 }
@@ -58,8 +83,10 @@ OF_A_SERVER: dict[str, Callable[[Tensor, Tensor], Experts]] = {
 
 def triton(w13: Tensor, w2: Tensor) -> dict[str, Experts]:
     """By name, the whole op of each engine that is installed, with the tiles that it chooses."""
+    if not w2.is_cuda:
+        return {}
     found = {}
-    for name, make in (("vLLM Triton", _vllm), ("SGLang Triton", _sglang)) if w2.is_cuda else ():
+    for name, make in (("vLLM Triton", _vllm), ("SGLang Triton", _sglang)):
         with contextlib.suppress(ImportError):
             found[name] = make(w13, w2)
     return found
@@ -67,13 +94,16 @@ def triton(w13: Tensor, w2: Tensor) -> dict[str, Experts]:
 
 def _tile_tables(ids: Tensor, tile_tokens: int) -> list[Tensor]:
     """As FlashInfer's sort: each tile's expert and end, each row's slot, and how many tiles."""
-    flat, tiles = ids.flatten().cpu(), []
+    flat = ids.flatten().cpu()
+    tiles = []
     slots: list[int] = []
     for expert in flat.unique().tolist():
         for part in (flat == expert).nonzero().flatten().split(tile_tokens):
             tiles.append((expert, len(slots) + len(part)))
-            slots += [*part.tolist(), *[-1] * (tile_tokens - len(part))]
-    tables = *zip(*tiles, strict=True), slots, [len(tiles)]
+            padding = [-1] * (tile_tokens - len(part))
+            slots += part.tolist() + padding
+    tile_experts, tile_ends = zip(*tiles, strict=True)
+    tables = (tile_experts, tile_ends, slots, [len(tiles)])
     return [torch.tensor(table, dtype=torch.int32, device=ids.device) for table in tables]
 
 
@@ -97,7 +127,8 @@ def flashinfer_gemms(w13: Tensor, w2: Tensor) -> list[Experts]:
     reordered = first.interleave_up_gate_sm90(w13)
 
     def bind(tile: tuple[int, int], x: Tensor, weights: Tensor, ids: Tensor) -> Call:
-        tables, options = _tile_tables(ids, tile[0]), {"topk": ids.shape[1], "tile_shape_mn": tile}
+        tables = _tile_tables(ids, tile[0])
+        options = {"topk": ids.shape[1], "tile_shape_mn": tile}
         # Without this grouping, an expert with many tiles is read once for each.
         together = 8 if ids.numel() > 2 * tile[0] * len(w2) else 1
         up_options = options | {"permuted_m": len(tables[2]), "swizzle_size": together}

@@ -35,9 +35,10 @@ class ExpertLayer:
 
 class ServedExperts:
     def __init__(self, layer: ExpertLayer) -> None:
-        self.layer, self.calls = layer, 0
+        self.layer = layer
+        self.calls = 0
         self.shards: int | None = None  # As for deterministic_experts. None sums in slot order.
-        self.transport: EngineTransport | None = None  # Joins the ranks' sums, in that order.
+        self.transport: EngineTransport | None = None  # Reduces the ranks' sums in a fixed order.
         self.gives_total = False  # On every rank. Otherwise the engine's all-reduce follows.
         self.entries = [FreedEntry(layer.name, layer.module, name) for name in PARAMETERS]
         self._scalars: dict[str, Any] = layer.activation._asdict() | {"scale": layer.scale}
@@ -47,8 +48,10 @@ class ServedExperts:
 
     def _operands(self) -> dict[str, Any]:
         w13, w2 = (entry.current() or entry.weight for entry in self.entries)
-        module, names = self.layer.module, self.layer.tensors
-        return {"w13": w13, "w2": w2} | {key: getattr(module, names[key]) for key in names}
+        operands = {"w13": w13, "w2": w2}
+        for argument, attribute in self.layer.tensors.items():
+            operands[argument] = getattr(self.layer.module, attribute)
+        return operands
 
     def preload(self) -> None:
         w2 = self.entries[1].weight
@@ -63,7 +66,8 @@ class ServedExperts:
         operands = self._operands() | self._scalars
         operands |= {"topk_weights": topk_weights, "topk_ids": topk_ids}
         if self.transport is None:
-            return (deterministic_experts if self.shards else fused_experts)(x, **operands)
+            op = deterministic_experts if self.shards else fused_experts
+            return op(x, **operands)
         partial = deterministic_experts(x, **operands, shards=self.shards)
         total = collectives.all_reduce(partial, self.transport, x.dtype)
         return total if self.gives_total else self.transport.share_of(total)

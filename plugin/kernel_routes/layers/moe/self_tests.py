@@ -7,19 +7,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernel_routes.autotune import scratch, self_check
+from kernel_routes.autotune import expert_routing, scratch, self_check, stock_experts
 from kernel_routes.autotune.self_check import SelfTest
 from kernel_routes.cuda import device as devices
 from kernel_routes.formats.packed import PackedWeight
 from kernel_routes.kernels.moe import heuristics, runtime
 from kernel_routes.kernels.moe.expert_operands import Activation, Experts
 from kernel_routes.layers.moe.layer import ExpertLayer
-from kernel_routes.routes.packed_experts import check
 from kernel_routes.tiles import Gpu
 
 # The kernels are chosen for the real sizes, and then run on fewer and narrower experts.
-_MOST_EXPERTS, _MOST_HIDDEN, _MOST_INNER, _MOST_TOKENS = 16, 1024, 640, 600
-_ON_THE_CPU = 3  # Tokens. It has one path for any batch.
+_MOST_EXPERTS = 16
+_MOST_HIDDEN = 1024
+_MOST_INNER = 640
+_MOST_TOKENS = 600
+_CPU_TOKENS = 3  # The CPU has one path for any batch.
 
 
 def _like(held: Any, shape: tuple[int, ...]) -> Any:
@@ -45,13 +47,15 @@ def _layer(
     segments: int,
 ) -> None:
     experts = min(shape[0], _MOST_EXPERTS)
-    hidden, inner = scratch.cut(shape[1], _MOST_HIDDEN), scratch.cut(shape[2], _MOST_INNER)
+    hidden = scratch.cut(shape[1], _MOST_HIDDEN)
+    inner = scratch.cut(shape[2], _MOST_INNER)
     sizes = (experts, 2 * inner, hidden), (experts, hidden, inner)
     plain = [scratch.weight(device, dtype, *size) for size in sizes]
     w13, w2 = (
         self_check.stored(PackedWeight, w, keep_original=False) if is_packed else w for w in plain
     )
-    index, batches = devices.index_of(plain[0]), {None: _ON_THE_CPU}
+    index = devices.index_of(plain[0])
+    batches = {None: _CPU_TOKENS}
     if index is not None:
         x = torch.empty((1, shape[1]), dtype=dtype, device="meta")
         ids = x.new_empty((1, top_k), dtype=torch.int32)
@@ -61,16 +65,22 @@ def _layer(
         batches = _batches(devices.gpu(index), real)
     for choice, tokens in batches.items():
         x = scratch.values(device, dtype, tokens, hidden)
-        routing = check.routing(tokens, experts, min(top_k, experts), device)
+        routing = expert_routing.sample(tokens, experts, min(top_k, experts), device)
         call = Experts(x, w13, w2, *routing, activation=activation, segments=segments)
-        runtime.prepare(index, call, choice)(out := torch.full_like(x, math.nan), call)
-        stock = check.by_torch(x, plain[0], plain[1], *routing, activation)
+        fill = runtime.prepare(index, call, choice)
+        out = torch.full_like(x, math.nan)
+        fill(out, call)
+        stock = stock_experts.by_torch(x, plain[0], plain[1], *routing, activation)
         what = f"experts of {shape[2]} x {shape[1]} at {tokens} tokens"
-        self_check.require_close(what + (f" ({choice})" if choice else ""), out, stock)
+        if choice:
+            what += f" ({choice})"
+        self_check.require_close(what, out, stock)
 
 
 def of(layer: ExpertLayer, *, is_packed: bool, segments: int = 0) -> SelfTest:
-    w2, expert_map = layer.module.w2_weight, layer.tensors.get("expert_map")
-    mapped = expert_map and getattr(layer.module, expert_map)
-    sizes = tuple(w2.shape), w2.dtype, layer.top_k, 0 if mapped is None else len(mapped)
+    w2 = layer.module.w2_weight
+    attribute = layer.tensors.get("expert_map")
+    expert_map = getattr(layer.module, attribute) if attribute else None
+    mapped_ids = 0 if expert_map is None else len(expert_map)
+    sizes = tuple(w2.shape), w2.dtype, layer.top_k, mapped_ids
     return SelfTest(_layer, (*sizes, layer.activation, is_packed, segments))

@@ -50,20 +50,22 @@ def _recreate_weights(module: Any, inner: int) -> None:
 
 
 def use_triton(module: Any) -> None:
-    """Before any weight is loaded."""
+    """Call this before any weight is loaded."""
     method = module.quant_method
     if method.unquantized_backend.name == "TRITON":
         return
     stock = _Backend(method.unquantized_backend, method.experts_cls, module.w2_weight.shape[2])
     vars(module)[_ATTRIBUTE] = stock
     method.unquantized_backend, method.experts_cls = triton()
-    if stock.inner != (inner := unpadded_inner(module.moe_config)):
+    inner = unpadded_inner(module.moe_config)
+    if stock.inner != inner:
         _recreate_weights(module, inner)
 
 
 @torch.no_grad()
 def _pad(module: Any, padded_inner: int) -> None:
-    loaded, inner = dict(module.named_parameters(recurse=False)), module.w2_weight.shape[2]
+    loaded = dict(module.named_parameters(recurse=False))
+    inner = module.w2_weight.shape[2]
     _recreate_weights(module, padded_inner)
     module.w2_weight.zero_()[:, :, :inner] = loaded["w2_weight"]
     for name in loaded.keys() & {"w13_weight", "w13_bias"}:
@@ -81,8 +83,9 @@ def use_stock(module: Any) -> None:
     """Undoes `use_triton` on a loaded layer, whose weights are plain tensors again."""
     stock = vars(module).pop(_ATTRIBUTE)
     method = module.quant_method
-    method.unquantized_backend, method.experts_cls = stock.name, stock.experts_class
+    method.unquantized_backend = stock.name
+    method.experts_cls = stock.experts_class
     if stock.inner != module.w2_weight.shape[2]:
         _pad(module, stock.inner)
-    method.moe_kernel = None  # vLLM takes a layer that has one for a weight update.
+    method.moe_kernel = None  # With a kernel in place, vLLM would treat this as a weight update.
     method.process_weights_after_loading(module)

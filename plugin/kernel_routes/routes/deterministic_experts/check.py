@@ -5,9 +5,10 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from kernel_routes.autotune import stock_experts
 from kernel_routes.kernels.gemm.summation import SHARD_COUNTS
 from kernel_routes.ops import deterministic_experts, deterministic_routing, join_partials, pack
-from kernel_routes.routes.packed_experts import check as experts
+from kernel_routes.validate.experts import bench_experts, example_weights
 from kernel_routes.validate.results import Finding, Timing
 from kernel_routes.validate.tensors import accuracy_finding, gaussian, same_bits
 
@@ -27,9 +28,10 @@ def in_shards(
 
 
 def check(device: torch.device) -> Iterator[Finding]:
-    w13, w2 = experts.example_weights(_EXPERTS, 32, 80, device)
+    w13, w2 = example_weights(_EXPERTS, 32, 80, device)
     sizes = (1, 5, 70, 900) if device.type == "cuda" else (1, 5, 12)
-    x, logits = (gaussian(sizes[-1], width, 1, device) for width in (80, _EXPERTS))
+    x = gaussian(sizes[-1], 80, 1, device)
+    logits = gaussian(sizes[-1], _EXPERTS, 1, device)
     logits[0] = 0
     weights, ids = deterministic_routing(logits, _TOP_K)
     yield Finding("ties go to the lower expert", ids[0].tolist() == [*range(_TOP_K)])
@@ -44,12 +46,12 @@ def check(device: torch.device) -> Iterator[Finding]:
     yield Finding("1, 2, 4 and 8 ranks give the same bits", is_same)
     packed = deterministic_experts(x, pack(w13), pack(w2), weights, ids)
     yield Finding("packed and plain experts give the same bits", same_bits(packed, whole))
-    stock, exact = (experts.by_torch(t, w13, w2, weights, ids) for t in (x, x.double()))
+    stock = stock_experts.by_torch(x, w13, w2, weights, ids)
+    exact = stock_experts.by_torch(x.double(), w13, w2, weights, ids)
     yield accuracy_finding([(whole, stock, exact)])
 
 
 def bench(
     route: str, shapes: Sequence[tuple[int, int]], token_counts: Sequence[int]
 ) -> Iterator[Timing]:
-    """On packed weights, and against the engines' default kernels."""
-    return experts.bench(route, shapes, token_counts, deterministic_experts)
+    return bench_experts(deterministic_experts, route, shapes, token_counts)

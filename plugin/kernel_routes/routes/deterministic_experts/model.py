@@ -35,14 +35,14 @@ class Router:
 
 @dataclass(frozen=True)
 class Placement:
-    """What an engine says of a layer that has no obstacle."""
+    """What an engine says of a layer that the route can serve."""
 
     router: Router | None
     why_uneven: str | None  # Unless each rank of the TP group holds its own range of whole experts.
     skips_all_reduce: bool = False  # A hook keeps the engine from summing the result again.
 
 
-def cut(cure: str) -> str:
+def tp_caveat(cure: str) -> str:
     return f"are cut along their inner width, so their bits follow the TP size: add {cure}"
 
 
@@ -73,40 +73,55 @@ class DeterministicExperts:
         self._served: dict[str, ServedExperts | ServedRouter] = {}
         self._declined: dict[str, str] = {}
         self._self_tests: list[SelfTest] = []
-        caveats, kinds = Counter[str](), {}
+        self._caveats = Counter[str]()  # With the number of layers that each applies to.
+        one_of_each_kind = {}
         for layer in layers:
             if reason := _unsupported_reason(layer):
                 self._declined[layer.name] = reason
                 continue
-            placement, w2 = place(layer), layer.module.w2_weight
-            served = self._served[layer.name] = find(layer.module) or ServedExperts(layer)
-            served.shards = 1 if placement.why_uneven else transport.size
-            served.transport = transport if transport.size > 1 else None
-            served.gives_total = placement.skips_all_reduce
+            placement = place(layer)
+            served = self._serve_experts(layer, placement, transport)
+            self._serve_router(layer, placement.router)
             loaded.owners[layer.module] = NAME
-            kinds[w2.shape, served.entries[1].stored is None, layer.top_k] = served
-            if placement.why_uneven:
-                caveats[placement.why_uneven] += 1
-            if (router := placement.router) and not routing.unsupported_reason(
-                router.experts, layer.top_k
-            ):
-                ours = ServedRouter(router.experts, layer.top_k, router.renormalize, w2.device)
-                self._served[f"{layer.name}.router"] = ours
-                router.replace_by(ours)
-                self._self_tests.append(SelfTest(routings, (router.experts, *ours.settings)))
-            else:
-                caveats[OTHER_ROUTER] += 1
-        for served in kinds.values():
-            served.preload()
             is_packed = served.entries[1].stored is not None
-            self._self_tests.append(
-                self_tests.of(served.layer, is_packed=is_packed, segments=SEGMENTS)
-            )
-            w2 = served.layer.module.w2_weight
-            join_partials(torch.zeros((transport.size, 1), device=w2.device).float(), w2.dtype)
-        self._notes = tuple(f"{count} layers of experts {what}" for what, count in caveats.items())
+            one_of_each_kind[layer.module.w2_weight.shape, is_packed, layer.top_k] = served
+        for served in one_of_each_kind.values():
+            self._preload(served, transport)
+        self._notes = tuple(
+            f"{count} layers of experts {caveat}" for caveat, count in self._caveats.items()
+        )
         for note in self._notes:
             loaded.log.warning("%s: %s.", NAME, note)
+
+    def _serve_experts(
+        self, layer: ExpertLayer, placement: Placement, transport: EngineTransport
+    ) -> ServedExperts:
+        served = find(layer.module) or ServedExperts(layer)  # packed-experts may serve it already.
+        served.shards = 1 if placement.why_uneven else transport.size
+        served.transport = transport if transport.size > 1 else None
+        served.gives_total = placement.skips_all_reduce
+        self._served[layer.name] = served
+        if placement.why_uneven:
+            self._caveats[placement.why_uneven] += 1
+        return served
+
+    def _serve_router(self, layer: ExpertLayer, router: Router | None) -> None:
+        if router is None or routing.unsupported_reason(router.experts, layer.top_k):
+            self._caveats[OTHER_ROUTER] += 1
+            return
+        device = layer.module.w2_weight.device
+        served = ServedRouter(router.experts, layer.top_k, router.renormalize, device)
+        self._served[f"{layer.name}.router"] = served
+        router.replace_by(served)
+        self._self_tests.append(SelfTest(routings, (router.experts, *served.settings)))
+
+    def _preload(self, served: ServedExperts, transport: EngineTransport) -> None:
+        """Compiles the layer's kernels and the reduction's, and adds the layer's self-test."""
+        served.preload()
+        is_packed = served.entries[1].stored is not None
+        self._self_tests.append(self_tests.of(served.layer, is_packed=is_packed, segments=SEGMENTS))
+        w2 = served.layer.module.w2_weight
+        join_partials(torch.zeros((transport.size, 1), device=w2.device).float(), w2.dtype)
 
     def self_tests(self) -> list[SelfTest]:
         return self._self_tests

@@ -5,24 +5,24 @@ from collections.abc import Iterator
 from kernel_routes.cuda.compiler import KernelSpec
 from kernel_routes.kernels import logits
 from kernel_routes.kernels.moe import experts_route, runtime
+from kernel_routes.layers.moe.plan import example_call, layer_unsupported_reason
 from kernel_routes.planning.layers import Kind
 from kernel_routes.planning.model import Estimate, PlannedModel
-from kernel_routes.routes.deterministic_experts.model import cut, kernel_unsupported_reason
-from kernel_routes.routes.packed_experts.plan import example_call, layer_unsupported_reason
+from kernel_routes.routes.deterministic_experts.model import kernel_unsupported_reason, tp_caveat
 from kernel_routes.tiles import SEGMENTS
 
 
 def estimate(route: str, model: PlannedModel) -> Estimate:
     found = Estimate()
     for layer in model.of_kind(Kind.EXPERTS):
-        if reason := layer_unsupported_reason(model, layer) or kernel_unsupported_reason(
-            None, model.dtype, *layer.shapes[1]
-        ):
+        reason = layer_unsupported_reason(model, layer)
+        reason = reason or kernel_unsupported_reason(None, model.dtype, *layer.shapes[1])
+        if reason:
             found.declined[layer.name] = reason
         else:
             found.served[layer.name] = model.packed_experts.get(layer.name, layer.nbytes)
     if any(layer.shards > 1 and layer.name in found.served for layer in model.layers):
-        found.notes.append(f"{route}: the experts {cut(model.expert_parallel_flag)}.")
+        found.notes.append(f"{route}: the experts {tp_caveat(model.expert_parallel_flag)}.")
     return found
 
 

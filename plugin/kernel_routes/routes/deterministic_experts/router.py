@@ -10,7 +10,8 @@ from kernel_routes.ops import deterministic_routing, library, routing
 
 class ServedRouter:
     def __init__(self, experts: int, top_k: int, renormalize: bool, device: torch.device) -> None:
-        self.settings, self.calls = (top_k, renormalize), 0
+        self.settings = (top_k, renormalize)
+        self.calls = 0
         self._key = new_key(self, device)
         for dtype in DTYPES:  # Compiles the kernel, whatever the gate will give.
             deterministic_routing(self._key.new_zeros((1, experts), dtype=dtype), top_k)

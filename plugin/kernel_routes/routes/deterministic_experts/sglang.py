@@ -5,9 +5,9 @@ from typing import Any
 
 from kernel_routes.engines.loaded_model import LoadedModel
 from kernel_routes.layers.linear.sglang import tp_transport
+from kernel_routes.layers.moe import sglang as experts
 from kernel_routes.layers.moe.layer import ExpertLayer
 from kernel_routes.routes.deterministic_experts import model
-from kernel_routes.routes.packed_experts import sglang as experts
 
 HOOKS = (experts.APPLY,)
 
@@ -32,9 +32,10 @@ def _router(block: Any, module: Any) -> model.Router | None:
 
 
 def _place(loaded: LoadedModel, layer: ExpertLayer) -> model.Placement:
-    module, why_uneven = layer.module, None
+    module = layer.module
+    why_uneven = None
     if module.moe_tp_size > 1:
-        why_uneven = model.cut(f"--ep-size {module.moe_tp_size * module.moe_ep_size}")
+        why_uneven = model.tp_caveat(f"--ep-size {module.moe_tp_size * module.moe_ep_size}")
     elif module.num_experts != module.w2_weight.shape[0] * module.moe_ep_size:
         why_uneven = model.UNEVEN  # Each rank also holds the fused shared experts.
     block = loaded.model.get_submodule(layer.name.rpartition(".")[0])
@@ -42,5 +43,5 @@ def _place(loaded: LoadedModel, layer: ExpertLayer) -> model.Placement:
 
 
 def attach(route: str, loaded: LoadedModel) -> model.DeterministicExperts:
-    layers, ranks = experts.find_layers(loaded), tp_transport(loaded)
-    return model.DeterministicExperts(loaded, layers, partial(_place, loaded), ranks)
+    layers = experts.find_layers(loaded)
+    return model.DeterministicExperts(loaded, layers, partial(_place, loaded), tp_transport(loaded))

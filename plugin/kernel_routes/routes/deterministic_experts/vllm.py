@@ -10,11 +10,11 @@ from kernel_routes.engines import session
 from kernel_routes.engines.hooks import Hook
 from kernel_routes.engines.loaded_model import LoadedModel
 from kernel_routes.layers.linear.vllm import tp_transport
+from kernel_routes.layers.moe import vllm as experts
 from kernel_routes.layers.moe import vllm_backend
 from kernel_routes.layers.moe.layer import ExpertLayer, find
 from kernel_routes.ops import routing
 from kernel_routes.routes.deterministic_experts import model
-from kernel_routes.routes.packed_experts import vllm as experts
 
 _PACKAGE = "vllm.model_executor.layers.fused_moe"
 _ATTRIBUTE = "_kernel_routes_router"
@@ -45,7 +45,8 @@ def _compute_routing(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    if (served := getattr(router, _ATTRIBUTE, None)) is None:
+    served = getattr(router, _ATTRIBUTE, None)
+    if served is None:
         return original(router, hidden_states, router_logits, *args, **kwargs)
     return served(router_logits)
 
@@ -93,14 +94,17 @@ def _router(router: Any) -> model.Router | None:
 
 
 def _why_uneven(module: Any) -> str | None:
-    parallel, held = module.moe_config.moe_parallel_config, module.w2_weight.shape[0]
+    parallel = module.moe_config.moe_parallel_config
     if parallel.tp_size > 1:
-        return model.cut("--enable-expert-parallel")
+        return model.tp_caveat("--enable-expert-parallel")
     if module.expert_map is None:
         return None
-    places, first = module.expert_map.tolist(), parallel.ep_rank * held
-    is_even = len(places) == held * parallel.ep_size and places[first:][:held] == [*range(held)]
-    return None if is_even else model.UNEVEN
+    local_ids = module.expert_map.tolist()
+    held = module.w2_weight.shape[0]
+    first = parallel.ep_rank * held
+    is_equal_share = len(local_ids) == held * parallel.ep_size
+    is_consecutive = local_ids[first : first + held] == list(range(held))
+    return None if is_equal_share and is_consecutive else model.UNEVEN
 
 
 def _place(loaded: LoadedModel, layer: ExpertLayer) -> model.Placement:

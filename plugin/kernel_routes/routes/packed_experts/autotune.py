@@ -5,12 +5,11 @@ from functools import partial
 
 import torch
 
-from kernel_routes.autotune import scratch, stock_experts
+from kernel_routes.autotune import expert_routing, scratch, stock_experts
 from kernel_routes.autotune.benchmark import Benchmark, Timings
 from kernel_routes.autotune.decision import DEFAULT, STOCK
 from kernel_routes.layers.moe.layer import ExpertLayer
 from kernel_routes.ops import fused_experts, pack
-from kernel_routes.routes.packed_experts import check
 
 _BATCHES = {"cuda": (1, 16, 512), "cpu": (1, 16)}  # Triton compiles anew for each.
 
@@ -23,20 +22,22 @@ def label(layer: ExpertLayer) -> str:
 def _all_timings(
     engine: str, shape: tuple[int, ...], top_k: int, device: torch.device
 ) -> Iterator[Timings]:
-    (experts, hidden, inner), dtype = shape, torch.bfloat16
+    experts, hidden, inner = shape
+    dtype = torch.bfloat16
     w13 = scratch.weight(device, dtype, experts, 2 * inner, hidden)
     w2 = scratch.weight(device, dtype, experts, hidden, inner)
-    held, top_k = (pack(w13), pack(w2)), min(top_k, experts)
+    packed = pack(w13), pack(w2)
+    top_k = min(top_k, experts)
     kernels: dict[str, stock_experts.Experts] = {
-        STOCK: lambda x, *routing: partial(check.by_torch, x, w13, w2, *routing),
-        DEFAULT: lambda x, *routing: partial(fused_experts, x, *held, *routing),
+        STOCK: lambda x, *routing: partial(stock_experts.by_torch, x, w13, w2, *routing),
+        DEFAULT: lambda x, *routing: partial(fused_experts, x, *packed, *routing),
     }
     if w2.is_cuda:  # Triton has no kernels for the CPU.
-        kernels[STOCK] = stock_experts.OF_A_SERVER[engine](w13, w2)
+        kernels[STOCK] = stock_experts.IN_A_SERVER[engine](w13, w2)
     for tokens in _BATCHES[device.type]:
         x = scratch.values(device, dtype, tokens, hidden)
-        routings = check.routings_past_l2(tokens, experts, top_k, device)
-        calls = {name: check.in_turn(bind, x, routings) for name, bind in kernels.items()}
+        routings = expert_routing.samples_past_l2(tokens, experts, top_k, device)
+        calls = {name: expert_routing.rotating(bind, x, routings) for name, bind in kernels.items()}
         yield Timings(tokens, len(routings), calls)
 
 

@@ -1,4 +1,4 @@
-"""The packed-experts route over a whole model. It takes only layers whose originals it frees."""
+"""The packed-experts route over a whole model. It frees every unpacked weight that it serves."""
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
@@ -14,6 +14,7 @@ from kernel_routes.engines import session
 from kernel_routes.engines.loaded_model import LoadedModel
 from kernel_routes.engines.report import RouteReport
 from kernel_routes.formats.packed import PackedWeight
+from kernel_routes.layers.moe import reasons
 from kernel_routes.layers.moe import self_tests as expert_self_tests
 from kernel_routes.layers.moe.layer import PARAMETERS, ExpertLayer, ServedExperts
 from kernel_routes.ops.experts import shape_unsupported_reason
@@ -23,22 +24,12 @@ from kernel_routes.weights.entry import UNWATCHABLE
 from kernel_routes.weights.store import Holding
 
 NAME = "packed-experts"
-# What both engines may ask for.
-LORA = "LoRA is on, and adapters of experts need their plain weights"
-EPLB = "EPLB moves experts between ranks as plain tensors"
-UNGATED = "its experts are not gated"
-WEIGHTED_INPUT = "it applies the router's weights to the experts' input"
-
-
-def first_reason(reasons: dict[str, object]) -> str | None:
-    """The first whose condition holds."""
-    return next((reason for reason, holds in reasons.items() if holds), None)
 
 
 def kernel_unsupported_reason(
     device: torch.device, dtype: torch.dtype, experts: int, hidden: int, inner: int
 ) -> str | None:
-    """What can be told before any weight exists."""
+    """Needs only the sizes, so it works before the layer has weights."""
     return unsupported_reason_on(arch_name(device), dtype, experts, hidden, inner)
 
 
@@ -60,8 +51,10 @@ def unsupported_reason(loaded: LoadedModel, layer: ExpertLayer) -> str | None:
     w13, w2 = (getattr(layer.module, name) for name in PARAMETERS)
     if reason := shape_unsupported_reason(w13.shape, w2.shape):
         return reason
+    if reason := kernel_unsupported_reason(w2.device, w2.dtype, *w2.shape):
+        return reason
     needs_storage = loaded.storage_user and envs.KEEP_ORIGINAL.get() is None
-    return kernel_unsupported_reason(w2.device, w2.dtype, *w2.shape) or first_reason(
+    return reasons.first(
         {
             f"{loaded.storage_owner} holds its weights": loaded.storage_owner,
             f"{loaded.storage_user} needs its weights' storage": needs_storage,
@@ -95,7 +88,9 @@ def _why_not_freed(loaded: LoadedModel, layer: ExpertLayer) -> str | None:
     plain = [weight for weight in weights if freed_tensor.values_of(weight) is None]
     if plain and loaded.can_sleep:
         return "it was loaded unpacked into sleep mode's pool, which keeps the memory"
-    return "another tensor shares its storage" if any(map(freed_tensor.is_aliased, plain)) else None
+    if any(freed_tensor.is_aliased(weight) for weight in plain):
+        return "another tensor shares its storage"
+    return None
 
 
 def create_weights(
@@ -135,23 +130,20 @@ class PackedExperts:
             else:
                 self._served.append(ServedExperts(layer))
         # A holding knows a weight by its layer's name, so each parameter has its own.
-        first, second = (
-            loaded.store.hold(PackedWeight, [served.entries[i] for served in self._served])
-            for i in range(len(PARAMETERS))
-        )
-        self._held = Holding(
-            first.bound, first.made + second.made, first.not_made | second.not_made
-        )
+        w13 = loaded.store.hold(PackedWeight, [served.entries[0] for served in self._served])
+        w2 = loaded.store.hold(PackedWeight, [served.entries[1] for served in self._served])
+        self._held = Holding(w13.bound, w13.made + w2.made, w13.not_made | w2.not_made)
         self._is_on_cpu = loaded.device.type == "cpu"
-        kinds = {
+        one_of_each_kind = {
             (each.entries[1].weight.shape, each.layer.top_k, each.layer.activation.name): each
             for each in self._served
         }
-        for served in kinds.values():
+        for served in one_of_each_kind.values():
             served.preload()
 
     def report(self) -> RouteReport:
-        held, notes = self._held, self._held.notes()
+        held = self._held
+        notes = held.notes()
         if self._served and self._is_on_cpu:
             notes += ("on the CPU this checks the route; it is slower than the stock path",)
         calls = {served.layer.name: served.calls for served in self._served}
