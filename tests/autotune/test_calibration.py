@@ -10,10 +10,9 @@ torch = pytest.importorskip("torch")
 
 from kernel_routes import envs, tiles
 from kernel_routes.autotune import benchmark, decision, timer
-from kernel_routes.autotune.benchmark import Benchmark, Record, Source, Timings
+from kernel_routes.autotune.autotuner import Autotuner
+from kernel_routes.autotune.benchmark import Benchmark, Case, Record, Source
 from kernel_routes.autotune.decision import Round
-from kernel_routes.engines.place import Place
-from kernel_routes.engines.vetting import Vetting
 from kernel_routes.errors import RouteError
 from kernel_routes.kernels.gemm import heuristics
 from kernel_routes.layers.linear.layer import find
@@ -86,10 +85,10 @@ def bench(monkeypatch, tmp_path, caplog):
 
         monkeypatch.setattr(timer, "time_on_host", clock)
         caplog.clear()
-        vetting = Vetting("vllm", torch.device("cpu"), logging.getLogger("test"))
-        shape = Benchmark(label, lambda device: [Timings(8, 1, {"stock": None})])
+        autotuner = Autotuner("vllm", torch.device("cpu"), logging.getLogger("test"))
+        shape = Benchmark(label, lambda device: [Case(8, 1, {"stock": None})])
         try:
-            vetting.calibrate("packed-linear", Place(leads_stage=True), lambda: [shape])
+            autotuner.calibrate("packed-linear", (), lambda: [shape], logs_table=True)
             seen.is_kept = True
         except RouteError:
             seen.is_kept = False
@@ -207,11 +206,11 @@ def test_every_tile_that_is_timed_computes_the_stock_result(monkeypatch):
     gpus.emulate(monkeypatch)
     monkeypatch.setattr(autotune, "_LARGER_BATCHES", {"cpu": (128,)})
     module = layer_of(new_weight())
-    all_timings = list(autotune.of(module).all_timings(torch.device("cpu")))
-    assert [(timings.tokens, len(timings.calls) > 2) for timings in all_timings] == [
+    cases = list(autotune.of(module).cases(torch.device("cpu")))
+    assert [(case.tokens, len(case.calls) > 2) for case in cases] == [
         *((tokens, True) for tokens in (8, 16, 32)),
         (128, True),
     ]
-    for timings in all_timings:
-        for call in timings.calls.values():
-            torch.testing.assert_close(call(0), timings.calls["stock"](0), atol=0.01, rtol=0.01)
+    for case in cases:
+        for call in case.calls.values():
+            torch.testing.assert_close(call(0), case.calls["stock"](0), atol=0.01, rtol=0.01)

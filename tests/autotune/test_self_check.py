@@ -11,9 +11,9 @@ torch = pytest.importorskip("torch")
 from engine_harness import faults
 from kernel_routes import envs, tiles
 from kernel_routes.autotune import scratch, self_check
+from kernel_routes.autotune.autotuner import Autotuner
 from kernel_routes.autotune.self_check import SelfTest
 from kernel_routes.cuda import dry_run
-from kernel_routes.engines.vetting import Vetting
 from kernel_routes.errors import RouteError
 from kernel_routes.formats.fp13 import Fp13Weight
 from kernel_routes.formats.packed import PackedWeight
@@ -64,10 +64,10 @@ SELF_TESTS = {
 
 
 def check(self_test, device="cpu"):
-    vetting = Vetting("vllm", torch.device(device), logging.getLogger("test"))
-    vetting.check("route", (), lambda: [self_test, self_test])
-    vetting.give_memory_back(is_alone=False)
-    return vetting
+    autotuner = Autotuner("vllm", torch.device(device), logging.getLogger("test"))
+    autotuner.run_self_tests("route", (), lambda: [self_test, self_test])
+    autotuner.free_scratch(is_only_engine=False)
+    return autotuner
 
 
 def with_tighter_bounds(monkeypatch):

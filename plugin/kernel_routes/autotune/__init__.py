@@ -1,1 +1,1 @@
-"""What start-up tries on scratch layers: which kernels are right here, and which are fast."""
+"""Calibration and the self-check, which time and test kernels on scratch layers at start-up."""

@@ -19,10 +19,12 @@ _MOST_ROUNDS = 4
 _PACE_BYTES = {"cuda": 256 << 20, "cpu": 1 << 20}  # A GPU's must not fit in L2.
 
 
-class Timings(NamedTuple):
+class Case(NamedTuple):
+    """The kernels to time against each other at one batch size."""
+
     tokens: int
-    copies: int
-    calls: Mapping[str, timer.Call]  # As decision.py names them. Ours in order of preference.
+    copies: int  # Of the weights, which the calls rotate through.
+    calls: Mapping[str, timer.Call]  # Named as in decision.py, with ours in order of preference.
 
 
 @dataclass(frozen=True)
@@ -30,14 +32,16 @@ class Benchmark:
     """One shape of layer."""
 
     label: str
-    all_timings: Callable[[torch.device], Iterable[Timings]]
+    cases: Callable[[torch.device], Iterable[Case]]
     use_tiles: Callable[[torch.device, Mapping[int, str]], None] | None = None  # By tokens.
 
 
 class Source(enum.IntEnum):
-    """The best first."""
+    """Where a record came from. When ranks differ, the lowest value wins."""
 
-    CACHED, MEASURED, UNSTEADY = range(3)
+    CACHED = 0
+    MEASURED = 1
+    UNSTEADY = 2
 
 
 @dataclass(frozen=True)
@@ -48,11 +52,12 @@ class Record:
 
 
 def describe(device: torch.device, engine: str) -> str:
-    """What timings hold for."""
+    """The hardware and the versions that timings are valid for."""
     parts = [f"{name} {packages.version(name)}" for name in (engine, "torch")]
     if device.type != "cuda":
         return ", ".join([device.type, *parts])
-    own, nvrtc = gpu(device.index), ".".join(map(str, compiler.nvrtc_version()))
+    own = gpu(device.index)
+    nvrtc = ".".join(map(str, compiler.nvrtc_version()))
     card = f"sm_{own.arch}, {own.multiprocessors} SMs, {own.shared_bytes >> 10} KiB shared"
     driver = bindings.checked(bindings.load("driver").cuDriverGetVersion())
     name = torch.cuda.get_device_name(device)
@@ -65,37 +70,40 @@ def _key(setting: str, label: str) -> str:
 
 
 def _read(key: str) -> Round | None:
-    """The key names this source code, so an entry whose checksum holds has this form."""
-    if (payload := cache.read(key)) is None:
+    """The key includes a digest of this source code, so an intact entry has today's layout."""
+    payload = cache.read(key)
+    if payload is None:
         return None
     entry = json.loads(payload)
-    return Round(
-        {int(tokens): timings for tokens, timings in entry["times"].items()}, entry["pace"]
-    )
+    times = {int(tokens): timings for tokens, timings in entry["times"].items()}
+    return Round(times, entry["pace"])
 
 
-def keep(key: str, record: Record) -> bool:
-    """Says whether a later start will find it."""
+def save(key: str, record: Record) -> bool:
+    """Caches a steady record. Returns whether a later start will find it."""
     if record.source is not Source.UNSTEADY and _read(key) != record.round:
         cache.write(key, json.dumps(asdict(record.round)).encode())
     return _read(key) == record.round
 
 
-def _microseconds(timings: Timings, device: torch.device) -> dict[str, float]:
+def _microseconds(case: Case, device: torch.device) -> dict[str, float]:
     if device.type == "cuda":
-        return tile_search.microseconds(timings.calls, timings.copies, least_calls=1)
-    return timer.time_on_host(timings.calls)
+        return tile_search.microseconds(case.calls, case.copies, least_calls=1)
+    return timer.time_on_host(case.calls)
 
 
 def _pace(device: torch.device) -> float:
+    """The time of a fixed piece of work, which shows whether anything else uses the device."""
     buffer = torch.zeros(_PACE_BYTES[device.type] // 4, dtype=torch.float32, device=device)
-    return _microseconds(Timings(0, 1, {"pace": lambda _: buffer.add_(1)}), device)["pace"]
+    return _microseconds(Case(0, 1, {"pace": lambda _: buffer.add_(1)}), device)["pace"]
 
 
 def _measure(benchmark: Benchmark, device: torch.device) -> Record:
-    all_timings, rounds = list(benchmark.all_timings(device)), list[Round]()
+    """Repeats the timings until two rounds in a row agree."""
+    cases = list(benchmark.cases(device))
+    rounds: list[Round] = []
     for _ in range(_MOST_ROUNDS):
-        times = {timings.tokens: _microseconds(timings, device) for timings in all_timings}
+        times = {case.tokens: _microseconds(case, device) for case in cases}
         rounds.append(Round(times, _pace(device)))
         torch.cuda.empty_cache()  # Each graph had a pool of its own.
         if len(rounds) > 1 and decision.agree(*rounds[-2:]):
@@ -105,12 +113,16 @@ def _measure(benchmark: Benchmark, device: torch.device) -> Record:
     return Record(benchmark.label, decision.fastest(*rounds), Source.UNSTEADY)
 
 
-def hold(benchmarks: Iterable[Benchmark], device: torch.device, setting: str) -> dict[str, Record]:
-    """By the cache's key. It writes nothing, since the ranks have yet to agree."""
-    records, paces = {}, [_pace(device)]
+def run_all(
+    benchmarks: Iterable[Benchmark], device: torch.device, setting: str
+) -> dict[str, Record]:
+    """Records by cache key, cached or new. Nothing is saved until the ranks have agreed."""
+    records = {}
+    paces = [_pace(device)]
     for benchmark in benchmarks:
         key = _key(setting, benchmark.label)
-        if (cached := _read(key)) and not decision.was_busy(cached, paces[0]):
+        cached = _read(key)
+        if cached and not decision.was_busy(cached, paces[0]):
             records[key] = Record(benchmark.label, cached, Source.CACHED)
         else:
             records[key] = _measure(benchmark, device)

@@ -1,18 +1,22 @@
 """From timings to choices. These are pure functions, so equal timings give equal choices."""
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-STOCK, DEFAULT = "stock", "default"  # The latter is our kernel as it comes. The rest are tiles.
-Timings = Mapping[str, float]  # Microseconds, by contender.
+# The names of the kernels that are timed. Any other name is a tile of ours.
+STOCK = "stock"
+DEFAULT = "default"  # Our kernel with its default tile.
+Timings = Mapping[str, float]  # Microseconds, by name.
 Times = Mapping[int, Timings]  # By tokens.
 
 LEAST_GAIN = 1.02  # Below this, a difference is noise.
 _MUST_WIN_UP_TO = 16  # Tokens.
-# Of the stock path's, which a freed weight cannot fall back on. Where cuBLAS has the faster
-# instructions, all shapes are near a half at 512 tokens, and a limit there would let noise choose.
+# A share of the stock path's speed, on which a freed weight cannot fall back. Where cuBLAS has the
+# faster instructions, all shapes are near a half at 512 tokens, so a limit there would be noisy.
 _LEAST_SPEED_IF_FREED = 0.4
-_MOST_DRIFT, _RESOLUTION = 1.1, 0.5  # Between rounds: a factor, and microseconds.
+_MOST_DRIFT = 1.1  # The factor by which two rounds may differ.
+_RESOLUTION = 0.5  # Microseconds, allowed on top of that.
 _BUSY_PACE = 1.15
 
 
@@ -25,8 +29,8 @@ class Round:
 @dataclass(frozen=True)
 class Verdict:
     why_not: str | None = None  # Why layers of this shape stay with the engine.
-    why_not_freed: str | None = None  # The same, for those whose original would be freed.
-    max_tokens: int = 0  # Past this, the engine's kernel is faster on an original that is kept.
+    why_not_freed: str | None = None  # The same, for layers whose unpacked weight would be freed.
+    max_tokens: int = 0  # Past this, the engine's kernel is faster on a kept unpacked weight.
 
     def unsupported_reason(self, *, is_freed: bool) -> str | None:
         return self.why_not or (self.why_not_freed if is_freed else None)
@@ -50,17 +54,23 @@ def decide(on_each_gpu: Iterable[Times]) -> Verdict:
     speedups: dict[int, float] = {}
     for times in on_each_gpu:
         for tokens, timings in sorted(times.items()):
-            speedups[tokens] = min(speedup(timings), speedups.get(tokens, speedup(timings)))
+            speedups[tokens] = min(speedup(timings), speedups.get(tokens, math.inf))
 
-    def why(losses: Iterable[int]) -> str | None:
-        speed = "start-up timed it at {:.2f}x the stock path's speed, at {} tokens"
-        return next((speed.format(speedups[tokens], tokens) for tokens in losses), None)
+    def why(losses: list[int]) -> str | None:
+        if not losses:
+            return None
+        tokens = losses[0]
+        return (
+            f"start-up timed it at {speedups[tokens]:.2f}x the stock path's speed, "
+            f"at {tokens} tokens"
+        )
 
     losses = [tokens for tokens in speedups if speedups[tokens] < LEAST_GAIN]
+    first_loss = min(losses, default=math.inf)
     return Verdict(
-        why(tokens for tokens in losses if tokens <= _MUST_WIN_UP_TO),
-        why(tokens for tokens in losses if speedups[tokens] < _LEAST_SPEED_IF_FREED),
-        max((tokens for tokens in speedups if all(tokens < loss for loss in losses)), default=0),
+        why_not=why([tokens for tokens in losses if tokens <= _MUST_WIN_UP_TO]),
+        why_not_freed=why([n for n in losses if speedups[n] < _LEAST_SPEED_IF_FREED]),
+        max_tokens=max((tokens for tokens in speedups if tokens < first_loss), default=0),
     )
 
 
@@ -74,7 +84,7 @@ def agree(first: Round, second: Round) -> bool:
 
 
 def fastest(*rounds: Round) -> Round:
-    """Whatever disturbs a timing makes it longer."""
+    """The least of each time, since whatever disturbs a timing makes it longer."""
     times = {
         tokens: {name: min(each.times[tokens][name] for each in rounds) for name in timings}
         for tokens, timings in rounds[0].times.items()

@@ -14,16 +14,19 @@ _SOURCES = {Source.CACHED: "cached", Source.MEASURED: "new", Source.UNSTEADY: "u
 def _word(verdict: Verdict) -> str:
     if verdict.why_not:
         return "stock"
-    return "only beside an original" if verdict.why_not_freed else "ours"
+    return "only if kept unpacked" if verdict.why_not_freed else "ours"
 
 
 def render(title: str, records: Iterable[Record], verdicts: Mapping[str, Verdict]) -> str:
     rows: list[tuple[object, ...]] = [_HEADING]
     for record in records:
-        label, outcome = record.label, (_word(verdicts[record.label]), _SOURCES[record.source])
+        label = record.label
+        outcome = (_word(verdicts[label]), _SOURCES[record.source])
         for tokens, timings in record.round.times.items():
-            best, speedup = decision.best(timings), f"{decision.speedup(timings):.2f}"
+            best = decision.best(timings)
+            speedup = f"{decision.speedup(timings):.2f}"
             times = f"{timings[decision.STOCK]:.1f}", f"{timings[best]:.1f}"
             rows.append((label, tokens, *times, speedup, best, *outcome))
-            label, outcome = "", ("", "")
+            label = ""  # Only a shape's first row shows these.
+            outcome = ("", "")
     return f"{title}\n{text.table(rows)}"

@@ -15,10 +15,10 @@ def values(device: torch.device, dtype: torch.dtype, *shape: int, scale: float =
 
 
 def weight(device: torch.device, dtype: torch.dtype, *shape: int) -> Tensor:
-    """It has escapes as a trained one does, and packs in FP16 too."""
+    """A weight that has escapes as a trained one does, and that packs in FP16 too."""
     return values(device, torch.bfloat16, *shape, scale=_WEIGHT_SCALE).to(dtype)
 
 
 def cut(size: int, most: int) -> int:
-    """About `most` at most, with the ragged edge that `size` has in blocks of 128."""
+    """Shrinks `size` to about `most`, and keeps its remainder in blocks of 128."""
     return min(size, max(128, most - most % 128) + size % 128)

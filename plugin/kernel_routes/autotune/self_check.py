@@ -12,7 +12,8 @@ from kernel_routes.ops import packing
 from kernel_routes.weights import round_trip
 
 # Shares of the result's size. One rounding to BF16 moves a value by at most 2^-8 of it.
-_MOST_ERROR, _MOST_ERROR_OF_A_VALUE = 2**-5, 2**-2
+_MOST_ERROR = 2**-5
+_MOST_ERROR_OF_A_VALUE = 2**-2
 
 
 class SelfTest(NamedTuple):
@@ -27,7 +28,7 @@ def failure(what: str, how: str) -> RouteError:
 
 
 def require_close(what: str, ours: Tensor, stock: Tensor) -> None:
-    """Indices must be equal."""
+    """Raises RouteError unless floating-point values are close, and indices are equal."""
     if not ours.is_floating_point():
         if not torch.equal(ours.long(), stock.long()):
             raise failure(what, "it chose other indices than torch")
@@ -40,12 +41,13 @@ def require_close(what: str, ours: Tensor, stock: Tensor) -> None:
     typical = typical.clamp(min=float(stock.norm()) / stock.numel() ** 0.5)
     if not share <= _MOST_ERROR:  # So that NaN fails.
         raise failure(what, f"its result is {share:.1%} off torch's")
-    if wrong := int((error > _MOST_ERROR_OF_A_VALUE * (typical + stock.abs())).sum()):
+    wrong = int((error > _MOST_ERROR_OF_A_VALUE * (typical + stock.abs())).sum())
+    if wrong:
         raise failure(what, f"{wrong} of its values are far from torch's")
 
 
 def stored(kind: type[StoredWeight], weight: Tensor, *, keep_original: bool) -> StoredWeight:
-    """A weight with no original must come back, as one that is freed must."""
+    """Stores the weight. Unless it is kept unpacked too, it must unpack to the same bits."""
     made = packing.store(kind, weight, keep_original=keep_original)
     if not (keep_original or round_trip.comes_back(made, weight)):
         raise failure(f"a weight of {' x '.join(map(str, weight.shape))}", round_trip.FAILURE)

@@ -28,7 +28,8 @@ class _ReadArguments(ctypes.Structure):
 
 def read_all(buffer: Tensor) -> None:
     """Reads the buffer and does nothing else."""
-    words, macros = buffer.nbytes // 16, dict(READ_ALL.macros)
+    words = buffer.nbytes // 16
+    macros = dict(READ_ALL.macros)
     blocks = ceil_div(words, macros["THREADS"] * macros["LOADS"])
     kernel = load_kernel(READ_ALL, buffer.get_device())
     kernel.launch((blocks, 1), _ReadArguments(buffer.data_ptr(), words))
@@ -84,12 +85,12 @@ def time_on_host(calls: Mapping[str, Call]) -> dict[str, float]:
 def time_all(
     calls: Mapping[str, Call], copies: int, least_calls: int = 32, *, evicts: bool = False
 ) -> tuple[dict[str, float], dict[str, float]]:
-    """Microseconds a call, chained and spaced. Contenders take turns, as clocks drift under load.
+    """Microseconds a call, with and without PDL overlap.
 
-    Chained calls follow each other directly, so a dependent launch overlaps its predecessor.
-    Spaced calls have a small ordinary kernel between them, as a norm is in a model, which
-    prevents that; the small kernel's own time is taken off. For operands that have no copies,
-    `evicts` has that kernel read twice the size of L2.
+    In the first, calls follow each other directly, so a dependent launch overlaps its predecessor.
+    In the second, a small ordinary kernel runs between them, as a norm does in a model. That
+    spacer's own time is taken off. For operands that have no copies, `evicts` has it read twice
+    the size of L2. The calls take turns, since clocks drift under load.
     """
     torch.cuda.synchronize()
     torch.cuda.empty_cache()  # Earlier graphs' pools, which a capture cannot reclaim.
@@ -98,18 +99,26 @@ def time_all(
         filler = torch.zeros(rows, 4096, dtype=torch.float32, device="cuda")
 
         def with_spacer(call: Call) -> Call:
-            return lambda i: (call(i), filler.sum(dim=1) if evicts else filler.add_(1))
+            def call_and_spacer(i: int) -> object:
+                result = call(i)
+                if evicts:
+                    filler.sum(dim=1)
+                else:
+                    filler.add_(1)
+                return result
+
+            return call_and_spacer
 
         for call in (*calls.values(), with_spacer(lambda _: None)):
             call(0)  # Compiles, and lets cuBLAS take its workspace.
         spacer = Graph(with_spacer(lambda _: None), 1, least_calls if evicts else _SPACER_CALLS)
-        chained = {name: Graph(call, copies, least_calls) for name, call in calls.items()}
-        spaced = {n: Graph(with_spacer(call), copies, least_calls) for n, call in calls.items()}
+        overlapped = {name: Graph(call, copies, least_calls) for name, call in calls.items()}
+        separated = {n: Graph(with_spacer(call), copies, least_calls) for n, call in calls.items()}
         for _ in range(_TURNS):
-            for graph in (spacer, *chained.values(), *spaced.values()):
+            for graph in (spacer, *overlapped.values(), *separated.values()):
                 graph.take_turn()
     torch.cuda.synchronize()
     return (
-        {name: graph.microseconds() for name, graph in chained.items()},
-        {name: graph.microseconds() - spacer.microseconds() for name, graph in spaced.items()},
+        {name: graph.microseconds() for name, graph in overlapped.items()},
+        {name: graph.microseconds() - spacer.microseconds() for name, graph in separated.items()},
     )

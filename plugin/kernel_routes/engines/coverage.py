@@ -43,14 +43,16 @@ def describe(served_share: float, unserved: Mapping[str, float], whose: str = "t
 
 
 def pattern(name: str) -> str:
-    """What the layers that differ only in their numbers have in common."""
+    """The name with * for its numbers, such as model.layers.*.mlp."""
     return re.sub(r"(?<=\.)\d+(?=\.|$)", "*", name)
 
 
 def measure(layers: Sequence[LayerBytes], served: Collection[str], extra_bytes: int) -> Coverage:
-    read = sum(layer.read_bytes for layer in layers) or 1
+    read_bytes = sum(layer.read_bytes for layer in layers)
+    read = read_bytes or 1  # To divide by.
     rest = [layer for layer in layers if not any(name in served for name in layer.names)]
-    counts, nbytes = Counter[tuple[str, str]](), dict[tuple[str, str], float]()
+    counts = Counter[tuple[str, str]]()
+    nbytes: dict[tuple[str, str], float] = {}
     for layer in rest:
         group = pattern(layer.names[-1]), layer.kind
         counts[group] += 1
@@ -61,5 +63,5 @@ def measure(layers: Sequence[LayerBytes], served: Collection[str], extra_bytes: 
         if nbytes[name, kind] >= _LEAST_SHARE * read
     }
     total = sum(layer.nbytes for layer in layers)
-    share = (sum(layer.read_bytes for layer in layers) - sum(x.read_bytes for x in rest)) / read
+    share = (read_bytes - sum(layer.read_bytes for layer in rest)) / read
     return Coverage(total, total + extra_bytes, share, unserved)

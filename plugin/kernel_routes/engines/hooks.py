@@ -24,8 +24,8 @@ class Hook:
     wrapper: Callable[..., Any]  # Called as wrapper(original, self, *args, **kwargs).
     parameters: tuple[str, ...] = ()  # The names that must follow self.
     optional: bool = False  # The target belongs to a feature that some releases lack.
-    is_imported_late: bool = False  # So its absence says nothing of the model.
-    older: "Hook | None" = None  # Takes its place if the target is missing. In the same module.
+    is_imported_late: bool = False  # The engine may import it only after it has built the model.
+    older: "Hook | None" = None  # A target in the same module, for releases that lack this one.
 
     @property
     def module(self) -> str:
@@ -41,10 +41,11 @@ def resolve(hook: Hook) -> tuple[Any, str]:
     *classes, method = hook.target.partition(":")[2].split(".")
     try:
         owner = functools.reduce(getattr, classes, importlib.import_module(hook.module))
-        found = tuple(inspect.signature(getattr(owner, method)).parameters)[len(classes) :]
+        signature = inspect.signature(getattr(owner, method))
     except (ImportError, AttributeError) as error:
         message = f"This engine has no hook target {hook.target}: {error}"
         raise _MissingTargetError(message) from error
+    found = tuple(signature.parameters)[len(classes) :]  # Without self.
     if found[: len(hook.parameters)] != hook.parameters:
         raise RouteError(
             f"The hook target {hook.target} takes ({', '.join(found)}), "
@@ -63,13 +64,15 @@ def _is_there(hook: Hook) -> bool:
 
 def for_this_release(hook: Hook) -> Hook:
     """The hook itself, unless the engine has only its older target."""
-    return hook.older if hook.older and not _is_there(hook) and _is_there(hook.older) else hook
+    if hook.older and not _is_there(hook) and _is_there(hook.older):
+        return hook.older
+    return hook
 
 
 def install(hook: Hook) -> None:
     """Imports the target and wraps it, unless this hook already has."""
     hook = for_this_release(hook)
-    if hook.optional and not _is_there(hook):  # One that is there must fit.
+    if hook.optional and not _is_there(hook):  # If it is there, its signature must match.
         return
     owner, method = resolve(hook)
     original = getattr(owner, method)
@@ -80,7 +83,7 @@ def install(hook: Hook) -> None:
 
 
 def install_on_import(hook: Hook, *, required: bool) -> None:
-    """Wraps the target as soon as the engine imports it. A misfit raises only if `required`."""
+    """Wraps the target as soon as the engine imports it. A mismatch raises only if `required`."""
 
     def attempt() -> None:
         try:

@@ -19,7 +19,7 @@ def is_in_encoder(name: str) -> bool:
 
 
 def _is_a(module: nn.Module, *classes: str) -> bool:
-    """By name, since the engines agree on those."""
+    """Compares class names, which are the same in both engines."""
     return any(kind.__name__ in classes for kind in type(module).__mro__)
 
 
@@ -28,7 +28,7 @@ def _is_head(name: str, module: nn.Module) -> bool:
 
 
 def _chosen_share(module: Any) -> float | None:
-    """Of a layer's experts, for one token. None for any other layer."""
+    """The share of a layer's experts that one token reads. None for any other kind of layer."""
     count = getattr(module, "global_num_experts", None) or getattr(module, "num_experts", None)
     top_k = getattr(module, "top_k", None)
     if _is_a(module, "FusedMoE", "RoutedExperts") and count and top_k:
@@ -42,12 +42,14 @@ def _describe(
     name, module = holders[0]
     kind = str(max(parameters, key=lambda each: each.nbytes).dtype).removeprefix("torch.")
     share = 1.0
+    chosen_share = _chosen_share(module)
     if is_in_encoder(name):
         share = 0
-    elif (chosen := _chosen_share(module)) is not None:
-        share, kind = chosen, f"{kind} experts"
+    elif chosen_share is not None:
+        share = chosen_share
+        kind += " experts"
     elif _is_a(module, "VocabParallelEmbedding", "Embedding") or _is_head(name, module):
-        share = uses_head  # A lookup reads one row.
+        share = 1 if uses_head else 0  # A lookup reads only one row.
     nbytes = sum(parameter.nbytes for parameter in parameters)
     return LayerBytes(tuple(name for name, _ in holders), nbytes, share * nbytes, kind)
 
@@ -59,6 +61,7 @@ def take(loaded: LoadedModel) -> list[LayerBytes]:
         for parameter in module.parameters(recurse=False):
             holders[id(parameter)].append((name, module))
             parameters[id(parameter)] = parameter
+    # Parameters that the same modules hold count as one layer.
     groups = defaultdict[tuple[tuple[str, nn.Module], ...], list[Tensor]](list)
     for key, parameter in parameters.items():
         groups[tuple(holders[key])].append(parameter)

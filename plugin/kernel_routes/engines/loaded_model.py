@@ -49,7 +49,10 @@ class LoadedModel:
         return max(devices, key=lambda device: device.type == "cuda")
 
     def verdict(self, route: str, shape: str) -> Verdict | None:
-        return self.verdicts[route].get(shape, UNMEASURED) if route in self.verdicts else None
+        """None if the route does not depend on calibration here."""
+        if route not in self.verdicts:
+            return None
+        return self.verdicts[route].get(shape, UNMEASURED)
 
     def require_resident_weights(self) -> None:
         if self.offloads_weights:

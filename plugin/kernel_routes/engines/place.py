@@ -10,7 +10,7 @@ class Place:
     stage: int = 0
     stages: int = 1
     replica: int = 0  # Under data parallelism.
-    groups: tuple[Any, ...] = ()  # Gloo groups. One after the other, they reach the whole replica.
+    groups: tuple[Any, ...] = ()  # Gloo groups that together span the replica: TP, then PP.
 
 
 def groups_of(*coordinators: Any) -> tuple[Any, ...]:

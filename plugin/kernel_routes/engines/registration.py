@@ -37,20 +37,25 @@ def logger(engine: str) -> logging.Logger:
 
 
 def hooks_of(engine: str, part: str) -> tuple[hooks.Hook, ...]:
-    """Those of "lifecycle" or "recording", which are no route's."""
+    """The hooks that belong to no route. `part` is "lifecycle" or "recording"."""
     module = f"tools.recording.{engine}" if part == "recording" else f"engines.{engine}.{part}"
     return tuple(importlib.import_module(f"kernel_routes.{module}").HOOKS)
 
 
 def target(engine: str, arch: str | None = None, invariant_mode: str | None = None) -> Target:
-    # Whatever vLLM's table holds that is not a getter of ours, it has defined itself.
+    # A fork of vLLM may define a switch itself. Its table then holds a getter that is not ours.
     table = getattr(sys.modules.get(f"{engine}.envs"), "environment_variables", {})
-    own = tuple(v.name for v in envs.ROUTE_SWITCHES if table.get(v.name, v.text) != v.text)
+    own = tuple(
+        switch.name
+        for switch in envs.ROUTE_SWITCHES
+        if switch.name in table and table[switch.name] != switch.text
+    )
     return Target(engine, arch, invariant_mode, own)
 
 
 def _hook_recording(engine: str) -> None:
-    if (folder := envs.RECORD.get()) is None:
+    folder = envs.RECORD.get()
+    if folder is None:
         return
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -78,7 +83,7 @@ def _hook_routes(engine: str, invariant_mode: str | None) -> bool:
         return False
     for hook in hooks_of(engine, "lifecycle"):
         hooks.install_on_import(hook, required=not hook.optional)
-    # A route's hooks do nothing until it adopts a model. The worker insists on them first.
+    # A route's hooks do nothing until it is attached. The worker checks before then that they fit.
     for route in selection.active:
         if configure := getattr(route.load(engine), "configure", None):
             configure()

@@ -16,11 +16,11 @@ class RouteReport:
     declined: Mapping[str, str]  # Layer -> reason.
     extra_bytes: int
     notes: tuple[str, ...] = ()
-    # Served layers whose original weight is read in place of a copy -> reason.
+    # Served layers whose unpacked weight is read in place of a packed copy -> reason.
     unpacked: Mapping[str, str] = field(default_factory=dict)
-    # Packed layers that hold their original too -> reason.
+    # Packed layers that keep their unpacked weight too -> reason.
     kept: Mapping[str, str] = field(default_factory=dict)
-    # The route only cut its layers' parameters down, by `extra_bytes`. The engine multiplies them.
+    # The route only shards its layers' parameters, which saves memory. The engine runs the layers.
     only_shards: bool = False
 
     @property
@@ -54,7 +54,7 @@ def render(
         details += [f"{name}: {note}" for note in report.notes]
         details += grouped("declined", report.declined)
         details += grouped("read unpacked", report.unpacked)
-        details += grouped("kept the original of", report.kept)
+        details += grouped("kept the unpacked weight of", report.kept)
         details += grouped("not run yet", idle)
     details += [f"auto left out {name}: {reason}" for name, reason in left_out.items()]
     return "\n".join([title, *([text.table(rows)] if reports else []), *details])

@@ -18,7 +18,7 @@ def identifying(original: Original, *args: Any, **kwargs: Any) -> Any:
 def with_host_copies(
     original: Original, tensors: Mapping[str, Any], *args: Any, **kwargs: Any
 ) -> Any:
-    """The GPU unpacks one at a time. The host holds a file's worth, as it would anyway."""
+    """Unpacks one weight at a time on the GPU. The host holds a whole file's, as with stock."""
     if isinstance(tensors, dict):
         tensors = {
             name: tensor.to("cpu", copy=True) if freed_tensor.values_of(tensor) else tensor

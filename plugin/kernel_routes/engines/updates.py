@@ -48,32 +48,46 @@ def take_rejection() -> str | None:
     return f"No weight took {shown}. Any other tensors were loaded, so push all the weights again."
 
 
-def run(update: Callable[[], Any], *, is_whole: bool) -> Any:
-    """It may write only part of the weights, and behind torch's back. NOW.failure says how it went.
+def raise_if_failed() -> None:
+    """Ends an update call that no other rank needs to hear of."""
+    if failure := NOW.take_failure():
+        raise RouteError(f"{failure} {REFUSAL}")
+    if rejection := take_rejection():
+        raise RouteError(rejection)
 
-    Copies beside originals wait for the next step, unless the update `is_whole`.
+
+def run(update: Callable[[], Any], *, is_whole: bool) -> Any:
+    """Runs an update, which may write any of the weights, also by means that torch cannot see.
+
+    If it runs out of memory, this sets NOW.failure and does not raise. Packed copies of weights
+    that are kept unpacked are refreshed at the next step, or at once if the update `is_whole`.
     """
-    stores, result = store.all_stores(), None
+    stores = store.all_stores()
+    result = None
     LOG.writes += 1
     with updating():
         try:
             result = update()
-        except torch.OutOfMemoryError as error:  # The engine's own, after who knows which writes.
-            if not sum(each.lose_all() for each in stores):
+        except torch.OutOfMemoryError as error:
+            # The engine's own allocation failed, so any of the weights may be half written.
+            lost = [each.lose_all() for each in stores]
+            if not any(lost):
                 raise
             NOW.failure = f"There is no memory for the update. {error}"
         except Exception as error:
-            if rejection := take_rejection():  # It may be the cause, and is not the next update's.
+            # A rejection may be the cause, and must not be left for the next update.
+            if rejection := take_rejection():
                 raise RouteError(f"{rejection} The engine then failed: {error}") from error
             raise
         finally:
             for each in stores:
                 each.invalidate()
-        if NOW.updates == 1:
+        if NOW.updates == 1:  # This is the outermost update.
             values.flush_all()
-            for each in stores if is_whole else ():
-                each.refresh()
-    # SGLang answers a failure, and does not raise it.
+            if is_whole:
+                for each in stores:
+                    each.refresh()
+    # SGLang returns its failures in the result, and does not raise them.
     has_failed = NOW.failure or LOG.rejected or not getattr(result, "success", True)
     if not NOW.updates and not has_failed:
         for notify in ON_SUCCESS:
@@ -88,8 +102,8 @@ def has_lost_writes() -> bool:
 class Outcome(NamedTuple):
     """How an update went on one rank, or on all."""
 
-    failure: str | None  # It ran out of memory.
-    rejection: str | None
+    failure: str | None  # The message, if it ran out of memory.
+    rejection: str | None  # The message, if no weight took one of its tensors.
     has_lost_writes: bool
 
     @classmethod

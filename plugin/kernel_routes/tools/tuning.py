@@ -51,7 +51,8 @@ def tune(
     workloads: Sequence[Workload],
     clock: Callable[[Workload, Tile], float] = _microseconds,
 ) -> Tuned:
-    candidates, differing = defaultdict[str, float](float), list[str]()
+    candidates = defaultdict[str, float](float)
+    differing: list[str] = []
     for workload in workloads:
         fitting = tile_search.that_fit(device, workload.tile, tokens, range(1, 6))
         differing += tile_search.with_other_bits(workload, fitting)
@@ -70,13 +71,14 @@ def _linear(device: Gpu, tokens: int, rows: int, columns: int) -> Workload:
 
 
 def _gated(device: Gpu, tokens: int) -> dict[str, Workload]:
-    layers, cuda = gated_residual.rotated_weights(), torch.device("cuda")
-    xn, lowrank = (
-        gaussian(tokens, n, 1, cuda).to(served_dtype()) for n in (STREAMS * HIDDEN, RANK)
-    )
+    layers = gated_residual.rotated_weights()
+    cuda = torch.device("cuda")
+    xn = gaussian(tokens, STREAMS * HIDDEN, 1, cuda).to(served_dtype())
+    lowrank = gaussian(tokens, RANK, 1, cuda).to(served_dtype())
 
     def down(tile: Tile, i: int) -> Tensor:
-        out, inject = xn.new_empty((tokens, RANK)), xn.new_empty((tokens, STREAMS))
+        out = xn.new_empty((tokens, RANK))
+        inject = xn.new_empty((tokens, STREAMS))
         operands = layers[i][0], xn, out, inject
         gated_gemm.prepare_down(xn.get_device(), tile, STREAMS, True, *operands)(*operands)
         return out
@@ -97,7 +99,8 @@ def _gated(device: Gpu, tokens: int) -> dict[str, Workload]:
 
 def tune_all(token_counts: Sequence[int]) -> Iterator[Tuned]:
     device = gpu(torch.cuda.current_device())
-    for tokens in sorted({*map(tiles.token_class, token_counts or tiles.TOKEN_COUNTS)}):
+    classes = {tiles.token_class(tokens) for tokens in token_counts or tiles.TOKEN_COUNTS}
+    for tokens in sorted(classes):
         layers = [_linear(device, tokens, *shape) for shape in packed_linear.SHAPES[:-1]]
         yield tune(device, "linear", tokens, layers)
         for kernel, workload in _gated(device, tokens).items():

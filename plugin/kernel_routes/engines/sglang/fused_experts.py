@@ -28,7 +28,7 @@ class Splitter:
 
         self._hidden_size = hidden_size
         self._block = ".mlp."
-        # By the end of a fused tensor's name: those of one expert's parts, with * for its number.
+        # A fused tensor's suffix -> the suffixes of one expert's parts, with * for its number.
         self.parts: dict[str, list[str]] = {}
         for conversion in get_checkpoint_conversion_mapping(model_type) or ():
             sources = _plain(conversion.source_patterns)
@@ -36,17 +36,18 @@ class Splitter:
             steps = [type(step).__name__ for step in getattr(conversion, "operations", ())]
             if steps in _PLAIN_FUSIONS and target.endswith(("s.gate_up_proj", "s.down_proj")):
                 self.parts[target] = sources
-            elif (sources, target) == ([_MIXTRAL_BLOCK], ".mlp."):
+            elif sources == [_MIXTRAL_BLOCK] and target == ".mlp.":
                 self._block = _MIXTRAL_BLOCK
 
     def _split(self, name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
         ending = next((ending for ending in self.parts if name.endswith(ending)), None)
         hidden_dim = 1 if name.endswith("down_proj") else 2
-        is_fused = ending is not None and tensor.ndim == 3 and tensor.dtype in _UNQUANTIZED
-        if ending is None or not is_fused or tensor.shape[hidden_dim] != self._hidden_size:
+        is_stack = tensor.ndim == 3 and tensor.dtype in _UNQUANTIZED
+        if ending is None or not is_stack or tensor.shape[hidden_dim] != self._hidden_size:
             yield name, tensor
             return
-        prefix, parts = name.removesuffix(ending), self.parts[ending]
+        prefix = name.removesuffix(ending)
+        parts = self.parts[ending]
         for index, expert in enumerate(tensor):
             for part, rows in zip(parts, expert.chunk(len(parts)), strict=True):
                 yield prefix + part.replace("*", str(index)), rows

@@ -43,7 +43,8 @@ def _describe(runner: Any, log: logging.Logger, model: torch.nn.Module) -> Loade
     from sglang.srt.constants import GPU_MEMORY_TYPE_WEIGHTS
     from sglang.srt.runtime_context import get_exec, get_model, get_parallel
 
-    offload, drafting = get_exec().offload, runner.spec_algorithm
+    offload = get_exec().offload
+    drafting = runner.spec_algorithm
     has_cache = getattr(get_model(), "weight_cache_mode", "off") != "off"
     return LoadedModel(
         model=model,
@@ -51,7 +52,7 @@ def _describe(runner: Any, log: logging.Logger, model: torch.nn.Module) -> Loade
         offloads_weights=offload.cpu_offload_gb > 0 or offload.offload_group_size > 0,
         kv_room=0,
         kv_floor=0,  # SGLang shortens the context to what the cache holds.
-        # No CPU backup: waking repacks from the originals.
+        # No CPU backup: waking repacks from the unpacked weights.
         weights_pool=partial(runner.memory_saver_adapter.region, GPU_MEMORY_TYPE_WEIGHTS),
         log=log,
         can_sleep=runner.memory_saver_adapter.enabled,
@@ -67,7 +68,8 @@ def _initialize(original: Callable[..., Any], runner: Any, *args: Any, **kwargs:
 
     if runner.is_draft_worker:
         return original(runner, *args, **kwargs)
-    settings, parallel = get_exec(), get_parallel()
+    settings = get_exec()
+    parallel = get_parallel()
     is_invariant = settings.deterministic.enable_deterministic_inference
     session = Session(
         runner,
@@ -77,14 +79,15 @@ def _initialize(original: Callable[..., Any], runner: Any, *args: Any, **kwargs:
         invariant_mode="--enable-deterministic-inference" if is_invariant else None,
     )
     replica = getattr(runner, "ps", parallel).dp_rank or 0  # 0.5.17 keeps it on the runner.
-    # An elastic rank may start alone, while the others serve.
-    groups = (
-        () if settings.moe.elastic_ep_backend else groups_of(parallel.tp_group, parallel.pp_group)
-    )
+    is_elastic = settings.moe.elastic_ep_backend  # A rank may then start while the others serve.
     session.place = Place(
-        parallel.tp_rank == 0, parallel.pp_rank, parallel.pp_size, replica, groups
+        leads_stage=parallel.tp_rank == 0,
+        stage=parallel.pp_rank,
+        stages=parallel.pp_size,
+        replica=replica,
+        groups=() if is_elastic else groups_of(parallel.tp_group, parallel.pp_group),
     )
-    if get_observability().enable_metrics:  # Its /metrics then gathers every process's.
+    if get_observability().enable_metrics:  # SGLang's /metrics gathers every process's gauges.
         session.on_change = lambda: metrics.publish(session.samples())
     session.describe = partial(_describe, runner, session.log)
     result = original(runner, *args, **kwargs)

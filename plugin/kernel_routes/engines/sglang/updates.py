@@ -30,17 +30,21 @@ def _update(is_whole: bool, original: Original, manager: Any, request: Any) -> A
     outcome = updates.Outcome.merge(gather(updates.Outcome.take()))
     NOW.is_gated = outcome.has_lost_writes
     if failure := outcome.failure:
-        result.success, result.message = False, f"{failure} {updates.REFUSAL}"
+        result.success = False
+        result.message = f"{failure} {updates.REFUSAL}"
         manager.scheduler.abort_request(AbortReq(abort_all=True, abort_message=updates.REFUSAL))
     elif outcome.rejection:
-        result.success, result.message = False, outcome.rejection
+        result.success = False
+        result.message = outcome.rejection
     return result
 
 
 def _admit(original: Original, scheduler: Any, req: Any) -> Any:
+    """Refuses requests while a failed update has left the weights incomplete."""
     if NOW.is_gated:
         scheduler._abort_unavailable(req, message=updates.REFUSAL)
-    return not NOW.is_gated and original(scheduler, req)
+        return False
+    return original(scheduler, req)
 
 
 def _resume(original: Original, manager: Any, request: Any) -> Any:
@@ -57,10 +61,13 @@ def _hash(original: Original, t: Tensor) -> Any:
 
 
 UPDATER = "sglang.srt.managers.scheduler_components.weight_updater:SchedulerWeightUpdaterManager"
-_PART, _WHOLE = partial(_update, False), partial(_update, True)
+_PARTIAL_UPDATE = partial(_update, False)
+_WHOLE_UPDATE = partial(_update, True)
 HOOKS = (
-    *(Hook(f"{UPDATER}.update_weights_from_{x}", _PART) for x in ("distributed", "ipc", "tensor")),
-    Hook(f"{UPDATER}.update_weights_from_disk", _WHOLE),
+    Hook(f"{UPDATER}.update_weights_from_distributed", _PARTIAL_UPDATE),
+    Hook(f"{UPDATER}.update_weights_from_ipc", _PARTIAL_UPDATE),
+    Hook(f"{UPDATER}.update_weights_from_tensor", _PARTIAL_UPDATE),
+    Hook(f"{UPDATER}.update_weights_from_disk", _WHOLE_UPDATE),
     Hook("sglang.srt.managers.scheduler:Scheduler._set_or_validate_priority", _admit, ("req",)),
     Hook(f"{UPDATER}.release_memory_occupation", updates.before_sleep),
     Hook(f"{UPDATER}.resume_memory_occupation", _resume),
@@ -70,8 +77,8 @@ HOOKS = (
     *saving.HOOKS,
     fused_experts.HOOK,
     *if_present(
-        Hook(f"{UPDATER}.plugin_weight_update", _PART),
-        Hook(f"{UPDATER}.end_weight_update", _WHOLE),
+        Hook(f"{UPDATER}.plugin_weight_update", _PARTIAL_UPDATE),
+        Hook(f"{UPDATER}.end_weight_update", _WHOLE_UPDATE),
         Hook("sglang.srt.model_executor.weight_checker:_hash_tensor", _hash, ("t",)),
     ),
 )

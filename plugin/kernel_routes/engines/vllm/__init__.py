@@ -10,7 +10,7 @@ def _start_up_choices() -> str:
     return repr(sorted(session.choices() for session in all_sessions()))
 
 
-def _join_compile_key() -> None:
+def _extend_compile_key() -> None:
     """Otherwise vLLM reuses a graph compiled under other routes. It also forwards these to Ray."""
     from vllm.envs import environment_variables
 
@@ -36,4 +36,4 @@ def register() -> None:
     if is_asked_for or envs.RECORD.is_set():
         _forward_to_ray()
         if registration.register("vllm", envs.vllm_invariant_mode()):
-            _join_compile_key()
+            _extend_compile_key()

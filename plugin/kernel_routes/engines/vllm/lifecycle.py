@@ -16,7 +16,7 @@ from kernel_routes.engines.session import Session, all_sessions, build_model, fr
 from kernel_routes.engines.vllm import metrics, updates
 from kernel_routes.weights import activity, values
 
-# vLLM profiles activations and graphs only after the weights are settled, so this stands in.
+# vLLM profiles activations and graphs only after the routes are attached, so this is an estimate.
 _ACTIVATION_SHARE = 0.1
 _DRAFTS_WITH_NO_MODEL = ("ngram", "ngram_gpu", "suffix")
 
@@ -46,25 +46,30 @@ def _storage_user(config: Any) -> str | None:
     transfer = config.weight_transfer_config
     if transfer is not None and transfer.backend not in updates.LOADING_TRANSFERS:
         return f"weight transfer by {transfer.backend}"
-    return (
-        "elastic scaling" if getattr(config.parallel_config, "enable_elastic_ep", False) else None
-    )
+    if getattr(config.parallel_config, "enable_elastic_ep", False):
+        return "elastic scaling"
+    return None
 
 
 def _place(worker: Any) -> Place:
     from vllm.distributed import get_pp_group, get_tp_group
 
-    pipeline, replica = get_pp_group(), worker.parallel_config.data_parallel_rank
-    leads = get_tp_group().rank_in_group == 0
-    groups = groups_of(get_tp_group(), pipeline)
-    return Place(leads, pipeline.rank_in_group, pipeline.world_size, replica, groups)
+    return Place(
+        leads_stage=get_tp_group().rank_in_group == 0,
+        stage=get_pp_group().rank_in_group,
+        stages=get_pp_group().world_size,
+        replica=worker.parallel_config.data_parallel_rank,
+        groups=groups_of(get_tp_group(), get_pp_group()),
+    )
 
 
 def _describe(worker: Any, log: logging.Logger, model: torch.nn.Module) -> LoadedModel:
     from vllm.distributed import get_pp_group
 
-    config, settings = worker.vllm_config, worker.model_config
-    offload, drafting = config.offload_config, config.speculative_config
+    config = worker.vllm_config
+    settings = worker.model_config
+    offload = config.offload_config
+    drafting = config.speculative_config
     return LoadedModel(
         model=model,
         ties_embeddings=getattr(settings.hf_text_config, "tie_word_embeddings", False),
@@ -89,7 +94,8 @@ def _attach(worker: Any) -> None:
         return
     with set_current_vllm_config(worker.vllm_config):
         loaded = _describe(worker, session.log, worker.get_model())
-        loaded.kv_room, loaded.kv_floor = _kv_room(worker), _kv_floor(worker)
+        loaded.kv_room = _kv_room(worker)
+        loaded.kv_floor = _kv_floor(worker)
         session.attach(loaded)
 
 
@@ -102,7 +108,7 @@ def _load_model(original: Callable[..., Any], worker: Any, *args: Any, **kwargs:
 
 
 def _after_loading(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """vLLM measures the model's memory next."""
+    """Packs the weights that are still open, since vLLM measures the model's memory next."""
     result = original(*args, **kwargs)
     values.flush_all()
     return result

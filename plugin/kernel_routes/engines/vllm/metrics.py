@@ -8,12 +8,13 @@ from kernel_routes.engines import metrics, registration
 from kernel_routes.engines.hooks import Hook, if_present
 from kernel_routes.engines.session import session_of
 
-# A method of the core and not of the workers: a core that lacks it says so, and a worker dies.
+# The core gets this method, since a core answers an unknown one with an error and a worker dies.
 _UTILITY = "kernel_routes_samples"
 
 
 def _of_worker(worker: Any) -> list[metrics.Sample]:
-    return session.samples() if (session := session_of(worker)) else []
+    session = session_of(worker)
+    return session.samples() if session else []
 
 
 def _start_core(original: Callable[..., Any], core: Any, *args: Any, **kwargs: Any) -> Any:

@@ -19,25 +19,24 @@ from kernel_routes.errors import RouteError
 from kernel_routes.weights import freed_tensor, store, values
 from kernel_routes.weights.activity import NOW, updating
 
-# Their writes go through the model's loaders. Any other may need the weights' storage.
+# These transfer backends write through the model's loaders. Others may need the weights' storage.
 LOADING_TRANSFERS = ("nccl", "ipc")
+_IN_PROCESS_EXECUTORS = (None, "uni", "external_launcher")
 
 
 def conclude(worker: Any) -> None:
     """Ends an update call, where the worker shares a process with its caller."""
     from vllm.distributed import get_tp_group
 
-    if NOW.updates or worker.parallel_config.distributed_executor_backend not in (
-        None,
-        "uni",
-        "external_launcher",
-    ):
+    executor = worker.parallel_config.distributed_executor_backend
+    if NOW.updates or executor not in _IN_PROCESS_EXECUTORS:
         return
-    group, outcomes = get_tp_group(), [_take_outcome(worker)]
+    group = get_tp_group()
+    own = _take_outcome(worker)
+    outcomes = [own] * group.world_size
     if group.world_size > 1:
-        mine, outcomes = outcomes[0], outcomes * group.world_size
-        torch.distributed.all_gather_object(outcomes, mine, group.cpu_group)
-    _follow(outcomes, lambda call: call(worker))
+        torch.distributed.all_gather_object(outcomes, own, group.cpu_group)
+    _raise_if_any_failed(outcomes, lambda call: call(worker))
 
 
 def _is_in_transfer(worker: Any) -> bool:
@@ -50,13 +49,13 @@ def _take_outcome(worker: Any) -> Outcome:
 
 
 def _end_transfer(worker: Any) -> None:
-    """As the engine does when an update fails, so that the next one can start."""
+    """Cleans up as the engine does when an update fails, so that the next one can start."""
     updates.LOG.rejected.clear()
     if _is_in_transfer(worker):
         worker._end_weight_update(refresh=False)
 
 
-def _follow(outcomes: list[Outcome], on_workers: Original) -> None:
+def _raise_if_any_failed(outcomes: list[Outcome], on_workers: Original) -> None:
     outcome = Outcome.merge(outcomes)
     NOW.is_gated = outcome.has_lost_writes
     if outcome.failure:
@@ -66,7 +65,7 @@ def _follow(outcomes: list[Outcome], on_workers: Original) -> None:
         raise RouteError(outcome.rejection)
 
 
-def _outcome(worker: Any) -> Outcome:
+def _flush_and_take_outcome(worker: Any) -> Outcome:
     with updating():
         values.flush_all()
     outcome = _take_outcome(worker)
@@ -89,22 +88,26 @@ def _call_workers(original: Original, core: Any, method: Any, *args: Any, **kwar
     if core.vllm_config.parallel_config.distributed_executor_backend == "external_launcher":
         return original(core, method, *args, **kwargs)
     result = original(core, partial(_supervised, method), *args, **kwargs)
-    _follow(original(core, _outcome), partial(original, core))
+    outcomes = original(core, _flush_and_take_outcome)
+    _raise_if_any_failed(outcomes, partial(original, core))
     return result
 
 
 def _step(original: Original, core: Any) -> Any:
+    """Fails all requests while a failed update has left the weights incomplete."""
     if not (NOW.is_gated and core.scheduler.has_unfinished_requests()):
         return original(core)
     from vllm.outputs import RequestError
     from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
     from vllm.v1.request import RequestStatus
 
-    error, by_client = RequestError("weights_incomplete", updates.REFUSAL, True), defaultdict(list)
+    error = RequestError("weights_incomplete", updates.REFUSAL, True)
+    by_client = defaultdict(list)
     for request in core.scheduler.finish_requests(None, RequestStatus.FINISHED_ERROR):
         output = EngineCoreOutput(request.request_id, [], error=error)
         # `LLM.generate` passes on only these two.
-        output.finish_reason, output.stop_reason = FinishReason.ERROR, updates.REFUSAL
+        output.finish_reason = FinishReason.ERROR
+        output.stop_reason = updates.REFUSAL
         by_client[request.client_index].append(output)
     return {client: EngineCoreOutputs(outputs=found) for client, found in by_client.items()}, False
 
@@ -123,20 +126,18 @@ def _wake_up(original: Original, worker: Any, tags: list[str] | None = None) -> 
 
 
 def _suspend(original: Original, backend: Any, discardable: Iterable[int] = ()) -> None:
-    """Waking repacks the copies beside originals, so they need no backup in host memory."""
+    """Waking repacks copies from their unpacked weights, so they need no backup on the host."""
     ours = {copy.data_ptr() for each in store.all_stores() for copy in each.copies()}
     original(backend, ours.union(discardable))
 
 
 def _record_metadata(original: Original, model: torch.nn.Module) -> None:
-    """A layerwise reload builds its temporary weights from these."""
-    tables = [module._parameters for module in model.modules()]
-    freed = [
-        (t, name, p)
-        for t in tables
-        for name, p in t.items()
-        if p is not None and freed_tensor.values_of(p)
-    ]
+    """Shows vLLM plain meta tensors, from which a layerwise reload builds its temporary weights."""
+    freed = []
+    for module in model.modules():
+        for name, parameter in module._parameters.items():
+            if parameter is not None and freed_tensor.values_of(parameter):
+                freed.append((module._parameters, name, parameter))
     for table, name, parameter in freed:
         whole = torch.empty(parameter.shape, dtype=parameter.dtype, device="meta")
         table[name] = freed_tensor.ordinary(parameter, whole)  # type: ignore[assignment]
@@ -148,18 +149,23 @@ def _record_metadata(original: Original, model: torch.nn.Module) -> None:
 def _init_nccl(original: Original, engine: Any, *args: Any, **kwargs: Any) -> None:
     """A load plan writes into the weights' storage. Without one, the same updates still arrive."""
     original(engine, *args, **kwargs)
-    if any(map(freed_tensor.values_of, engine.model.parameters())):
-        engine._plan_metadata = engine._plan_manifest = None
+    if any(freed_tensor.values_of(parameter) for parameter in engine.model.parameters()):
+        engine._plan_metadata = None
+        engine._plan_manifest = None
 
 
-_WORKER, _CORE = "vllm.v1.worker.gpu_worker:Worker", "vllm.v1.engine.core:EngineCore"
+_WORKER = "vllm.v1.worker.gpu_worker:Worker"
+_CORE = "vllm.v1.engine.core:EngineCore"
 _LOADER = "vllm.model_executor.model_loader"
-_PART, _WHOLE = partial(_update, False), partial(_update, True)
+_PARTIAL_UPDATE = partial(_update, False)
+_WHOLE_UPDATE = partial(_update, True)
 HOOKS = (
-    Hook(f"{_WORKER}.update_weights", _PART),
-    *(Hook(f"{_WORKER}.{method}", _WHOLE) for method in ("reload_weights", "finish_weight_update")),
+    Hook(f"{_WORKER}.update_weights", _PARTIAL_UPDATE),
+    Hook(f"{_WORKER}.reload_weights", _WHOLE_UPDATE),
+    Hook(f"{_WORKER}.finish_weight_update", _WHOLE_UPDATE),
     Hook(f"{_CORE}.collective_rpc", _call_workers, ("method",)),
-    *(Hook(f"{_CORE}.{method}", _step) for method in ("step", "step_with_batch_queue")),
+    Hook(f"{_CORE}.step", _step),
+    Hook(f"{_CORE}.step_with_batch_queue", _step),
     Hook(f"{_WORKER}.sleep", updates.before_sleep),
     Hook(f"{_WORKER}.wake_up", _wake_up, ("tags",)),
     Hook(

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 
 from kernel_routes.autotune import expert_routing, scratch, stock_experts
-from kernel_routes.autotune.benchmark import Benchmark, Timings
+from kernel_routes.autotune.benchmark import Benchmark, Case
 from kernel_routes.autotune.decision import DEFAULT, STOCK
 from kernel_routes.layers.moe.layer import ExpertLayer
 from kernel_routes.ops import fused_experts, pack
@@ -19,9 +19,7 @@ def label(layer: ExpertLayer) -> str:
     return f"{experts} experts of {inner} x {hidden}, top {layer.top_k}"
 
 
-def _all_timings(
-    engine: str, shape: tuple[int, ...], top_k: int, device: torch.device
-) -> Iterator[Timings]:
+def _cases(engine: str, shape: tuple[int, ...], top_k: int, device: torch.device) -> Iterator[Case]:
     experts, hidden, inner = shape
     dtype = torch.bfloat16
     w13 = scratch.weight(device, dtype, experts, 2 * inner, hidden)
@@ -38,9 +36,9 @@ def _all_timings(
         x = scratch.values(device, dtype, tokens, hidden)
         routings = expert_routing.samples_past_l2(tokens, experts, top_k, device)
         calls = {name: expert_routing.rotating(bind, x, routings) for name, bind in kernels.items()}
-        yield Timings(tokens, len(routings), calls)
+        yield Case(tokens, len(routings), calls)
 
 
 def of(engine: str, layer: ExpertLayer) -> Benchmark:
     shape = tuple(layer.module.w2_weight.shape)
-    return Benchmark(label(layer), partial(_all_timings, engine, shape, layer.top_k))
+    return Benchmark(label(layer), partial(_cases, engine, shape, layer.top_k))

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from kernel_routes import envs, tiles
 from kernel_routes.autotune import scratch, self_check, tile_search, timer
-from kernel_routes.autotune.benchmark import Benchmark, Timings
+from kernel_routes.autotune.benchmark import Benchmark, Case
 from kernel_routes.autotune.decision import DEFAULT, STOCK
 from kernel_routes.cuda import device as devices
 from kernel_routes.cuda import launch
@@ -96,7 +96,7 @@ def _ours(shape: Shape, x: Tensor, packed: Sequence[StoredWeight]) -> dict[str, 
     return {name: partial(workload.run, tile) for name, tile in named.items()}
 
 
-def _all_timings(method: Any, shape: Shape, device: torch.device) -> Iterator[Timings]:
+def _cases(method: Any, shape: Shape, device: torch.device) -> Iterator[Case]:
     rows, columns = scratch.cut(shape[0], _MOST_WEIGHTS // shape[1]), shape[1]
     weight = scratch.weight(device, _DTYPE, rows, columns)
     first = pack(weight)
@@ -113,7 +113,7 @@ def _all_timings(method: Any, shape: Shape, device: torch.device) -> Iterator[Ti
 
     for tokens in (*tiles.TOKEN_COUNTS, *_LARGER_BATCHES[device.type]):
         x = scratch.values(device, _DTYPE, tokens, columns)
-        yield Timings(tokens, copies, {STOCK: partial(stock, x), **_ours(shape, x, packed)})
+        yield Case(tokens, copies, {STOCK: partial(stock, x), **_ours(shape, x, packed)})
 
 
 def _use_tiles(shape: Shape, device: torch.device, by_tokens: Mapping[int, str]) -> None:
@@ -127,5 +127,5 @@ def _use_tiles(shape: Shape, device: torch.device, by_tokens: Mapping[int, str])
 
 def of(module: Any) -> Benchmark:
     rows, columns = module.weight.shape
-    all_timings = partial(_all_timings, getattr(module, "quant_method", _BY_TORCH), (rows, columns))
-    return Benchmark(label((rows, columns)), all_timings, partial(_use_tiles, (rows, columns)))
+    cases = partial(_cases, getattr(module, "quant_method", _BY_TORCH), (rows, columns))
+    return Benchmark(label((rows, columns)), cases, partial(_use_tiles, (rows, columns)))
