@@ -11,6 +11,7 @@ HARNESS_FAULTS  See faults.py.
 import fcntl
 import functools
 import os
+import sys
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -100,6 +101,10 @@ def register(engine: str) -> None:
 
 
 def reports() -> list[dict[str, Any]]:
-    """The plugin's, each with the memory that torch holds on the GPU, and the collectives."""
-    probed = {"gpu_bytes": torch.cuda.memory_reserved(), "collectives": dict(_collectives)}
+    """The plugin's, each with torch's GPU memory, the collectives and the imported modules."""
+    probed = {
+        "gpu_bytes": torch.cuda.memory_reserved(),
+        "collectives": dict(_collectives),
+        "modules": sorted(name for name in list(sys.modules) if name.startswith("kernel_routes.")),
+    }
     return [report | probed for report in route_reports()]

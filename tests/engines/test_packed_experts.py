@@ -77,12 +77,28 @@ def test_two_ranks_serve_and_an_update_equals_a_cold_start(serve, qwen, gpu):
         assert assert_serves(server, qwen[0]) == cold
 
 
-def test_expert_parallelism(serve, qwen, engine, gpu):
+def test_expert_parallelism_and_what_the_workers_import(serve, qwen, engine, gpu, tmp_path):
+    """`auto` adds packed-linear, so that start-up runs calibration as well as the self-check."""
     if gpu:
         pytest.skip("NCCL does not take two ranks on one GPU")
-    variables = {"HARNESS_EXPERT_PARALLEL": "1"}
-    with serve(qwen[0], 2, variables=variables, **EXPERT_PARALLEL[engine]) as server:
+    variables = {
+        "HARNESS_EXPERT_PARALLEL": "1",
+        "HARNESS_FAULTS": "given-times",
+        "KERNEL_ROUTES_CALIBRATE": "1",
+        "KERNEL_ROUTES_SELF_CHECK": "1",
+        "KERNEL_ROUTES_CACHE_DIR": str(tmp_path),
+    }
+    options = {"variables": variables, **EXPERT_PARALLEL[engine]}
+    with serve(qwen[0], 2, "auto,packed-experts", **options) as server:
         assert_serves(server, qwen[0])
+        workers = server.call("reports")
+        assert "calibrated packed-linear" in server.log
+    assert len(workers) == 2
+    for worker in workers:
+        assert worker["self_checks"].keys() == {"packed-linear", "packed-experts"}
+        imported = {module.split(".")[1] for module in worker["modules"]}
+        assert "autotune" in imported
+        assert imported & {"validate", "compare"} == set()
 
 
 @pytest.mark.full
