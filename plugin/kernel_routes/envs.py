@@ -26,7 +26,8 @@ TRANSPORTS = ("auto", "b12x", "ipc")
 
 def unquoted(text: str, *, may_have_comment: bool = True) -> str:
     """A value as a shell would set it. `docker run --env-file` passes quotes and comments on."""
-    if quoted := re.fullmatch(r"""(["'])(.*?)\1(\s+#.*)?""", text := text.strip()):
+    text = text.strip()
+    if quoted := re.fullmatch(r"""(["'])(.*?)\1(\s+#.*)?""", text):
         return quoted[2].strip()
     return re.split(r"(?:^|\s)#", text)[0].strip() if may_have_comment else text
 
@@ -43,7 +44,9 @@ class Variable(Generic[T]):
 
     def text(self, environment: Environment | None = None) -> str:
         text = _or_process(environment).get(self.name)
-        return (text and unquoted(text, may_have_comment=not self.is_path)) or self.default
+        if not text:
+            return self.default
+        return unquoted(text, may_have_comment=not self.is_path) or self.default
 
     def stamp(self) -> object:
         """Changes when the text does. os.environ takes a microsecond to miss a name."""
@@ -115,7 +118,10 @@ def _parse_memory(text: str) -> MemoryBound | None:
     match = re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*(?:(%)|b|([kmgt])(i?)b?)", text)
     if match is None or (match[2] and float(match[1]) > 100):
         raise ValueError("expected auto, a size such as 8GiB or 500MB, or a share up to 100%.")
-    number, percent, prefix, binary = float(match[1]), match[2], match[3], match[4]
+    number = float(match[1])
+    percent = match[2]
+    prefix = match[3]
+    binary = match[4]
     if percent:
         return MemoryBound(share=number / 100)
     power = "kmgt".index(prefix) + 1 if prefix else 0
@@ -150,12 +156,15 @@ def _parse_tiles(text: str) -> Mapping[tuple[str, int] | None, TileSize]:
     """By kernel and tokens, or by None for an entry that names no kernel."""
     sizes: dict[tuple[str, int] | None, TileSize] = {}
     text = re.sub(r"\s*=\s*|(?<=\d)\s*x\s*", lambda match: match[0].strip(), text.lower())
-    for item in (item for item in _parse_list(text) if item not in ("auto", *_OFF)):
+    for item in _parse_list(text):
+        if item in ("auto", *_OFF):
+            continue
         kernel, is_named, size_text = item.rpartition("=")
         if is_named and kernel not in TILED_KERNELS:
             raise ValueError(f"no kernel is called {kernel!r}. {suggestion(kernel, TILED_KERNELS)}")
         size = parse_tile_size(size_text)
-        if sizes.setdefault((kernel, size.tokens) if is_named else None, size) != size:
+        key = (kernel, size.tokens) if is_named else None
+        if sizes.setdefault(key, size) != size:
             raise ValueError(f"{item!r} contradicts an earlier entry.")
     return sizes
 
@@ -197,7 +206,7 @@ KEEP_ORIGINAL = Variable(
     f"{PREFIX}_KEEP_ORIGINAL",
     _parse_switch_or_auto,
     default="auto",
-    help="Whether packed-linear keeps the original weights beside the packed ones.",
+    help="Whether packed-linear keeps the unpacked weights beside the packed ones.",
 )
 TILE = Variable(
     f"{PREFIX}_TILE",

@@ -10,7 +10,8 @@ from kernel_routes import envs, text, tiles
 from kernel_routes.errors import ConfigError, RouteError
 
 ENGINES = ("vllm", "sglang")
-_AUX_GEMV, _GATHER = "aux-gemv", "gather"
+_AUX_GEMV = "aux-gemv"
+_GATHER = "gather"
 DETERMINISTIC = "deterministic-linear"
 _ON_HOPPER = (("vllm", "sm_90"), ("sglang", "sm_90"))
 
@@ -18,7 +19,7 @@ _ON_HOPPER = (("vllm", "sm_90"), ("sglang", "sm_90"))
 @dataclass(frozen=True)
 class Route:
     name: str
-    slots: tuple[str, ...]  # Two routes that claim one slot exclude each other.
+    slots: tuple[str, ...]  # Two routes that need one slot exclude each other.
     contract: str
     min_arch: int
     batch_invariant: bool
@@ -37,15 +38,17 @@ class Route:
     fixes_order: bool = False  # It asks every route for invariance, and promises every layer.
     needs: tuple[str, ...] = ()  # Naming it names these too.
     prefers: tuple[str, ...] = ()  # And turns these on, unless they are excluded or cannot run.
-    # It frees originals as they load, so start-up tries it before that, on scratch layers. On a GPU
-    # with no measured row, `auto` then keeps it where it wins.
+    # It frees unpacked weights as they load, so start-up tests it before that, on scratch layers.
+    # On a GPU with no measured row, start-up times it too, and `auto` keeps it where it wins.
     is_calibrated: bool = False
 
     def ahead_in(self, target: "Target") -> tuple[tuple[str, str], ...]:
         if target.invariant_mode:
             return self.measured_ahead_if_invariant
         # Until a worker knows its device, it may not know its mode either.
-        return self.measured_ahead + (() if target.arch else self.measured_ahead_if_invariant)
+        if not target.arch:
+            return self.measured_ahead + self.measured_ahead_if_invariant
+        return self.measured_ahead
 
     @property
     def module(self) -> str:
@@ -72,7 +75,7 @@ def _aux_gemv(kind: str, contract: str, preferred_as: str | None = None) -> Rout
     )
 
 
-# In the order in which they claim layers: a model-specific route beats the linear routes.
+# In the order in which they take layers: a model-specific route beats the linear routes.
 ROUTES = (
     Route(
         _GATHER,
@@ -249,7 +252,8 @@ def is_candidate(route: Route, target: Target, environment: envs.Environment | N
     """Whether `auto` leaves it to start-up's timings. No invariant mode's bits may follow those."""
     if not route.is_calibrated or target.invariant_mode or unsupported_reason(route, target):
         return False
-    if (wanted := envs.CALIBRATE.get(environment)) is not None:
+    wanted = envs.CALIBRATE.get(environment)
+    if wanted is not None:
         return wanted
     if target.arch is None:
         return not route.measured_ahead  # The others are in `auto` until the device is known.
@@ -276,7 +280,8 @@ def _why_not_auto(
 
 def _read_list(items: Sequence[str], table: Sequence[Route]) -> tuple[dict[Route, str], set[Route]]:
     """The routes that the list names, and those that it excludes."""
-    named, excluded = {}, set()
+    named = {}
+    excluded = set()
     for item in items:
         try:
             if item.startswith("-"):
@@ -322,10 +327,11 @@ _FORKS = (
 
 
 def _refuse_conflicts(named: Mapping[Route, str], excluded: set[Route]) -> None:
-    for route in excluded.intersection(named):
-        raise ConfigError(
-            f"{named[route]} turns {route.name} on, and {envs.ROUTES.name} excludes it. Keep one."
-        )
+    for route, source in named.items():
+        if route in excluded:
+            raise ConfigError(
+                f"{source} turns {route.name} on, and {envs.ROUTES.name} excludes it. Keep one."
+            )
     for route, source in named.items():
         if route.builds_on and find(route.builds_on) not in named:
             raise ConfigError(
@@ -335,7 +341,7 @@ def _refuse_conflicts(named: Mapping[Route, str], excluded: set[Route]) -> None:
         if slot := _shared_slot(a, b):
             raise ConfigError(
                 f"{a.name} (set by {named[a]}) and {b.name} (set by {named[b]}) exclude each "
-                f"other: each claims the {slot} slot. Keep one."
+                f"other: each needs the {slot} slot. Keep one."
             )
 
 
@@ -346,7 +352,8 @@ def select(
     envs.validate(environment)
     items = envs.ROUTES.get(environment)
     named, excluded = _read_list(items, table)
-    warnings, engines_own = [], {}
+    warnings = []
+    engines_own = {}
     for slot, switches, read in _FORKS:
         if not any(switch.name in target.own_switches for switch in switches):
             named |= read(environment)
@@ -359,19 +366,23 @@ def select(
     _refuse_conflicts(named | engines_own, excluded)
     if any(route.name == _GATHER for route in named):
         envs.gather_max_tokens(environment)  # Raises for a bad value.
-    if first := next((route for route in named if route.fixes_order), None):
-        target = replace(target, invariant_mode=first.name)
+    fixing_order = [route for route in named if route.fixes_order]
+    if fixing_order:
+        target = replace(target, invariant_mode=fixing_order[0].name)
     for route, source in named.items():
         if reason := unsupported_reason(route, target):
             raise RouteError(f"{route.name}, set by {source}, cannot run: {reason}.")
 
-    chosen, left_out, candidates = [*named, *engines_own], {}, []
+    chosen = [*named, *engines_own]
+    left_out = {}
+    candidates = []
     preferred = {name: route.name for route in named for name in route.prefers}
     for route in (find(name, table) for name in preferred):
         if route not in {*named, *excluded} and not unsupported_reason(route, target):
             chosen.append(route)
-    for route in table if "auto" in items else ():
-        if route in chosen or not route.may_be_in_auto:
+    in_auto = [route for route in table if route.may_be_in_auto and "auto" in items]
+    for route in in_auto:
+        if route in chosen:
             continue
         if route in excluded:
             left_out[route.name] = f"{envs.ROUTES.name} excludes it"
@@ -379,7 +390,8 @@ def select(
             left_out[route.name] = reason
         else:
             chosen.append(route)
-            candidates += [route.name] if is_candidate(route, target, environment) else []
+            if is_candidate(route, target, environment):
+                candidates.append(route.name)
 
     active = tuple(route for route in table if route in chosen)
     if items and not active:

@@ -48,7 +48,7 @@ SELF_TESTS = {
     "packed": SelfTest(linear.gemms, ((72, 576), BF16, PackedWeight, False, None, False)),
     "shard": SelfTest(linear.gemms, ((72, 512), FP16, None, False, 4, True)),
     "lookup": SelfTest(linear.lookups, (200, BF16)),
-    "join": SelfTest(linear.joins, (4, BF16)),
+    "reduction": SelfTest(linear.reductions, (4, BF16)),
     "experts": of_experts((4, 80, 48), 2, is_packed=True),
     "tree": of_experts(
         (4, 80, 48), 2, Activation("silu", 1.7, 1, 0.2), is_packed=False, segments=8

@@ -68,7 +68,7 @@ def choices(server):
 @pytest.mark.parametrize(
     ("kind", "route"), [("dense", "packed-linear"), ("sparse", "packed-experts")]
 )
-def test_it_calibrates_frees_the_originals_and_repeats_itself(serve, request, kind, route):
+def test_it_calibrates_frees_the_unpacked_weights_and_repeats_itself(serve, request, kind, route):
     model, runs, tables = request.getfixturevalue(kind), [], []
     with serve(model, "off") as server:
         stock = run(server)

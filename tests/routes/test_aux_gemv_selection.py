@@ -53,7 +53,7 @@ def test_a_switch_that_is_off_or_misspelt():
         select(V100, {FP13: "ture"})
 
 
-def test_an_obstacle_names_the_switch():
+def test_an_unsupported_reason_names_the_switch():
     with pytest.raises(RouteError, match=f"set by {FP13}.*sm_70 or later"):
         choose("", [FP13], Target("vllm", "sm_61"))
 

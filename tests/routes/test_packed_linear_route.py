@@ -1,4 +1,4 @@
-"""The route's own decisions, with the originals kept. tests/engines covers the hooks."""
+"""The route's own decisions, with unpacked weights kept. tests/engines covers the hooks."""
 
 import copy
 import io
@@ -19,7 +19,7 @@ from support.tensors import assert_same_bits, gaussian
 
 
 @pytest.fixture(autouse=True)
-def keep_originals(monkeypatch):
+def keep_unpacked_weights(monkeypatch):
     monkeypatch.setenv("KERNEL_ROUTES_KEEP_ORIGINAL", "1")
 
 

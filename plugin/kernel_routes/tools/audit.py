@@ -1,4 +1,4 @@
-"""Holds the hooks and the definitions against an installed engine's signatures."""
+"""Checks the hooks and the definitions against an installed engine's signatures."""
 
 import contextlib
 import inspect
@@ -13,7 +13,10 @@ from kernel_routes.tools import signatures
 from kernel_routes.validate.suite import FAMILIES
 from kernel_routes.validate.suite.sites import Site
 
-NATIVE, RESHAPE, ADAPTER, MISSING = "native match", "needs a reshape", "needs an adapter", "missing"
+NATIVE = "native match"
+RESHAPE = "needs a reshape"
+ADAPTER = "needs an adapter"
+MISSING = "missing"
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 
 
@@ -28,21 +31,23 @@ class Fit:
 
 
 def _unaccepted(hook: hooks.Hook, owner: object, method: str) -> list[str]:
-    """The target's parameters that the wrapper would choke on."""
+    """The target's parameters that the wrapper does not accept."""
     theirs = inspect.signature(getattr(owner, method)).parameters.values()
     ours = list(inspect.signature(hook.wrapper).parameters.values())[1:]
-    kinds, names = [p.kind for p in ours], [p.name for p in ours]
+    kinds = [p.kind for p in ours]
+    names = [p.name for p in ours]
     places = kinds.count(Parameter.POSITIONAL_OR_KEYWORD)
-    return [
-        p.name
-        for i, p in enumerate(theirs)
-        if p.kind not in _VARIADIC
-        and (
-            p.name not in names and Parameter.VAR_KEYWORD not in kinds
-            if p.kind is Parameter.KEYWORD_ONLY
-            else i >= places and Parameter.VAR_POSITIONAL not in kinds
-        )
-    ]
+    unaccepted = []
+    for index, parameter in enumerate(theirs):
+        if parameter.kind in _VARIADIC:
+            continue
+        if parameter.kind is Parameter.KEYWORD_ONLY:
+            is_accepted = parameter.name in names or Parameter.VAR_KEYWORD in kinds
+        else:
+            is_accepted = index < places or Parameter.VAR_POSITIONAL in kinds
+        if not is_accepted:
+            unaccepted.append(parameter.name)
+    return unaccepted
 
 
 def judge_hook(hook: hooks.Hook) -> tuple[str, str]:
@@ -76,13 +81,13 @@ def judge_site(inputs: Sequence[str], site: Site) -> tuple[str, str]:
     unfilled = [name for name in required if name not in (*ours, *site.implied)]
     unknown = [name for name in ours if name not in theirs and not takes_any]
     shared = [name for name in theirs if name in ours]
-    unsupported_reasons = {
+    mismatches = {
         f"it also needs {', '.join(unfilled)}": bool(unfilled),
         f"it takes no {', '.join(unknown)}": bool(unknown),
         f"its order is {', '.join(shared)}": shared != [name for name in ours if name in theirs],
         str(site.adapter): site.adapter is not None,
     }
-    if reasons := [reason for reason, applies in unsupported_reasons.items() if applies]:
+    if reasons := [reason for reason, applies in mismatches.items() if applies]:
         return ADAPTER, "; ".join(reasons)
     return (RESHAPE, site.reshape) if site.reshape else (NATIVE, "")
 

@@ -31,7 +31,8 @@ def parameters(target: str) -> list[Parameter]:
         node = node and _find(node, name)
     if not isinstance(node, _Function):
         raise RouteError(f"{module} defines no {path}")
-    arguments, empty = node.args, Parameter.empty
+    arguments = node.args
+    empty = Parameter.empty
     positional = [*arguments.posonlyargs, *arguments.args]
     required = len(positional) - len(arguments.defaults)
     found = [

@@ -18,9 +18,10 @@ class EngineTransport(Transport):
     """Goes through the engine's own collectives, which it has made safe in CUDA graphs."""
 
     def __init__(self, coordinator: Any, device: torch.device, exchange: Exchange | None) -> None:
-        """Every rank of the group makes one."""
+        """A collective: every rank of the group must make one."""
         super().__init__(coordinator.device_group)
-        self._coordinator, self._exchange = coordinator, exchange
+        self._coordinator = coordinator
+        self._exchange = exchange
         # The invariant modes slow NCCL down, and an all-gather's bytes need none of their care.
         self._small = (
             Gatherer(coordinator.cpu_group, device, may_use_b12x=False) if self.size > 1 else None
@@ -40,7 +41,8 @@ class EngineTransport(Transport):
         return out
 
     def gather(self, x: Tensor) -> Tensor:
-        x, gathered = x.contiguous(), None
+        x = x.contiguous()
+        gathered = None
         if self._small and x.nbytes * self.size <= MOST_GATHERED_BYTES:
             gathered = self._small.try_gather([x.view(1, -1)], 0)
         out: Tensor = gathered[0] if gathered else self._coordinator.all_gather(x, dim=0)
@@ -60,9 +62,14 @@ class EngineTransport(Transport):
         """What an all-reduce of the last share would give. A write to it in between goes unseen."""
         if self._last is None:
             return None
-        (share, total), self._last = self._last, None
-        is_it = (x.data_ptr(), x.nbytes, x.dtype) == (share.data_ptr(), share.nbytes, share.dtype)
-        return total.view(x.shape) if is_it and x.is_contiguous() else None
+        share, total = self._last
+        self._last = None
+        is_share = (x.data_ptr(), x.nbytes, x.dtype) == (
+            share.data_ptr(),
+            share.nbytes,
+            share.dtype,
+        )
+        return total.view(x.shape) if is_share and x.is_contiguous() else None
 
 
 def find(coordinator: Any) -> EngineTransport | None:
@@ -73,7 +80,7 @@ def find(coordinator: Any) -> EngineTransport | None:
 def transport_of(
     coordinator: Any, device: torch.device, exchange: Exchange | None
 ) -> EngineTransport:
-    """The routes share one."""
+    """The group's one transport, which the routes share."""
     transport = find(coordinator) or EngineTransport(coordinator, device, exchange)
     setattr(coordinator, _ATTRIBUTE, transport)
     return transport

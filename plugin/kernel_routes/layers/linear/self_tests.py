@@ -21,18 +21,21 @@ from kernel_routes.ops.embedding import packed_embedding
 from kernel_routes.tiles import Gpu
 
 # The kernels are chosen for the real sizes, and then run on fewer rows and tokens.
-_MOST_WEIGHTS, _TOKEN_STEP = 1 << 24, 256
-_ON_THE_CPU = 3  # Tokens. It has one path for any batch.
+_MOST_WEIGHTS = 1 << 24
+_TOKEN_STEP = 256
+_CPU_TOKENS = 3  # The CPU has one path for any batch.
 
 
 def _choices(gpu: Gpu, gemm: Gemm) -> Iterator[tuple[bool, Any]]:
-    """Our launches for this GEMM, each with whether it reads the weight in plain form."""
+    """Our launches for this GEMM, each with whether it reads an unpacked weight."""
     x, (weight,), (out,), *_ = gemm
-    (rows, columns), choice = weight.shape, heuristics.choose(gpu, gemm)
+    rows, columns = weight.shape
+    choice = heuristics.choose(gpu, gemm)
     if choice is Fallback.UNPACK or choice is Fallback.KEPT_WEIGHT:
         band = heuristics.band_rows(rows, columns) if choice is Fallback.UNPACK else rows
         for height in sorted({min(band, rows), rows % band} - {0}):
-            weights, outs = [x.new_empty((height, columns))], [out.new_empty((len(x), height))]
+            weights = [x.new_empty((height, columns))]
+            outs = [out.new_empty((len(x), height))]
             yield from _choices(gpu, gemm._replace(weights=weights, outs=outs))
     elif choice is not Fallback.CUBLAS:
         yield isinstance(weight, Tensor), choice
@@ -45,7 +48,9 @@ def _batches(gpu: Gpu, like: Weight, out: torch.dtype, segments: int | None) -> 
         x = torch.empty((tokens, like.shape[1]), dtype=like.dtype, device="meta")
         gemm = Gemm(x, [like], [x.new_empty((tokens, like.shape[0]), dtype=out)], segments)
         for choice in _choices(gpu, gemm):
-            found.setdefault(choice, min(tokens, _TOKEN_STEP + 1 + (tokens - 1) % _TOKEN_STEP))
+            # Fewer tokens, with the same remainder in the last block.
+            fewer = _TOKEN_STEP + 1 + (tokens - 1) % _TOKEN_STEP
+            found.setdefault(choice, min(tokens, fewer))
     return found
 
 
@@ -54,26 +59,33 @@ def gemms(
     shape: tuple[int, int],
     dtype: torch.dtype,
     kind: type[StoredWeight] | None,
-    keeps_original: bool,
+    keeps_unpacked: bool,
     segments: int | None,
     fp32: bool,
 ) -> None:
-    rows, columns = scratch.cut(shape[0], _MOST_WEIGHTS // shape[1]), shape[1]
-    plain, bias = scratch.weight(device, dtype, rows, columns), scratch.values(device, dtype, rows)
+    rows = scratch.cut(shape[0], _MOST_WEIGHTS // shape[1])
+    columns = shape[1]
+    plain = scratch.weight(device, dtype, rows, columns)
+    bias = scratch.values(device, dtype, rows)
     held: Weight = plain
     like: Weight = plain.new_empty(shape, device="meta")
     if kind is not None:
-        held = self_check.stored(kind, plain, keep_original=keeps_original)
+        held = self_check.stored(kind, plain, keep_original=keeps_unpacked)
         like = dataclasses.replace(held, shape=shape)
-    index, out_dtype = devices.index_of(plain), torch.float32 if fp32 else dtype
-    batches = {(False, None): _ON_THE_CPU}
+    index = devices.index_of(plain)
+    out_dtype = torch.float32 if fp32 else dtype
+    batches = {(False, None): _CPU_TOKENS}
     if index is not None:
         batches = _batches(devices.gpu(index), like, out_dtype, segments)
     for (is_plain, choice), tokens in batches.items():
-        x, weights = scratch.values(device, dtype, tokens, columns), [plain if is_plain else held]
+        x = scratch.values(device, dtype, tokens, columns)
+        weights = [plain if is_plain else held]
         outs = [x.new_full((tokens, rows), math.nan, dtype=out_dtype)]
-        runtime.prepare(index, Gemm(x, weights, outs, segments), choice)(x, weights, bias, outs)
-        what = f"{shape[0]} x {columns} at {tokens} tokens" + (f" ({choice})" if choice else "")
+        fill = runtime.prepare(index, Gemm(x, weights, outs, segments), choice)
+        fill(x, weights, bias, outs)
+        what = f"{shape[0]} x {columns} at {tokens} tokens"
+        if choice:
+            what += f" ({choice})"
         self_check.require_close(what, outs[0], linear(x, plain, bias))
 
 
@@ -85,6 +97,6 @@ def lookups(device: torch.device, columns: int, dtype: torch.dtype) -> None:
         self_check.require_close("an embedding", packed_embedding(ids, packed), table.flip(0))
 
 
-def joins(device: torch.device, shards: int, dtype: torch.dtype) -> None:
+def reductions(device: torch.device, shards: int, dtype: torch.dtype) -> None:
     parts = scratch.values(device, torch.float32, shards, 3, 200)
     self_check.require_close(f"a sum of {shards} ranks", join_partials(parts, dtype), parts.sum(0))

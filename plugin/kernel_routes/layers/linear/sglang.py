@@ -44,7 +44,9 @@ def _compute_lm_head(
     original: Original, processor: Any, hidden_states: Tensor, lm_head: Any, *args: Any, **kw: Any
 ) -> Tensor:
     """SGLang adds no bias to an unquantized head. One in a LoRA wrapper is not marked as ours."""
-    layer, fp32, out = find(lm_head), _wants_fp32(processor), None
+    layer = find(lm_head)
+    fp32 = _wants_fp32(processor)
+    out = None
     if layer is not None and layer.takes_every_call:
         # Some models keep their last norm in FP32. The kernels take 16-bit operands only.
         out = layer.whole_output(hidden_states.to(lm_head.weight.dtype), None, fp32=fp32)
@@ -86,7 +88,8 @@ def _plain_heads(loaded: LoadedModel) -> Iterator[LinearLayer]:
     for name, module in loaded.model.named_modules():
         if module in heads and isinstance(module, nn.Embedding):
             reader = finding.SHARED_WITH_A_DRAFT if loaded.has_draft_model else None
-            if (kind := type(module).__name__) != SCALED_EMBEDDING:
+            kind = type(module).__name__
+            if kind != SCALED_EMBEDDING:
                 reader = f"{kind} has a forward of its own"
             yield LinearLayer(name, module, None, wants_fp32_logits(loaded), reader, (module,))
 
@@ -105,7 +108,7 @@ def _is_sequence_parallel(module: Any) -> bool:
 
 
 def _fused_input_projections(loaded: LoadedModel) -> set[nn.Module]:
-    """Once they are loaded, a gated delta net's two become one weight, which decode multiplies."""
+    """After loading, SGLang fuses a gated delta net's two input projections for decode."""
     modules: list[Any] = list(loaded.model.modules())
     has_family = any(type(module).__module__ == _FUSES_INPUT_PROJECTIONS for module in modules)
     found: set[nn.Module] = set()

@@ -35,14 +35,16 @@ class Site:
 
 class AuxProjection:
     def __init__(self, name: str, module: Any) -> None:
-        self.name, self.module = name, module
+        self.name = name
+        self.module = module
         self.fp32 = not name.endswith("weights_proj")  # The compressors accumulate in FP32.
         self.entry: CopiedEntry | None = None
         self.launched_with: Sequence[AuxProjection] = (self,)
         self.calls = 0
 
     def weight(self) -> Tensor | StoredWeight:
-        return (self.entry and self.entry.current()) or self.module.weight
+        stored = self.entry.current() if self.entry else None
+        return stored or self.module.weight
 
 
 def find(module: Any, x: Any) -> AuxProjection | None:
@@ -60,7 +62,8 @@ def find(module: Any, x: Any) -> AuxProjection | None:
 
 
 def _multiply(group: Sequence[AuxProjection], x: Tensor) -> list[Tensor]:
-    weights, fp32 = [each.weight() for each in group], [each.fp32 for each in group]
+    weights = [each.weight() for each in group]
+    fp32 = [each.fp32 for each in group]
     return gemms(x, weights, None, fp32, constant=True)  # Updates come between steps.
 
 
@@ -98,24 +101,33 @@ def sites_of(
 
 def _projections(route: str, site: Site) -> list[AuxProjection]:
     projections = [AuxProjection(*item) for item in site.modules.items()]
-    for projection in projections if route != "aux-gemv-split" else ():
-        projection.launched_with = projections
+    if route != "aux-gemv-split":
+        for projection in projections:
+            projection.launched_with = projections
     return projections
 
 
 def self_tests(route: str, sites: Iterable[Site]) -> Iterator[SelfTest]:
-    served = (
-        each
-        for site in sites
-        if not _unsupported_reason(site)
-        for each in _projections(route, site)
-    )
+    served = []
+    for site in sites:
+        if not _unsupported_reason(site):
+            served += _projections(route, site)
     for projection in served:
         for group in ([projection], projection.launched_with):
             shapes = tuple(tuple(each.module.weight.shape) for each in group)
-            form = tuple(each.fp32 for each in group), projection.module.weight.dtype
+            fp32 = tuple(each.fp32 for each in group)
+            dtype = projection.module.weight.dtype
             for tokens in _BATCHES:
-                yield SelfTest(aux_self_tests.launch, (shapes, *form, _FORMATS.get(route), tokens))
+                arguments = (shapes, fp32, dtype, _FORMATS.get(route), tokens)
+                yield SelfTest(aux_self_tests.launch, arguments)
+
+
+def _compile_kernels(projection: AuxProjection) -> None:
+    """Runs each launch once, since nothing can be compiled during graph capture."""
+    weight = projection.module.weight
+    for tokens in _BATCHES:
+        for group in ([projection], projection.launched_with):
+            _multiply(group, weight.new_zeros((tokens, weight.shape[1])))
 
 
 class AuxGemv:
@@ -129,15 +141,14 @@ class AuxGemv:
             self._served += _projections(route, site)
         if self._served:
             loaded.require_resident_weights()
-        for projection in self._served if route in _FORMATS else ():
-            projection.entry = CopiedEntry(projection.name, projection.module)
+        if route in _FORMATS:
+            for projection in self._served:
+                projection.entry = CopiedEntry(projection.name, projection.module)
         wanted = [projection.entry for projection in self._served if projection.entry]
         self._held = loaded.store.hold(_FORMATS.get(route) or PackedWeight, wanted)
         for projection in self._served:
-            weight = projection.module.weight
-            for tokens in _BATCHES if weight.is_cuda else ():  # Compiles ahead of capture.
-                for group in ([projection], projection.launched_with):
-                    _multiply(group, weight.new_zeros((tokens, weight.shape[1])))
+            if projection.module.weight.is_cuda:
+                _compile_kernels(projection)
             setattr(projection.module, _ATTRIBUTE, projection)
             loaded.owners[projection.module] = route
 

@@ -23,7 +23,8 @@ def _project(original: Callable[..., Any], layer: Any, hidden_states: Tensor) ->
     modules = [] if layer.compressor is None else [layer.compressor.fused_wkv_wgate]
     if layer.indexer is not None:
         modules += [layer.indexer.compressor.fused_wkv_wgate, layer.indexer.weights_proj]
-    projections = [found for m in modules if (found := model.find(m, hidden_states))]
+    found = (model.find(module, hidden_states) for module in modules)
+    projections = [projection for projection in found if projection]
     if not projections:
         return original(layer, hidden_states)
 
@@ -31,17 +32,19 @@ def _project(original: Callable[..., Any], layer: Any, hidden_states: Tensor) ->
     from vllm.utils.multi_stream_utils import execute_in_parallel
 
     groups = [p.launched_with for p in projections if p.launched_with[0] is p]
-    streams, (start, *done) = layer.aux_stream_list, layer.ln_events
+    streams = layer.aux_stream_list
+    start, *done = layer.ln_events
     main, launched = execute_in_parallel(
         partial(_project_main, layer, hidden_states),
         [partial(model.launch, group, hidden_states) for group in groups],
         start,
         done[: len(groups)],
-        streams and streams[: len(groups)],
+        streams[: len(groups)] if streams else streams,
         enable=len(hidden_states) <= envs.VLLM_MULTI_STREAM_GEMM_TOKEN_THRESHOLD,
     )
     outputs = [output for group in launched for output in group.values()]
-    return main, *outputs, *[None] * (3 - len(outputs))
+    missing = [None] * (3 - len(outputs))  # A layer with no indexer has only one of the three.
+    return main, *outputs, *missing
 
 
 _ATTENTION = "vllm.models.deepseek_v4.attention:DeepseekV4Attention"

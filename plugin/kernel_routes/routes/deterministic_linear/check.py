@@ -32,7 +32,9 @@ def in_shards(x: Tensor, weight: Tensor, shards: int, bias: Tensor | None = None
 
 
 def _check_weights(weights: Sequence[Tensor]) -> Iterator[Finding]:
-    any_batch, any_sharding, sharded = True, True, 0
+    any_batch = True
+    any_sharding = True
+    sharded = 0
     for weight in weights:
         x = gaussian(max(_BATCHES), weight.shape[1], 1, weight.device).to(weight.dtype)
         whole = deterministic_linear(x, weight)

@@ -48,7 +48,8 @@ def _unsupported_reason(layer: LinearLayer) -> str | None:
     return None if weight.ndim == 2 and weight.numel() else "its weight is not a matrix"
 
 
-def _unpromised(loaded: LoadedModel, declined: Mapping[str, str]) -> list[str]:
+def _outside_contract(loaded: LoadedModel, declined: Mapping[str, str]) -> list[str]:
+    """Counts the layers whose bits may still depend on the batch or the TP size."""
     modules = [module for module in loaded.model.modules() if module not in loaded.owners]
     classes = [{kind.__name__ for kind in type(module).__mro__} for module in modules]
     counts = {
@@ -69,12 +70,11 @@ def _preload(layer: RoutedLinear, shards: int, *, fp32: bool) -> None:
 
 def _self_tests(layer: RoutedLinear, shards: int, *, fp32: bool) -> Iterator[SelfTest]:
     weight = layer.weight()
-    held = weight if isinstance(weight, StoredWeight) else None
-    form = type(held) if held else None, held is not None and held.original is not None
-    yield SelfTest(
-        self_tests.gemms, (tuple(weight.shape), weight.dtype, *form, layer.segments, fp32)
-    )
-    yield SelfTest(self_tests.joins, (shards, weight.dtype))
+    kind = type(weight) if isinstance(weight, StoredWeight) else None
+    keeps_unpacked = isinstance(weight, StoredWeight) and weight.original is not None
+    arguments = (tuple(weight.shape), weight.dtype, kind, keeps_unpacked, layer.segments, fp32)
+    yield SelfTest(self_tests.gemms, arguments)
+    yield SelfTest(self_tests.reductions, (shards, weight.dtype))
 
 
 class DeterministicLinear:
@@ -87,14 +87,15 @@ class DeterministicLinear:
     ) -> None:
         self._served: dict[str, RoutedLinear] = {}
         self._declined: dict[str, str] = {}
-        kinds = {}
+        one_of_each_kind = {}
         for layer in layers:
             if layer.module in loaded.owners:  # Only an invariant route can run beside this one.
                 continue
             if reason := _unsupported_reason(layer):
                 self._declined[layer.name] = reason
                 continue
-            weight, is_row = layer.module.weight, isinstance(layer.module, row_parallel)
+            weight = layer.module.weight
+            is_row = isinstance(layer.module, row_parallel)
             shards = layer.module.input_size // weight.shape[1] if is_row else 1
             if shards not in (1, transport.size):
                 raise RouteError(f"{layer.name} is sharded over a group other than the TP group.")
@@ -103,19 +104,21 @@ class DeterministicLinear:
             except ValueError as error:
                 cure = "Run the encoder data-parallel." if layer.is_in_encoder else "Use TP 1."
                 raise RouteError(f"{layer.name}: {error} {cure}") from None
-            served = self._served[layer.name] = routed(layer.module)
-            served.segments, served.takes_every_call = segments, True
+            served = routed(layer.module)
+            served.segments = segments
+            served.takes_every_call = True
             served.transport = transport if shards > 1 else None
-            kinds[type(served.weight()), weight.shape, weight.dtype, shards, layer.gives_fp32] = (
-                served
-            )
+            self._served[layer.name] = served
+            kind = (type(served.weight()), weight.shape, weight.dtype, shards, layer.gives_fp32)
+            one_of_each_kind[kind] = served
         self._self_tests: list[SelfTest] = []
-        for (*_, shards, fp32), served in kinds.items():
-            _preload(served, shards, fp32=fp32 or shards > 1)
-            self._self_tests += _self_tests(served, shards, fp32=fp32 or shards > 1)
+        for (*_, shards, gives_fp32), served in one_of_each_kind.items():
+            fp32 = gives_fp32 or shards > 1  # The ranks' partial sums are in FP32.
+            _preload(served, shards, fp32=fp32)
+            self._self_tests += _self_tests(served, shards, fp32=fp32)
 
         self._notes: tuple[str, ...] = ()
-        if outside := _unpromised(loaded, self._declined):
+        if outside := _outside_contract(loaded, self._declined):
             note = f"outside its contract, and free to vary with batch or TP: {', '.join(outside)}"
             self._notes = (note,)
             loaded.log.warning("%s: %s.", DETERMINISTIC, note)

@@ -13,8 +13,8 @@ from kernel_routes.engines.hooks import Hook
 from kernel_routes.errors import RouteError
 
 
-def _is_outer_gemm(a: Tensor, b: Tensor, ndim: int) -> bool:
-    """Anything else, a bad call included, is the engine's."""
+def _is_outer_product(a: Tensor, b: Tensor, ndim: int) -> bool:
+    """Any other call, an invalid one included, is left to the engine."""
     if not (a.dtype == b.dtype == torch.float32 and a.ndim == b.ndim == ndim):
         return False
     return a.shape[-1] == b.shape[-2] == 1 and a.shape[:-2] == b.shape[:-2]
@@ -23,10 +23,10 @@ def _is_outer_gemm(a: Tensor, b: Tensor, ndim: int) -> bool:
 def _bmm(
     original: Callable[..., Tensor], a: Tensor, b: Tensor, *, out: Tensor | None = None
 ) -> Tensor:
-    if not _is_outer_gemm(a, b, 3):
+    if not _is_outer_product(a, b, 3):
         return original(a, b, out=out)
-    gemm = (a * b).contiguous()
-    return gemm if out is None else out.copy_(gemm)
+    product = (a * b).contiguous()
+    return product if out is None else out.copy_(product)
 
 
 def _mm(
@@ -37,14 +37,14 @@ def _mm(
     *args: Any,
     **kwargs: Any,
 ) -> Tensor:
-    if not _is_outer_gemm(a, b, 2):
+    if not _is_outer_product(a, b, 2):
         return original(a, b, bias, *args, **kwargs)
-    gemm = (a * b).contiguous()
-    return gemm if bias is None else gemm.add_(bias)
+    product = (a * b).contiguous()
+    return product if bias is None else product.add_(bias)
 
 
 def hooks(module: str) -> tuple[Hook, ...]:
-    """Every matmul of the mode ends in one of these two. `require_exact` insists on the result."""
+    """Every matmul of the mode ends in one of these two. `require_exact` checks that it does."""
     targets = {"bmm_batch_invariant": _bmm, "matmul_persistent": _mm}
     return tuple(
         Hook(f"{module}:{name}", wrapper, ("a", "b"), optional=True, is_imported_late=True)

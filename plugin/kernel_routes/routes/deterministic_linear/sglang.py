@@ -21,7 +21,7 @@ _SUM_UNTOUCHED = ("LlamaForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM", "Q
 def _all_reduce(
     original: Callable[..., Tensor], coordinator: Any, input_: Tensor, *args: Any, **kw: Any
 ) -> Tensor:
-    """Spares the collective where every rank already has the sum."""
+    """Skips the collective where every rank already has the sum."""
     transport = None if torch.compiler.is_compiling() else ranks.find(coordinator)
     known = None if transport is None else transport.known_sum(input_)
     return original(coordinator, input_, *args, **kw) if known is None else known
@@ -38,7 +38,8 @@ HOOKS = (
 def check_settings(runner: Any) -> None:
     from sglang.srt.runtime_context import get_exec, get_parallel
 
-    settings, parallel = get_exec(), get_parallel()
+    settings = get_exec()
+    parallel = get_parallel()
     has_mode = runner.device != "cuda" or settings.deterministic.enable_deterministic_inference
     # The mode also turns the fused all-reduce kernels off.
     missing_mode = None if has_mode else "--enable-deterministic-inference"
@@ -54,15 +55,15 @@ def check_settings(runner: Any) -> None:
 
 
 def _close_bypasses(module: Any) -> None:
-    """Fused GEMMs that would take small batches past the layers, in an order of their own."""
+    """Turns off fused GEMMs that bypass the layers at small batches, and sum in another order."""
     if fused := getattr(module, "dual_gemm", None):  # On Blackwell.
         weight = getattr(getattr(module, "gate_up_proj", None), "weight", None)
         if weight is not None and weight.dtype in DTYPES:
             fused.mode = None
-    joined = getattr(module, "_fused_in_proj_weight", None)  # A gated delta net's.
-    if joined is not None and joined.dtype in DTYPES:
+    fused_weight = getattr(module, "_fused_in_proj_weight", None)  # A gated delta net's.
+    if fused_weight is not None and fused_weight.dtype in DTYPES:
         module._fused_in_proj_weight = None
-        module.finalize_fused_in_proj = lambda: None  # Each update would join them again.
+        module.finalize_fused_in_proj = lambda: None  # Each update would fuse them again.
 
 
 def attach(route: str, loaded: LoadedModel) -> DeterministicLinear:
@@ -72,7 +73,7 @@ def attach(route: str, loaded: LoadedModel) -> DeterministicLinear:
     outer_product.require_exact(loaded.device)
     for module in loaded.model.modules():
         _close_bypasses(module)
-    layers = [*linear.find_layers(loaded)]
+    layers = list(linear.find_layers(loaded))
     transport = linear.tp_transport(loaded)
     has_adapters = get_lora().enable_lora or get_lora().lora_paths  # They add in place too.
     transport.remembers_sums = type(loaded.model).__name__ in _SUM_UNTOUCHED and not has_adapters

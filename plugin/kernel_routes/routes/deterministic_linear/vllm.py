@@ -16,14 +16,16 @@ from kernel_routes.routes.deterministic_linear.model import DeterministicLinear
 
 
 def _row_forward(original: Callable[..., Any], module: Any, input_: Tensor) -> Any:
-    """Spares the engine's own all-reduce, which would only add zeros."""
+    """Skips the engine's own all-reduce, which would only add zeros."""
     layer = find(module)
-    if layer is None or (ranks := layer.transport) is None or not module.reduce_results:
+    if layer is None or layer.transport is None or not module.reduce_results:
         return original(module, input_)
+    ranks = layer.transport
     x = input_ if module.input_is_parallel else input_.chunk(ranks.size, -1)[ranks.rank]
-    added, returned = (None, module.bias) if module.skip_bias_add else (module.bias, None)
-    out = layer.whole_output(x, added)
-    return (out, returned) if module.return_bias else out
+    added_bias = None if module.skip_bias_add else module.bias
+    returned_bias = module.bias if module.skip_bias_add else None
+    out = layer.whole_output(x, added_bias)
+    return (out, returned_bias) if module.return_bias else out
 
 
 def _apply_head(
@@ -34,7 +36,8 @@ def _apply_head(
     embedding_bias: Tensor | None,
 ) -> Tensor | None:
     """FP32 logits bypass the head's method."""
-    if processor.head_dtype == torch.float32 and (layer := find(lm_head)):
+    layer = find(lm_head) if processor.head_dtype == torch.float32 else None
+    if layer:
         return layer.whole_output(hidden_states, embedding_bias, fp32=True)
     return original(processor, lm_head, hidden_states, embedding_bias)
 
@@ -55,8 +58,10 @@ HOOKS = (
 
 def check_settings(worker: Any) -> None:
     config = worker.vllm_config
-    parallel, passes = config.parallel_config, config.compilation_config.pass_config
-    is_moe, is_sharded = config.model_config.is_moe, parallel.tensor_parallel_size > 1
+    parallel = config.parallel_config
+    passes = config.compilation_config.pass_config
+    is_moe = config.model_config.is_moe
+    is_sharded = parallel.tensor_parallel_size > 1
     lacks_mode = worker.device.type == "cuda" and not envs.vllm_invariant_mode()
     refused = {
         "DP attention": is_moe and parallel.data_parallel_size > 1,

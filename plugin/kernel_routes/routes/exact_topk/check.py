@@ -1,6 +1,5 @@
 """The contract and the benchmark of exact-topk."""
 
-import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 
@@ -28,9 +27,10 @@ def _scores(kind: str, rows: int, length: int, device: torch.device, seed: int =
 
 
 def _by_sorting(row: list[float]) -> list[int]:
-    best = sorted(
-        range(len(row)), key=lambda i: (math.isnan(row[i]), 0 if math.isnan(row[i]) else -row[i])
-    )
+    def highest_first_and_nan_last(index: int) -> tuple[bool, float]:
+        return (True, 0) if math.isnan(row[index]) else (False, -row[index])
+
+    best = sorted(range(len(row)), key=highest_first_and_nan_last)
     return sorted(best[:_K]) + [-1] * (_K - len(row))
 
 
@@ -53,6 +53,10 @@ def _candidates(lengths: Tensor) -> dict[str, Callable[[Tensor], object]]:
     return found | {"exact": lambda x: topk(x, lengths, _K)}
 
 
+def _rotating(op: Callable[[Tensor], object], inputs: Sequence[Tensor]) -> timer.Call:
+    return lambda index: op(inputs[index])
+
+
 def bench(
     route: str, shapes: Sequence[tuple[int, int]], token_counts: Sequence[int]
 ) -> Iterator[Timing]:
@@ -65,10 +69,8 @@ def bench(
         lengths = torch.full((rows,), length, dtype=torch.int32, device=device)
         for kind in _KINDS:
             inputs = [_scores(kind, rows, length, device, seed) for seed in range(8)]
-            calls = {
-                name: functools.partial(lambda f, xs, i: f(xs[i]), f, inputs)
-                for name, f in _candidates(lengths).items()
-            }
-            chained, spaced = timer.time_all(calls, len(inputs))
-            fastest = min(calls.keys() - {"exact"}, key=chained.__getitem__)
-            yield Timing(f"{length} {kind} scores", rows, True, fastest, "exact", chained, spaced)
+            calls = {name: _rotating(op, inputs) for name, op in _candidates(lengths).items()}
+            with_overlap, without_overlap = timer.time_all(calls, len(inputs))
+            fastest = min(calls.keys() - {"exact"}, key=with_overlap.__getitem__)
+            case = f"{length} {kind} scores"
+            yield Timing(case, rows, True, fastest, "exact", with_overlap, without_overlap)

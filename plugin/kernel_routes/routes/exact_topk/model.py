@@ -26,7 +26,8 @@ class ExactTopk:
     def __init__(self, loaded: LoadedModel, k_by_indexer: Mapping[str, int]) -> None:
         too_wide = f"it selects over {MOST_K} blocks"
         self._declined = {name: too_wide for name, k in k_by_indexer.items() if k > MOST_K}
-        self._indexers, self.calls = len(k_by_indexer) - len(self._declined), 0
+        self._indexers = len(k_by_indexer) - len(self._declined)
+        self.calls = 0
         if self._indexers:
             _running["route"] = self
             if loaded.device.type == "cuda":

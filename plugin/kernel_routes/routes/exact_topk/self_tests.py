@@ -13,8 +13,11 @@ _COLUMNS = 20_001  # Enough for a cluster to share a row.
 def selections(device: torch.device, k: int) -> None:
     batches = [1]
     if device.type == "cuda":
-        gpu, sizes = devices.gpu(device.index), [2**i for i in reversed(range(10))]
-        batches = [*{choose_topk_schedule(gpu, rows, _COLUMNS): rows for rows in sizes}.values()]
+        gpu = devices.gpu(device.index)
+        sizes = [2**i for i in reversed(range(10))]
+        # The sizes fall, so each schedule keeps the smallest batch that takes it.
+        by_schedule = {choose_topk_schedule(gpu, rows, _COLUMNS): rows for rows in sizes}
+        batches = list(by_schedule.values())
     for rows in batches:
         scores = scratch.values(device, torch.float32, rows, _COLUMNS)
         lengths = torch.full((rows,), _COLUMNS, dtype=torch.int32, device=device)

@@ -23,7 +23,8 @@ def _fast_topk(
 def _qsa_fast_topk(
     original: Original, logits: Tensor, row_starts: Tensor, row_ends: Tensor, topk: int
 ) -> Tensor:
-    lengths, starts = (t.to(logits.device) for t in (row_ends - row_starts, row_starts))
+    lengths = (row_ends - row_starts).to(logits.device)
+    starts = row_starts.to(logits.device)
     out = model.try_topk(logits, lengths, topk, starts)
     return original(logits, row_starts, row_ends, topk) if out is None else out
 

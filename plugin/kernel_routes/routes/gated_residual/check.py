@@ -42,10 +42,11 @@ def _unfused(
 def _check_weights(down: Tensor, up: Tensor, streams: int, detail: str) -> Iterator[Finding]:
     xn = gaussian(130, down.shape[1], 1, down.device).to(down.dtype)
     whole = _ours(xn, down, up, streams)
+    tiles = (None, *_SMALL_TILES) if xn.is_cuda else (None,)
     agree = all(
         same_bits(_ours(xn[-tokens:], down, up, streams, tile=tile), whole[-tokens:])
         for tokens in (1, 17)
-        for tile in ((None, *_SMALL_TILES) if xn.is_cuda else (None,))
+        for tile in tiles
     )
     yield Finding("a row has the same bits for every batch and tile", agree, detail)
     exact = _unfused(xn.double(), down.double(), up.double(), streams)
@@ -54,7 +55,8 @@ def _check_weights(down: Tensor, up: Tensor, streams: int, detail: str) -> Itera
 
 
 def check(device: torch.device) -> Iterator[Finding]:
-    down, up = gaussian(48, 1280, 0.05, device), gaussian(1280, 40, 0.2, device)
+    down = gaussian(48, 1280, 0.05, device)
+    up = gaussian(1280, 40, 0.2, device)
     for name in ("bfloat16", "float16"):
         dtype = getattr(torch, name)
         yield from _check_weights(down.to(dtype), up.to(dtype), STREAMS, name)
@@ -91,9 +93,12 @@ def _candidates(xn: Tensor) -> dict[str, dict[str, Callable[[Tensor, Tensor], ob
 
 
 def rotated_weights() -> list[tuple[Tensor, Tensor]]:
-    device, width = torch.device("cuda"), STREAMS * HIDDEN
-    down, up = gaussian(_PADDED_ROWS, width, 0.02, device), gaussian(width, RANK, 0.02, device)
-    down, up = down.to(served_dtype()), up.to(served_dtype())
+    device = torch.device("cuda")
+    width = STREAMS * HIDDEN
+    down = gaussian(_PADDED_ROWS, width, 0.02, device)
+    up = gaussian(width, RANK, 0.02, device)
+    down = down.to(served_dtype())
+    up = up.to(served_dtype())
     return [(down.clone(), up.clone()) for _ in range(timer.copies_past_l2(up.nbytes))]
 
 
@@ -107,6 +112,6 @@ def bench(
         xn = gaussian(tokens, STREAMS * HIDDEN, 1, layers[0][0].device).to(served_dtype())
         for case, candidates in _candidates(xn).items():
             calls = {name: partial(lambda f, i: f(*layers[i]), f) for name, f in candidates.items()}
-            chained, spaced = timer.time_all(calls, len(layers))
-            fastest = min(calls.keys() - {"gated"}, key=chained.__getitem__)
-            yield Timing(case, tokens, True, fastest, "gated", chained, spaced)
+            with_overlap, without_overlap = timer.time_all(calls, len(layers))
+            fastest = min(calls.keys() - {"gated"}, key=with_overlap.__getitem__)
+            yield Timing(case, tokens, True, fastest, "gated", with_overlap, without_overlap)

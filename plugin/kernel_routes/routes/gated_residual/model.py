@@ -63,8 +63,10 @@ class Site:
 
     def __init__(self, name: str, module: Any, down: str, *, round_sums: bool) -> None:
         """`down` names the module's down projection."""
-        self.module, self._round_sums = module, round_sums
-        self._down, self._up = getattr(module, down), module.input_mix_weight_up
+        self.module = module
+        self._round_sums = round_sums
+        self._down = getattr(module, down)
+        self._up = module.input_mix_weight_up
         self.linears = {f"{name}.{down}": self._down, f"{name}.input_mix_weight_up": self._up}
         self.calls = {name: _Calls() for name in self.linears}
 
@@ -76,9 +78,9 @@ class Site:
             return "its module's weights are not both bfloat16 or both float16"
         if any(weight.ndim != 2 or weight.stride(1) != 1 for weight in weights):
             return "the engine has rearranged its module's weights"
-        return (
-            f"it has over {MOST_STREAMS} streams" if self.module.hc_count > MOST_STREAMS else None
-        )
+        if self.module.hc_count > MOST_STREAMS:
+            return f"it has over {MOST_STREAMS} streams"
+        return None
 
     def self_test(self) -> SelfTest:
         weights = [linear.weight for linear in self.linears.values()]
@@ -88,7 +90,7 @@ class Site:
             gated_self_tests.site, (*sizes, self.module.hc_count, self._round_sums, batches)
         )
 
-    def start(self) -> None:
+    def attach(self) -> None:
         for name, linear in self.linears.items():
             _by_address[linear.weight.data_ptr()] = self.calls[name]
         setattr(self.module, _ATTRIBUTE, self)
@@ -101,15 +103,16 @@ class Site:
 
     def mix(self, lowrank: Tensor, xn: Tensor) -> Tensor:
         options = self.module.hc_count, self._round_sums
-        out: Tensor = (_MIX_OP if library.is_traced() else _mix)(
-            lowrank, xn, self._up.weight, *options
-        )
+        mix = _MIX_OP if library.is_traced() else _mix
+        out: Tensor = mix(lowrank, xn, self._up.weight, *options)
         return out
 
     def warm_up(self) -> None:
         """Compiles the kernels of every batch size, ahead of graph capture and of requests."""
         weight = self._down.weight
-        for tokens in _BATCHES if weight.is_cuda else ():
+        if not weight.is_cuda:
+            return
+        for tokens in _BATCHES:
             xn = weight.new_zeros((tokens, weight.shape[1]))
             self.mix(self.down(xn)[0], xn)
         for calls in self.calls.values():
@@ -129,17 +132,17 @@ class GatedResidual:
     def __init__(self, route: str, loaded: LoadedModel, sites: Iterable[Site]) -> None:
         self.served: list[Site] = []
         self._declined: dict[str, str] = {}
-        kinds = {}
+        one_of_each_kind = {}
         for site in sites:
             if reason := site.unsupported_reason():
                 self._declined |= dict.fromkeys(site.linears, reason)
                 continue
             loaded.require_resident_weights()
-            site.start()
+            site.attach()
             self.served.append(site)
             loaded.owners |= dict.fromkeys(site.linears.values(), route)
-            kinds[tuple(linear.weight.shape for linear in site.linears.values())] = site
-        for site in kinds.values():
+            one_of_each_kind[tuple(linear.weight.shape for linear in site.linears.values())] = site
+        for site in one_of_each_kind.values():
             site.warm_up()
 
     def report(self) -> RouteReport:

@@ -19,11 +19,13 @@ def site(
 ) -> None:
     down, up = (scratch.weight(device, dtype, *shape) for shape in shapes)
     up *= 16  # Or every gate would be near a half, whatever the GEMM.
-    rank, options = up.shape[1], {"round_sums": round_sums, "constant_weights": True}
+    rank = up.shape[1]
+    options = {"round_sums": round_sums, "constant_weights": True}
     for tokens in batches:
         xn = scratch.values(device, dtype, tokens, down.shape[1])
         lowrank, inject = gated_residual_down(xn, down, streams, rank, **options, tile=None)
-        sums, what = linear(xn, down).float(), f"projection at {tokens} tokens"
+        sums = linear(xn, down).float()
+        what = f"projection at {tokens} tokens"
         self_check.require_close(f"the down {what}", lowrank, silu(sums[:, :rank] / streams))
         if inject is not None:
             stock = sums[:, rank : rank + streams]

@@ -48,10 +48,12 @@ def self_tests(route: str, loaded: LoadedModel) -> Iterator[SelfTest]:
 def attach(route: str, loaded: LoadedModel) -> GatedResidual:
     sites = _sites(loaded)
     for site in sites:
-        for attribute in {"_mix_compute", "_jit_mix_ok"} - vars(site.module).keys():
-            raise RouteError(f"This engine has no hook target {_MODULE}:GatedResidual.{attribute}.")
+        for name in ("_mix_compute", "_jit_mix_ok"):
+            if name not in vars(site.module):
+                raise RouteError(f"This engine has no hook target {_MODULE}:GatedResidual.{name}.")
     running = GatedResidual(route, loaded, sites)
     for site in running.served:
-        site.module._jit_mix_ok, site.module._mix_compute = False, partial(_mix, site)
+        site.module._jit_mix_ok = False
+        site.module._mix_compute = partial(_mix, site)
         setattr(site.module.input_mix_weight_down.weight, _MARK, True)
     return running

@@ -22,8 +22,10 @@ from kernel_routes.validate.results import Finding, Timing
 # Kimi-K3's routed down projection and router.
 _PAIR = ((3584, torch.bfloat16), (896, torch.float32))
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float8_e4m3fn)
-_SIMULATED_RANKS, _TIMEOUT_SECONDS = 8, 20
-_CALLS, _REPLAYS = 500, 7
+_SIMULATED_RANKS = 8
+_TIMEOUT_SECONDS = 20
+_CALLS = 500
+_REPLAYS = 7
 
 
 class _RanksAsStreams:
@@ -115,7 +117,8 @@ def _protocol_microseconds(tokens: int) -> float:
 
 
 def _beside_nccl(tokens: int) -> Timing:
-    transport, tensors = Transport(None), _pair(tokens, dist.get_world_size())
+    transport = Transport(None)
+    tensors = _pair(tokens, dist.get_world_size())
     assert dist.group.WORLD is not None
     gatherer = connection_of(dist.group.WORLD, tensors[0].device).gatherer
     before = dict(gatherer.calls)

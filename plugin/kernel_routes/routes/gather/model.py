@@ -48,13 +48,15 @@ class Gather:
             setattr(coordinator, _ATTRIBUTE, {device.type: gatherer})
             connection = gather_op.Connection(gatherer, coordinator.all_gather)
             gather_op.attach(coordinator.device_group, device, connection)
-            if envs.USE_B12X.is_set() and (reason := gatherer.unavailable().get(B12X)):
+            reason = gatherer.unavailable().get(B12X)
+            if reason and envs.USE_B12X.is_set():
                 loaded.log.warning("%s is set, but %s.", envs.USE_B12X.name, reason)
 
     def report(self) -> RouteReport:
         calls: dict[str, int] = {}
         declined: dict[str, str] = {}
-        notes, nbytes = [], 0
+        notes = []
+        nbytes = 0
         for names, gatherer in self._groups.values():
             label = " and ".join(names)
             calls |= {f"{label}, by {name}": count for name, count in gatherer.calls.items()}

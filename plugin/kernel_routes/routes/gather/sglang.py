@@ -12,7 +12,7 @@ from kernel_routes.routes.gather import model
 from kernel_routes.routes.gather.model import Gather
 
 _IS_DCP = "_kernel_routes_is_dcp"
-# SGLang's all_gather calls its other one, which must not decide again.
+# SGLang's all_gather calls _all_gather_into_tensor, whose hook must not decide again.
 _is_declined = contextvars.ContextVar("is_declined", default=False)
 
 
@@ -41,14 +41,11 @@ def _all_gather_into(
     original: Callable[..., None], coordinator: Any, output: Tensor, input: Tensor
 ) -> None:
     gatherer = model.find(coordinator, input)
-    if not (
-        gatherer
-        and not _is_declined.get()
-        and output.is_contiguous()
-        and (output.dtype, output.numel()) == (input.dtype, input.numel() * gatherer.size)
-        and gatherer.try_gather_into([output], [input], 0)
-    ):
-        original(coordinator, output, input)
+    if gatherer and not _is_declined.get():
+        fits = output.dtype == input.dtype and output.numel() == input.numel() * gatherer.size
+        if fits and output.is_contiguous() and gatherer.try_gather_into([output], [input], 0):
+            return
+    original(coordinator, output, input)
 
 
 def _gather_logits(original: Callable[..., Tensor], gatherer: Any, x: Tensor) -> Tensor:

@@ -25,9 +25,9 @@ from kernel_routes.tiles import Gpu, Tile
 
 Shape = tuple[int, int]
 _DTYPE = torch.bfloat16
-_UNPACK = "unpack"  # In place of a tile, for a larger batch.
+_UNPACK = "unpack"  # Timed in place of a tile at larger batches: unpacking, then a plain GEMM.
 _LARGER_BATCHES = {"cuda": (128, 512), "cpu": ()}
-_MOST_WEIGHTS = 1 << 27  # A head is timed on so many, which fill any GPU many times over.
+_MOST_WEIGHTS = 1 << 27  # A head is cut to this many, which still fill any GPU.
 
 
 # For a head that is torch's own embedding, and so has no method.
@@ -83,7 +83,8 @@ def _by_choice(
 
 
 def _ours(shape: Shape, x: Tensor, packed: Sequence[StoredWeight]) -> dict[str, timer.Call]:
-    if (index := devices.index_of(x)) is None:
+    index = devices.index_of(x)
+    if index is None:
         return {DEFAULT: lambda i: packed_linear(x, packed[i])}
     if len(x) > tiles.MAX_DECODE_TOKENS:
         choices = {DEFAULT: None, _UNPACK: heuristics.Fallback.UNPACK}
@@ -97,10 +98,12 @@ def _ours(shape: Shape, x: Tensor, packed: Sequence[StoredWeight]) -> dict[str, 
 
 
 def _cases(method: Any, shape: Shape, device: torch.device) -> Iterator[Case]:
-    rows, columns = scratch.cut(shape[0], _MOST_WEIGHTS // shape[1]), shape[1]
+    rows = scratch.cut(shape[0], _MOST_WEIGHTS // shape[1])
+    columns = shape[1]
     weight = scratch.weight(device, _DTYPE, rows, columns)
     first = pack(weight)
-    if (index := devices.index_of(weight)) is not None:
+    index = devices.index_of(weight)
+    if index is not None:  # Compiles the candidates side by side.
         with ThreadPoolExecutor(os.cpu_count()) as threads:
             specs = kernel_specs(devices.gpu(index), shape)
             list(threads.map(lambda spec: launch.load_kernel(spec, index), specs))
@@ -119,7 +122,7 @@ def _cases(method: Any, shape: Shape, device: torch.device) -> Iterator[Case]:
 def _use_tiles(shape: Shape, device: torch.device, by_tokens: Mapping[int, str]) -> None:
     for tokens, name in sorted(by_tokens.items(), reverse=True):
         gpu = devices.gpu(device.index)
-        if name == _UNPACK:  # It is then taken to be ahead from somewhat before that batch.
+        if name == _UNPACK:  # Assume that unpacking wins from somewhat below this batch.
             heuristics.CALIBRATED_MOST_TOKENS[(gpu, *shape)] = 3 * tokens // 4
         else:
             tiles.CALIBRATED[(gpu, tokens, *shape)] = envs.parse_tile_size(name)

@@ -49,15 +49,18 @@ def check(device: torch.device) -> Iterator[Finding]:
 
     agree = True
     for weight in weights:
-        x, packed = gaussian(300, weight.shape[1], 1, device), pack(weight)
-        for rows in (x[:40], x) if x.is_cuda else (x[:40],):
+        x = gaussian(300, weight.shape[1], 1, device)
+        packed = pack(weight)
+        batches = (x[:40], x) if x.is_cuda else (x[:40],)
+        for rows in batches:
             agree &= same_bits(
                 deterministic_linear(rows, packed), deterministic_linear(rows, weight)
             )
     yield Finding("in large batches too, under deterministic-linear", agree)
 
     weight = weights[0]
-    packed, x = pack(weight, keep_original=True), gaussian(4, weight.shape[1], 1, device)
+    packed = pack(weight, keep_original=True)
+    x = gaussian(4, weight.shape[1], 1, device)
     weight[:, ::2] = 0
     overflowed = not repack(packed, weight)
     yield Finding(
@@ -78,7 +81,10 @@ def _as_matrix(tensor: Tensor) -> Tensor:
 
 def check_checkpoint(checkpoint: Checkpoint, device: torch.device) -> Iterator[Finding]:
     checkpoint = checkpoint.only(lambda name: not is_of_experts(name))
-    broken, checked, weights, nbytes = [], 0, 0, 0
+    broken = []
+    checked = 0
+    weights = 0
+    nbytes = 0
     for name, tensor in checkpoint.read("round trip"):
         if tensor.numel() == 0:
             continue
@@ -93,10 +99,13 @@ def check_checkpoint(checkpoint: Checkpoint, device: torch.device) -> Iterator[F
 
     if not weights:
         raise CheckpointError("The checkpoint holds no BF16 matrix, so nothing can be packed.")
-    bits, skipped = 8 * nbytes / weights, len(checkpoint) - checked
+    bits = 8 * nbytes / weights
+    skipped = len(checkpoint) - checked
     detail = f"{checked} tensors, {bits:.2f} bits a weight in the matrices"
-    detail += f"; {skipped} others are not BF16" if skipped else ""
-    detail += f"; differing: {', '.join(broken[:5])}" if broken else ""
+    if skipped:
+        detail += f"; {skipped} others are not BF16"
+    if broken:
+        detail += f"; differing: {', '.join(broken[:5])}"
     figures = {"tensors": checked, "skipped": skipped, "bits_per_weight": bits}
     yield Finding("the checkpoint's tensors come back", not broken, detail, figures)
     if samples := samples_of(checkpoint, device, rows=2048):

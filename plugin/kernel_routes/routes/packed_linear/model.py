@@ -1,4 +1,4 @@
-"""The packed-linear route over a whole model: which layers it takes, and which originals stay."""
+"""The packed-linear route over a whole model: which layers it takes, and which it frees."""
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
@@ -39,7 +39,7 @@ def scratch_bytes(rows: int, columns: int) -> int:
     return 2 * min(rows, heuristics.band_rows(rows, columns)) * columns
 
 
-def _keeps_originals() -> bool:
+def _keeps_unpacked() -> bool:
     return bool(envs.KEEP_ORIGINAL.get())
 
 
@@ -54,10 +54,10 @@ def _why_not_freed(loaded: LoadedModel, layer: LinearLayer) -> str | None:
 def _why_decline(loaded: LoadedModel, layer: LinearLayer) -> str | None:
     if reason := _unsupported_reason(layer):
         return reason
-    if not _keeps_originals() and (reason := _why_not_freed(loaded, layer)):
+    if not _keeps_unpacked() and (reason := _why_not_freed(loaded, layer)):
         return reason
     verdict = loaded.verdict(NAME, autotune.label(layer.module.weight.shape))
-    return verdict.unsupported_reason(is_freed=not _keeps_originals()) if verdict else None
+    return verdict.unsupported_reason(is_freed=not _keeps_unpacked()) if verdict else None
 
 
 def benchmarks(layers: Iterable[LinearLayer]) -> Iterator[Benchmark]:
@@ -66,10 +66,13 @@ def benchmarks(layers: Iterable[LinearLayer]) -> Iterator[Benchmark]:
 
 def self_tests(loaded: LoadedModel, layers: Iterable[LinearLayer]) -> Iterator[SelfTest]:
     segments = SEGMENTS if loaded.is_invariant else None
-    for layer in (layer for layer in layers if not _why_decline(loaded, layer)):
-        weight, is_kept = layer.module.weight, _keeps_originals()
-        form = tuple(weight.shape), weight.dtype, PackedWeight, is_kept
-        yield SelfTest(linear_self_tests.gemms, (*form, segments, False))
+    for layer in layers:
+        if _why_decline(loaded, layer):
+            continue
+        weight = layer.module.weight
+        is_kept = _keeps_unpacked()
+        arguments = (tuple(weight.shape), weight.dtype, PackedWeight, is_kept, segments, False)
+        yield SelfTest(linear_self_tests.gemms, arguments)
         if layer.tables and loaded.ties_embeddings and not is_kept:
             yield SelfTest(linear_self_tests.lookups, (weight.shape[1], weight.dtype))
 
@@ -86,7 +89,7 @@ def create_weights(
 
 def preallocate(loaded: LoadedModel, layers: Iterable[LinearLayer]) -> None:
     """Has the weights that will be freed anyway packed as they are loaded."""
-    if loaded.offloads_weights or _keeps_originals():
+    if loaded.offloads_weights or _keeps_unpacked():
         return
     for layer in layers:
         may_go_to_aux_gemv = layer.name.endswith("indexer.weights_proj")
@@ -95,7 +98,7 @@ def preallocate(loaded: LoadedModel, layers: Iterable[LinearLayer]) -> None:
 
 
 def _entry_for(layer: LinearLayer) -> HeldEntry:
-    if _keeps_originals():
+    if _keeps_unpacked():
         return CopiedEntry(layer.name, layer.module)
     return FreedEntry(layer.name, layer.module, tied=layer.tables)
 
@@ -106,8 +109,9 @@ class PackedLinear:
         self._declined: dict[str, str] = {}
         self.tables: list[Any] = []  # Embeddings whose lookups must reach the hook.
         self._layers: dict[HeldEntry, RoutedLinear] = {}
-        segments, owners = SEGMENTS if loaded.is_invariant else None, dict[object, str]()
-        # By configuration alone: this shapes the graph that an engine caches.
+        segments = SEGMENTS if loaded.is_invariant else None
+        owners: dict[object, str] = {}
+        # Layers are chosen by configuration alone, since that shapes the graph that engines cache.
         for layer in layers:
             if reason := _why_decline(loaded, layer):
                 self._declined[layer.name] = reason
@@ -117,8 +121,10 @@ class PackedLinear:
             else:
                 owners[freed_tensor.identity(layer.module.weight)] = layer.name
                 entry = _entry_for(layer)
-                served = self._layers[entry] = routed(layer.module)
-                served.entry, served.segments = entry, segments
+                served = routed(layer.module)
+                self._layers[entry] = served
+                served.entry = entry
+                served.segments = segments
                 timed = loaded.verdict(NAME, autotune.label(entry.weight.shape))
                 served.max_tokens = (
                     timed.max_tokens if timed else heuristics.max_tokens(entry.weight)
@@ -133,7 +139,8 @@ class PackedLinear:
             runtime.preload(packed, segments)
 
     def report(self) -> RouteReport:
-        held, notes = self._held, self._held.notes()
+        held = self._held
+        notes = self._held.notes()
         if held.made and held.made[0].weight.device.type == "cpu":
             notes += ("on the CPU this checks the route; it is slower than the stock path",)
         elif shapes := [entry.weight.shape for entry in held.freed()]:

@@ -17,20 +17,23 @@ from kernel_routes.tiles import SEGMENTS
 
 
 def estimate(route: str, model: PlannedModel) -> Estimate:
-    found, keep = Estimate(), bool(envs.KEEP_ORIGINAL.get())
-    for layer, unsupported_reason in find_layers(model):
+    found = Estimate()
+    keep = bool(envs.KEEP_ORIGINAL.get())
+    for layer, engine_reason in find_layers(model):
         (shape,) = layer.shapes
         packed = model.packed(shape, keep_original=keep)
-        if reason := unsupported_reason or heuristics.shape_unsupported_reason(
+        reason = engine_reason or heuristics.shape_unsupported_reason(
             model.gpu, model.dtype, *shape
-        ):
+        )
+        if reason:
             found.declined[layer.name] = reason
         elif layer.kind is Kind.ROUTER and model.engine == "vllm" and not keep:
             found.declined[layer.name] = "GateLinear has a forward of its own"
         elif keep and packed.nbytes > model.room_for_copies:
             found.declined[layer.name] = f"past the bound ({envs.MAX_EXTRA_MEMORY.name})"
         else:
-            model.stored[layer.name], found.served[layer.name] = packed, packed.nbytes
+            model.stored[layer.name] = packed
+            found.served[layer.name] = packed.nbytes
             found.extra_bytes += packed.nbytes - (0 if keep else layer.nbytes)
             if keep:
                 model.room_for_copies -= packed.nbytes
@@ -40,7 +43,8 @@ def estimate(route: str, model: PlannedModel) -> Estimate:
 
 
 def preload(model: PlannedModel, found: Estimate) -> Iterator[KernelSpec]:
-    for weight in {model.stored[name].shape: model.stored[name] for name in found.served}.values():
+    by_shape = {model.stored[name].shape: model.stored[name] for name in found.served}
+    for weight in by_shape.values():
         runtime.preload(weight, SEGMENTS if model.is_invariant else None)
         yield from model.packing_kernels()
     if any(layer.is_tied and layer.name in found.served for layer in model.layers):

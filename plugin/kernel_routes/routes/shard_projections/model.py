@@ -1,6 +1,6 @@
 """The shard-projections route: a rank holds its rows of a replicated weight, and gathers results.
 
-A layer is cut as soon as the engine has built it, before any weight is loaded. The GEMM stays
+A layer is sharded as soon as the engine has built it, before any weight is loaded. The GEMM stays
 the layer's own, so the linear routes see an ordinary, smaller weight.
 """
 
@@ -14,7 +14,8 @@ from kernel_routes.engines.loaded_model import LoadedModel
 from kernel_routes.engines.report import RouteReport
 from kernel_routes.ops import all_gather, all_gather_pair
 
-_SHARD, _DECLINED = "_kernel_routes_shard", "_kernel_routes_not_sharded"
+_SHARD = "_kernel_routes_shard"
+_DECLINED = "_kernel_routes_not_sharded"
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
@@ -36,14 +37,16 @@ class Shard:
 
         Any rows after those belong to a tensor that the engine shards itself.
         """
-        weight, self._tp, self._parts = module.weight, tp, parts
+        weight = module.weight
+        self._tp = tp
+        self._parts = parts
         self.rows = sum(parts) // tp.world_size
         saved_rows = sum(parts) - self.rows
         self.saved_bytes = saved_rows * weight.shape[1] * weight.itemsize
         self.calls = 0
         self._gemm: Callable[..., Any] = module.forward
         self._partner: Shard | None = None
-        self._ahead: tuple[Tensor, Any] | None = None  # An input, and the result for it.
+        self._ahead: tuple[Tensor, Any] | None = None  # An input, and its result gathered early.
         weight.data = weight.data.new_empty((len(weight) - saved_rows, weight.shape[1]))
         weight.weight_loader = self.load
         module.forward = self.forward
@@ -54,7 +57,8 @@ class Shard:
 
         vLLM's reload replays this call with another tensor under the name `param`.
         """
-        ranks, rank = self._tp.world_size, self._tp.rank_in_group
+        ranks = self._tp.world_size
+        rank = self._tp.rank_in_group
         sizes = [*self._parts, (len(param) - self.rows) * ranks]
         expected = [sum(self._parts) if part is None else sizes[part], param.shape[1]]
         if list(loaded_weight.shape) != expected:
@@ -66,7 +70,8 @@ class Shard:
             param.data[self.rows :].copy_(loaded_weight.chunk(ranks)[rank])
             return
         offset = sum(sizes[: part or 0]) - rank * self.rows
-        begin, end = max(offset, 0), min(offset + len(loaded_weight), self.rows)
+        begin = max(offset, 0)
+        end = min(offset + len(loaded_weight), self.rows)
         if begin < end:
             param.data[begin:end].copy_(loaded_weight[begin - offset : end - offset])
 
@@ -75,20 +80,24 @@ class Shard:
         self._partner = partner
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-        group, is_eager = self._tp.device_group, not torch.compiler.is_compiling()
+        group = self._tp.device_group
+        is_eager = not torch.compiler.is_compiling()
         if is_eager:
             self.calls += 1
-            ahead, self._ahead = self._ahead, None
+            ahead = self._ahead
+            self._ahead = None
             if ahead is not None and ahead[0] is x:
                 return ahead[1]
         result = self._gemm(x, *args, **kwargs)
         out = _first(result)
-        if is_eager and (partner := self._partner):
+        partner = self._partner
+        if is_eager and partner:
             other = partner._gemm(x)
             out, others = all_gather_pair(out, _first(other), group)
             partner._ahead = x, _like(other, others)
             return _like(result, out)
-        whole, rest = all_gather(out[..., : self.rows], group), out[..., self.rows :]
+        whole = all_gather(out[..., : self.rows], group)
+        rest = out[..., self.rows :]
         return _like(result, torch.cat((whole, rest), -1) if rest.shape[-1] else whole)
 
 
@@ -98,7 +107,8 @@ def find(module: Any) -> Shard | None:
 
 
 def _unsupported_reason(module: Any, rows: int, ranks: int, plain_method: type) -> str | None:
-    method, weight = getattr(module, "quant_method", None), getattr(module, "weight", None)
+    method = getattr(module, "quant_method", None)
+    weight = getattr(module, "weight", None)
     if not isinstance(method, plain_method | None) or getattr(weight, "dtype", 0) not in _DTYPES:
         return f"it is quantized or repacked, by {type(method).__name__}"
     if getattr(module, "bias", None) is not None:
@@ -111,11 +121,9 @@ def _unsupported_reason(module: Any, rows: int, ranks: int, plain_method: type) 
 class Sharder:
     def __init__(self, tp: Any, plain_method: type, unsupported_reason: str | None) -> None:
         """`unsupported_reason` says why the engine's settings allow no layer to be sharded."""
-        self._tp, self._plain_method, self._unsupported_reason = (
-            tp,
-            plain_method,
-            unsupported_reason,
-        )
+        self._tp = tp
+        self._plain_method = plain_method
+        self._unsupported_reason = unsupported_reason
 
     def shard(
         self, module: Any, parts: Sequence[int], unsupported_reason: str | None = None
@@ -124,7 +132,8 @@ class Sharder:
             return None
         ranks = self._tp.world_size
         reason = self._unsupported_reason or unsupported_reason
-        if reason := reason or _unsupported_reason(module, sum(parts), ranks, self._plain_method):
+        reason = reason or _unsupported_reason(module, sum(parts), ranks, self._plain_method)
+        if reason:
             setattr(module, _DECLINED, reason)
             return None
         return Shard(module, self._tp, parts)
@@ -140,9 +149,13 @@ class Sharder:
 
 class ShardProjections:
     def __init__(self, loaded: LoadedModel) -> None:
-        modules = dict(loaded.model.named_modules())
-        self._shards = {name: shard for name, m in modules.items() if (shard := find(m))}
-        self._declined = {n: vars(m)[_DECLINED] for n, m in modules.items() if _DECLINED in vars(m)}
+        self._shards: dict[str, Shard] = {}
+        self._declined: dict[str, str] = {}
+        for name, module in loaded.model.named_modules():
+            if shard := find(module):
+                self._shards[name] = shard
+            if _DECLINED in vars(module):
+                self._declined[name] = vars(module)[_DECLINED]
 
     def report(self) -> RouteReport:
         calls = {name: shard.calls for name, shard in self._shards.items()}

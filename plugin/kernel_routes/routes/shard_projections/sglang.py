@@ -56,16 +56,17 @@ def _load_weights(original: Callable[..., Any], model: Any, weights: Iterable[An
     """SGLang writes the latent's two parts itself, past the weight's loader."""
     modules = dict(model.named_modules())
 
-    def the_others() -> Iterator[Any]:
+    def other_weights() -> Iterator[Any]:
         for item in weights:
             match = _LATENT.fullmatch(item[0])
             module = modules.get(f"{match[1]}.fused_qkv_a_proj_with_mqa") if match else None
-            if match and module and (shard := find(module)):
+            shard = find(module) if module else None
+            if match and module and shard:
                 shard.load(module.weight, item[1], _LATENT_PARTS.index(match[2]))
             else:
                 yield item
 
-    return original(model, the_others())
+    return original(model, other_weights())
 
 
 _MODULE = "sglang.srt.models.kimi_k3"

@@ -25,7 +25,7 @@ def _shard_latent(sharder: Sharder, attention: Any, config: Any) -> None:
     parts = [config.q_lora_rank, config.kv_lora_rank + config.qk_rope_head_dim]
     if not isinstance(attention, MultiHeadLatentAttention):
         fused = getattr(attention, "fused_qkv_a_proj", None)
-        sharder.shard(fused, parts, "a DSA layer joins it with its indexer's weight")
+        sharder.shard(fused, parts, "a DSA layer fuses it with its indexer's weight")
     elif sharder.shard(attention.fused_qkv_a_g_proj or attention.fused_qkv_a_proj, parts):
         attention._gate_events = None  # That path multiplies slices of the weight itself.
 

@@ -29,7 +29,8 @@ Translate = Callable[[Mapping[str, Any]], Call]
 
 class _Recorder:
     def __init__(self, folder: Path, log: logging.Logger) -> None:
-        self._folder, self._log = folder, log
+        self._folder = folder
+        self._log = log
         self._seen: dict[str, set[object]] = {}
         self._bytes_left = MOST_BYTES
 
@@ -96,7 +97,8 @@ def hook(
             return original(*args, **kwargs)
         bound = inspect.signature(original).bind(*args, **kwargs)
         bound.apply_defaults()
-        recorder, call = _recorder(folder, engine), translate(bound.arguments)
+        recorder = _recorder(folder, engine)
+        call = translate(bound.arguments)
         if call is None or not recorder.admits(*call):
             return original(*args, **kwargs)
         family, inputs = call
@@ -114,16 +116,22 @@ def native_hook(
     engine: str, family: Family, applies: Callable[[Mapping[str, Any]], bool] = lambda _: True
 ) -> Hook:
     """For a call site that begins with the definition's own arguments."""
-    site, names = family.site_in(engine), tuple(family.inputs)
+    site = family.site_in(engine)
     assert site is not None
-    return hook(
-        site.target, names, lambda c: (family, [c[n] for n in names]) if applies(c) else None
-    )
+    names = tuple(family.inputs)
+
+    def translate(call: Mapping[str, Any]) -> Call:
+        if not applies(call):
+            return None
+        return family, [call[name] for name in names]
+
+    return hook(site.target, names, translate)
 
 
 def linear_call(call: Mapping[str, Any]) -> Call:
     """For `apply(layer, x, bias)`. A platform that repacks a weight leaves none to record."""
-    x, weight = call["x"], call["layer"].weight
+    x = call["x"]
+    weight = call["layer"].weight
     if not isinstance(x, Tensor) or x.ndim != 2 or weight.shape[1:] != x.shape[1:]:
         return None
     family = linear.SMALL_BATCH if len(x) <= _MOST_SMALL_BATCH else linear.LARGE_BATCH
