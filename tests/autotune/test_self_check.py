@@ -151,7 +151,7 @@ def kernels_of(monkeypatch):
 
     monkeypatch.setattr("kernel_routes.cuda.launch.Kernel.launch", lambda *_: None)
     monkeypatch.setattr("kernel_routes.cuda.tensor_map.encoder", lambda *_: lambda _: bytes(128))
-    monkeypatch.setattr(experts.check, "by_torch", lambda *_: None)
+    monkeypatch.setattr(experts.stock_experts, "by_torch", lambda *_: None)
     monkeypatch.setattr(scratch, "values", empty)
     monkeypatch.setattr(self_check, "stored", stored)
     monkeypatch.setattr(self_check, "require_close", lambda *_: None)
