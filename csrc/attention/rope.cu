@@ -1,6 +1,6 @@
 // Rotates the halves of each head of q and k by the token's row of a table: cosines, then sines.
 //
-// The table has the heads' type, so every GEMM is exact in FP32. The bits are those of any device.
+// The table has the heads' type, so every product is exact in FP32. The bits are those of any device.
 #include "elements.cuh"
 
 using namespace kernel_routes;

@@ -85,7 +85,7 @@ __device__ void copy_chunk(const Arguments& arguments, char* slot, u32 chunk) {
 
 enum Fault : u64 { kNeverArrived = 1, kOtherSizes = 2 };
 
-// comm/watchdog.py hears this and ends the process. The kernel never returns, so nothing reads its output.
+// comm/watchdog.py polls the alarm and ends the process. The kernel never returns, so nothing reads its output.
 __device__ void give_up(Fault fault, const Arguments& arguments) {
   constexpr u64 kGraceNanoseconds = 2'000'000'000;
   ptx::release_to_peer(arguments.alarm, fault << 32 | arguments.rank << 16 | blockIdx.x);

@@ -31,7 +31,7 @@ class TensorCoreSums {
 };
 
 // FP16 on Volta, and BF16 before Ampere, which has no tensor cores for it. The four lanes that share
-// a row each sum their own four columns of every step, and a tree joins them at the end.
+// a row each sum their own four columns of every step, and a tree reduces them at the end.
 template <class Element>
 class QuarterSums {
  public:

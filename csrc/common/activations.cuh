@@ -18,14 +18,14 @@ __device__ inline float divide(float value, float divisor) {
   return fabsf(rest) > 0 ? fmaf(rest, inverse, quotient) : quotient;
 }
 
-// Rounded, as in Transformers, before it multiplies `up`.
+// The activation is rounded before it multiplies `up`, as in Transformers.
 template <class Element, bool kGeluTanh>
 __device__ inline float activate(float gate) {
   return Element::widen(Element::round(kGeluTanh ? gate * gelu_tanh_share(gate) : divide(gate, 1 + expf(-gate))));
 }
 
 // activation(gate) * up. The inputs are gate, up and the output's gradient.
-// The outputs are the GEMM, and with kBackward the gradients of gate and up.
+// The outputs are that product, and with kBackward the gradients of gate and up.
 template <class Element, bool kGeluTanh, bool kBackward, class Input, class Output>
 __device__ void gated_product(Input input, Output output) {
   const float gate = Element::widen(input(0)), up = Element::widen(input(1)), activated = activate<Element, kGeluTanh>(gate);

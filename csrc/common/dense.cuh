@@ -51,7 +51,7 @@ class DenseRows {
  private:
   static constexpr int kPassRows = kLanes / kLineChunks;
 
-  // All from this lane's next chunk.
+  // These all count from this lane's next chunk.
   const u16* next_;
   i64 pass_stride_;
   int rows_left_;

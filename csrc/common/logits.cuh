@@ -1,4 +1,4 @@
-// Rows of logits in any type, and what a warp makes of them in one fixed order.
+// Rows of logits in any type, and warp reductions over them in one fixed order.
 #pragma once
 
 #include "elements.cuh"
@@ -17,24 +17,24 @@ struct Logits {
   }
 };
 
-// A balanced tree, whose result every lane gets.
-template <class Join>
-__device__ inline u32 join_lanes(u32 value, Join join) {
+// Reduces by a balanced tree. Every lane gets the result.
+template <class Op>
+__device__ inline u32 warp_reduce(u32 value, Op op) {
 #pragma unroll
-  for (int distance = 1; distance < kLanes; distance *= 2) value = join(value, __shfl_sync(kAllLanes, value, lane_id() ^ distance));
+  for (int distance = 1; distance < kLanes; distance *= 2) value = op(value, __shfl_sync(kAllLanes, value, lane_id() ^ distance));
   return value;
 }
 
 __device__ inline float sum_of_lanes(float value) {
   const auto add = [](u32 a, u32 b) { return __float_as_uint(__uint_as_float(a) + __uint_as_float(b)); };
-  return __uint_as_float(join_lanes(__float_as_uint(value), add));
+  return __uint_as_float(warp_reduce(__float_as_uint(value), add));
 }
 
 __device__ inline u32 largest_of_lanes(u32 value) {
-  return join_lanes(value, [](u32 a, u32 b) { return max(a, b); });
+  return warp_reduce(value, [](u32 a, u32 b) { return max(a, b); });
 }
 
-// Keys rank as their values do, with NaN first and -0 equal to 0. None is 0.
+// Keys rank as their values do, with NaN first and -0 equal to 0. No key is 0.
 __device__ inline u32 key_of(float value) {
   const u32 bits = __float_as_uint(value + 0.0f);
   return value != value ? ~0u : bits >> 31 ? ~bits : bits | 1u << 31;

@@ -1,4 +1,4 @@
-// The project's inline PTX, but for that in sm90_ptx.cuh.
+// The project's inline PTX. What only sm_90a has is in sm90_ptx.cuh.
 #pragma once
 
 #include "types.cuh"
@@ -52,7 +52,7 @@ __device__ inline void let_next_kernel_start() {
 #endif
 }
 
-// Safe before that wait, whoever writes there: L2 is where their writes land.
+// This is safe before that wait, since the previous kernel's writes land in L2 too.
 __device__ inline void prefetch_to_l2(const void* global) { asm volatile("prefetch.global.L2 [%0];" :: "l"(global)); }
 
 // A flag in memory that other GPUs map. Whoever acquires it sees the writes before its release.
@@ -94,7 +94,7 @@ __device__ inline void share_with_cluster() {
   wait_for_cluster();
 }
 
-// The same place in the shared memory of a block of the cluster.
+// Maps a place in this block's shared memory to the same place in another block of the cluster.
 __device__ inline void* in_block(void* shared, int block) {
   void* out;
   asm("mapa.u64 %0, %1, %2;" : "=l"(out) : "l"(shared), "r"(block));
@@ -152,7 +152,7 @@ __device__ inline void mma_16x8x8(float (&sum)[4], u32 a0, u32 a1, u32 b) {
       : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3]) : "r"(a0), "r"(a1), "r"(b));
 }
 
-// Volta, FP16: four separate GEMMs, each by lanes 4i to 4i + 3 and the four that are 16 higher.
+// Volta, FP16: four separate MMAs, each by lanes 4i to 4i + 3 and the four that are 16 higher.
 __device__ inline void mma_8x8x4(float (&sum)[8], u32 a0, u32 a1, u32 b0, u32 b1) {
   asm("mma.sync.aligned.m8n8k4.row.col.f32.f16.f16.f32 {%0, %1, %2, %3, %4, %5, %6, %7}, "
       "{%8, %9}, {%10, %11}, {%0, %1, %2, %3, %4, %5, %6, %7};"

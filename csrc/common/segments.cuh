@@ -86,7 +86,7 @@ __device__ __forceinline__ void walk_tree(float (&sums)[kCount], int first, Leaf
 
 // Each trailing one of a leaf's index closes a subtree, and the zero above them opens one.
 template <int kLeaves, int kCount, class Saved>
-__device__ __forceinline__ void join_level(float (&sums)[kCount], Saved& left, int index) {
+__device__ __forceinline__ void reduce_level(float (&sums)[kCount], Saved& left, int index) {
   const int low_bits = index & (2 * kLeaves - 1);
   if (low_bits == 2 * kLeaves - 1) left.add_to(sums);
   if (low_bits == kLeaves - 1) left.save(sums);
@@ -101,9 +101,9 @@ __device__ __forceinline__ void loop_tree(float (&sums)[kCount], int first, Leaf
 #pragma unroll 1
   for (int i = 0; i < kLeaves; ++i) {
     leaf(sums, first + i);
-    if constexpr (kLeaves > 1) join_level<1>(sums, one, i);
-    if constexpr (kLeaves > 2) join_level<2>(sums, two, i);
-    if constexpr (kLeaves > 4) join_level<4>(sums, four, i);
+    if constexpr (kLeaves > 1) reduce_level<1>(sums, one, i);
+    if constexpr (kLeaves > 2) reduce_level<2>(sums, two, i);
+    if constexpr (kLeaves > 4) reduce_level<4>(sums, four, i);
   }
 }
 

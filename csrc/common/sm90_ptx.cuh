@@ -23,18 +23,18 @@ class Barrier {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" :: "r"(address()), "r"(bytes) : "memory");
   }
 
-  // Once this thread's copy_async calls so far have landed.
+  // Arrives once this thread's copy_async calls so far have landed.
   __device__ void arrive_after_copies() {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" :: "r"(address()) : "memory");
   }
 
-  // At this barrier's twin in a block of the cluster.
+  // Arrives at the same barrier in another block of the cluster.
   __device__ void arrive_in(int block) {
     asm volatile("{ .reg .b32 twin; mapa.shared::cluster.u32 twin, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [twin]; }"
                  :: "r"(address()), "r"(block) : "memory");
   }
 
-  // Until the phase of this parity is over. A new barrier counts as past a phase of parity 1.
+  // Waits until the phase of this parity is over. A new barrier counts as past a phase of parity 1.
   __device__ void wait(int parity) {
     asm volatile("{ .reg .pred over; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 over, [%0], %1; @!over bra AGAIN; }"
                  :: "r"(address()), "r"(parity) : "memory");
@@ -52,7 +52,7 @@ __device__ inline void sync_cluster() {
   wait_for_cluster();
 }
 
-// Among the two warps that give the same number, from 1 to 15.
+// A barrier for the two warps that give the same number, from 1 to 15.
 __device__ inline void sync_warp_pair(int number) { asm volatile("bar.sync %0, 64;" :: "r"(number) : "memory"); }
 
 __device__ inline void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" :: "l"(&map)); }
@@ -63,7 +63,7 @@ __device__ inline void load_box(void* shared, const TensorMap& map, int x, int y
                :: "r"(shared_address(shared)), "l"(&map), "r"(x), "r"(y), "r"(landed.address()) : "memory");
 }
 
-// To the same place in each of `blocks`, a bit mask over the cluster.
+// Multicasts to the same place in each of `blocks`, a bit mask over the cluster.
 __device__ inline void load_box(void* shared, const TensorMap& map, int x, int y, Barrier& landed, u16 blocks) {
   asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
                "[%0], [%1, {%2, %3}], [%4], %5;"
@@ -75,7 +75,7 @@ __device__ inline void load_bytes(void* shared, const void* global, int bytes, B
                :: "r"(shared_address(shared)), "l"(global), "r"(bytes), "r"(landed.address()) : "memory");
 }
 
-// Four values to the same place in a block of the cluster, counted by that block's twin of `landed`.
+// Sends four values to the same place in a block of the cluster. That block's own `landed` counts them.
 __device__ inline void send_to_block(float4* shared, const float* values, Barrier& landed, int block) {
   asm volatile("{ .reg .b32 place, twin; mapa.shared::cluster.u32 place, %0, %2; mapa.shared::cluster.u32 twin, %1, %2;"
                "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [place], {%3, %4, %5, %6}, [twin]; }"
@@ -96,9 +96,9 @@ __device__ inline void store_box(const void* shared, const TensorMap& map, int x
 __device__ inline void wait_until_boxes_are_read() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 
 template <int kRegisters>
-__device__ inline void keep_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" :: "n"(kRegisters)); }
+__device__ inline void decrease_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" :: "n"(kRegisters)); }
 template <int kRegisters>
-__device__ inline void preallocate_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"(kRegisters)); }
+__device__ inline void increase_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"(kRegisters)); }
 
 // An operand of 128-byte lines with the 128-byte swizzle. If it is transposed, 64 more of its rows
 // start every `box_bytes`. Adding n to the result moves it on by 16 n bytes.

@@ -1,4 +1,4 @@
-// What Hopper's resident kernels share: their ring of stages, and the order in which blocks take tiles.
+// What Hopper's persistent kernels share: their ring of stages, and the order in which blocks take tiles.
 #pragma once
 
 #include "segments.cuh"

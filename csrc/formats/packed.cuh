@@ -90,7 +90,7 @@ class PackedReader {
 
     const u32 lanes = __shfl_sync(kAllLanes, entry_.lanes, holder);
     const u32 patch = __shfl_sync(kAllLanes, entry_.first, holder) + __popc(lanes & (bit_of(lane_id()) - 1));
-    const Patches patches = patches_of(*weight_);  // From L1, which spares the registers.
+    const Patches patches = patches_of(*weight_);  // This is read again from L1, which spares the registers.
     // The bound keeps a buffer that sleep mode has wiped from becoming a wild read.
     const bool exists = (lanes & bit_of(lane_id())) && patch < patches.capacity;
     ptx::copy_async(mine(slot) + kPlanes * kLanes, patches.data + (exists ? patch : 0), exists);

@@ -8,7 +8,7 @@ namespace kernel_routes {
 constexpr int kHeaderBytes = 128;
 
 struct alignas(16) StoredHeader {
-  u32 is_current;  // Zero after an update that did not fit: read the original instead.
+  u32 is_current;  // Zero after an update that did not fit: read the unpacked weight instead.
   u32 base;
   u32 format;  // The first release left this and the version zero.
   u32 version;

@@ -1,7 +1,7 @@
-// The small-batch matrix GEMM, and with it the project's order of summation.
+// The small-batch GEMM, and with it the project's order of summation.
 //
 // K is cut into kSegments equal runs of whole steps. One warp walks one segment in ascending steps
-// into one FP32 accumulator per output, and a balanced tree joins the segments. Nothing else here
+// into one FP32 accumulator per output, and a balanced tree reduces the segments. Nothing else here
 // (tokens, rows or stages per block, the weight's format) can change a bit of the result.
 //
 // A weight reader streams 16 rows:
@@ -9,7 +9,7 @@
 //   kConstant                  whether the weight may be read while the previous kernel still runs
 //   fetch(slot)                start copying the next tile into kSlotBytes of shared memory
 //   fetch_patches(slot, tile)  the same for what can be found only by a load from memory
-//   is_usable()                false if this form of the weight is out of date
+//   is_usable()                false if this copy of the weight is out of date
 //   read(slot, tile)           move an arrived tile to registers
 //   decode(tile, step)         the lane's share of that step's 16 x 16 operand
 #pragma once
@@ -35,7 +35,7 @@ class Core {
   static constexpr int kSharedBytes = kSegments * kWarpBytes;
   static constexpr int kWarpFloats = kWarpBytes / sizeof(float);
 
-  // This warp walks that one of K's `segments`: by default, the block walks them all.
+  // This warp walks one of K's `segments`. By default, the block's warps walk them all.
   __device__ Core(const Source& x, int row_block, int token_block, int segment = -1, int segments = kSegments)
       : x_(x),
         first_row_(row_block * kRows),
@@ -51,7 +51,7 @@ class Core {
     ring_ = ptx::shared_memory() + warp * kWarpBytes;
   }
 
-  // Sums this warp's segment, unless the weight is unusable. Warps share nothing until they join,
+  // Sums this warp's segment, unless the weight is unusable. Warps share nothing until the reduction,
   // so each runs its own ring of kStages tiles.
   template <class Reader, class Weight>
   __device__ bool accumulate(const Weight& weight) {
@@ -131,9 +131,9 @@ class Core {
     return true;
   }
 
-  // Joins the segments and calls store(token, row, sum) once for each output of the block.
+  // Reduces the segments and calls store(token, row, sum) once for each output of the block.
   template <class Store>
-  __device__ void join(int rows, Store store) const {
+  __device__ void reduce(int rows, Store store) const {
     gather(rows, [&](int token, int row, const float* sums) { store(token, row, sum_tree<kSegments>(sums, kWarpFloats)); });
   }
 

@@ -9,7 +9,7 @@ using Element = Choose<FP16, Fp16, Bf16>;
 using Block = Core<Element, SEGMENTS, ROW_TILES, TOKENS, STAGES, ALIGNED>;
 static_assert(Block::kSharedBytes == SHARED_BYTES);
 
-// A weight comes in either form, or in both: then the stored one is read while it is current.
+// A weight comes plain, stored, or both: then the stored one is read while it is current.
 struct Projection {
   Matrix plain;
   StoredMatrix stored;
@@ -38,8 +38,8 @@ extern "C" __global__ void __launch_bounds__(Block::kThreads, BLOCKS)
 #endif
   if (!has_weight && p.plain.data) has_weight = block.accumulate<PlainReader<ALIGNED, EARLY>>(p.plain);
 
-  block.join(p.plain.rows, [&](int token, int row, float sum) {
-    if (!has_weight) sum = __uint_as_float(0x7fffffff);  // A half-written weight with no original.
+  block.reduce(p.plain.rows, [&](int token, int row, float sum) {
+    if (!has_weight) sum = __uint_as_float(0x7fffffff);  // A half-written weight with no unpacked copy.
     finish<Element>(sum, arguments.bias, row, p.out, p.out_is_fp32, i64(token) * p.plain.rows + row);
   });
 }

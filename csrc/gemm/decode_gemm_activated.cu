@@ -27,7 +27,7 @@ struct Arguments {
 #if PAIRED
 #define GROUPING __cluster_dims__(2, 1, 1)
 
-// It exists once both blocks have started.
+// A cluster's inbox exists once both blocks have started.
 __device__ inline void* open_inbox(void* own) { return ptx::wait_for_cluster(), ptx::in_block(own, 1); }
 __device__ inline void close_inbox() { ptx::arrive_at_cluster<true>(), ptx::wait_for_cluster(); }
 #else
@@ -41,14 +41,14 @@ extern "C" __global__ void __launch_bounds__(Block::kThreads, BLOCKS) GROUPING
     decode_gemm_activated(const __grid_constant__ Arguments arguments) {
   if constexpr (PAIRED) ptx::arrive_at_cluster<false>();
   const int place = blockIdx.x % kBlocks, first_output = blockIdx.x / kBlocks * kHalfRows;
-  // From a row of the inbox's: the gate's, and then the others.
+  // Maps a row of the inbox, which holds the gate's rows and then up's, to a row of the weight.
   const auto weight_row = [&](int row) { return row / kHalfRows * arguments.outputs + first_output + row % kHalfRows; };
   Block block(arguments.x, place, 0);
   const bool has_weight = block.accumulate<StoredReader<Element>>(
       arguments.weight, [&](int r) { return weight_row(place * Block::kRows + r * kTileRows) / kTileRows; });
 
   Inbox& inbox = *static_cast<Inbox*>(open_inbox(ptx::shared_memory() + Block::kSharedBytes));
-  block.join(2 * kHalfRows, [&](int token, int row, float sum) {
+  block.reduce(2 * kHalfRows, [&](int token, int row, float sum) {
     if (!has_weight) sum = __uint_as_float(0x7fffffff);
     finish<Element>(sum, arguments.bias, min(weight_row(row), 2 * arguments.outputs - 1), inbox[token], false, row);
   });

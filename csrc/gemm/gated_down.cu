@@ -63,7 +63,7 @@ extern "C" __global__ void __launch_bounds__(Block::kThreads, 1) GROUPING
   block.accumulate<PlainReader<ALIGNED, EARLY>>(arguments.weight);
 
   float* inbox = open_inbox(arguments, row_block);
-  block.join(arguments.weight.rows, [&](int token, int row, float sum) {
+  block.reduce(arguments.weight.rows, [&](int token, int row, float sum) {
     inbox[split * kOutputs + token * Block::kRows + row - first_row] = sum;
   });
   if (!is_last_to_arrive(arguments, row_block)) return;

@@ -5,7 +5,7 @@
 
 namespace kernel_routes {
 
-// vLLM keeps a GEMM in the activations' type, and SGLang in FP32.
+// vLLM keeps a GEMM's result in the activations' type, and SGLang in FP32.
 template <class Element>
 __device__ inline float as_kept(float sum, bool rounds_sums) {
   return rounds_sums ? Element::widen(Element::round(sum)) : sum;

@@ -1,4 +1,4 @@
-// The GEMM for many tokens on a weight in any form, with mma.sync and cp.async: from sm_80 on.
+// The GEMM for many tokens on a weight in any format, with mma.sync and cp.async: from sm_80 on.
 //
 // Each warp streams kRowTiles row tiles through readers of its own, as core.cuh describes them, decodes each
 // weight once, and multiplies it by all of the block's tokens. Only the activations are shared.
@@ -54,7 +54,7 @@ class SharedActivations {
 
 // kStages tiles are in flight. Tokens are multiplied in slices of kSlice, and a slice past the last token is skipped.
 template <class Element, class Reader, int kWarps, int kRowTiles, int kTokens, int kStages, int kSlice = kTokens>
-class WideCore {
+class Sm80Core {
  public:
   static constexpr int kThreads = kWarps * kLanes;
   using Inputs = SharedActivations<kTokens, kThreads>;
@@ -72,7 +72,7 @@ class WideCore {
 
   // Starts to walk these column tiles. row_tile_of(r) is the place in the weight of this warp's r-th row tile.
   template <class Weight, class RowTileOf>
-  __device__ WideCore(const Inputs& x, int tokens, const Weight& weight, RowTileOf row_tile_of, Range tiles)
+  __device__ Sm80Core(const Inputs& x, int tokens, const Weight& weight, RowTileOf row_tile_of, Range tiles)
       : x_(x), tokens_(tokens), first_tile_(tiles.begin), tiles_(tiles.end - tiles.begin), warp_(warp_id()) {
 #pragma unroll
     for (int r = 0; r < kRowTiles; ++r) readers_[r] = Reader(weight, row_tile_of(r), tiles);
@@ -93,10 +93,10 @@ class WideCore {
     }
   }
 
-  // If not, the sums are garbage.
+  // If this is false, the sums are garbage.
   __device__ bool has_weight() const { return readers_[0].is_usable(); }
 
-  // Of the walk's next `count` tiles, or as many as are left.
+  // Sums the walk's next `count` tiles, or as many as are left.
   __device__ __forceinline__ void sum(float (&sums)[kSums], int count) {
 #pragma unroll
     for (int i = 0; i < kSums; ++i) sums[i] = 0;

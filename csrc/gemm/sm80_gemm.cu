@@ -2,7 +2,7 @@
 // any alignment. sm90_gemm.cu is faster where it applies. kernels/gemm/plain_gemm.py sets the macros.
 //
 // A block takes 128 x COLUMNS outputs, and each of its warps 32 columns. The tree keeps up to four sums of each
-// output. 128 columns read less shared memory for each GEMM, but leave no registers for the top of a deep tree.
+// output. 128 columns read less shared memory for each MMA, but leave no registers for the top of a deep tree.
 #include "bands.cuh"
 #include "boxes.cuh"
 #include "segments.cuh"
@@ -187,7 +187,7 @@ class Walk {
   Fetcher<B_TRANSPOSED, COLUMNS / kBoxSide> fetch_b_;
   Squares<A_TRANSPOSED> a_;
   Squares<B_TRANSPOSED> b_;
-  int next_k_, next_segment_k_, end_k_;  // Of the copies.
+  int next_k_, next_segment_k_, end_k_;  // Positions along K of the copies, which run ahead.
   int stage_ = STAGES - 1, drained_;
   Operands ahead_;
 };

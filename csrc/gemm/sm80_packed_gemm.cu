@@ -9,7 +9,7 @@
 using namespace kernel_routes;
 
 using Element = Choose<FP16, Fp16, Bf16>;
-using Block = WideCore<Element, StoredReader<Element>, WARPS, ROW_TILES, TOKENS, STAGES>;
+using Block = Sm80Core<Element, StoredReader<Element>, WARPS, ROW_TILES, TOKENS, STAGES>;
 static_assert(Block::kSharedBytes == SHARED_BYTES);
 
 struct Arguments {

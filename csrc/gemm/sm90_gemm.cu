@@ -1,6 +1,6 @@
 // out = a @ b.T + bias for large batches on sm_90, with the bits of core.cuh. kernels/gemm/plain_gemm.py sets the macros.
 //
-// Blocks stay resident and take 128 x 128 tiles in turn. One thread streams the operands through a
+// Blocks are persistent, and take 128 x 128 tiles in turn. One thread streams the operands through a
 // ring, and two warpgroups multiply 64 rows each. The tree needs four sums for each output: three fill
 // the registers and the fourth is in shared memory, which is why tiles are no larger. Blocks of a
 // cluster share operands, to make up for that.
@@ -106,7 +106,7 @@ struct SavedInScratch {
 __device__ __forceinline__ void sum_segment(float (&sums)[kSums], Range segment, int group, Ring& ring) {
   constexpr int kStepA = A_TRANSPOSED ? kStepColumns * kLineChunks : 2;
   constexpr int kStepB = B_TRANSPOSED ? kStepColumns * kLineChunks : 2;
-  int held = -1;  // The stage that the GEMMs in flight read.
+  int held = -1;  // The stage that the wgmmas in flight read.
   const auto release = [&] {
     if (held >= 0 && lane_id() < kCluster) shared().empty[held].arrive_in(lane_id());
   };
@@ -200,12 +200,12 @@ extern "C" __global__ void __launch_bounds__(3 * kGroupThreads, 1) __cluster_dim
   ptx::let_next_kernel_start();
   // No block may leave while another can still signal it.
   if (consumer_warp() < 0) {
-    ptx::keep_registers<40>();
+    ptx::decrease_registers<40>();
     if (threadIdx.x == 0) produce(arguments);
     __syncwarp();
     ptx::sync_cluster();
   } else {
-    ptx::preallocate_registers<232>();
+    ptx::increase_registers<232>();
     consume(arguments);
     ptx::sync_cluster();
   }

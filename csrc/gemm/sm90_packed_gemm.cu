@@ -119,12 +119,12 @@ __device__ void produce_patches(const Arguments& arguments) {
 struct Reader : PackedTiles<Element> {
   __device__ void release_tile(int) const {}
   __device__ void await_activations(const Ring&) const {}
-  // Every lane, or racecheck cannot see its reads end.
+  // Every lane arrives, or racecheck cannot see its reads end.
   __device__ void release_activations(int stage) const { shared().empty[stage].arrive(); }
 };
 
 // The top of the tree. Says whether this block finishes the warp's rows, and so now has their whole sums.
-__device__ __forceinline__ bool join_splits(float (&sums)[kSums], int warp, int split) {
+__device__ __forceinline__ bool reduce_splits(float (&sums)[kSums], int warp, int split) {
   // Distance 1 is the finisher's sibling in the tree, and 2 and 3 are the other pair.
   const int finisher = warp % SPLITS, distance = split ^ finisher;
   auto& parts = shared().parts[warp / SPLITS];
@@ -143,7 +143,7 @@ __device__ __forceinline__ bool join_splits(float (&sums)[kSums], int warp, int 
       const float4 left = parts[1][i / 4][lane_id()], right = parts[2][i / 4][lane_id()];
       add({left.x + right.x, left.y + right.y, left.z + right.z, left.w + right.w});
     }
-    if (i % 16 == 12) ptx::pin(sums);  // Or the loads all come first, and spill.
+    if (i % 16 == 12) ptx::pin(sums);  // Without this, the loads all come first, and spill.
   }
   return true;
 }
@@ -222,7 +222,7 @@ __device__ void consume(const Arguments& arguments, int warp) {
       sum_stages<Element>(leaf, shared(), ring, tiles_of(gemm, index, 1), Reader{{warp, header.base}});
     });
     if constexpr (SPLITS > 1)
-      if (!join_splits(sums, warp, split)) return;
+      if (!reduce_splits(sums, warp, split)) return;
     if (!has_weight) {
 #pragma unroll
       for (int i = 0; i < kSums; ++i) sums[i] = __uint_as_float(0x7fffffff);
@@ -256,13 +256,13 @@ extern "C" __global__ void __launch_bounds__((4 + kRowTiles) * kLanes, 1) GROUPI
   __syncthreads();
   const int warp = warp_id();
   if (warp < 4) {
-    if constexpr (kManySums) ptx::keep_registers<56>();
+    if constexpr (kManySums) ptx::decrease_registers<56>();
     if (threadIdx.x == 0) produce_activations(arguments);
     if (threadIdx.x == kLanes) produce_tiles(arguments);
     if (warp == 2) produce_patches(arguments);
-    if constexpr (SPLITS > 1) __syncwarp(), ptx::sync_cluster();  // The one in join_splits.
+    if constexpr (SPLITS > 1) __syncwarp(), ptx::sync_cluster();  // The one in reduce_splits.
   } else {
-    if constexpr (kManySums) ptx::preallocate_registers<kRowTiles == 8 ? 224 : 152>();
+    if constexpr (kManySums) ptx::increase_registers<kRowTiles == 8 ? 224 : 152>();
     consume(arguments, warp - 4);
   }
 }

@@ -13,7 +13,7 @@
 
 namespace kernel_routes {
 
-// By one warp, in which lane i serves the block's row tile i % kRowTiles, and passes its place in the weight.
+// One warp runs this. Its lane i serves the block's row tile i % kRowTiles, and passes its place in the weight.
 // The lanes hold the index entries of several stages, and the next ones are on their way.
 template <int kRowTiles, class Shared, class Ring>
 __device__ __forceinline__ void stream_patches(Shared& shared, Ring& ring, const StoredMatrix& weight, const Patches& patches,
@@ -74,7 +74,7 @@ struct PackedTiles {
   __device__ __forceinline__ Words decode(const Tile& tile, int step) const { return tile.template decode<Element>(step, base); }
 };
 
-// By the narrowest wgmma that holds `tokens`. With a whole loop for each width, the assembler would give
+// Multiplies by the narrowest wgmma that holds `tokens`. With a whole loop for each width, the assembler would give
 // each its own operand registers, and run out.
 template <class Element, int kTokens, int kSums>
 __device__ __forceinline__ void start_wgmma(float (&sums)[kSums], Words& weights, u64 x, int tokens) {
@@ -89,7 +89,7 @@ __device__ __forceinline__ void start_wgmma(float (&sums)[kSums], Words& weights
 // Sums the ring's next stages, one for each of `tiles`, in ascending steps. Beside `read` and `decode`, the reader has
 //   release_tile(stage)        the warp has its weights in registers
 //   await_activations(ring)    for those of the ring's present stage
-//   release_activations(stage) the warp's GEMMs have read them
+//   release_activations(stage) the warp's wgmmas have read them
 template <class Element, int kSums, class Shared, class Ring, class Reader>
 __device__ __forceinline__ void sum_stages(float (&sums)[kSums], Shared& shared, Ring& ring, Range tiles, const Reader& reader,
                                            int tokens = 2 * kSums) {
@@ -99,7 +99,7 @@ __device__ __forceinline__ void sum_stages(float (&sums)[kSums], Shared& shared,
   for (int i = 0; i < kSums; ++i) sums[i] = 0;
   if (tiles.begin >= tiles.end) return;
   ptx::pin(sums);
-  int held = -1;  // The stage that the GEMMs in flight read.
+  int held = -1;  // The stage that the wgmmas in flight read.
   const auto release = [&] {
     if (held >= 0) reader.release_activations(held);
   };

@@ -1,7 +1,7 @@
 // out[token] = the sum of scale * weight * row over the token's slots, in an order that ranks can share.
 //
 // The experts are cut into `segments` equal ranges. Each range is summed in ascending id into one FP32
-// accumulator, and a balanced tree joins the ranges. A rank that holds whole ranges computes a subtree.
+// accumulator, and a balanced tree reduces the ranges. A rank that holds whole ranges computes a subtree.
 #include "elements.cuh"
 #include "routing.cuh"
 

@@ -14,7 +14,7 @@ struct alignas(16) Run {
   int rows;
 };
 
-// Past L1, since later kernels read the routing before they wait for their predecessor.
+// Bypasses L1, since later kernels read the routing before they wait for their predecessor.
 template <class T>
 __device__ inline T read_fresh(const T* value) { return *static_cast<const volatile T*>(value); }
 

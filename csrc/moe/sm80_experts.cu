@@ -19,7 +19,7 @@ __device__ inline const Matrix& weight_of(const ExpertGemm& gemm) { return gemm.
 #endif
 
 constexpr int kHalfRows = WARPS * kTileRows, kSlice = 32;
-using Block = WideCore<Element, Reader, WARPS, 2, TOKENS, STAGES, kSlice>;
+using Block = Sm80Core<Element, Reader, WARPS, 2, TOKENS, STAGES, kSlice>;
 static_assert(Block::kSharedBytes == SHARED_BYTES);
 
 extern "C" __global__ void __launch_bounds__(Block::kThreads, 1) sm80_experts(const __grid_constant__ Arguments gemm) {

@@ -78,7 +78,7 @@ __device__ void gather_activations(const ExpertGemm& gemm) {
 #pragma unroll
       for (int pass = 0; pass < kPasses; ++pass) {
         if (pass * kPassRows % 32 == 0 && pass * kPassRows >= run.rows) break;
-        ptx::pin(starts[pass]);  // Or each becomes an address outside this loop, and they spill.
+        ptx::pin(starts[pass]);  // Without this, each becomes an address outside this loop, and they spill.
         ptx::copy_async(target + pass * kPassRows * kLineBytes, source + starts[pass], column < gemm.x.columns);
       }
       shared().x_full[ring.stage].arrive_after_copies();
@@ -249,8 +249,8 @@ extern "C" __global__ void __launch_bounds__((kProducers + kRowTiles) * kLanes, 
   if constexpr (GATHERS) ptx::wait_for_previous_kernel(), ptx::let_next_kernel_start();
   const int warp = warp_id();
   if (warp < kProducers) {
-    if constexpr (kManySums) ptx::keep_registers<72>();
-    if constexpr (RESIDENT > 1) ptx::keep_registers<48>();
+    if constexpr (kManySums) ptx::decrease_registers<72>();
+    if constexpr (RESIDENT > 1) ptx::decrease_registers<48>();
     if (GATHERS && threadIdx.x < kGatherers) gather_activations(gemm);
     if (!GATHERS && threadIdx.x == 0) load_activations(arguments);
     if (threadIdx.x == kGatherers) produce_tiles(arguments);
@@ -258,8 +258,8 @@ extern "C" __global__ void __launch_bounds__((kProducers + kRowTiles) * kLanes, 
     if (warp == kProducers - 1) produce_patches(gemm);
 #endif
   } else {
-    if constexpr (kManySums) ptx::preallocate_registers<216>();
-    if constexpr (RESIDENT > 1) ptx::preallocate_registers<96>();
+    if constexpr (kManySums) ptx::increase_registers<216>();
+    if constexpr (RESIDENT > 1) ptx::increase_registers<96>();
     Consumer consumer{gemm, Reader(gemm, warp - kProducers)};
     for_each_block(gemm, [&](const Run& run, int block) { consumer.take(run, block); });
   }

@@ -1,6 +1,6 @@
 // A row's largest logit, and the log of the sum of exp(logit - largest), by one block.
 //
-// Thread t sums columns t, t + THREADS and so on. A balanced tree joins the threads.
+// Thread t sums columns t, t + THREADS and so on. A balanced tree reduces the threads.
 #include "logits.cuh"
 
 using namespace kernel_routes;

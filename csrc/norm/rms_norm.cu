@@ -2,7 +2,7 @@
 // first replaced by the rounded sum of the two, so that adding here or beforehand gives the same bits.
 //
 // ROW_THREADS threads hold a row in registers, and take its chunks in turn. Each sums its squares in
-// ascending order, and a balanced tree joins the threads. That depends on the width alone, and each step is
+// ascending order, and a balanced tree reduces the threads. That depends on the width alone, and each step is
 // correctly rounded, so every GPU gives the bits of the CPU path.
 #include "elements.cuh"
 #include "rows.cuh"
@@ -49,7 +49,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) rms_norm(const __grid_cons
   const u16 *x_row = arguments.x[row], *residual_row = arguments.residual[row];
   const bool adds = arguments.residual.data;
 
-  // The previous kernel may be writing the weight, so it can only be brought near.
+  // The previous kernel may be writing the weight, so it can only be prefetched to L2.
 #pragma unroll
   for (int c = 0; c < CHUNKS; ++c)
     if (row == 0 && column(c) < end) ptx::prefetch_to_l2(arguments.weight + column(c));

@@ -96,8 +96,8 @@ double widen(u32 pair, int which) {
 }
 
 inline u32 multiply_bf16_pairs(u32 a, u32 b) {
-  const auto gemm = [&](int which) { return round_to_bf16(widen<false>(a, which) * widen<false>(b, which)); };
-  return gemm(0) | gemm(1) << 16;
+  const auto product = [&](int which) { return round_to_bf16(widen<false>(a, which) * widen<false>(b, which)); };
+  return product(0) | product(1) << 16;
 }
 
 template <bool kFp16>
