@@ -60,8 +60,9 @@ _BRANDS = r"nvidia|geforce|tesla|rtx"
 
 
 def _words(name: str) -> list[str]:
-    spaced = re.sub(_BRANDS, " ", name.lower())
-    return re.findall(r"[a-z\d]+", re.sub(r"(\d\d)\s*gi?b?\b", _size_or_name, spaced))
+    unbranded = re.sub(_BRANDS, " ", name.lower())
+    normalized = re.sub(r"(\d\d)\s*gi?b?\b", _size_or_name, unbranded)
+    return re.findall(r"[a-z\d]+", normalized)
 
 
 def _size_or_name(match: re.Match[str]) -> str:
@@ -71,11 +72,11 @@ def _size_or_name(match: re.Match[str]) -> str:
 def find(name: str) -> Card:
     """Takes what nvidia-smi prints too. Raises ValueError."""
     words = _words(name)
-    kin = [card for card in CARDS if _words(card.name)[0] in words]
-    whole = [card for card in kin if set(_words(card.name)) <= set(words)]
-    if whole:
-        return max(whole, key=lambda card: len(card.name))
-    if kin and kin[0].name.endswith("GB"):
-        return kin[0]
+    same_model = [card for card in CARDS if _words(card.name)[0] in words]
+    full_matches = [card for card in same_model if set(_words(card.name)) <= set(words)]
+    if full_matches:
+        return max(full_matches, key=lambda card: len(card.name))
+    if same_model and same_model[0].name.endswith("GB"):
+        return same_model[0]
     hint = text.suggestion(name.upper(), [card.name for card in CARDS])
     raise ValueError(f"no GPU is known as {name!r}. {hint}")

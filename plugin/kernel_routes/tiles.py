@@ -35,10 +35,10 @@ class Tile:
     tokens: int
     stages: int
     # Unlike the rest, these two are part of the order of summation.
-    variant: int = 80  # Whose instructions the kernel keeps to.
-    segments: int = SEGMENTS  # Of this block, which may hold a subtree. Each has a warp.
+    variant: int = 80  # The oldest architecture that has every instruction in the kernel.
+    segments: int = SEGMENTS  # How many of K's segments this block sums, with a warp for each.
     early: bool = False  # Fetches plain weights while the previous kernel still runs.
-    cluster: int = 0  # How many blocks meet in one's shared memory, if any do.
+    cluster: int = 0  # How many blocks reduce through one block's shared memory, if any do.
     gpu_shared_bytes: int = field(default=227 * 1024, compare=False, repr=False)
 
     def __str__(self) -> str:
@@ -67,19 +67,20 @@ class Architecture:
     measured: tuple[str, ...] = ()  # The kernels whose tiles were timed there.
 
 
+def _example(arch: int, multiprocessors: int, shared_kib: int) -> Gpu:
+    return Gpu(arch, multiprocessors, shared_kib * 1024)
+
+
 TABLE = {
-    arch: Architecture(Gpu(arch, multiprocessors, shared_kib * 1024), *rest)
-    for arch, multiprocessors, shared_kib, *rest in (
-        # With no asynchronous copies, more stages would gain nothing.
-        (70, 80, 96, Tile(1, 16, 1, variant=70)),
-        (75, 40, 64, Tile(1, 16, 1, variant=75)),
-        (80, 108, 163, Tile(4, 32, 5)),
-        (86, 84, 99, Tile(2, 32, 3)),
-        (89, 128, 99, Tile(2, 32, 3)),
-        (90, 132, 227, Tile(4, 32, 5), envs.TILED_KERNELS),
-        (100, 148, 227, Tile(4, 32, 5)),
-        (120, 170, 99, Tile(2, 32, 3)),
-    )
+    # With no asynchronous copies, more stages would gain nothing.
+    70: Architecture(_example(70, 80, 96), Tile(1, 16, 1, variant=70)),
+    75: Architecture(_example(75, 40, 64), Tile(1, 16, 1, variant=75)),
+    80: Architecture(_example(80, 108, 163), Tile(4, 32, 5)),
+    86: Architecture(_example(86, 84, 99), Tile(2, 32, 3)),
+    89: Architecture(_example(89, 128, 99), Tile(2, 32, 3)),
+    90: Architecture(_example(90, 132, 227), Tile(4, 32, 5), measured=envs.TILED_KERNELS),
+    100: Architecture(_example(100, 148, 227), Tile(4, 32, 5)),
+    120: Architecture(_example(120, 170, 99), Tile(2, 32, 3)),
 }
 
 
@@ -115,28 +116,38 @@ def waves(gpu: Gpu, rows: int, row_tiles: int) -> int:
 
 
 def _preferred_for_linear(gpu: Gpu, tokens: int, rows: int, columns: int) -> Tile:
-    """A grid that fits in one wave gets blocks so large that each multiprocessor holds just its
-    share: a dependent launch would otherwise pile them on the first ones free."""
+    """A grid that fits in one wave gets blocks so large that a multiprocessor holds only its share.
+
+    With PDL overlap, the blocks would otherwise pile up on the first multiprocessors to fall free.
+    """
     load = row_tiles_per_multiprocessor(gpu, rows)
     if tokens <= 16 and 1024 <= columns < 1536 and 1 < load <= 8:  # A warp's walk is short.
         return Tile(2, token_class(tokens), 2)
     if tokens <= 8:
-        return Tile(2, 8, 2) if load == 4 else Tile(1, 8, 4 if load <= 2 and columns > 4096 else 3)
+        if load == 4:
+            return Tile(2, 8, 2)
+        return Tile(1, 8, 4 if load <= 2 and columns > 4096 else 3)
     if tokens <= 16:
         is_tall = load > (16 if gpu.arch == HOPPER else 8)
-        return Tile(2, 16, 2) if load == 4 or is_tall else Tile(1, 16, 3 if load <= 2 else 2)
+        if load == 4 or is_tall:
+            return Tile(2, 16, 2)
+        return Tile(1, 16, 3 if load <= 2 else 2)
     # A block's activations cost it about as much as one more row tile.
     row_tiles = min(range(1, 5), key=lambda count: waves(gpu, rows, count) * (count + 1))
     return Tile(row_tiles, 32, 3 if row_tiles == 2 else 2)
 
 
 def fitted(gpu: Gpu, tile: Tile) -> Tile:
-    """Within the table's row, and then within the device's own shared memory."""
+    """Shrinks the tile to its architecture's largest, and then to the device's shared memory."""
     largest = architecture(gpu.arch).largest
-    sizes = {
-        n: min(getattr(tile, n), getattr(largest, n)) for n in ("row_tiles", "tokens", "stages")
-    }
-    tile = replace(tile, variant=largest.variant, gpu_shared_bytes=gpu.shared_bytes, **sizes)
+    tile = replace(
+        tile,
+        row_tiles=min(tile.row_tiles, largest.row_tiles),
+        tokens=min(tile.tokens, largest.tokens),
+        stages=min(tile.stages, largest.stages),
+        variant=largest.variant,
+        gpu_shared_bytes=gpu.shared_bytes,
+    )
     while tile.shared_bytes > gpu.shared_bytes:
         if tile.row_tiles > 1 and tile.stages <= 2:
             tile = replace(tile, row_tiles=tile.row_tiles - 1)
@@ -149,7 +160,7 @@ def fitted(gpu: Gpu, tile: Tile) -> Tile:
     return tile
 
 
-# What start-up has measured, by GPU, class of batch, rows and columns.
+# What calibration has measured, by GPU, class of batch, rows and columns.
 CALIBRATED: dict[tuple[Gpu, int, int, int], envs.TileSize] = {}
 
 
@@ -182,12 +193,15 @@ def _for_short_walks(
     """A deeper ring would leave no room for the next launch's blocks."""
     stages = min(ceil_div(walk, TILE_COLUMNS), 3)
     tile = Tile(1, token_class(tokens), stages, segments=warps)
-    return fitted(gpu, replace(tile, early=early, cluster=cluster) if gpu.arch >= HOPPER else tile)
+    if gpu.arch >= HOPPER:
+        tile = replace(tile, early=early, cluster=cluster)
+    return fitted(gpu, tile)
 
 
 @functools.lru_cache(maxsize=4096)
 def for_down(gpu: Gpu, tokens: int, columns: int, *, early: bool = False) -> Tile:
-    walk, warps = segment_columns(columns, DOWN_SEGMENTS), DOWN_SEGMENTS // DOWN_SPLITS
+    walk = segment_columns(columns, DOWN_SEGMENTS)
+    warps = DOWN_SEGMENTS // DOWN_SPLITS
     return _for_short_walks(gpu, tokens, walk, warps, early=early, cluster=DOWN_SPLITS)
 
 

@@ -51,9 +51,9 @@ pytest.importorskip("cuda.bindings.nvrtc", reason="needs cuda-bindings and NVRTC
 ROOT = Path(__file__).parents[2]
 NVRTC_12 = ROOT / ".venvs" / "nvrtc12"
 GPUS = [row.example for row in tiles.TABLE.values()]
-FORMS = (None, PackedWeight, Fp13Weight)
+FORMATS = (None, PackedWeight, Fp13Weight)
 EVERY_TILE_ON = (75, 80, 90)  # One for each way to copy and multiply that CUDA 13 compiles.
-WIDE_KERNELS = {"sm80_packed_gemm.cu", "sm80_experts.cu"}  # Hopper has its own.
+SM80_KERNELS = {"sm80_packed_gemm.cu", "sm80_experts.cu"}  # Hopper has its own.
 EXPERT_KERNELS = {tiles.Tile: decode_experts, sm80_core.Block: sm80_experts}
 COMPILE = (
     "from kernel_routes.cuda.compiler import KernelSpec, cached_cubin; import hashlib;"
@@ -79,10 +79,15 @@ def linear_variants_for(gpu):
     cases = []
     for tokens, (rows, projections) in itertools.product((8, 16), ((2624, 3), (1024, 1))):
         tile, early = (tiles.for_linear(gpu, tokens, rows, 4096, early=e) for e in (False, True))
-        cases += [(tile, dtype, form, projections) for dtype in DTYPES for form in FORMS]
+        cases += [
+            (tile, dtype, weight_format, projections)
+            for dtype in DTYPES
+            for weight_format in FORMATS
+        ]
         cases.append((early, torch.bfloat16, None, projections))
-    for segments in (1, 2, 4) if gpu.arch >= 80 else ():
-        cases.append((tiles.for_linear(gpu, 8, 4096, 512, segments), torch.bfloat16, None, 1))
+    if gpu.arch >= 80:
+        for segments in (1, 2, 4):
+            cases.append((tiles.for_linear(gpu, 8, 4096, 512, segments), torch.bfloat16, None, 1))
     specs = [decode_gemm.kernel_spec(*case, aligned=True) for case in cases]
     return [*specs, decode_gemm.kernel_spec(*cases[-1], aligned=False)]
 
@@ -98,9 +103,9 @@ def deterministic_specs_for(gpu, *, variants=False):
     ]
     clusters = [(2, 1), (1, 2)] if gpu.arch == tiles.HOPPER else []
     specs = [
-        plain_gemm.kernel_spec(how, *case[:3], fp32=case[3])
+        plain_gemm.kernel_spec(config, *case[:3], fp32=case[3])
         for case in (others if variants else [usual])
-        for how in (*clusters, plain_gemm.default_block(gpu, case[2], aligned=True))
+        for config in (*clusters, plain_gemm.default_block(gpu, case[2], aligned=True))
     ]
     specs.append(gated_silu.kernel_spec(torch.bfloat16, backward=variants))
     if variants:
@@ -113,7 +118,8 @@ def gated_specs_for(gpu, *, variants=False):
     """Every tile in the type that the engines use there, or the first in the other."""
     usual, other = DTYPES if gpu.arch >= 80 else DTYPES[::-1]
     specs = {gated_gemm.finish_spec(k, usual, 16) for k in ("down", "mix") if gpu.arch >= 80}
-    for tokens, dtype in [(8, other)] if variants else [(n, usual) for n in tiles.TOKEN_COUNTS]:
+    batches = [(8, other)] if variants else [(n, usual) for n in tiles.TOKEN_COUNTS]
+    for tokens, dtype in batches:
         down = tiles.for_down(gpu, tokens, 10240, early=True)
         mix = tiles.for_mix(gpu, tokens, 320, 4, early=True)
         for kernel, tile in (("down", down), ("mix", mix)):
@@ -122,13 +128,14 @@ def gated_specs_for(gpu, *, variants=False):
 
 
 def wgmma_specs_for(gpu, *, variants=False):
-    """Every block size, the deepest tree and one join of splits. The variants are the others."""
+    """Every block size, the deepest tree and one split-K reduction. The variants are the others."""
     if gpu.arch != tiles.HOPPER:
         return []
     schedules = [s for n in (None, 8) for s in heuristics.sm90_schedules(n)]
     usual = [s for s in schedules if s.segments == 1 or s == (128, 8, 1, 8) or s == (64, 8, 4, 8)]
     chosen = [s for s in schedules if (s in usual) != variants]
-    chosen += heuristics.sm90_decode_schedules(8) if variants else ()
+    if variants:
+        chosen += heuristics.sm90_decode_schedules(8)
     specs = [sm90_packed_gemm.kernel_spec(s, torch.bfloat16, fp32=False) for s in chosen]
     return specs + activated_specs_for(gpu, variants=variants)
 
@@ -142,39 +149,44 @@ def activated_specs_for(gpu, *, variants):
         decode_gemm_activated.Block(tiles.Tile(1, 8, 3), True),
         sm90_packed_gemm.Schedule(256, 8, 1, 1),
     }
-    for weight, segments in itertools.product(weights if variants else (), (None, 8)):
-        choices.update(heuristics.activated_choices(gpu, weight, segments))
+    epilogues = [(torch.bfloat16, silu)]
+    if variants:
+        epilogues.append((torch.float16, gelu))
+        for weight, segments in itertools.product(weights, (None, 8)):
+            choices.update(heuristics.activated_choices(gpu, weight, segments))
     return [
         sm90_packed_gemm.kernel_spec(choice, dtype, fp32=False, activation=kind)
         if isinstance(choice, sm90_packed_gemm.Schedule)
         else decode_gemm_activated.kernel_spec(choice, dtype, PackedWeight, kind)
         for choice in choices
-        for dtype, kind in [(torch.bfloat16, silu), (torch.float16, gelu)][: 1 + variants]
+        for dtype, kind in epilogues
     ]
 
 
-def wide_specs_for():
+def sm80_packed_specs():
     """Each block with its deepest tree."""
     deepest = {schedule.block: schedule for schedule in reversed(heuristics.sm80_schedules(8))}
     return [sm80_packed_gemm.kernel_spec(s, torch.bfloat16, PackedWeight) for s in deepest.values()]
 
 
-def expert_specs_for(gpu, batches=(1, 8192), forms=(PackedWeight,), activation="silu"):
+def expert_specs_for(gpu, batches=(1, 8192), formats=(PackedWeight,), activation="silu"):
     specs = {experts_sort.SPEC, experts_spread.SPEC, experts_sum.kernel_spec(torch.bfloat16)}
     specs |= {
         experts_tree.kernel_spec(torch.bfloat16),
         experts_route.kernel_spec(torch.float32, 512),
     }
-    for tokens, form in itertools.product(batches, forms):
+    for tokens, weight_format in itertools.product(batches, formats):
         x = torch.empty(tokens, 2048, dtype=torch.bfloat16, device="meta")
         shapes = (128, 1536, 2048), (128, 2048, 768)
-        w13, w2 = (form(x, shape) if form else x.new_empty(shape) for shape in shapes)
+        w13, w2 = (
+            weight_format(x, shape) if weight_format else x.new_empty(shape) for shape in shapes
+        )
         choice = moe_heuristics.choose(gpu, Experts(x, w13, w2, x[:, :8], x[:, :8]))
         gemms = Projection(x, w13, None, Activation(activation)), Projection(x, w2, None, None)
-        kernels = [EXPERT_KERNELS.get(type(how), sm90_experts) for how in choice[:2]]
+        kernels = [EXPERT_KERNELS.get(type(config), sm90_experts) for config in choice[:2]]
         kernels[1] = experts_down_sum if choice.sums else kernels[1]
-        for kernel, how, gemm in zip(kernels, choice[:2], gemms, strict=True):
-            specs.add(kernel.kernel_spec(how, gemm))
+        for kernel, config, gemm in zip(kernels, choice[:2], gemms, strict=True):
+            specs.add(kernel.kernel_spec(config, gemm))
     return list(specs)
 
 
@@ -206,7 +218,8 @@ def compile_all(specs, arch):
 
 def cases():
     for gpu in GPUS:
-        name, is_usual = f"sm_{gpu.arch}", gpu.arch in EVERY_TILE_ON
+        name = f"sm_{gpu.arch}"
+        is_usual = gpu.arch in EVERY_TILE_ON
         yield pytest.param(gpu, True, id=name, marks=() if is_usual else pytest.mark.full)
         if not is_usual:
             yield pytest.param(gpu, False, id=f"{name}, one tile")
@@ -224,10 +237,10 @@ def test_every_kernel_compiles_fits_and_does_not_spill(gpu, every_tile):
     specs += [kernel.kernel_spec(torch.bfloat16) for kernel in (logsumexp, rope)]
     if gpu.arch == 90:
         kernels = {name for name in compiler.sources() if name.endswith(".cu")}
-        assert {f"{spec.name}.cu" for spec in specs} == kernels - WIDE_KERNELS
+        assert {f"{spec.name}.cu" for spec in specs} == kernels - SM80_KERNELS
     elif gpu.arch >= 80:
-        specs += wide_specs_for()
-        assert {f"{spec.name}.cu" for spec in specs} > WIDE_KERNELS
+        specs += sm80_packed_specs()
+        assert {f"{spec.name}.cu" for spec in specs} > SM80_KERNELS
     assert max(spec.shared_bytes for spec in specs) <= gpu.shared_bytes
     if not every_tile:
         specs = list({spec.name: spec for spec in sorted(specs, key=repr)}.values())
@@ -236,7 +249,7 @@ def test_every_kernel_compiles_fits_and_does_not_spill(gpu, every_tile):
 
 @pytest.mark.full
 @pytest.mark.parametrize("gpu", GPUS, ids=lambda gpu: f"sm_{gpu.arch}")
-def test_every_other_type_form_and_split(gpu):
+def test_every_other_type_format_and_split(gpu):
     specs = set(linear_variants_for(gpu))
     for specs_for in (deterministic_specs_for, gated_specs_for, wgmma_specs_for):
         specs.update(specs_for(gpu, variants=True))
@@ -258,9 +271,11 @@ def test_every_portable_kernel_for_many_tokens(gpu):
     specs = set()
     for dtype, schedule in itertools.product(DTYPES, heuristics.sm80_schedules(8)):
         specs.add(sm80_packed_gemm.kernel_spec(schedule, dtype, PackedWeight))
-    for dtype, form, activation in itertools.product(DTYPES, FORMS, (None, Activation("gelu"))):
+    for dtype, weight_format, activation in itertools.product(
+        DTYPES, FORMATS, (None, Activation("gelu"))
+    ):
         x = torch.empty(2, 64, 64, dtype=dtype, device="meta")
-        gemm = Projection(x[0], form(x, x.shape) if form else x, None, activation)
+        gemm = Projection(x[0], weight_format(x, x.shape) if weight_format else x, None, activation)
         blocks = sm80_core.FOR_64_TOKENS, sm80_core.FOR_128_TOKENS
         specs |= {sm80_experts.kernel_spec(block, gemm) for block in blocks}
     layouts = (False, False), (False, True), (True, True)
@@ -325,8 +340,14 @@ def test_eight_processes_share_a_cold_cache_with_no_toolkit_on_the_path(tmp_path
 @pytest.fixture
 def compiles(monkeypatch, tmp_path):
     monkeypatch.setenv("KERNEL_ROUTES_CACHE_DIR", str(tmp_path))
-    calls, real = [], compiler.compile_kernel
-    monkeypatch.setattr(compiler, "compile_kernel", lambda *a: calls.append(a) or real(*a))
+    calls = []
+    compile_kernel = compiler.compile_kernel
+
+    def record_and_compile(*arguments):
+        calls.append(arguments)
+        return compile_kernel(*arguments)
+
+    monkeypatch.setattr(compiler, "compile_kernel", record_and_compile)
     return calls
 
 

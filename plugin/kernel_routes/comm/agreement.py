@@ -23,7 +23,8 @@ def on_every_rank(group: dist.ProcessGroup, step: Callable[[], T]) -> list[T]:
     results: list[Any] = [None] * group.size()
     dist.all_gather_object(results, mine, group)
     failures = {rank: reason for rank, (_, reason) in enumerate(results) if reason is not None}
-    for rank, reason in failures.items():
+    if failures:
+        rank, reason = min(failures.items())
         is_common = len(failures) == len(results)
         raise UnavailableError(reason if is_common else f"on rank {rank}, {reason}")
     return [value for value, _ in results]

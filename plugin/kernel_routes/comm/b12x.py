@@ -19,7 +19,8 @@ WORLD_SIZES = (2, 4, 8, 9, 10, 12, 16)
 _LANE = torch.float8_e4m3fn
 _ROW_BYTES = 16
 # Each width has a channel, which may be set up after the engine has sized its KV cache.
-_MOST_CHANNELS, _MOST_BYTES = 16, 64 << 20
+_MOST_CHANNELS = 16
+_MOST_BYTES = 64 << 20
 _KEY = "kernel-routes"
 _THREADS = 512  # b12x compiles for the count, and the defaults of its plans and calls differ.
 
@@ -41,6 +42,13 @@ def _lanes(source: Tensor) -> Tensor:
     return source.view(_LANE)
 
 
+def _output_for(target: Tensor, width: int) -> Tensor:
+    """The target itself if b12x can write padded rows of this width to it, or else a temporary."""
+    if target.is_contiguous() and target.shape[2] == width and target.data_ptr() % _ROW_BYTES == 0:
+        return target
+    return target.new_empty((*target.shape[:2], width))
+
+
 def _keywords(lanes: Sequence[Tensor]) -> tuple[str, dict[str, Any]]:
     """b12x's method for one tensor or two, and its arguments."""
     if len(lanes) == 1:
@@ -55,7 +63,8 @@ class _Channel:
     def __init__(self, group: dist.ProcessGroup, lanes: Sequence[Tensor], max_rows: int) -> None:
         pcie = importlib.import_module("b12x.comm.pcie")
         preparation = importlib.import_module("b12x.preparation")
-        device, width = lanes[0].device, sum(tensor.shape[1] for tensor in lanes)
+        device = lanes[0].device
+        width = sum(tensor.shape[1] for tensor in lanes)
         self._runtime = pcie.DcpAllToAll.from_exchange_group(
             exchange_group=group,
             device=device,
@@ -76,7 +85,10 @@ class _Channel:
         )
 
         def once_all_have_compiled(progress: Any) -> str | None:
-            return on_every_rank(group, lambda: _KEY)[0] if progress.ready_collectives else None
+            if not progress.ready_collectives:
+                return None
+            on_every_rank(group, lambda: None)  # A barrier.
+            return _KEY
 
         # The session owns the plan, so it stays open. An engine's worker cannot have children.
         self._session = preparation.PreparationSession(
@@ -95,7 +107,9 @@ class _Channel:
 
 class B12xTransport:
     def __init__(self, group: dist.ProcessGroup, max_rows: int) -> None:
-        self._group, self._max_rows, self.nbytes = group, max_rows, 0
+        self._group = group
+        self._max_rows = max_rows
+        self.nbytes = 0
         self._channels: dict[tuple[int, ...], _Channel] = {}
         self.declined_widths: dict[tuple[int, ...], str] = {}
 
@@ -131,11 +145,7 @@ class B12xTransport:
         if channel is None:
             return False
         outputs = [
-            target
-            if target.is_contiguous()
-            and target.shape[2] == tensor.shape[1]
-            and target.data_ptr() % _ROW_BYTES == 0
-            else target.new_empty((*target.shape[:2], tensor.shape[1]))
+            _output_for(target, tensor.shape[1])
             for target, tensor in zip(targets, lanes, strict=True)
         ]
         channel.gather(lanes, [out.view(_LANE) for out in outputs])

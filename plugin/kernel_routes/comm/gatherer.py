@@ -35,7 +35,8 @@ class OneMessage:
 
     def try_gather(self, payloads: Sequence[Payload]) -> bool:
         sources = [payload.source.flatten() for payload in payloads]
-        parts = self._gather(torch.cat(sources)).split([*map(len, sources)], dim=1)
+        gathered = self._gather(torch.cat(sources))
+        parts = gathered.split([len(source) for source in sources], dim=1)
         for payload, part in zip(payloads, parts, strict=True):
             payload.target.copy_(part.unflatten(1, payload.source.shape).transpose(0, 1))
         return True
@@ -47,7 +48,8 @@ class Gatherer:
     def __init__(
         self, group: dist.ProcessGroup, device: torch.device, *, may_use_b12x: bool = True
     ) -> None:
-        self.size, self._order = group.size(), StreamOrder()
+        self.size = group.size()
+        self._order = StreamOrder()
         self.max_tokens = min(on_every_rank(group, envs.gather_max_tokens))
         self.transports: dict[str, GatherTransport] = {}  # In order of preference.
         self._unavailable: dict[str, str] = {}
@@ -61,8 +63,9 @@ class Gatherer:
             self._connect(IPC, lambda: ipc.connect(group, device.index))
         else:
             self._connect(GLOO, lambda: OneMessage(Transport(group).gather))
-        if ipc.LOST_WRITES in (reason := self._unavailable.get(IPC, "")):
-            self._unavailable[B12X] = reason
+        ipc_reason = self._unavailable.get(IPC, "")
+        if ipc.LOST_WRITES in ipc_reason:
+            self._unavailable[B12X] = ipc_reason
         elif choice != "ipc" and may_use_b12x:
             self._connect(B12X, lambda: b12x.connect(group, device, self.max_tokens))
         order = {"auto": (B12X, own), "b12x": (B12X,), "ipc": (own,)}[choice]

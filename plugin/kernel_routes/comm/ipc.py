@@ -20,7 +20,8 @@ from kernel_routes.tiles import ceil_div
 
 MOST_RANKS = 16
 LOST_WRITES = "writes from peers do not arrive"
-_THREADS, _CHUNK_BYTES = 256, 16 << 10
+_THREADS = 256
+_CHUNK_BYTES = 16 << 10
 _MAILBOX_BYTES = 128 + 2 * _CHUNK_BYTES
 _MAILBOXES = 64  # A block each. Blocks wait for each other, so any GPU must hold them all at once.
 _MOST_BYTES = 2**31
@@ -63,7 +64,8 @@ class IpcTransport:
 
     def __init__(self, device: int, rank: int, addresses: Sequence[int], timeout: float) -> None:
         """`addresses` are those of every rank's mailboxes, as this process sees them."""
-        self._kernel, self._ranks = load_kernel(SPEC, device), len(addresses)
+        self._kernel = load_kernel(SPEC, device)
+        self._ranks = len(addresses)
         self._common = Arguments(
             tuple(addresses),
             alarm=watchdog.alarm_address(device),
@@ -72,14 +74,17 @@ class IpcTransport:
         )
 
     def try_gather(self, payloads: Sequence[Payload]) -> bool:
-        arguments, end = Arguments.from_buffer_copy(self._common), 0
+        arguments = Arguments.from_buffer_copy(self._common)
+        end = 0
         for i, payload in enumerate(payloads):
-            source, begin = payload.source, ceil_div(end, 16) * 16
+            source = payload.source
+            begin = ceil_div(end, 16) * 16
             end = begin + source.numel()
             if end > _MOST_BYTES:
                 return False
             rows = source.data_ptr(), payload.target.data_ptr(), source.stride(0), source.shape[1]
-            arguments.payloads[i] = PayloadArguments(*rows, begin, end, math.gcd(16, *rows))
+            alignment = math.gcd(16, *rows)
+            arguments.payloads[i] = PayloadArguments(*rows, begin, end, alignment)
         arguments.signature = zlib.crc32(repr([p.source.shape for p in payloads]).encode())
         arguments.chunks = ceil_div(end, _CHUNK_BYTES)
         lanes = min(arguments.chunks, _MAILBOXES // self._ranks)
@@ -111,27 +116,27 @@ def connect(group: dist.ProcessGroup, device: int) -> IpcTransport:
         empty_mailboxes(buffers[rank])
         return buffers[rank].handle()
 
-    def open_and_greet() -> None:
+    def open_and_write_to_peers() -> None:
         for peer, handle in enumerate(handles):
             if peer != rank:
                 buffers[peer] = SharedBuffer.open(device, handle)
             buffers[peer].fill(rank, first=rank, count=1)
 
-    def read_greetings() -> None:
-        # Some PCIe systems claim peer access, and then drop the writes.
+    def check_peer_writes() -> None:
+        # Some PCIe systems advertise peer access, and then drop the writes.
         if buffers[rank].first_words(ranks) != list(range(ranks)):
             raise RuntimeError(LOST_WRITES)
         empty_mailboxes(buffers[rank])
 
     try:
         handles = on_every_rank(group, export)
-        on_every_rank(group, open_and_greet)
-        on_every_rank(group, read_greetings)
+        on_every_rank(group, open_and_write_to_peers)
+        on_every_rank(group, check_peer_writes)
     except UnavailableError:
         own = buffers.pop(rank, None)
         for buffer in buffers.values():
             buffer.close()
-        on_every_rank(group, lambda: None)
+        on_every_rank(group, lambda: None)  # A barrier.
         if own:  # Only now that no peer maps it.
             own.close()
         raise

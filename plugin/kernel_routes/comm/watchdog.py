@@ -37,7 +37,7 @@ def _watch(alarm: ctypes.c_uint64) -> None:
 
 @functools.cache
 def alarm_address(device: int) -> int:
-    """Of a watched word in host memory, which the kernel can write."""
+    """The address of a watched word in host memory, which the kernel can write."""
     driver = bindings.load("driver")
     flags = driver.CU_MEMHOSTALLOC_PORTABLE | driver.CU_MEMHOSTALLOC_DEVICEMAP
     with in_context(device):

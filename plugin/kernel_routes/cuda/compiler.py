@@ -30,7 +30,7 @@ class Compiled:
 
 @functools.cache
 def sources() -> dict[str, bytes]:
-    """By file name, so an include needs no folder."""
+    """Every file under csrc/, by its bare name, so that an include needs no folder."""
     return {path.name: path.read_bytes() for path in sorted(KERNEL_DIR.rglob("*.cu*"))}
 
 
@@ -83,7 +83,8 @@ def compile_kernel(spec: KernelSpec, arch: int) -> Compiled:
     require_support(arch)
     version = nvrtc_version()
     nvrtc = bindings.load("nvrtc")
-    files, main = sources_of(spec), f"{spec.name}.cu"
+    files = sources_of(spec)
+    main = f"{spec.name}.cu"
     names = [name.encode() for name in files]
     program = checked(
         nvrtc.nvrtcCreateProgram(files[main], main.encode(), len(files), [*files.values()], names)

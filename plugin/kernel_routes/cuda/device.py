@@ -12,7 +12,7 @@ from kernel_routes.tiles import Gpu
 
 
 def real_gpu(index: int) -> Gpu:
-    """What kernels are compiled for."""
+    """The GPU that kernels are compiled for."""
     properties: Any = torch.cuda.get_device_properties(index)
     return Gpu(
         arch=10 * properties.major + properties.minor,
@@ -23,10 +23,11 @@ def real_gpu(index: int) -> Gpu:
 
 @functools.cache
 def gpu(index: int) -> Gpu:
-    """What routes, kernels and tiles are chosen for."""
+    """The GPU that routes, kernels and tiles are chosen for, which may be a forced one."""
     if index in dry_run.BY_INDEX:
         return dry_run.BY_INDEX[index].gpu
-    real, forced = real_gpu(index), envs.FORCE_ARCH.get()
+    real = real_gpu(index)
+    forced = envs.FORCE_ARCH.get()
     if forced is None:
         return real
     if real.arch < 80:
@@ -36,7 +37,7 @@ def gpu(index: int) -> Gpu:
 
 
 def index_of(tensor: torch.Tensor) -> int | None:
-    """The GPU whose kernels serve it. None asks for the CPU path."""
+    """The index of the GPU whose kernels serve this tensor, or None for the CPU path."""
     if tensor.is_cuda:
         return tensor.get_device()
     return dry_run.CURRENT_INDEX.get() if tensor.is_meta else None
@@ -48,4 +49,5 @@ def arch_name(device: torch.device) -> str:
         return device.type
     if torch.version.hip:
         return "rocm"
-    return f"sm_{gpu(torch.cuda.current_device() if device.index is None else device.index).arch}"
+    index = torch.cuda.current_device() if device.index is None else device.index
+    return f"sm_{gpu(index).arch}"

@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -19,7 +18,7 @@ _MOST_GRID_ROWS = 65535
 
 
 class _PrimaryContext:
-    """The calling thread may be on another device, or on none yet."""
+    """Makes a device's context current: the calling thread may be on another, or on none yet."""
 
     def __init__(self, device_index: int) -> None:
         self._driver = driver = bindings.load("driver")
@@ -83,7 +82,8 @@ class Kernel:
                 driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
             )
             overlap.value.programmaticStreamSerializationAllowed = 1
-            configuration.attrs, configuration.numAttrs = [overlap], 1
+            configuration.attrs = [overlap]
+            configuration.numAttrs = 1
         return configuration
 
 
@@ -92,14 +92,17 @@ def load_kernel(spec: KernelSpec, device_index: int) -> Kernel:
     return Kernel(spec, device_index)
 
 
-def _word_of(kind: Any, field: str) -> int:
+def _word_index(struct: Any, field: str) -> int:
+    """Which 8-byte word of the struct holds a nested field, such as "projections.0.out"."""
     offset = 0
+    member = struct
     for name in field.split("."):
         if name.isdecimal():
-            kind = kind._type_
-            offset += int(name) * ctypes.sizeof(kind)
+            member = member._type_
+            offset += int(name) * ctypes.sizeof(member)
         else:
-            offset, kind = offset + getattr(kind, name).offset, dict(kind._fields_)[name]
+            offset += getattr(member, name).offset
+            member = dict(member._fields_)[name]
     return offset // 8
 
 
@@ -111,20 +114,23 @@ def prepare(
     *fields: str,
     **descriptors: Encode,
 ) -> Callable[..., None]:
-    """A launch that lacks only addresses: one for each field, such as "x.data", then descriptor."""
+    """Returns a launch that lacks only addresses.
+
+    It takes one for each of `fields`, such as "x.data", and then one for each of `descriptors`.
+    """
     if grid[1] > _MOST_GRID_ROWS:
         raise ValueError(
             f"This call needs {grid[1]:,} rows of blocks in the {spec.name} kernel, and CUDA's "
             f"limit is {_MOST_GRID_ROWS:,}. Split the batch."
         )
-    kernel, kind = load_kernel(spec, device_index), type(arguments)
-    copy = (ctypes.c_uint64 * (ctypes.sizeof(kind) // 8)).from_buffer_copy
-    places = [_word_of(kind, field) for field in fields]
-    spans = (getattr(kind, field) for field in descriptors)
-    encoders = [
-        (i, slice(span.offset, span.offset + span.size), encode)
-        for i, span, encode in zip(itertools.count(len(fields)), spans, descriptors.values())
-    ]
+    kernel = load_kernel(spec, device_index)
+    struct = type(arguments)
+    copy = (ctypes.c_uint64 * (ctypes.sizeof(struct) // 8)).from_buffer_copy
+    places = [_word_index(struct, field) for field in fields]
+    encoders = []
+    for position, (name, encode) in enumerate(descriptors.items(), start=len(fields)):
+        member = getattr(struct, name)
+        encoders.append((position, slice(member.offset, member.offset + member.size), encode))
 
     def launch(*addresses: int) -> None:
         words = copy(arguments)
@@ -132,8 +138,8 @@ def prepare(
             words[place] = address
         if encoders:
             view = memoryview(words).cast("B")
-            for i, span, encode in encoders:
-                view[span] = encode(addresses[i])
+            for position, span, encode in encoders:
+                view[span] = encode(addresses[position])
         kernel.launch(grid, words)
 
     return launch

@@ -17,7 +17,9 @@ class SharedBuffer:
     """It lives until `close` or the end of the process, since captured graphs hold its address."""
 
     def __init__(self, device: int, address: int, *, is_own: bool) -> None:
-        self.address, self._device, self._is_own = address, device, is_own
+        self.address = address
+        self._device = device
+        self._is_own = is_own
         self._driver = bindings.load("driver")
 
     @classmethod
@@ -29,17 +31,17 @@ class SharedBuffer:
     @classmethod
     def open(cls, device: int, handle: bytes) -> "SharedBuffer":
         driver = bindings.load("driver")
-        described = driver.CUipcMemHandle()
-        ctypes.memmove(described.getPtr(), handle, _HANDLE_BYTES)
+        ipc_handle = driver.CUipcMemHandle()
+        ctypes.memmove(ipc_handle.getPtr(), handle, _HANDLE_BYTES)
         flags = driver.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
         with in_context(device):
-            address = checked(driver.cuIpcOpenMemHandle(described, flags))
+            address = checked(driver.cuIpcOpenMemHandle(ipc_handle, flags))
         return cls(device, int(address), is_own=False)
 
     def handle(self) -> bytes:
         with in_context(self._device):
-            described = checked(self._driver.cuIpcGetMemHandle(self.address))
-        return ctypes.string_at(described.getPtr(), _HANDLE_BYTES)
+            ipc_handle = checked(self._driver.cuIpcGetMemHandle(self.address))
+        return ctypes.string_at(ipc_handle.getPtr(), _HANDLE_BYTES)
 
     def fill(self, word: int, first: int, count: int) -> None:
         """Writes that many 32-bit words, and waits for it."""

@@ -14,13 +14,14 @@ def _capture_of(stream: Any) -> int | None:
 
 
 class StreamOrder:
-    """Within eager work and within one capture. Replays are for the caller to order."""
+    """Orders eager work, and work within one capture. The caller must order graph replays."""
 
     def __init__(self) -> None:
         self._stream: Any = None
         self._capture: int | None = None
 
     def wait_for_previous(self, device: torch.device) -> None:
+        """Makes the current stream wait for the stream of the previous call."""
         stream = torch.cuda.current_stream(device)
         capture = _capture_of(stream)
         if self._stream is not None and self._stream != stream and self._capture == capture:

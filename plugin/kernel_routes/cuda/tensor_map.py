@@ -1,4 +1,4 @@
-"""Descriptors for Hopper's bulk tensor copies, with the 128-byte swizzle of boxes.cuh."""
+"""Descriptors for Hopper's bulk tensor copies (TMA), with the 128-byte swizzle of boxes.cuh."""
 
 import ctypes
 import functools
@@ -12,7 +12,7 @@ from kernel_routes.cuda.launch import Encode, in_context
 
 TensorMap = ctypes.c_uint64 * 16
 _LINE_BYTES = 128
-_MOST_ADDRESSES = 512  # For one layout: more than a model has like layers.
+_MOST_ADDRESSES = 512  # For one layout: more than a model has layers of one shape.
 
 
 def can_map(tensor: Tensor) -> bool:
@@ -32,7 +32,7 @@ def encoder(device: int, tensor: Tensor, lines: int, line_bytes: int = _LINE_BYT
 
 @functools.lru_cache(maxsize=1024)
 def _encoder(*layout: Any) -> Encode:
-    """Each launch asks it, so it is keyed by the address alone."""
+    """Every launch calls the result, so its cache is keyed by the address alone."""
     return functools.lru_cache(_MOST_ADDRESSES)(functools.partial(_encode, *layout))
 
 

@@ -11,11 +11,13 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import torch
 from torch import Tensor
 
-_THREADS, _CHUNK_BYTES = 4, 4 << 20
+_THREADS = 4
+_CHUNK_BYTES = 4 << 20
 
 
 @functools.cache
 def _threads(process_id: int) -> ThreadPoolExecutor:
+    """One pool for each process, since threads do not survive a fork."""
     return ThreadPoolExecutor(_THREADS, "kernel-routes-upload")
 
 
@@ -33,7 +35,8 @@ def copy(target: Tensor, source: Tensor) -> Tensor:
     """As `target.copy_(source)`, for a target that autograd does not follow."""
     if not _can_stage(target, source):
         return target.copy_(source)
-    stream, address = torch.cuda.current_stream(target.device), source.data_ptr()
+    stream = torch.cuda.current_stream(target.device)
+    address = source.data_ptr()
     chunks = target.view(-1).view(torch.uint8).split(_CHUNK_BYTES)
 
     def send(first: int) -> None:

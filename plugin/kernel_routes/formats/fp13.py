@@ -17,7 +17,7 @@ _BIT = 0x08
 _NIBBLE_MASKS = {torch.float16: 0xF0, torch.bfloat16: 0x87}
 
 
-def _why_refused(band: Tensor) -> str | None:
+def _unsupported_reason(band: Tensor) -> str | None:
     if not band.isfinite().all():
         return "it holds an infinity or a NaN"
     half = band.half()
@@ -33,7 +33,8 @@ def _why_refused(band: Tensor) -> str | None:
 class Fp13Weight(StoredWeight):
     format_number = 2
     is_lossless = False
-    reader, reader_source = "Fp13Reader", '#include "fp13.cuh"'
+    reader = "Fp13Reader"
+    reader_source = '#include "fp13.cuh"'
 
     @staticmethod
     def least_nbytes(*shape: int) -> int:
@@ -41,10 +42,11 @@ class Fp13Weight(StoredWeight):
 
     @staticmethod
     def survey(weight: Tensor) -> Survey:
-        bands = (weight[band] for band, _ in tiling.bands(weight.shape, weight.device))
-        reason = next(filter(None, map(_why_refused, bands)), None)
         nbytes = Fp13Weight.least_nbytes(*weight.shape)
-        return Survey(nbytes, UnfitWeightError(reason) if reason else None)
+        for band, _ in tiling.bands(weight.shape, weight.device):
+            if reason := _unsupported_reason(weight[band]):
+                return Survey(nbytes, UnfitWeightError(reason))
+        return Survey(nbytes)
 
     def _sections(self) -> tuple[Tensor, Tensor]:
         """The planes, and each lane's word of single bits."""

@@ -76,8 +76,10 @@ def _came_from_bf16(band: Tensor) -> bool:
 class PackedWeight(StoredWeight):
     format_number = 1
     layout_version = 1  # That of a buffer whose patches have moved out.
-    is_lossless = has_wgmma_kernel = True
-    reader, reader_source = "PackedReader", '#include "packed.cuh"'
+    is_lossless = True
+    has_wgmma_kernel = True
+    reader = "PackedReader"
+    reader_source = '#include "packed.cuh"'
 
     @staticmethod
     def least_nbytes(*shape: int) -> int:
@@ -90,45 +92,47 @@ class PackedWeight(StoredWeight):
             reason = "its FP16 values were not cast from BF16, so they do not pack"
             return Survey(weight.nbytes, UnfitWeightError(reason))
         base = choose_base(weight)
-        count = int(sum(_escaping_lanes(_bytes_by_lane(b, base)[0], base).sum() for b in bands))
+        high_bytes = (_bytes_by_lane(band, base)[0] for band in bands)
+        count = int(sum(_escaping_lanes(high, base).sum() for high in high_bytes))
         return Survey(layout_of(*weight.shape).nbytes(count), base=base, patch_count=count)
 
     def patch_sections(self) -> tuple[int, int]:
         return layout_of(*self.shape).index_start, layout_of(*self.shape).patch_start
 
     @property
-    def _moved(self) -> Tensor | None:
+    def _moved_patches(self) -> Tensor | None:
         """The patches, if they outgrew the buffer. Ops pass `data` alone, so it holds them."""
         return getattr(self.data, "moved_patches", None)
 
     @property
     def extra_nbytes(self) -> int:
-        return 0 if self._moved is None else self._moved.nbytes
+        return 0 if self._moved_patches is None else self._moved_patches.nbytes
 
     def make_room(self, found: Survey) -> None:
-        layout, block = layout_of(*self.shape), self._moved
+        layout = layout_of(*self.shape)
+        block = self._moved_patches
         needed = layout.nbytes(found.patch_count) - layout.patch_start
         if found.patch_count <= layout.patch_capacity(self.nbytes):
             block = None
         elif block is None or not found.patch_count * PATCH_BYTES <= len(block) <= 2 * needed:
             block = self.data.new_empty(needed)
-        if block is not self._moved:
+        if block is not self._moved_patches:
             self.header.zero_()
             vars(self.data)["moved_patches"] = block
 
     def header_words(self, base: int) -> list[int]:
-        if self._moved is None:
+        if self._moved_patches is None:
             return super().header_words(base)
         tag = (self.data.data_ptr() // 16 | 1) % 2**32  # As csrc/formats/packed.cuh explains.
-        place = self._moved.data_ptr(), len(self._moved) // PATCH_BYTES
-        return [
-            *struct.unpack("<8i", struct.pack("<4I2Q", tag, base, self.format_number, 1, *place))
-        ]
+        address = self._moved_patches.data_ptr()
+        capacity = len(self._moved_patches) // PATCH_BYTES
+        header = struct.pack("<4I2Q", tag, base, self.format_number, 1, address, capacity)
+        return list(struct.unpack("<8i", header))
 
     def portable_data(self) -> Tensor:
-        if self._moved is None:
+        if self._moved_patches is None:
             return super().portable_data()
-        data = torch.cat((self.data[: layout_of(*self.shape).patch_start], self._moved))
+        data = torch.cat((self.data[: layout_of(*self.shape).patch_start], self._moved_patches))
         whole = dataclasses.replace(self, data=data)
         whole.header.copy_(torch.tensor(whole.header_words(int(self.header[1]))))
         return data
@@ -144,8 +148,9 @@ class PackedWeight(StoredWeight):
 
     def sections(self) -> tuple[Tensor, Tensor, Tensor]:
         """The tiles, the index and the patches."""
-        layout, data = layout_of(*self.shape), self.data
-        patches = data[layout.patch_start :] if self._moved is None else self._moved
+        layout = layout_of(*self.shape)
+        data = self.data
+        patches = data[layout.patch_start :] if self._moved_patches is None else self._moved_patches
         return (
             data[HEADER_BYTES : layout.index_start].view(torch.int32).view(-1, PLANES, LANES, 4),
             data[layout.index_start : layout.index_end].view(torch.int32).view(-1, 2),
@@ -154,13 +159,16 @@ class PackedWeight(StoredWeight):
 
     def encode(self, weight: Tensor, found: Survey) -> None:
         planes, index, patches = self.sections()
-        shifts, base, written = torch.arange(LANES, device=self.device), found.base, 0
+        shifts = torch.arange(LANES, device=self.device)
+        base = found.base
+        written = 0
         for band, tiles in tiling.bands(self.shape, self.device):
             high, low = _bytes_by_lane(weight[band], base)
             codes = (high & 0x80) | ((high - base) & (_WINDOW - 1))
             planes[tiles] = tiling.to_planes(low, codes)
             escaping = _escaping_lanes(high, base)
-            counts, where = escaping.sum(-1), escaping.nonzero(as_tuple=True)
+            counts = escaping.sum(-1)
+            where = escaping.nonzero(as_tuple=True)
             index[tiles, 0] = (escaping.long() << shifts).sum(-1).to(torch.int32)
             index[tiles, 1] = counts.cumsum(0) - counts + written
             new = tiling.merge_nibbles((codes[where] + base) ^ high[where])
@@ -174,7 +182,7 @@ class PackedWeight(StoredWeight):
         places = index[tiles, 1:] + escaping.cumsum(-1) - 1
         low, codes = tiling.from_planes(planes[tiles], _CODE_MASK)
         high = codes + base
-        mended = escaping.nonzero(as_tuple=True)
-        high[mended] ^= tiling.split_nibbles(patches[places[escaping]], _PATCH_MASK)
+        patched = escaping.nonzero(as_tuple=True)
+        high[patched] ^= tiling.split_nibbles(patches[places[escaping]], _PATCH_MASK)
         band = tiling.from_lanes(tiling.merge_bytes(high, low), self.shape[-1])
         return band.view(torch.bfloat16).to(self.dtype)

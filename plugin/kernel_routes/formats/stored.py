@@ -15,7 +15,8 @@ from kernel_routes.formats import tiling
 HEADER_BYTES = 128
 DTYPES = (torch.bfloat16, torch.float16)
 PLAIN = 0  # The format number of an ordinary tensor.
-# On `data`, which is all that an op passes: torch's count of writes to the original when packed.
+# An attribute of `data`, which is all that an op passes: the unpacked weight's version counter
+# at the time of packing.
 _VERSION = "version_of_original"
 _IS_STALE = "is_stale"  # In a pickle.
 
@@ -26,7 +27,7 @@ class UnfitWeightError(ValueError):
 
 @dataclass(frozen=True)
 class Survey:
-    """What one pass over a weight says of its stored form, before any memory is taken."""
+    """What one pass over a weight says of how it would be stored, before any memory is taken."""
 
     nbytes: int
     refusal: UnfitWeightError | None = None
@@ -49,7 +50,7 @@ class StoredWeight(ABC):
 
     data: Tensor
     shape: tuple[int, ...]  # [rows, columns], or [groups, rows, columns].
-    # If kept, what the kernel reads after an update that did not fit.
+    # The unpacked weight, if it is kept. The kernel reads it after an update that did not fit.
     original: Tensor | None = None
     dtype: torch.dtype = torch.bfloat16
 
@@ -68,7 +69,7 @@ class StoredWeight(ABC):
 
     @functools.cached_property
     def layout(self) -> str:
-        """What a prepared launch depends on. Like layers share it, whatever their spare room."""
+        """What a prepared launch depends on. Equal shapes share it, whatever their spare room."""
         is_whole = self.data.is_contiguous() and self.nbytes >= self.least_nbytes(*self.shape)
         return f"{type(self)} {self.shape} {self.dtype} {self.data.dtype} {is_whole}"
 
@@ -111,11 +112,11 @@ class StoredWeight(ABC):
         return self.data[:32].view(torch.int32)
 
     def header_words(self, base: int) -> list[int]:
-        """Of a buffer that is current."""
+        """The header of a buffer that is current."""
         return [1, base, self.format_number, 0, 0, 0, 0, 0]
 
     def portable_data(self) -> Tensor:
-        """The bytes, in a form that holds no address."""
+        """The bytes to save or move, which hold no address."""
         return self.data.detach()
 
     def to(self: "Stored", device: torch.device | str | int) -> "Stored":
@@ -154,8 +155,10 @@ FORMATS: dict[int, type[StoredWeight]] = {}
 
 
 def register(kind: type[Stored]) -> type[Stored]:
-    if kind.format_number <= PLAIN or FORMATS.setdefault(kind.format_number, kind) is not kind:
+    is_taken = FORMATS.get(kind.format_number, kind) is not kind
+    if kind.format_number <= PLAIN or is_taken:
         raise ValueError(f"{kind.__name__} cannot have the format number {kind.format_number}.")
+    FORMATS[kind.format_number] = kind
     torch.serialization.add_safe_globals([kind])
     return kind
 

@@ -19,7 +19,7 @@ Band = tuple[Any, ...]  # Indexes a weight: its group, if it has any, and then a
 
 
 def tile_counts(*shape: int) -> tuple[int, int]:
-    """Down and across. Groups lie one below the other, each padded to whole tiles."""
+    """Row tiles and column tiles. Groups lie one below the other, each padded to whole tiles."""
     *groups, rows, columns = shape
     return math.prod(groups) * ceil_div(rows, TILE_ROWS), ceil_div(columns, TILE_COLUMNS)
 
@@ -31,7 +31,8 @@ def bands(shape: tuple[int, ...], device: torch.device) -> Iterator[tuple[Band, 
     weights = _CPU_BAND_WEIGHTS if device.type == "cpu" else _GPU_BAND_WEIGHTS
     step = max(1, weights // (TILE_ROWS * columns))
     for group, start in itertools.product(range(math.prod(groups)), range(0, row_tiles, step)):
-        end, first = min(start + step, row_tiles), group * row_tiles
+        end = min(start + step, row_tiles)
+        first = group * row_tiles
         band = slice(start * TILE_ROWS, min(end * TILE_ROWS, rows))
         tiles = slice((first + start) * column_tiles, (first + end) * column_tiles)
         yield (group, band) if groups else (band,), tiles

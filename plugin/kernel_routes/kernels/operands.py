@@ -82,6 +82,7 @@ def dense_rows(x: Tensor) -> Tensor:
 
 
 def plain_tensor(weight: Weight) -> Tensor | None:
+    """The weight itself if it is a tensor, or else the unpacked weight that it keeps, if any."""
     return weight if isinstance(weight, Tensor) else weight.original
 
 
@@ -102,7 +103,7 @@ def check_operand(name: str, tensor: Tensor, shape: tuple[int, ...], x: Tensor) 
 
 
 def check_buffer(weight: StoredWeight) -> None:
-    """Apart from `check_gemm`, which also runs on fake tensors."""
+    """This is separate from `check_gemm`, which also runs on fake tensors."""
     require_stored(weight)
     data = weight.data
     is_whole = data.is_contiguous() and data.numel() >= weight.least_nbytes(*weight.shape)
@@ -124,7 +125,8 @@ def check_gemm(x: Tensor, weight: Weight, bias: Tensor | None = None) -> None:
         check_operand("bias", bias, (rows,), x)
     if weight.device != x.device:
         raise ValueError(f"weight is on {weight.device}, but x is on {x.device}.")
-    if (plain := plain_tensor(weight)) is not None:
+    plain = plain_tensor(weight)
+    if plain is not None:
         check_operand("weight", plain, (rows, columns), x)
 
 

@@ -20,15 +20,20 @@ class Rows(ctypes.Structure):
 
 def _in_place(x: Tensor) -> Rows | None:
     """None if two strides cannot describe the rows, or if their values are not neighbours."""
-    runs: list[tuple[int, int]] = []  # Sizes and strides, from the innermost.
-    for size, stride in reversed([*zip(x.shape[:-1], x.stride(), strict=False)]):
-        if runs and stride == runs[-1][0] * runs[-1][1]:
-            runs[-1] = size * runs[-1][0], runs[-1][1]
-        elif size > 1:
-            runs.append((size, stride))
-    if len(runs) > 2 or (x.stride(-1) != 1 and x.shape[-1] > 1):
+    # The leading dimensions, from the innermost, with contiguous neighbours merged.
+    sizes: list[int] = []
+    strides: list[int] = []
+    for dim in reversed(range(x.ndim - 1)):
+        if sizes and x.stride(dim) == sizes[-1] * strides[-1]:
+            sizes[-1] *= x.shape[dim]
+        elif x.shape[dim] > 1:
+            sizes.append(x.shape[dim])
+            strides.append(x.stride(dim))
+    if len(sizes) > 2 or (x.stride(-1) != 1 and x.shape[-1] > 1):
         return None
-    (group_rows, row_stride), (_, group_stride) = [*runs, (1, 0), (1, 0)][:2]
+    group_rows = sizes[0] if sizes else 1
+    row_stride = strides[0] if sizes else 0
+    group_stride = strides[1] if len(sizes) > 1 else 0
     return Rows(None, group_stride, row_stride, group_rows)
 
 

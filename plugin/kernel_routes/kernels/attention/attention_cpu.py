@@ -12,9 +12,12 @@ _MOST_TERMS = 1 << 20
 def attend(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
     """One sequence, as [tokens, heads, head size]. The queries are those of its last tokens."""
     k, v = (x.float().repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
-    outs, end = [], len(k) - len(q)
-    for queries in q.split(max(1, _MOST_TERMS // max(1, k.numel()))):
-        start, end = end, end + len(queries)
+    chunk_tokens = max(1, _MOST_TERMS // max(1, k.numel()))
+    outs = []
+    end = len(k) - len(q)
+    for queries in q.split(chunk_tokens):
+        start = end
+        end += len(queries)
         # [keys, queries, heads]. A later key's weight is zero, which leaves each tree as it is.
         scores = padded_tree_sum((k[:end, None] * queries).movedim(3, 0)) * scale
         is_later = torch.arange(end)[:, None] > torch.arange(start, end)

@@ -55,8 +55,9 @@ def prepare(
     """The result takes both outputs, and then these arguments but the device."""
     if device is None:
         return _fill_on_cpu
-    *inputs, angles = map(matrix, _readable(q, k, table))
-    arguments = Arguments((Matrix * 2)(*inputs), table=angles, direction=direction)
+    q, k, table = _readable(q, k, table)
+    inputs = (Matrix * 2)(matrix(q), matrix(k))
+    arguments = Arguments(inputs, table=matrix(table), direction=direction)
     grid = len(q), ceil_div((q.shape[1] + k.shape[1]) // 2, _THREADS)
     run = launch.prepare(kernel_spec(q.dtype), device, grid, arguments, *_FIELDS)
 

@@ -25,7 +25,7 @@ class Arguments(ctypes.Structure):
 
 
 class Schedule(NamedTuple):
-    """It changes speed only."""
+    """A schedule changes speed, and never the result."""
 
     cluster: int = 1  # Blocks that share a long row.
     threads: int = 512
@@ -45,11 +45,13 @@ def _as_int32(bounds: Tensor, columns: int) -> Tensor:
 def prepare(device: int, out: Tensor, scores: Tensor, schedule: Schedule) -> Callable[..., None]:
     strides = dense_rows(scores).stride(0), out.stride(0)
     arguments = Arguments(None, None, None, None, *strides, scores.shape[1], out.shape[1])
-    grid, fields = (len(out) * schedule.cluster, 1), ("out", "scores", "lengths", "starts")
+    grid = len(out) * schedule.cluster, 1
+    fields = "out", "scores", "lengths", "starts"
     run = launch.prepare(kernel_spec(schedule), device, grid, arguments, *fields)
 
     def fill(out: Tensor, scores: Tensor, lengths: Tensor, starts: Tensor | None) -> None:
-        scores, lengths = dense_rows(scores), _as_int32(lengths, scores.shape[1])
+        scores = dense_rows(scores)
+        lengths = _as_int32(lengths, scores.shape[1])
         starts = None if starts is None else _as_int32(starts, scores.shape[1])
         run(out.data_ptr(), scores.data_ptr(), lengths.data_ptr(), address_of(starts))
 

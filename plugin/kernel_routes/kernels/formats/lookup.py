@@ -34,12 +34,14 @@ def kernel_spec(dtype: torch.dtype, ids: torch.dtype) -> KernelSpec:
 
 
 def _fill_on_cpu(out: Tensor, ids: Tensor, weight: PackedWeight) -> None:
-    (rows, columns), ids = weight.shape, ids.flatten()
+    rows, columns = weight.shape
+    ids = ids.flatten()
     if not ((ids >= 0) & (ids < rows)).all():
         raise IndexError(f"An id lies outside the {rows} rows of the embedding.")
-    base, width = stored.read_header(weight)[1], tiling.tile_counts(rows, columns)[1]
+    _, base = stored.read_header(weight)
+    _, column_tiles = tiling.tile_counts(rows, columns)
     for row_tile in (ids // TILE_ROWS).unique().tolist():
-        band = weight.decode(slice(row_tile * width, (row_tile + 1) * width), base)
+        band = weight.decode(slice(row_tile * column_tiles, (row_tile + 1) * column_tiles), base)
         here = ids // TILE_ROWS == row_tile
         out.view(-1, columns)[here] = band[ids[here] % TILE_ROWS]
 

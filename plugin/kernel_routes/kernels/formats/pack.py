@@ -15,8 +15,10 @@ from kernel_routes.formats.tiling import LANES
 from kernel_routes.kernels import operands
 from kernel_routes.tiles import ceil_div
 
-PASSES = _COUNT, _WRITE_TILES, _WRITE_PATCHES = range(3)
-_WARPS, _COUNTERS = 8, 256  # Atomics on one counter would set the pace for pruned weights.
+PASSES = range(3)
+_COUNT, _WRITE_TILES, _WRITE_PATCHES = PASSES
+_WARPS = 8
+_COUNTERS = 256  # Atomics on one counter would set the pace for pruned weights.
 
 
 class Arguments(ctypes.Structure):
@@ -48,19 +50,24 @@ def _run(device: int, which: int, weight: Tensor, base: int, **targets: Tensor) 
 
 
 def survey(kind: type[StoredWeight], weight: Tensor) -> Survey:
-    if (device := _device_for(kind, weight)) is None:
+    device = _device_for(kind, weight)
+    if device is None:
         return kind.survey(weight)
-    base, counts = choose_base(weight), weight.new_zeros(_COUNTERS, dtype=torch.int32)
+    base = choose_base(weight)
+    counts = weight.new_zeros(_COUNTERS, dtype=torch.int32)
     _run(device, _COUNT, weight, base, count=counts)
     count = int(counts.sum())
     return Survey(layout_of(*weight.shape).nbytes(count), base=base, patch_count=count)
 
 
 def encode(stored: StoredWeight, weight: Tensor, found: Survey) -> None:
-    if (device := _device_for(type(stored), weight)) is None:
-        return stored.encode(weight, found)
+    device = _device_for(type(stored), weight)
+    if device is None:
+        stored.encode(weight, found)
+        return
     assert isinstance(stored, PackedWeight)
     tiles, index, patches = stored.sections()
     _run(device, _WRITE_TILES, weight, found.base, tiles=tiles, index=index)
+    # Each tile's count of patches becomes the place of its first.
     index[:, 1] = index[:, 1].cumsum(0, dtype=torch.int32) - index[:, 1]
     _run(device, _WRITE_PATCHES, weight, found.base, index=index, patches=patches)

@@ -15,7 +15,8 @@ from kernel_routes.kernels import operands
 from kernel_routes.tiles import TILE_COLUMNS, TILE_ROWS, ceil_div
 
 SLOT_BYTES = 2048  # A tile with every patch, or unpacked.
-_WARPS, _TILES = 4, 2
+_WARPS = 4
+_TILES = 2
 
 
 class Arguments(ctypes.Structure):

@@ -43,7 +43,7 @@ def _launch(arch: int, x: Tensor, weight: Tensor, bias: Tensor | None, out: Tens
         return
     is_aligned = operands.is_aligned(x) and operands.is_aligned(weight) and operands.is_aligned(out)
     if is_aligned and bias.data_ptr() % 16 == 0 and out.is_contiguous():
-        torch.addmm(bias, x, weight.T, out=out)  # The bias joins the FP32 sum in the epilogue.
+        torch.addmm(bias, x, weight.T, out=out)  # The epilogue adds the bias to the FP32 sum.
     else:
         _through_fp32(arch, x, weight, bias, out)
 

@@ -64,23 +64,34 @@ def prepare(
     device: int, x: Tensor, weights: Sequence[Weight], outs: Sequence[Tensor], tile: Tile
 ) -> Fill:
     """One launch, for up to three weights that are plain or in one stored format."""
-    given, x, kind, blocks = x, operands.dense_rows(x), None, 0
-    is_dense = x is given
-    arguments, aligned, fields = Arguments(matrix(x)), operands.is_aligned(x), ["x.data", "bias"]
+    rows = operands.dense_rows(x)
+    is_dense = rows is x
+    arguments = Arguments(matrix(rows))
+    aligned = operands.is_aligned(rows)
+    fields = ["x.data", "bias"]
+    kind = None
+    blocks = 0
     for i, (weight, out) in enumerate(zip(weights, outs, strict=True)):
-        projection, names = arguments.projections[i], ["out", "plain.data"]
-        projection.plain = Matrix(None, 0, *weight.shape)
-        if (plain := operands.plain_tensor(weight)) is not None:
-            projection.plain, aligned = matrix(plain), aligned and operands.is_aligned(plain)
+        projection = arguments.projections[i]
+        names = ["out", "plain.data"]
+        plain = operands.plain_tensor(weight)
+        if plain is None:
+            projection.plain = Matrix(None, 0, *weight.shape)
+        else:
+            projection.plain = matrix(plain)
+            aligned = aligned and operands.is_aligned(plain)
         if isinstance(weight, StoredWeight):
-            projection.stored, kind = operands.stored_matrix(weight), type(weight)
+            kind = type(weight)
+            projection.stored = operands.stored_matrix(weight)
             names += "stored.header", "stored.bytes"
-        projection.out_is_fp32, projection.first_block = out.dtype == torch.float32, blocks
+        projection.out_is_fp32 = out.dtype == torch.float32
+        projection.first_block = blocks
         fields += [f"projections.{i}.{name}" for name in names]
         blocks += ceil_div(weight.shape[0], tile.rows)
     spec = kernel_spec(tile, x.dtype, kind, len(weights), aligned=aligned)
-    run = launch.prepare(spec, device, (blocks, ceil_div(len(x), tile.tokens)), arguments, *fields)
-    are_plain = [*enumerate(isinstance(weight, Tensor) for weight in weights)]
+    grid = blocks, ceil_div(len(rows), tile.tokens)
+    run = launch.prepare(spec, device, grid, arguments, *fields)
+    are_plain = [(i, isinstance(weight, Tensor)) for i, weight in enumerate(weights)]
 
     def fill(
         x: Tensor, weights: Sequence[Any], bias: Tensor | None, outs: Sequence[Tensor]
@@ -91,17 +102,19 @@ def prepare(
             if is_plain:
                 addresses += outs[i].data_ptr(), weights[i].data_ptr()
             else:
-                data, original = weights[i].data, weights[i].original
-                plain = 0 if original is None else original.data_ptr()
+                data = weights[i].data
+                unpacked = weights[i].original
+                plain = 0 if unpacked is None else unpacked.data_ptr()
                 addresses += outs[i].data_ptr(), plain, data.data_ptr(), data.numel()
         run(*addresses)
 
     def fill_one(
         x: Tensor, weights: Sequence[Any], bias: Tensor | None, outs: Sequence[Tensor]
     ) -> None:
-        """The same for a layer's usual call, in less of the host's time."""
-        data, added = weights[0].data, 0 if bias is None else bias.data_ptr()
-        run(x.data_ptr(), added, outs[0].data_ptr(), 0, data.data_ptr(), data.numel())
+        """A shorter `fill` for a layer's usual call: a dense x and one packed weight."""
+        data = weights[0].data
+        bias_address = 0 if bias is None else bias.data_ptr()
+        run(x.data_ptr(), bias_address, outs[0].data_ptr(), 0, data.data_ptr(), data.numel())
 
     is_usual = is_dense and len(weights) == 1 and operands.plain_tensor(weights[0]) is None
     return fill_one if is_usual else fill

@@ -29,18 +29,21 @@ class Arguments(ctypes.Structure):
 
 class Block(NamedTuple):
     tile: Tile
-    paired: bool = False  # Otherwise the tile has an even number of row tiles.
+    # A cluster of two blocks takes the gate and up. Otherwise one block takes both, and its tile
+    # has an even number of row tiles.
+    paired: bool = False
 
     @property
     def rows(self) -> int:
-        """Of the gate and of up together, that meet in one inbox."""
+        """The gate rows and up rows that meet in one inbox in shared memory."""
         return self.tile.rows * (1 + self.paired)
 
 
 def kernel_spec(
     block: Block, dtype: torch.dtype, kind: type[StoredWeight], activation: Activation
 ) -> KernelSpec:
-    tile, (macros, reader) = block.tile, operands.reader_of(kind)
+    tile = block.tile
+    macros, reader = operands.reader_of(kind)
     macros |= decode_gemm.core_macros(tile, dtype, aligned=True)
     macros |= {"GELU_TANH": activation is Activation.GELU_TANH, "PAIRED": block.paired}
     macros |= {"BLOCKS": tile.resident_blocks}

@@ -15,7 +15,7 @@ from kernel_routes.formats.tiling import LANES
 from kernel_routes.kernels.gemm import heuristics, plain_gemm
 from kernel_routes.kernels.gemm.decode_gemm import core_macros
 from kernel_routes.kernels.operands import Matrix, allocator, is_aligned, matrix, pointers
-from kernel_routes.tiles import DOWN_SEGMENTS, DOWN_SPLITS, SEGMENTS, Tile, ceil_div
+from kernel_routes.tiles import DOWN_SEGMENTS, DOWN_SPLITS, Tile, ceil_div
 
 # Takes the weight, its activation, and the GEMM's other two matrices with a row for each token.
 Fill = Callable[[Tensor, Tensor, Tensor, Tensor], None]
@@ -60,14 +60,16 @@ class FinishArguments(ctypes.Structure):
 
 
 class _Counters:
-    """Hands them out in a circle, so that launches that run at once on two streams share none."""
+    """Hands out arrival counters in a circle, so that concurrent launches share none."""
 
     def __init__(self) -> None:
-        self._next, self._lock = 0, threading.Lock()
+        self._next = 0
+        self._lock = threading.Lock()
 
     def take(self, count: int) -> int:
         with self._lock:
-            first, self._next = self._next, (self._next + count) % _COUNTERS
+            first = self._next
+            self._next = (first + count) % _COUNTERS
         return first
 
 
@@ -95,11 +97,13 @@ def _prepare_gemm(
     """FP32 sums in that many splits of K, which a second kernel finishes."""
     shape = splits, len(x), len(weight)
     if isinstance(outputs, DownOutputs):
-        segments, finish = DOWN_SEGMENTS, finish_spec("down", x.dtype, splits)
+        segments = DOWN_SEGMENTS
+        finish = finish_spec("down", x.dtype, splits)
         arguments = FinishArguments(None, len(x), len(weight), down=outputs)
         fields = "down.lowrank", "down.inject"
     else:
-        segments, finish = 1, finish_spec("mix", x.dtype, len(weight) // outputs.hidden)
+        segments = 1
+        finish = finish_spec("mix", x.dtype, len(weight) // outputs.hidden)
         arguments = FinishArguments(None, len(x), outputs.hidden, mix=outputs)
         fields = "mix.xn.data", "mix.out"
     sums = torch.empty(shape, dtype=torch.float32, device="meta")
@@ -131,40 +135,54 @@ def _in_chunks(step: int, prepare: Callable[..., Fill], *matrices: Tensor) -> Fi
 
 
 def prepare_down(
-    device: int, tile: Tile | None, streams: int, rounds: bool, *given: Tensor
+    device: int,
+    tile: Tile | None,
+    streams: int,
+    rounds: bool,
+    weight: Tensor,
+    xn: Tensor,
+    lowrank: Tensor,
+    inject: Tensor,
 ) -> Fill:
-    """For the weight, xn, lowrank and inject. Further rows of the weight are padding."""
-    rank, width = (out.shape[1] for out in given[2:])
-    weight = given[0][: rank + width]
+    """The result takes the last four arguments."""
+    rank = lowrank.shape[1]
+    weight = weight[: rank + inject.shape[1]]  # Any further rows are padding.
     outputs = DownOutputs(None, None, rank, len(weight), streams, rounds)
 
     def prepare(x: Tensor, *_: Tensor) -> Fill:
         if tile is None:
-            # Few tokens make few output tiles, so more blocks share each one's K.
-            splits = 16 if len(x) <= 256 else 8 if len(x) <= 512 else DOWN_SEGMENTS // SEGMENTS
-            return _prepare_gemm(device, weight, x, splits, outputs)
+            return _prepare_gemm(device, weight, x, heuristics.gated_down_splits(len(x)), outputs)
         row_blocks = ceil_div(len(weight), tile.rows)
         spec = kernel_spec("down", tile, x.dtype, aligned=is_aligned(x) and is_aligned(weight))
         arguments = DownArguments(matrix(x), matrix(weight), outputs)
         fields = "weight.data", "x.data", "outputs.lowrank", "outputs.inject", "inboxes"
         grid = row_blocks * DOWN_SPLITS, 1
         run = launch.prepare(spec, device, grid, arguments, *fields, "first_counter")
-        floats = 0 if tile.cluster else row_blocks * DOWN_SPLITS * tile.tokens * tile.rows
+        inbox_floats = row_blocks * DOWN_SPLITS * tile.tokens * tile.rows
 
-        def fill(*tensors: Tensor) -> None:
-            inboxes = tensors[1].new_empty(floats, dtype=torch.float32) if floats else None
-            meeting = () if inboxes is None else (inboxes.data_ptr(), _counters.take(row_blocks))
-            run(*map(Tensor.data_ptr, tensors), *meeting)
+        def fill(weight: Tensor, x: Tensor, lowrank: Tensor, inject: Tensor) -> None:
+            addresses = weight.data_ptr(), x.data_ptr(), lowrank.data_ptr(), inject.data_ptr()
+            if tile.cluster:
+                run(*addresses)
+            else:  # The splits meet in global memory.
+                inboxes = x.new_empty(inbox_floats, dtype=torch.float32)
+                run(*addresses, inboxes.data_ptr(), _counters.take(row_blocks))
 
         return fill
 
-    return _in_chunks(tile.tokens if tile else _GEMM_TOKENS, prepare, *given[1:])
+    return _in_chunks(tile.tokens if tile else _GEMM_TOKENS, prepare, xn, lowrank, inject)
 
 
 def prepare_mix(
-    device: int, tile: Tile | None, rounds: bool, weight: Tensor, *given: Tensor
+    device: int,
+    tile: Tile | None,
+    rounds: bool,
+    weight: Tensor,
+    lowrank: Tensor,
+    xn: Tensor,
+    out: Tensor,
 ) -> Fill:
-    """`given` are lowrank, xn and out."""
+    """The result takes the last four arguments."""
 
     def prepare(x: Tensor, xn: Tensor, out: Tensor) -> Fill:
         tokens, hidden = out.shape
@@ -178,4 +196,4 @@ def prepare_mix(
         run = launch.prepare(spec, device, grid, arguments, *fields)
         return lambda *tensors: run(*map(Tensor.data_ptr, tensors))
 
-    return _in_chunks(len(given[0]) if tile else _GEMM_TOKENS, prepare, *given)
+    return _in_chunks(len(lowrank) if tile else _GEMM_TOKENS, prepare, lowrank, xn, out)

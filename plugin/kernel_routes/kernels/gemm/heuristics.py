@@ -187,6 +187,13 @@ def choose_gated(
     return tiles.in_force(gpu, kernel, tokens, tile) if _is_decode(gpu, tokens, SEGMENTS) else None
 
 
+def gated_down_splits(tokens: int) -> int:
+    """For large batches. Few tokens make few output tiles, so more blocks share each one's K."""
+    if tokens <= 256:
+        return 16
+    return 8 if tokens <= 512 else tiles.DOWN_SEGMENTS // SEGMENTS
+
+
 # Schedules for plain weights
 
 _SHORTEST_SPLIT = 512  # Columns of K. A shorter split does not repay the launch that reduces them.

@@ -18,7 +18,7 @@ from kernel_routes.kernels.operands import Matrix, address_of, is_aligned, matri
 from kernel_routes.tiles import HOPPER, SEGMENTS, TILE_ROWS, Gpu, ceil_div, segment_columns
 
 Fill = Callable[[Tensor, Tensor, Tensor | None, Tensor], None]  # x, the weight, the bias, out.
-# Hopper's kernel, with this many rows and columns of blocks in a cluster. None: the other.
+# The rows and columns of blocks in a cluster of sm90_gemm. None asks for sm80_gemm.
 Cluster = tuple[int, int] | None
 MIN_ARCH = 80
 _BOX_SIDE = 64
@@ -32,11 +32,11 @@ class Gemm(ctypes.Structure):
     )
 
 
-class PortableArguments(ctypes.Structure):
+class Sm80Arguments(ctypes.Structure):
     _fields_ = (("a", Matrix), ("b", Matrix), ("gemm", Gemm), *pointers("bias", "out"))
 
 
-class HopperArguments(ctypes.Structure):
+class Sm90Arguments(ctypes.Structure):
     _fields_ = (
         *((name, TensorMap) for name in ("a", "b", "out")),
         ("gemm", Gemm),
@@ -46,7 +46,7 @@ class HopperArguments(ctypes.Structure):
 
 
 class Block(NamedTuple):
-    """The portable kernel's, of 128 rows."""
+    """A block of sm80_gemm. It has 128 rows."""
 
     columns: int
     stages: int
@@ -60,7 +60,7 @@ class Block(NamedTuple):
 
 
 def default_block(device: Gpu, segments: int, *, aligned: bool) -> Block:
-    """For so many segments in each block."""
+    """The widest block whose registers hold a tree of so many segments."""
     # Unaligned copies need more registers, and so does a whole tree on Blackwell.
     if not aligned or (device.arch > HOPPER and segments == SEGMENTS):
         return Block(_BOX_SIDE, 3)
@@ -78,7 +78,7 @@ class Schedule:
 
 
 def kernel_spec(
-    how: tuple[int, int] | Block,
+    config: tuple[int, int] | Block,
     dtype: torch.dtype,
     transposed: tuple[bool, bool],
     segments: int,
@@ -87,7 +87,7 @@ def kernel_spec(
     aligned: bool = True,
     out_in_fours: bool = True,
 ) -> KernelSpec:
-    """Hopper's kernel for a cluster, and the portable one for a block."""
+    """A cluster's shape asks for sm90_gemm, and a `Block` for sm80_gemm."""
     macros: dict[str, int] = {
         "FP16": dtype == torch.float16,
         "A_TRANSPOSED": transposed[0],
@@ -95,12 +95,18 @@ def kernel_spec(
         "OUT_FP32": fp32,
         "SEGMENTS": segments,
     }
-    if isinstance(how, Block):
-        macros |= {"COLUMNS": how.columns, "STAGES": how.stages, "TOP_IS_SHARED": how.shares_top}
+    if isinstance(config, Block):
+        macros |= {
+            "COLUMNS": config.columns,
+            "STAGES": config.stages,
+            "TOP_IS_SHARED": config.shares_top,
+        }
         macros |= {"ALIGNED": aligned, "OUT_IN_FOURS": out_in_fours}
-        return KernelSpec("sm80_gemm", tuple(macros.items()), 256, how.shared_bytes)
-    macros |= {"STAGES": 5, "CLUSTER_ROWS": how[0], "CLUSTER_COLUMNS": how[1]}
-    ring, scratch, barriers = macros["STAGES"] * 4 * _BOX_BYTES, 4 * BLOCK_ROWS**2, 1024
+        return KernelSpec("sm80_gemm", tuple(macros.items()), 256, config.shared_bytes)
+    macros |= {"STAGES": 5, "CLUSTER_ROWS": config[0], "CLUSTER_COLUMNS": config[1]}
+    ring = macros["STAGES"] * 4 * _BOX_BYTES
+    scratch = 4 * BLOCK_ROWS**2
+    barriers = 1024
     shared_bytes = ring + scratch + barriers
     return KernelSpec("sm90_gemm", tuple(macros.items()), 384, shared_bytes, arch_specific=True)
 
@@ -127,25 +133,32 @@ def prepare_sums(
     block: Block | None = None,
 ) -> Fill:
     """`sums` is dense: [splits, rows, columns]. Either operand may be a transposed view."""
-    (a, a_transposed), (b, b_transposed) = as_row_major(x), as_row_major(weight)
-    (splits, rows, columns), depth = sums.shape, x.shape[1]
+    a, a_transposed = as_row_major(x)
+    b, b_transposed = as_row_major(weight)
+    splits, rows, columns = sums.shape
+    depth = x.shape[1]
     gemm = Gemm(rows, columns, depth, segment_columns(depth, segments), splits)
-    kind = x.dtype, (a_transposed, b_transposed), segments // splits
+    variant = x.dtype, (a_transposed, b_transposed), segments // splits
     fp32 = sums.dtype == torch.float32
     if cluster:
-        spec = kernel_spec(cluster, *kind, fp32=fp32)
+        spec = kernel_spec(cluster, *variant, fp32=fp32)
         tiles = ceil_div(rows, cluster[0] * BLOCK_ROWS) * ceil_div(columns, cluster[1] * BLOCK_ROWS)
         blocks = cluster[0] * cluster[1]
         grid = min(tiles * splits, devices.gpu(device).multiprocessors // blocks) * blocks, 1
-        boxes = ("a", a, _BOX_SIDE), ("b", b, _BOX_SIDE), ("out", sums, TILE_ROWS)
-        maps = {name: tensor_map.encoder(device, tensor, lines) for name, tensor, lines in boxes}
-        run = launch.prepare(spec, device, grid, HopperArguments(gemm=gemm), "bias", **maps)
+        maps = {
+            "a": tensor_map.encoder(device, a, _BOX_SIDE),
+            "b": tensor_map.encoder(device, b, _BOX_SIDE),
+            "out": tensor_map.encoder(device, sums, TILE_ROWS),
+        }
+        run = launch.prepare(spec, device, grid, Sm90Arguments(gemm=gemm), "bias", **maps)
     else:
         aligned = is_aligned(a) and is_aligned(b)
         block = block or default_block(devices.gpu(device), segments // splits, aligned=aligned)
-        spec = kernel_spec(block, *kind, fp32=fp32, aligned=aligned, out_in_fours=columns % 4 == 0)
+        spec = kernel_spec(
+            block, *variant, fp32=fp32, aligned=aligned, out_in_fours=columns % 4 == 0
+        )
         grid = ceil_div(rows, BLOCK_ROWS) * ceil_div(columns, block.columns), splits
-        arguments = PortableArguments(matrix(a), matrix(b), gemm)
+        arguments = Sm80Arguments(matrix(a), matrix(b), gemm)
         run = launch.prepare(spec, device, grid, arguments, "bias", "a.data", "b.data", "out")
     needs_copy = 1 not in x.stride() or 1 not in weight.stride()
 
@@ -160,9 +173,10 @@ def prepare_sums(
 def prepare(
     device: int, x: Tensor, weight: Tensor, out: Tensor, segments: int, schedule: Schedule
 ) -> Fill:
-    shape, how = (schedule.splits, len(x), len(weight)), (schedule.cluster, schedule.block)
+    shape = schedule.splits, len(x), len(weight)
+    cluster, block = schedule.cluster, schedule.block
     if schedule.splits == 1:
-        return prepare_sums(device, x, weight, out.view(shape), segments, *how)
+        return prepare_sums(device, x, weight, out.view(shape), segments, cluster, block)
     sums = torch.empty(shape, dtype=torch.float32, device="meta")
-    multiply = prepare_sums(device, x, weight, sums, segments, *how)
+    multiply = prepare_sums(device, x, weight, sums, segments, cluster, block)
     return reduce_partials.after(multiply, device, sums, out, x.dtype)

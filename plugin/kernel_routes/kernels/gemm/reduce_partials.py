@@ -14,7 +14,8 @@ from kernel_routes.kernels.operands import address_of, allocator, pointers
 from kernel_routes.tiles import ceil_div
 
 Fill = Callable[[Tensor, Any, Tensor | None, Tensor], None]  # x, the weight, the bias, out.
-_THREADS, _VALUES = 256, 4
+_THREADS = 256
+_VALUES = 4
 
 
 class Arguments(ctypes.Structure):
@@ -34,7 +35,7 @@ def kernel_spec(parts: int, *, fp16: bool) -> KernelSpec:
 def prepare(
     device: int, parts: Tensor, out: Tensor, dtype: torch.dtype
 ) -> Callable[[Tensor, Tensor | None, Tensor], None]:
-    """The result takes the dense parts, the bias and out. `dtype` is that of all but FP32 ones."""
+    """The result takes the dense parts, the bias and out. `dtype` is the 16-bit type."""
     arguments = Arguments(None, None, None, out.numel(), out.shape[-1], out.dtype == torch.float32)
     spec = kernel_spec(len(parts), fp16=dtype == torch.float16)
     grid = ceil_div(out.numel(), _THREADS * _VALUES), 1
@@ -43,12 +44,13 @@ def prepare(
 
 
 def after(multiply: Fill, device: int, parts: Tensor, out: Tensor, dtype: torch.dtype) -> Fill:
-    """The whole GEMM, from one that leaves its splits' sums in a tensor like `parts`."""
-    finish, allocate = prepare(device, parts, out, dtype), allocator(parts)
+    """A split-K GEMM: `multiply` fills a tensor like `parts`, which is then reduced."""
+    reduce = prepare(device, parts, out, dtype)
+    allocate = allocator(parts)
 
     def fill(x: Tensor, weight: Any, bias: Tensor | None, out: Tensor) -> None:
         (parts,) = allocate(out)
         multiply(x, weight, None, parts)
-        finish(parts, bias, out)
+        reduce(parts, bias, out)
 
     return fill

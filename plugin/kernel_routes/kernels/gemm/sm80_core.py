@@ -10,7 +10,7 @@ from kernel_routes.tiles import TILE_COLUMNS, TILE_ROWS
 
 
 class Block(NamedTuple):
-    """It changes speed, and never a bit. Those in use fit 99 KiB, the least from sm_80 on."""
+    """A block's size never changes a bit. Those in use fit 99 KiB, the least from sm_80 on."""
 
     warps: int
     row_tiles: int  # Of each warp.
@@ -26,7 +26,7 @@ class Block(NamedTuple):
 
     @property
     def sums(self) -> int:
-        """Of each thread."""
+        """The FP32 accumulators of each thread."""
         return self.row_tiles * TILE_ROWS * self.tokens // LANES
 
     @property
@@ -35,7 +35,8 @@ class Block(NamedTuple):
 
 
 # Two of each fit an A100's multiprocessor, where one multiplies while the other waits.
-FOR_64_TOKENS, FOR_128_TOKENS = Block(4, 2, 64, 3), Block(4, 2, 128, 2)
+FOR_64_TOKENS = Block(warps=4, row_tiles=2, tokens=64, stages=3)
+FOR_128_TOKENS = Block(warps=4, row_tiles=2, tokens=128, stages=2)
 
 
 def kernel_spec(

@@ -52,8 +52,11 @@ def prepare(
     device: int, x: Tensor, weight: StoredWeight, out: Tensor, schedule: Schedule
 ) -> reduce_partials.Fill:
     """x's rows are aligned, and the weight has a multiple of 4 rows."""
-    given, x, (rows, columns), splits = x, operands.dense_rows(x), weight.shape, schedule.splits
+    given = x
+    x = operands.dense_rows(given)
     is_dense = x is given
+    rows, columns = weight.shape
+    splits = schedule.splits
     segment_depth = ceil_div(columns, schedule.segments * TILE_COLUMNS) * TILE_COLUMNS
     arguments = Arguments(
         operands.matrix(x),
@@ -61,15 +64,14 @@ def prepare(
         Gemm(len(x), rows, columns, segment_depth, splits),
         out_is_fp32=splits > 1 or out.dtype == torch.float32,
     )
-    spec, grid = (
-        kernel_spec(schedule, x.dtype, type(weight)),
-        (schedule.tiles(len(x), rows), splits),
-    )
+    spec = kernel_spec(schedule, x.dtype, type(weight))
+    grid = schedule.tiles(len(x), rows), splits
     fields = "x.data", "weight.header", "weight.bytes", "bias", "out"
     run = launch.prepare(spec, device, grid, arguments, *fields)
 
     def fill(x: Tensor, weight: StoredWeight, bias: Tensor | None, out: Tensor) -> None:
-        x, data = x if is_dense else operands.dense_rows(x), weight.data
+        x = x if is_dense else operands.dense_rows(x)
+        data = weight.data
         run(x.data_ptr(), data.data_ptr(), data.numel(), operands.address_of(bias), out.data_ptr())
 
     if splits == 1:

@@ -40,6 +40,7 @@ class Schedule(NamedTuple):
     segments: int  # Over all splits. This alone changes bits.
 
     def work(self, tokens: int, rows: int) -> int:
+        """How many output tiles there are, counting each split."""
         row_blocks = ceil_div(rows, self.row_tiles * TILE_ROWS)
         return ceil_div(tokens, self.tokens) * row_blocks * self.splits
 
@@ -47,9 +48,15 @@ class Schedule(NamedTuple):
 def kernel_spec(
     schedule: Schedule, dtype: torch.dtype, *, fp32: bool, activation: Activation | None = None
 ) -> KernelSpec:
-    segments, sums = schedule.segments // schedule.splits, schedule.tokens // 2
-    # A warp's: for a level of a tree that the registers cannot hold, or for half of its outputs.
-    scratch = LANES * sums * (4 if sums > 32 and segments > 2 else activation is not None)
+    segments = schedule.segments // schedule.splits
+    sums = schedule.tokens // 2  # Of each thread.
+    # `scratch` is each warp's own shared memory, in bytes.
+    if sums > 32 and segments > 2:
+        scratch = 4 * LANES * sums  # For a level of the tree that the registers cannot hold.
+    elif activation is not None:
+        scratch = LANES * sums  # For the half of its outputs that it hands to its partner.
+    else:
+        scratch = 0
     stage_bytes = 2 * schedule.tokens * TILE_COLUMNS + schedule.row_tiles * SLOT_BYTES
     stages = min(8, ((225 << 10) - schedule.row_tiles * scratch) // stage_bytes)
     macros = operands.reader_of(PackedWeight)[0] | {
@@ -83,8 +90,11 @@ def prepare(
 
     An activation needs a schedule with no splits, and a gate of whole row tiles.
     """
-    given, x, (rows, columns) = x, operands.dense_rows(x), weight.shape
-    is_dense, halves = x is given, 2 if activation else 1
+    given = x
+    x = operands.dense_rows(given)
+    is_dense = x is given
+    rows, columns = weight.shape
+    halves = 2 if activation else 1
     row_tiles, column_tiles = tile_counts(rows, columns)
     tiles = torch.empty(row_tiles, column_tiles * TILE_BYTES // 8, dtype=torch.int64, device="meta")
     segment_depth = ceil_div(columns, schedule.segments * TILE_COLUMNS) * TILE_COLUMNS
@@ -105,7 +115,9 @@ def prepare(
 
     def fill(x: Tensor, weight: StoredWeight, bias: Tensor | None, out: Tensor) -> None:
         x = x if is_dense else operands.dense_rows(x)
-        start, added = weight.data.data_ptr(), operands.address_of(bias)
-        run(start, weight.nbytes, added, out.data_ptr(), x.data_ptr(), start + HEADER_BYTES)
+        header = weight.data.data_ptr()
+        bias_address = operands.address_of(bias)
+        first_tile = header + HEADER_BYTES
+        run(header, weight.nbytes, bias_address, out.data_ptr(), x.data_ptr(), first_tile)
 
     return fill

@@ -94,7 +94,10 @@ class Projection(NamedTuple):
         else:
             gemm.stored = operands.stored_matrix(self.weight)
         gemm.bias_is_fp32 = self.bias is not None and self.bias.dtype == torch.float32
-        _, gemm.alpha, gemm.beta, gemm.limit = self.activation or Activation()
+        activation = self.activation or Activation()
+        gemm.alpha = activation.alpha
+        gemm.beta = activation.beta
+        gemm.limit = activation.limit
         return gemm
 
 

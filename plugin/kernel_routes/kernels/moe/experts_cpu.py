@@ -1,5 +1,7 @@
 """The experts on the CPU. It rounds where the kernels do, and keeps their invariances."""
 
+import math
+
 import torch
 from torch import Tensor
 from torch.nn.functional import gelu
@@ -14,8 +16,8 @@ def _gemm(x: Tensor, weight: Weight, bias: Tensor | None, expert: int) -> Tensor
     if isinstance(weight, Tensor):
         values = weight[expert]
     else:
-        down, across = tiling.tile_counts(*weight.shape[1:])
-        tiles = slice(expert * down * across, (expert + 1) * down * across)
+        expert_tiles = math.prod(tiling.tile_counts(*weight.shape[1:]))
+        tiles = slice(expert * expert_tiles, (expert + 1) * expert_tiles)
         values = weight.decode(tiles, stored.read_header(weight)[1])
     sums = cpu_gemm(x, values)
     return sums if bias is None else sums + bias[expert]

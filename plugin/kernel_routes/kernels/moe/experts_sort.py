@@ -10,7 +10,8 @@ from kernel_routes.kernels.moe.expert_operands import Routing, routing_fields
 from kernel_routes.tiles import ceil_div
 
 MOST_EXPERTS = 4096  # Their counters are in shared memory.
-_THREADS, _MOST_BLOCKS = 1024, 64
+_THREADS = 1024
+_MOST_BLOCKS = 64
 _RUN_BYTES = 16
 SPEC = KernelSpec(
     "experts_sort",

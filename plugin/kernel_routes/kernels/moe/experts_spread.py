@@ -11,7 +11,8 @@ from kernel_routes.kernels import operands
 from kernel_routes.kernels.moe.expert_operands import Routing, routing_fields
 from kernel_routes.tiles import ceil_div
 
-_THREADS, _WORD_VALUES = 256, 8
+_THREADS = 256
+_WORD_VALUES = 8
 SPEC = KernelSpec("experts_spread", (("THREADS", _THREADS),), _THREADS, 0)
 
 

@@ -13,7 +13,8 @@ from kernel_routes.kernels.moe.expert_operands import Routing, routing_fields
 from kernel_routes.kernels.operands import pointers
 from kernel_routes.tiles import ceil_div
 
-_THREADS, _WORD_VALUES = 128, 8
+_THREADS = 128
+_WORD_VALUES = 8
 _FIELDS = ("weights", "rows", "out")
 
 

@@ -14,7 +14,8 @@ from kernel_routes.kernels.operands import pointers
 from kernel_routes.tiles import ceil_div
 
 MOST_CHOICES = LANES
-_THREADS, _WORD_VALUES = 128, 8
+_THREADS = 128
+_WORD_VALUES = 8
 _FIELDS = ("weights", "rows", "out")
 
 
@@ -34,7 +35,8 @@ def kernel_spec(dtype: torch.dtype) -> KernelSpec:
 
 def prepare(device: int, routing: Routing, call: Experts) -> Callable[..., None]:
     """The result takes the same addresses as that of experts_sum."""
-    tokens, words = len(call.x), call.x.shape[1] // _WORD_VALUES
+    words = call.x.shape[1] // _WORD_VALUES
     arguments = Arguments(routing, None, None, None, words, call.segments, call.fp32, call.scale)
-    spec, grid = kernel_spec(call.x.dtype), (tokens, ceil_div(words, _THREADS))
+    spec = kernel_spec(call.x.dtype)
+    grid = len(call.x), ceil_div(words, _THREADS)
     return launch.prepare(spec, device, grid, arguments, *routing_fields(), *_FIELDS)

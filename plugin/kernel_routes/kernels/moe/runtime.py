@@ -1,6 +1,5 @@
 """Compiles and loads the experts' kernels that `heuristics` chooses, for a call or ahead of any."""
 
-import itertools
 from collections.abc import Callable
 
 import torch
@@ -46,7 +45,8 @@ def prepare(device: int | None, call: Experts, choice: Choice | None = None) -> 
     if device is None:
         return experts_cpu.fill
     choice = choice or heuristics.choose(devices.gpu(device), call)
-    routing, run_rows = expert_operands.routing_of(call), choice.first.tokens
+    routing = expert_operands.routing_of(call)
+    run_rows = choice.first.tokens
     _, hidden, inner = call.w2.shape
     sort = experts_sort.prepare(device, routing, run_rows) if choice.sorts else None
     most_runs = experts_sort.most_runs(routing, run_rows) if sort else routing.slots
@@ -58,10 +58,11 @@ def prepare(device: int | None, call: Experts, choice: Choice | None = None) -> 
             return sm80_experts.prepare(device, projection, routing, most_runs, config)
         return sm90_experts.prepare(device, projection, routing, most_runs, config)
 
-    x, between = _aligned(call.x), call.x.new_empty((routing.slots, inner), device="meta")
+    x = _aligned(call.x)
+    between = call.x.new_empty((routing.slots, inner), device="meta")
     up = Projection(x, call.w13, call.w13_bias, call.activation)
     down = Projection(between, call.w2, call.w2_bias, None)
-    spread = add_up = None
+    spread = reduce = None
     if isinstance(choice.first, Schedule) and choice.first.spreads:
         spread = experts_spread.prepare(device, routing, x)
         up = up._replace(x=between.new_empty((routing.slots, hidden)))
@@ -70,36 +71,42 @@ def prepare(device: int | None, call: Experts, choice: Choice | None = None) -> 
         second = experts_down_sum.prepare(device, down, routing, choice.second, call.scale)
     elif call.segments:
         second = prepare_gemm(down, choice.second)
-        add_up = experts_tree.prepare(device, routing, call)
+        reduce = experts_tree.prepare(device, routing, call)
     else:
         second = prepare_gemm(down, choice.second)
-        add_up = experts_sum.prepare(device, routing, x, call.scale)
+        reduce = experts_sum.prepare(device, routing, x, call.scale)
     # One allocation holds the results of both GEMMs, and the sort's tables.
     sizes = [between.nbytes, routing.slots * hidden * x.itemsize]
     sizes += experts_sort.table_bytes(routing, run_rows)
-    *offsets, scratch_bytes = itertools.accumulate(
-        (ceil_div(size, _ALIGNMENT) * _ALIGNMENT for size in sizes), initial=0
-    )
+    offsets = []
+    scratch_bytes = 0
+    for size in sizes:
+        offsets.append(scratch_bytes)
+        scratch_bytes += ceil_div(size, _ALIGNMENT) * _ALIGNMENT
 
     def fill(out: Tensor, call: Experts) -> None:
         # Any copy comes before the first launch: later kernels read these without waiting.
-        x, ids = _aligned(call.x), call.topk_ids.contiguous()
+        x = _aligned(call.x)
+        ids = call.topk_ids.contiguous()
         weights = call.topk_weights.float().contiguous()
         expert_map = _dense(call.expert_map, torch.int32)
         w13_bias, w2_bias = _dense(call.w13_bias), _dense(call.w2_bias)
         scratch = x.new_empty(scratch_bytes, dtype=torch.uint8)
         start = scratch.data_ptr()
         activated, rows, *tables = [start + offset for offset in offsets]
-        route = ids.data_ptr(), address_of(expert_map), *(tables if sort else [0] * len(tables))
+        if not sort:
+            tables = [0] * len(tables)
+        route = ids.data_ptr(), address_of(expert_map), *tables
         if sort:
             sort(*route)
-        if spread:  # Where the second GEMM's results will be.
+        if spread:  # It borrows the memory of the second GEMM's results.
             spread(*route, x.data_ptr(), rows)
-        inputs, w2 = rows if spread else x.data_ptr(), weight_addresses(call.w2)
+        inputs = rows if spread else x.data_ptr()
+        w2 = weight_addresses(call.w2)
         first(*route, inputs, address_of(w13_bias), activated, *weight_addresses(call.w13))
-        if add_up:
+        if reduce:
             second(*route, activated, address_of(w2_bias), rows, *w2)
-            add_up(*route, weights.data_ptr(), rows, out.data_ptr())
+            reduce(*route, weights.data_ptr(), rows, out.data_ptr())
         else:
             second(*route, activated, address_of(w2_bias), out.data_ptr(), *w2, weights.data_ptr())
 
@@ -108,6 +115,8 @@ def prepare(device: int | None, call: Experts, choice: Choice | None = None) -> 
 
 def preload(call: Experts) -> None:
     """Compiles what these experts will need at any batch size, so that no request waits for it."""
-    if (device := devices.index_of(call.x)) is not None:
-        for choice, batch in heuristics.choices(devices.gpu(device), call).items():
-            prepare(device, batch, choice)
+    device = devices.index_of(call.x)
+    if device is None:
+        return
+    for choice, batch in heuristics.choices(devices.gpu(device), call).items():
+        prepare(device, batch, choice)

@@ -19,5 +19,6 @@ def prepare(
 ) -> Callable[..., None]:
     """The result takes an address for each of `gemm_fields`. The slots must be sorted."""
     grid = most_runs * projection.blocks_of_a_run(block.rows // 2), 1
-    spec, arguments = kernel_spec(block, projection), projection.arguments(routing)
+    spec = kernel_spec(block, projection)
+    arguments = projection.arguments(routing)
     return launch.prepare(spec, device, grid, arguments, *gemm_fields())

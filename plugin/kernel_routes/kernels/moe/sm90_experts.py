@@ -19,9 +19,12 @@ from kernel_routes.kernels.formats.unpack import SLOT_BYTES
 from kernel_routes.kernels.moe.expert_operands import ExpertGemm, Projection, Routing, gemm_fields
 from kernel_routes.tiles import TILE_COLUMNS, TILE_ROWS
 
-_PRODUCERS, _HALF_TILES, _BOX_ROWS = 4, 4, 64
-_TRADED_BYTES = 16 << 10
-_MULTIPROCESSOR_BYTES, _RESERVED_BYTES = 228 << 10, 1 << 10  # The latter for each block.
+_PRODUCERS = 4  # Warps.
+_HALF_TILES = 4  # Row tiles in each half of a block, such as the gate's.
+_BOX_ROWS = 64
+_TRADED_BYTES = 16 << 10  # Where the gate's warps and up's exchange their sums.
+_MULTIPROCESSOR_BYTES = 228 << 10
+_RESERVED_BYTES = 1 << 10  # For each block.
 # Where two blocks share a multiprocessor, it gets so many in all. Fewer end unevenly, and with
 # more, a skewed routing leaves too many idle.
 _SHARING_BLOCKS = 8
@@ -67,24 +70,27 @@ def prepare(
     device: int, projection: Projection, routing: Routing, most_runs: int, schedule: Schedule
 ) -> Callable[..., None]:
     """The result takes an address for each of `gemm_fields`. The slots must be sorted."""
-    experts, rows, columns = shape = projection.weight.shape
+    experts, rows, columns = projection.weight.shape
     if projection.kind is None:
         lines = torch.empty(experts * rows, columns, dtype=torch.int16, device="meta")
         encoder = tensor_map.encoder(device, lines, _HALF_TILES * TILE_ROWS)
     else:
-        down, across = tile_counts(*shape)
-        lines = torch.empty(down, across * TILE_BYTES // 8, dtype=torch.int64, device="meta")
+        row_tiles, column_tiles = tile_counts(experts, rows, columns)
+        words = column_tiles * TILE_BYTES // 8
+        lines = torch.empty(row_tiles, words, dtype=torch.int64, device="meta")
         encoder = tensor_map.encoder(device, lines, _HALF_TILES, TILE_BYTES)
     work = most_runs * projection.blocks_of_a_run(_HALF_TILES * TILE_ROWS)
     blocks = _SHARING_BLOCKS if schedule.resident_blocks > 1 else 1
     grid = min(work, blocks * devices.gpu(device).multiprocessors), 1
     arguments = Arguments(gemm=projection.arguments(routing))
-    spec, fields = kernel_spec(schedule, projection), gemm_fields("gemm.")
+    spec = kernel_spec(schedule, projection)
+    fields = gemm_fields("gemm.")
     maps = {"tiles": encoder, "x": tensor_map.encoder(device, projection.x, _BOX_ROWS)}
     run = launch.prepare(spec, device, grid, arguments, *fields, **maps)
 
     def multiply(*addresses: int) -> None:
         x, _, _, plain, header, _ = addresses[-6:]
-        run(*addresses, plain or header + HEADER_BYTES, x)
+        first_tile = plain or header + HEADER_BYTES
+        run(*addresses, first_tile, x)
 
     return multiply

@@ -17,7 +17,7 @@ _THREADS = 128
 
 
 class Activation(enum.Enum):
-    """For a GEMM that ends in one."""
+    """The activations that a GEMM's epilogue can apply."""
 
     SILU = enum.auto()
     GELU_TANH = enum.auto()
@@ -44,19 +44,20 @@ def prepare(
     device: int, x: Tensor, gelu_tanh: bool, gradient: Tensor | None
 ) -> Callable[..., None]:
     """The result takes the output, and then the same arguments."""
-    of_x, of_gradient = Layout(x), Layout(x if gradient is None else gradient)
+    x_layout = Layout(x)
+    gradient_layout = Layout(x if gradient is None else gradient)
     columns = x.shape[-1] // 2
-    aligned = of_x.is_aligned and of_gradient.is_aligned and columns % CHUNK_VALUES == 0
+    aligned = x_layout.is_aligned and gradient_layout.is_aligned and columns % CHUNK_VALUES == 0
     spec = kernel_spec(x.dtype, gelu_tanh=gelu_tanh, backward=gradient is not None, aligned=aligned)
-    arguments = Arguments(of_x.rows, of_gradient.rows, None, columns)
-    grid = of_x.count * ceil_div(columns, _THREADS * CHUNK_VALUES), 1
+    arguments = Arguments(x_layout.rows, gradient_layout.rows, None, columns)
+    grid = x_layout.count * ceil_div(columns, _THREADS * CHUNK_VALUES), 1
     run = launch.prepare(spec, device, grid, arguments, "out", "x.data", "gradient.data")
 
     def fill(out: Tensor, x: Tensor, _: bool, gradient: Tensor | None) -> None:
-        x = of_x.readable(x)
+        x = x_layout.readable(x)
         if gradient is None:
             return run(out.data_ptr(), x.data_ptr())
-        gradient = of_gradient.readable(gradient)
+        gradient = gradient_layout.readable(gradient)
         run(out.data_ptr(), x.data_ptr(), gradient.data_ptr())
 
     return fill

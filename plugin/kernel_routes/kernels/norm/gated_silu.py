@@ -11,7 +11,8 @@ from kernel_routes.cuda import launch
 from kernel_routes.cuda.compiler import KernelSpec
 from kernel_routes.tiles import ceil_div
 
-_THREADS, _VALUES = 128, 8
+_THREADS = 128
+_VALUES = 8
 
 
 class Arguments(ctypes.Structure):
@@ -26,8 +27,9 @@ def kernel_spec(dtype: torch.dtype, *, backward: bool) -> KernelSpec:
 
 def prepare(device: int, gate: Tensor, *, backward: bool) -> Callable[..., None]:
     """The result takes one output and two inputs, or for the backward three of each."""
-    spec, outputs = kernel_spec(gate.dtype, backward=backward), 3 if backward else 1
-    fields = *(f"outputs.{i}" for i in range(outputs)), *(f"inputs.{i}" for i in range(3))
+    spec = kernel_spec(gate.dtype, backward=backward)
+    outputs = 3 if backward else 1
+    fields = [f"outputs.{i}" for i in range(outputs)] + [f"inputs.{i}" for i in range(3)]
     grid = ceil_div(gate.numel(), _THREADS * _VALUES), 1
     run = launch.prepare(spec, device, grid, Arguments(count=gate.numel()), *fields)
 

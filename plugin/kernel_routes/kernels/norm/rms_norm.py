@@ -33,7 +33,7 @@ class Arguments(ctypes.Structure):
 def _split(columns: int) -> tuple[int, int]:
     """The threads that share a row, and the chunks of each. This sets the order of summation."""
     chunks = ceil_div(columns, CHUNK_VALUES)
-    threads = min(1 << chunks.bit_length() - 1, 256 if chunks <= 1024 else 512)
+    threads = min(1 << (chunks.bit_length() - 1), 256 if chunks <= 1024 else 512)
     return threads, ceil_div(chunks, threads)
 
 
@@ -53,14 +53,25 @@ def prepare(
     device: int, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None, zero_centered: bool
 ) -> Callable[..., None]:
     """The result takes the outputs, and then the same arguments."""
-    of_x, of_weight, of_residual = map(Layout, (x, weight, x if residual is None else residual))
-    rows, columns = of_x.count, x.shape[-1]
-    aligned = of_x.is_aligned and of_weight.is_aligned and of_residual.is_aligned
+    x_layout = Layout(x)
+    weight_layout = Layout(weight)
+    residual_layout = Layout(x if residual is None else residual)
+    rows, columns = x_layout.count, x.shape[-1]
+    aligned = x_layout.is_aligned and weight_layout.is_aligned and residual_layout.is_aligned
     spec = kernel_spec(x.dtype, columns, aligned=aligned)
     arguments = Arguments(
-        of_x.rows, of_residual.rows, None, None, None, rows, columns, eps, _offset(zero_centered)
+        x_layout.rows,
+        residual_layout.rows,
+        None,
+        None,
+        None,
+        rows,
+        columns,
+        eps,
+        _offset(zero_centered),
     )
-    grid = ceil_div(rows, spec.threads // _split(columns)[0]), 1
+    row_threads, _ = _split(columns)
+    grid = ceil_div(rows, spec.threads // row_threads), 1
     fields = "x.data", "weight", "out", "residual.data", "sum"
     run = launch.prepare(spec, device, grid, arguments, *fields)
 
@@ -72,10 +83,10 @@ def prepare(
         residual: Tensor | None,
         __: bool,
     ) -> None:
-        x, weight = of_x.readable(x), of_weight.readable(weight)
+        x, weight = x_layout.readable(x), weight_layout.readable(weight)
         addresses = [x.data_ptr(), weight.data_ptr(), outs[0].data_ptr()]
         if residual is not None:
-            residual = of_residual.readable(residual)
+            residual = residual_layout.readable(residual)
             addresses += residual.data_ptr(), outs[1].data_ptr()
         run(*addresses)
 
