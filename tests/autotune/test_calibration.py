@@ -48,7 +48,8 @@ def test_a_shape_is_kept_only_where_it_wins(speedups, kept, freed, max_tokens):
 
 
 def test_of_unlike_gpus_the_worst_decides():
-    good, bad = times((1.4, 1.4, 1.4, 1)), times((1.4, 0.9, 1.4, 1))
+    good = times((1.4, 1.4, 1.4, 1))
+    bad = times((1.4, 0.9, 1.4, 1))
     assert decision.decide([good, bad]) == decision.decide([bad, good]) == decision.decide([bad])
 
 
@@ -77,7 +78,8 @@ def bench(monkeypatch, tmp_path, caplog):
     caplog.set_level(logging.INFO)
 
     def start(ours=(100,), pace=50, label="64 x 256"):
-        given, seen = itertools.cycle(ours), SimpleNamespace(rounds=0)
+        given = itertools.cycle(ours)
+        seen = SimpleNamespace(rounds=0)
 
         def clock(calls):
             seen.rounds += "stock" in calls
@@ -156,7 +158,8 @@ def test_the_route_follows_the_verdicts(monkeypatch):
 
 @pytest.mark.parametrize("arch", [80, 86, 100, 120])
 def test_the_tiles_to_try_fit_and_are_few_enough_to_compile_at_start_up(arch, monkeypatch):
-    gpu, shapes = tiles.TABLE[arch].example, [(6144, 4096), (24576, 4096), (4096, 12288)]
+    gpu = tiles.TABLE[arch].example
+    shapes = [(6144, 4096), (24576, 4096), (4096, 12288)]
     specs = {spec for shape in shapes for spec in autotune.kernel_specs(gpu, shape)}
     assert 9 <= len(specs) <= 28
     assert max(spec.shared_bytes for spec in specs) <= gpu.shared_bytes
@@ -165,7 +168,8 @@ def test_the_tiles_to_try_fit_and_are_few_enough_to_compile_at_start_up(arch, mo
 
 
 def test_a_chosen_tile_serves_its_shape_and_batches_unless_one_is_forced(monkeypatch):
-    gpus.pretend(monkeypatch, gpu := tiles.TABLE[89].example)
+    gpu = tiles.TABLE[89].example
+    gpus.pretend(monkeypatch, gpu)
     monkeypatch.setattr(tiles, "CALIBRATED", {})
     module = layer_of(new_weight())
     module.quant_method = None
@@ -188,7 +192,8 @@ def test_a_chosen_tile_serves_its_shape_and_batches_unless_one_is_forced(monkeyp
 def test_unpacking_takes_over_where_it_was_ahead_but_not_in_the_fixed_order(
     arch, wins, most, monkeypatch
 ):
-    gpus.pretend(monkeypatch, gpu := tiles.TABLE[arch].example)
+    gpu = tiles.TABLE[arch].example
+    gpus.pretend(monkeypatch, gpu)
     monkeypatch.setattr(heuristics, "CALIBRATED_MOST_TOKENS", {})
     module = layer_of(gaussian(64, 512))
     module.quant_method, packed = None, pack(module.weight)

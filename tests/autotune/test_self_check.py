@@ -35,7 +35,8 @@ from support import gpus
 from support.packed_route import attach, blank_layer, layer_of, new_weight
 from support.tensors import assert_same_bits, gaussian
 
-BF16, FP16 = torch.bfloat16, torch.float16
+BF16 = torch.bfloat16
+FP16 = torch.float16
 
 
 def of_experts(shape, top_k, activation=None, **options):
@@ -101,7 +102,8 @@ def test_the_kernels_of_an_ampere_pass_in_the_emulator(name, monkeypatch):
     ],
 )
 def test_a_wrong_result_is_caught(spoil, words):
-    spoil(ours := gaussian(64, 4096).float())
+    ours = gaussian(64, 4096).float()
+    spoil(ours)
     with pytest.raises(RouteError, match=words):
         self_check.require_close("it", ours, gaussian(64, 4096))
 
@@ -179,7 +181,8 @@ def test_it_tries_exactly_the_kernels_that_a_layer_takes(kernels_of, arch, shape
 
 @pytest.mark.parametrize("arch", [89, 90])
 def test_it_tries_exactly_the_kernels_that_experts_take(kernels_of, arch):
-    meta, self_test = torch.device("meta"), of_experts((128, 2048, 768), 8, is_packed=True)
+    meta = torch.device("meta")
+    self_test = of_experts((128, 2048, 768), 8, is_packed=True)
     weights = (scratch.weight(meta, BF16, 128, *shape) for shape in ((1536, 2048), (2048, 768)))
     held = (self_check.stored(PackedWeight, weight, False) for weight in weights)
     ids = torch.empty((1, 8), dtype=torch.int32, device=meta)
@@ -190,7 +193,8 @@ def test_it_tries_exactly_the_kernels_that_experts_take(kernels_of, arch):
 
 @pytest.mark.parametrize("path", ["cpu", "emulated", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_one_wrong_bit_anywhere_does_not_come_back(path, monkeypatch):
-    device, shapes = "cuda" if path == "cuda" else "cpu", [(53, 200), (3, 32, 200), (3, 40, 200)]
+    device = "cuda" if path == "cuda" else "cpu"
+    shapes = [(53, 200), (3, 32, 200), (3, 40, 200)]
     weights = [gaussian(*shape, scale=0.02, device=device) for shape in shapes]
     held = [*map(pack, weights)]
     if path == "emulated":
@@ -200,7 +204,8 @@ def test_one_wrong_bit_anywhere_does_not_come_back(path, monkeypatch):
         assert round_trip.comes_back(packed, weight)
         assert round_trip.comes_back(packed, weight.flatten(0, -2)[:-7].float().cpu())
         for place in (0, weight.numel() // 2, -1):
-            (other := weight.clone()).view(-1).view(torch.int16)[place] ^= 1
+            other = weight.clone()
+            other.view(-1).view(torch.int16)[place] ^= 1
             assert not round_trip.comes_back(packed, other)
 
 
@@ -222,7 +227,8 @@ def mispacked(monkeypatch):
 @pytest.mark.parametrize("is_head", [False, True])
 def test_a_weight_that_is_mispacked_as_it_loads_keeps_its_values(is_head, mispacked, monkeypatch):
     monkeypatch.setattr(values, "_LARGE_BYTES", 0 if is_head else math.inf)
-    layer, expected = blank_layer(), new_weight()
+    layer = blank_layer()
+    expected = new_weight()
     expected[62:] = 0
     layer.weight.data[:62].copy_(expected[:62])
     if not is_head:

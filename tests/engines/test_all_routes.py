@@ -52,7 +52,9 @@ def test_the_qsa_indexer(layers):
 
 def test_a_whole_model_agrees_with_transformers(start, engine, tiny, gpu):
     transformers = pytest.importorskip("transformers")
-    prompt, variables, options = [5, 17, 230, 9, 41], {}, {"skip_tokenizer_init": True}
+    prompt = [5, 17, 230, 9, 41]
+    variables = {}
+    options = {"skip_tokenizer_init": True}
     if gpu:
         variables["VLLM_BATCH_INVARIANT"] = "1"
         options |= {"enable_deterministic_inference": True} if engine == "sglang" else {}

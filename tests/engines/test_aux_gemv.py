@@ -7,7 +7,8 @@ from engine_harness.layers.v4.model import gaussian
 from kernel_routes.ops import pack_fp13, unpack
 from support.tensors import assert_same_bits, exact_linear, relative_error
 
-C4, C128 = 0, 1
+C4 = 0
+C128 = 1
 ROUTES = ["aux-gemv-split", "aux-gemv-exact", "aux-gemv-packed", "aux-gemv-fp13"]
 
 
@@ -71,7 +72,8 @@ def test_beside_packed_linear_each_layer_has_one_owner(layers):
     layers.call("start", "packed-linear,aux-gemv-packed")
     assert_accurate(run(layers, C4, 1), C4)
     found = layers.call("report")["routes"]
-    auxiliary, linear = found["aux-gemv-packed"], found["packed-linear"]
+    auxiliary = found["aux-gemv-packed"]
+    linear = found["packed-linear"]
     assert len(auxiliary["calls"]) == 4
     for name in auxiliary["calls"]:
         assert name not in linear["calls"]

@@ -47,9 +47,11 @@ def assert_right(server, model):
 
 def test_ranks_keep_the_shapes_that_won_and_a_later_start_repeats_them(serve, engine, moe):
     """The head has 512 rows on each rank. The second start would time it ahead, if it did time."""
-    options, variables = {RANKS[engine]: 2}, {"HARNESS_LOSING_ROWS": "512"}
+    options = {RANKS[engine]: 2}
+    variables = {"HARNESS_LOSING_ROWS": "512"}
     if engine == "vllm":  # Its backend for the CPU is not the one that the route stands in for.
-        options["moe_backend"], variables["HARNESS_HOPPER_EXPERTS"] = "triton", "1"
+        options["moe_backend"] = "triton"
+        variables["HARNESS_HOPPER_EXPERTS"] = "1"
     runs = []
     for timings in ("new", "cached"):
         with serve(moe, "auto", "given-times", variables, **options) as server:
@@ -110,7 +112,8 @@ def test_a_slow_kernel_is_dropped(serve, moe):
 )
 def test_a_fault_on_one_rank_takes_the_route_from_all(serve, engine, moe, fault, split, words):
     variables = {"HARNESS_FAULTY_RANK": "1", "KERNEL_ROUTES_CACHE_DIR": "off"}
-    routes, options = "auto,-packed-experts", {split[engine]: 2}
+    routes = "auto,-packed-experts"
+    options = {split[engine]: 2}
     faults = f"{fault},given-times"
     with serve(moe, routes, faults, variables, **options) as server:
         assert_right(server, moe)

@@ -41,7 +41,8 @@ def sparse(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def qwen3_8b(tmp_path_factory):
-    yield (folder := write(tmp_path_factory, checkpoints.QWEN3_8B))
+    folder = write(tmp_path_factory, checkpoints.QWEN3_8B)
+    yield folder
     shutil.rmtree(folder)
 
 
@@ -69,7 +70,9 @@ def choices(server):
     ("kind", "route"), [("dense", "packed-linear"), ("sparse", "packed-experts")]
 )
 def test_it_calibrates_frees_the_unpacked_weights_and_repeats_itself(serve, request, kind, route):
-    model, runs, tables = request.getfixturevalue(kind), [], []
+    model = request.getfixturevalue(kind)
+    runs = []
+    tables = []
     with serve(model, "off") as server:
         stock = run(server)
     for timings in ("new", "cached", "cached"):
@@ -112,7 +115,8 @@ def test_a_choice_is_within_3_percent_of_the_best_when_timed_again(serve, dense,
 
 def test_a_start_of_an_8b_model_keeps_its_budget(serve, qwen3_8b, tmp_path):
     """The first server compiles the kernels that serve, and the second is the baseline."""
-    seconds, turn = [], {"HARNESS_GPU_TURN": str(tmp_path / "turn")}
+    seconds = []
+    turn = {"HARNESS_GPU_TURN": str(tmp_path / "turn")}
     unchecked = ("packed-linear", {"KERNEL_ROUTES_SELF_CHECK": "0"})
     for routes, variables in (unchecked, unchecked, ("auto", {}), ("auto", {})):
         with serve(qwen3_8b, routes, **variables, **turn) as server:

@@ -26,7 +26,8 @@ def write_model(folder, size):
     names = sorted(pre_tokenizers.ByteLevel.alphabet())
     names += [f"w{i}" for i in range(size["vocab_size"] - len(names) - 1)] + ["<|endoftext|>"]
     tokenizer = Tokenizer(models.BPE({name: i for i, name in enumerate(names)}, merges=[]))
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(), decoders.ByteLevel()
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel()
+    tokenizer.decoder = decoders.ByteLevel()
     tokenizer.save(str(folder / "tokenizer.json"))
     return folder
 

@@ -69,7 +69,8 @@ def test_the_invariant_modes_outer_gemms_are_exact(engine, gpu, pytestconfig, tm
 def test_tp_1_and_2_agree_to_the_bit_where_stock_differs(serve, gpu):
     if gpu:
         pytest.skip("NCCL does not take two ranks on one GPU")
-    prompts, runs = prompts_of(5, 70), {}
+    prompts = prompts_of(5, 70)
+    runs = {}
     # The second rank count also reads packed weights, which must change nothing either.
     for routes, sharded in (("off", "off"), (f"auto,{ROUTE}", f"packed-linear,{ROUTE}")):
         with serve(routes, 1) as one, serve(sharded, 2) as two:
@@ -87,7 +88,8 @@ def test_tp_1_and_2_agree_to_the_bit_where_stock_differs(serve, gpu):
 def test_an_adapter_on_a_row_parallel_layer_is_summed_across_ranks(serve, engine, gpu, tmp_path):
     if gpu:
         pytest.skip("NCCL does not take two ranks on one GPU")
-    lora, options = str(checkpoints.write_lora(tmp_path, checkpoints.TINY)), {"enable_lora": True}
+    lora = str(checkpoints.write_lora(tmp_path, checkpoints.TINY))
+    options = {"enable_lora": True}
     if engine == "sglang":
         options |= {"lora_paths": [f"adapter={lora}"], "lora_backend": "torch_native"}
     with serve("off", 2, **options) as stock, serve(ROUTE, 2, **options) as routed:
@@ -115,12 +117,14 @@ def test_fp32_logits_are_served_unrounded(serve, engine):
 @pytest.mark.full
 def test_a_setting_with_another_order_of_summation_stops_the_engine(serve, engine, gpu):
     if gpu:
-        options, message = {"invariant": False}, "invariant mode: add"
+        options = {"invariant": False}
+        message = "invariant mode: add"
     elif engine == "vllm":
         # Older releases need CUDA ops to look up the default size.
         passes = {"fuse_allreduce_rms": True, "fi_allreduce_fusion_max_size_mb": 1}
         compilation = {"custom_ops": ["none"], "pass_config": passes}
-        options, message = {"ranks": 2, "compilation_config": compilation}, "with the fuse_all"
+        options = {"ranks": 2, "compilation_config": compilation}
+        message = "with the fuse_all"
     else:
         older = {"dp_size": 2, "enable_dp_attention": True}
         options = {"ranks": 2, **(older if other_release(engine) else {"attn_dp_size": 2})}

@@ -29,7 +29,8 @@ def files(tmp_path_factory, tiny, size):
 @pytest.fixture(scope="module")
 def servers(engine, start, files, gpu):
     ranks = 1 if gpu else 2
-    options, lora = {"skip_tokenizer_init": True}, {"enable_lora": True}
+    options = {"skip_tokenizer_init": True}
+    lora = {"enable_lora": True}
     if engine == "vllm":
         options["tensor_parallel_size"] = ranks
         if other_release(engine) is None:  # Older loaders cannot see through LoRA's wrappers.
@@ -102,7 +103,8 @@ def test_gather_carries_the_logits_and_changes_no_bit(servers, files):
         return [r["routes"]["gather"]["calls"]["TP, by Gloo"] for r in servers.cold.call("reports")]
 
     servers.updated.call("update_from_disk", files.real)
-    before, without = gathers(), run(servers.updated)
+    before = gathers()
+    without = run(servers.updated)
     servers.updated.call("update_from_disk", files.other)
     assert run(servers.cold) == without
     assert [new - old for old, new in zip(before, gathers(), strict=True)] == [4 * len(PROMPTS)] * 2

@@ -25,7 +25,8 @@ def recorded(folder, definition):
 
 
 def test_calls_recorded_in_the_engine_replay(layers, engine, tmp_path):
-    folder, topk = tmp_path / "calls", "qsa_topk" if engine == "vllm" else "qsa_topk_offset"
+    folder = tmp_path / "calls"
+    topk = "qsa_topk" if engine == "vllm" else "qsa_topk_offset"
     layers.call("record", str(folder))
     (linear,) = recorded(folder, "linear_small_batch")
     x = linear["inputs"]["x"]

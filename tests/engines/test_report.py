@@ -46,7 +46,9 @@ def test_each_pipeline_stage_names_its_experts(start, engine, size, gpu, tmp_pat
         False,
         True,
     ]
-    attention, head, two_experts = 256 * (512 + 256), 1024 * 256, 2 * 3 * 256 * 128
+    attention = 256 * (512 + 256)
+    head = 1024 * 256
+    two_experts = 2 * 3 * 256 * 128
     for report, served in ((first, attention), (last, attention + head)):
         share = report["model"]["served_share"]
         assert share == pytest.approx(served / (served + two_experts), abs=0.005)

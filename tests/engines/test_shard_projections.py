@@ -47,7 +47,8 @@ def assert_matches(found, stock, seed, tokens, config=CONFIG):
         weights["gate"] = gate.chunk(RANKS)[rank]
         assert outputs.keys() == stock[rank].keys() >= {"latent", "down", "router"}
         for name, (dtype, values) in outputs.items():
-            out, (stock_dtype, expected) = torch.from_numpy(values), stock[rank][name]
+            out = torch.from_numpy(values)
+            stock_dtype, expected = stock[rank][name]
             assert dtype == stock_dtype
             assert relative_error(out, torch.from_numpy(expected).double()) < 2**-10
             assert relative_error(out, exact_linear(gaussian("x", tokens), weights[name])) < 2**-8

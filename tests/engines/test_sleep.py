@@ -31,7 +31,8 @@ def test_cycles_of_sleep_wake_and_update_equal_cold_starts(
         start(folders[0], "packed-linear", skip_tokenizer_init=True, **options) as server,
         start(folders[1], "packed-linear", skip_tokenizer_init=True) as other,
     ):
-        cold, held = [run(server), run(other)], []
+        cold = [run(server), run(other)]
+        held = []
         assert cold[0] != cold[1]
         for cycle in range(1, CYCLES + 1):
             server.call("sleep_and_wake", 1 if has_backup else 2)

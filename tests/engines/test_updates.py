@@ -38,7 +38,8 @@ def files(tmp_path_factory, size):
 
 @pytest.fixture(scope="module")
 def servers(engine, start, files, gpu, tmp_path_factory):
-    ranks, starve = 1 if gpu else 2, tmp_path_factory.mktemp("starve")
+    ranks = 1 if gpu else 2
+    starve = tmp_path_factory.mktemp("starve")
     options = {"skip_tokenizer_init": True}
     options["tensor_parallel_size" if engine == "vllm" else "tp_size"] = ranks
     transfer = {"weight_transfer_config": {"backend": "ipc"}} if engine == "vllm" else {}
@@ -91,7 +92,8 @@ def test_no_memory_on_one_rank_fails_the_call_and_a_good_update_revives(
 ):
     if (engine, update) == ("sglang", "update_directly"):
         pytest.skip("SGLang runs no outside code in its workers")
-    server, started = servers.dense, time.monotonic()
+    server = servers.dense
+    started = time.monotonic()
     servers.starve.touch()
     assert "no memory to update" in server.call("error_of", update, files.odd)
     assert time.monotonic() - started < 60
@@ -107,7 +109,8 @@ def test_no_memory_on_one_rank_fails_the_call_and_a_good_update_revives(
 def test_weights_that_are_swapped_out_and_back_give_the_old_answers(servers, attribute, engine):
     if engine == "sglang":
         pytest.skip("SGLang runs no outside code in its workers")
-    before, freed = run(servers.dense), saved_bytes(servers.dense)
+    before = run(servers.dense)
+    freed = saved_bytes(servers.dense)
     servers.dense.call("call_workers", "swap_weights", attribute)
     assert run(servers.dense) != before
     servers.dense.call("call_workers", "swap_weights", attribute)

@@ -14,7 +14,8 @@ from kernel_routes.routes.aux_gemv import model as aux_gemv
 from support.tensors import assert_same_bits, gaussian
 
 X = gaussian(2, 256, dtype=torch.float16)
-CAST, NATIVE = gaussian(64, 256, scale=0.02).half(), gaussian(64, 256, dtype=torch.float16)
+CAST = gaussian(64, 256, scale=0.02).half()
+NATIVE = gaussian(64, 256, dtype=torch.float16)
 
 
 def attach(route, weight, **attributes):

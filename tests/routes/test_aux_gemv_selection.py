@@ -10,7 +10,8 @@ GEMV, FUSED, FP13 = (
 )
 SWITCHES = {"split": [GEMV], "exact": [GEMV, FUSED], "fp13": [FP13]}
 KINDS = [*SWITCHES, "packed"]
-V100, FORK = Target("vllm", "sm_70"), Target("vllm", "sm_90", own_switches=(GEMV,))
+V100 = Target("vllm", "sm_70")
+FORK = Target("vllm", "sm_90", own_switches=(GEMV,))
 
 
 def choose(routes="", switches=(), target=V100):

@@ -46,8 +46,10 @@ def test_offloading_is_refused():
 
 
 def test_a_compiled_graph_counts_its_calls_and_reads_updated_weights():
-    module, xn = module_with(), torch.ones(3, 32, dtype=torch.bfloat16)
-    running, site = attach(module), route.find(module)
+    module = module_with()
+    xn = torch.ones(3, 32, dtype=torch.bfloat16)
+    running = attach(module)
+    site = route.find(module)
     mix = torch.compile(lambda x: site.mix(site.down(x)[0], x), fullgraph=True, backend="eager")
     assert (mix(xn) != 0.5).any()
     module.input_mix_weight_up.weight.zero_()

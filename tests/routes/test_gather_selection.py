@@ -4,8 +4,10 @@ from kernel_routes import envs
 from kernel_routes.errors import ConfigError
 from kernel_routes.selection import Target, select
 
-SWITCH, CAP = "VLLM_USE_B12X_DCP_A2A", "VLLM_DCP_A2A_MAX_TOKENS"
-STOCK, FORK = Target("vllm", "sm_120"), Target("vllm", "sm_120", own_switches=(SWITCH,))
+SWITCH = "VLLM_USE_B12X_DCP_A2A"
+CAP = "VLLM_DCP_A2A_MAX_TOKENS"
+STOCK = Target("vllm", "sm_120")
+FORK = Target("vllm", "sm_120", own_switches=(SWITCH,))
 
 
 def active(target=STOCK, **environment):

@@ -49,7 +49,8 @@ def loaded_module(weights=WEIGHTS):
 def test_weights_are_packed_as_they_load_and_follow_updates(monkeypatch):
     monkeypatch.setattr(model.session, "is_chosen", lambda route: True)
     module = torch.nn.Module()
-    layers, loaded = [ExpertLayer("moe", module, None, 2)], described(module, can_sleep=True)
+    layers = [ExpertLayer("moe", module, None, 2)]
+    loaded = described(module, can_sleep=True)
     with loading.building(torch.device("cpu")):
         model.create_weights(create, None, module, WEIGHTS)
     model.preallocate(loaded, layers)
@@ -64,8 +65,10 @@ def test_weights_are_packed_as_they_load_and_follow_updates(monkeypatch):
 
 
 def test_the_layers_settings_reach_the_op_also_when_compiled():
-    module, shifted = loaded_module(), Activation("silu", 1.7, 1.0, 0.5)
-    module.bias, module.places = gaussian(4, 128), torch.tensor([3, -1, 0, 1])
+    module = loaded_module()
+    shifted = Activation("silu", 1.7, 1.0, 0.5)
+    module.bias = gaussian(4, 128)
+    module.places = torch.tensor([3, -1, 0, 1])
     tensors = {"w2_bias": "bias", "expert_map": "places"}
     layer = ExpertLayer("moe", module, None, 2, shifted, 2.5, tensors)
     route = model.PackedExperts(described(module), [layer])

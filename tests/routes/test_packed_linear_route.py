@@ -38,7 +38,8 @@ def test_declined_layers_are_reported_with_their_reasons():
 
 
 def test_a_declined_layers_calls_go_to_the_engine_without_a_failed_look_up(monkeypatch):
-    attach(layer := layer_of(new_weight().half()))
+    layer = layer_of(new_weight().half())
+    attach(layer)
     with monkeypatch.context() as patched:
         patched.setattr(torch.nn.Module, "__getattr__", lambda _, name: pytest.fail(name))
         assert try_linear(layer, X, None) is None

@@ -3,7 +3,8 @@ import pytest
 from kernel_routes.errors import ConfigError, RouteError
 from kernel_routes.selection import Route, Target, select
 
-CALIBRATE, PACKED = "KERNEL_ROUTES_CALIBRATE", ("packed-linear", "packed-experts")
+CALIBRATE = "KERNEL_ROUTES_CALIBRATE"
+PACKED = ("packed-linear", "packed-experts")
 HOPPER = Target("vllm", "sm_90")
 ON_HOPPER = (("vllm", "sm_90"),)
 TABLE = (

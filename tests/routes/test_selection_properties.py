@@ -77,7 +77,8 @@ def test_order_repeats_and_spelling_change_nothing(seed):
             for item in draw.sample(items * 2, 2 * len(items))
         ]
         worded = {name: draw.choice(["true", "ON", " yes"]) for name in switches}
-        first, second = outcome(items, switches, target), outcome(respelt, worded, target)
+        first = outcome(items, switches, target)
+        second = outcome(respelt, worded, target)
         assert (first and first.active) == (second and second.active)
 
 

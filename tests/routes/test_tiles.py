@@ -3,7 +3,8 @@ import pytest
 from kernel_routes import envs, tiles
 from kernel_routes.errors import ConfigError
 
-TURING, HOPPER = tiles.TABLE[75].example, tiles.TABLE[90].example
+TURING = tiles.TABLE[75].example
+HOPPER = tiles.TABLE[90].example
 
 
 def forced(text, gpu=HOPPER):

@@ -12,7 +12,8 @@ from kernel_routes.validate.experts import bench_experts, example_weights
 from kernel_routes.validate.results import Finding, Timing
 from kernel_routes.validate.tensors import accuracy_finding, gaussian, same_bits
 
-_EXPERTS, _TOP_K = 16, 6
+_EXPERTS = 16
+_TOP_K = 6
 
 
 def in_shards(

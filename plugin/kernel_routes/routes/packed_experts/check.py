@@ -21,7 +21,8 @@ _ROLES = {
     **dict.fromkeys(("gate_up_proj", "input_linear"), "both"),
     **dict.fromkeys(("down_proj", "w2", "output_linear"), "down"),
 }
-_SAMPLE_EXPERTS, _SAMPLE_INNER = 4, 512
+_SAMPLE_EXPERTS = 4
+_SAMPLE_INNER = 512
 
 
 def _check_layer(w13: Tensor, w2: Tensor) -> Iterator[Finding]:

@@ -54,7 +54,8 @@ def _why_not_freed(loaded: LoadedModel, layer: LinearLayer) -> str | None:
 def _why_decline(loaded: LoadedModel, layer: LinearLayer) -> str | None:
     if reason := _unsupported_reason(layer):
         return reason
-    if not _keeps_unpacked() and (reason := _why_not_freed(loaded, layer)):
+    reason = None if _keeps_unpacked() else _why_not_freed(loaded, layer)
+    if reason:
         return reason
     verdict = loaded.verdict(NAME, autotune.label(layer.module.weight.shape))
     return verdict.unsupported_reason(is_freed=not _keeps_unpacked()) if verdict else None
