@@ -22,7 +22,8 @@ from engine_harness.http_server import HttpServer
 from kernel_routes import cli
 from kernel_routes.compare.prompts import BUILT_IN
 
-PROMPTS, WORDS = len(BUILT_IN), 10
+PROMPTS = len(BUILT_IN)
+WORDS = 10
 AT_ONCE = {
     "vllm": {"max_num_seqs": PROMPTS, "max_num_batched_tokens": 1024},
     "sglang": {"max_running_requests": PROMPTS, "max_total_tokens": 2048},
@@ -48,7 +49,8 @@ def compare(baseline: HttpServer, candidate: HttpServer, prompts: Path, output: 
     with contextlib.redirect_stdout(io.StringIO()):
         cli.main(["compare", baseline.url, candidate.url, *flags])
     found = json.loads(output.read_text())
-    if not (drift := found.get("drift")):
+    drift = found.get("drift")
+    if not drift:
         return f"{found['verdict']}: {found['reason']}"
     noises = {"repeated_error": drift["noise"], "extra_noise": drift["baseline_noise"]}
     shares = ", ".join(
@@ -67,7 +69,8 @@ def main() -> None:
     parser.add_argument("--engine", choices=AT_ONCE, default="sglang")
     parser.add_argument("--runs", type=int, default=1)
     parser.add_argument("--output", type=Path, help="a new folder that keeps the results files")
-    arguments, gpu = parser.parse_args(), torch.cuda.is_available()
+    arguments = parser.parse_args()
+    gpu = torch.cuda.is_available()
     source = trained_model.download()
     options = {"gpu": gpu, "served_model_name": "model", **AT_ONCE[arguments.engine]}
     if gpu and arguments.engine == "sglang":

@@ -28,8 +28,8 @@ def microseconds(layers: GatedLayers, routes: str, invariant: bool) -> list[str]
     with layers.model(routes, invariant, SITES) as (model, _):
         for tokens in TOKEN_COUNTS:
             hidden = torch.randn(tokens, STREAMS * HIDDEN, dtype=torch.bfloat16, device="cuda")
-            chained, _ = timer.time_all({"": lambda i, x=hidden: model[i].mix(x)}, SITES)
-            cells.append(f"{chained['']:.1f}")
+            with_overlap, _ = timer.time_all({"": lambda i, x=hidden: model[i].mix(x)}, SITES)
+            cells.append(f"{with_overlap['']:.1f}")
     return cells
 
 

@@ -20,10 +20,14 @@ CALLS, BURSTS = 100, 31
 def calls() -> dict[str, Callable[[], object]]:
     cuda = torch.device("cuda")
     x, many, weight = (gaussian(rows, 1024, 0.02, cuda) for rows in (4, 64, 1024))
-    packed, three = ops.pack(weight), [weight, weight[:512], weight[:64]]
+    packed = ops.pack(weight)
+    three = [weight, weight[:512], weight[:64]]
     all_packed = [ops.pack(each, keep_original=True) for each in three]
-    types, down, up = [torch.float32] * 3, weight[:132], gaussian(1024, 128, 0.02, cuda)
-    lowrank, parts = x[:, :128].contiguous(), torch.stack((x, x)).float()
+    types = [torch.float32] * 3
+    down = weight[:132]
+    up = gaussian(1024, 128, 0.02, cuda)
+    lowrank = x[:, :128].contiguous()
+    parts = torch.stack((x, x)).float()
     lengths = torch.full((4,), 1000, dtype=torch.int32, device=cuda)
     return {
         "torch's linear": lambda: torch.nn.functional.linear(x, weight),

@@ -83,7 +83,8 @@ def main() -> None:
         futures = [pool.submit(measure, arguments.engine, model, turn.name, *c) for c in cases]
         runs = []
         for case, future in zip(cases, futures, strict=True):
-            found = {"failure": str(future.exception())} if future.exception() else future.result()
+            error = future.exception()
+            found = {"failure": str(error)} if error else future.result()
             runs += map(agreement.as_integers, found.pop("runs", ()))
             print(*case, json.dumps(found), flush=True)
     are_equal = len(runs) == 4 and all(run == runs[0] for run in runs)

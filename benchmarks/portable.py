@@ -3,7 +3,7 @@
     KERNEL_ROUTES_FORCE_ARCH=sm_89 python benchmarks/portable.py [linear] [gemm] [experts]
 
 Without the variable, it times the GPU's own choices. Each candidate's result is checked first.
-Times are in microseconds, chained / spaced.
+Times are in microseconds, with / without PDL overlap.
 """
 
 import statistics
@@ -35,12 +35,14 @@ BLOCKS = (
     *(sm80_core.FOR_64_TOKENS, Block(4, 2, 64, 2), Block(4, 1, 64, 3), Block(8, 2, 64, 2)),
     *(sm80_core.FOR_128_TOKENS, Block(4, 2, 128, 1), Block(8, 2, 128, 1), Block(4, 4, 64, 2)),
 )
-GEMM_SIZES, GEMM_CEILING = (2048, 4096, 4096), 1.8
+GEMM_SIZES = (2048, 4096, 4096)
+GEMM_CEILING = 1.8
 GEMM_BLOCKS = (
     *(plain_gemm.Block(128, n, shares_top) for n in (2, 3, 4) for shares_top in (False, True)),
     *(plain_gemm.Block(64, n) for n in (3, 4)),
 )
-EXPERTS, EXPERT_TOKEN_COUNTS = (128, 768, 2048), (128, 256, 384, 512, 768, 1024, 2048, 8192)
+EXPERTS = (128, 768, 2048)
+EXPERT_TOKEN_COUNTS = (128, 256, 384, 512, 768, 1024, 2048, 8192)
 TOP_K = 8
 
 Times = dict[str, tuple[float, float]]
@@ -55,8 +57,10 @@ def benchmark(calls: Mapping[str, timer.Call], out: Tensor, copies: int, tokens:
         expected = out.float() if expected is None else expected
         if not (out - expected).norm() <= 2**-7 * expected.norm():
             raise SystemExit(f"{name} is wrong on an output of {list(out.shape)}.")
-    chained, spaced = timer.time_all(calls, copies, least_calls=16 if tokens <= 256 else 1)
-    return {name: (chained[name], spaced[name]) for name in calls}
+    with_overlap, without_overlap = timer.time_all(
+        calls, copies, least_calls=16 if tokens <= 256 else 1
+    )
+    return {name: (with_overlap[name], without_overlap[name]) for name in calls}
 
 
 def shown(pair: tuple[float, float], digits: int = 1) -> str:
@@ -102,7 +106,7 @@ def time_shape(rows: int, columns: int) -> Iterator[tuple[int, str, Times]]:
 
 
 def bench_linear() -> None:
-    rows = [("weight", "tokens", "cuBLAS", "chosen", "", "best, spaced", "")]
+    rows = [("weight", "tokens", "cuBLAS", "chosen", "", "best without overlap", "")]
     found: dict[int, list[tuple[tuple[float, float], ...]]] = {n: [] for n in TOKEN_COUNTS}
     for shape in SHAPES:
         for tokens, chosen, times in time_shape(*shape):
@@ -125,8 +129,10 @@ def bench_linear() -> None:
 
 
 def bench_gemm() -> None:
-    (tokens, rows, columns), gpu = GEMM_SIZES, devices.gpu(0)
-    x, weight = gaussian(tokens, columns, 1, DEVICE), gaussian(rows, columns, 0.02, DEVICE)
+    tokens, rows, columns = GEMM_SIZES
+    gpu = devices.gpu(0)
+    x = gaussian(tokens, columns, 1, DEVICE)
+    weight = gaussian(rows, columns, 0.02, DEVICE)
     weights = [weight.clone() for _ in range(timer.copies_past_l2(weight.nbytes))]
     out = x.new_empty(tokens, rows)
     schedules = {"chosen": heuristics.choose_plain_schedule(gpu, x, weight, out, SEGMENTS)}
@@ -159,7 +165,7 @@ def bench_experts() -> None:
         choices = {"chosen": None} | {str(how): moe_heuristics.Choice(how, how) for how in hows}
         fills = {n: partial(moe_runtime.prepare(0, call, c), out, call) for n, c in choices.items()}
         times = benchmark({n: lambda _, f=f: f() for n, f in fills.items()}, out, 1, tokens)
-        rows.append((tokens, *(f"{spaced:.0f}" for _, spaced in times.values())))
+        rows.append((tokens, *(f"{without_overlap:.0f}" for _, without_overlap in times.values())))
     print(f"Qwen3-30B-A3B's experts, packed, with uniform routing:\n{text.table(rows)}")
 
 

@@ -45,8 +45,8 @@ class Flash(Layers):
     def microseconds(self, tokens: int) -> str:
         x = torch.randn(tokens, HIDDEN, dtype=torch.bfloat16, device="cuda")
         calls = {"layer": lambda i: v4.prepare(self.layers[i], x)}
-        chained, _ = timer.time_all(calls, C4_LAYERS)
-        return f"{chained['layer']:.1f}"
+        with_overlap, _ = timer.time_all(calls, C4_LAYERS)
+        return f"{with_overlap['layer']:.1f}"
 
 
 @torch.no_grad()
@@ -56,7 +56,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         model = checkpoints.write_qwen(Path(folder), checkpoints.TINY, seed=0)
         v4.set_up(str(model), settings.small_server("sglang", gpu=True))
-        flash, rows = Flash(), [("microseconds at tokens", *TOKEN_COUNTS)]
+        flash = Flash()
+        rows = [("microseconds at tokens", *TOKEN_COUNTS)]
         for route in ("off", *(f"aux-gemv-{k}" for k in ("split", "exact", "fp13", "packed"))):
             flash.start(route)
             rows.append((route, *map(flash.microseconds, TOKEN_COUNTS)))

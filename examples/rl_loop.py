@@ -31,7 +31,8 @@ def sample(llm: LLM, tokens: int) -> tuple[Tensor, ...]:
     rows, is_sampled, logprobs, rewards = [], [], [], []
     for request in llm.generate(PROMPTS, settings, use_tqdm=False):
         for output in request.outputs:
-            prompt, answer = request.prompt_token_ids, output.token_ids
+            prompt = request.prompt_token_ids
+            answer = output.token_ids
             rows.append(torch.tensor([*prompt, *answer]))
             is_sampled.append(torch.arange(1, len(rows[-1])) >= len(prompt))
             logprobs += [

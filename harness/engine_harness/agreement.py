@@ -19,7 +19,8 @@ class Agreement:
 
 def compare(first: Run, second: Run) -> Agreement:
     """Follows each prompt for as long as both runs have seen the same tokens."""
-    steps, gaps = 0, []
+    steps = 0
+    gaps = []
     for prompt in zip(first, second, strict=True):
         for a, b in zip(*prompt, strict=True):
             steps += 1

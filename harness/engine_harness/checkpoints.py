@@ -63,8 +63,11 @@ def _mlp(prefix: str, hidden: int, inner: int) -> dict[str, tuple[int, ...]]:
 
 
 def _shapes(size: dict[str, Any]) -> dict[str, tuple[int, ...]]:
-    hidden, inner, head = size["hidden_size"], size["intermediate_size"], size["head_dim"]
-    queries, keys = head * size["num_attention_heads"], head * size["num_key_value_heads"]
+    hidden = size["hidden_size"]
+    inner = size["intermediate_size"]
+    head = size["head_dim"]
+    queries = head * size["num_attention_heads"]
+    keys = head * size["num_key_value_heads"]
     attention = {"q": (queries, hidden), "k": (keys, hidden), "v": (keys, hidden)}
     attention["o"] = (hidden, queries)
     mlp = _mlp("mlp", hidden, inner)

@@ -30,7 +30,8 @@ def write(folder: Path, source: Path, kind: str) -> Path:
     tensors = load_file(source / "model.safetensors")
     linear = [name for name in tensors if name.endswith("_proj.weight")]
     middle = sum("down_proj" in name for name in linear) // 2
-    for name in linear if is_everywhere else [f"model.layers.{middle}.mlp.down_proj.weight"]:
+    damaged = linear if is_everywhere else [f"model.layers.{middle}.mlp.down_proj.weight"]
+    for name in damaged:
         spoil(tensors[name])
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     return folder

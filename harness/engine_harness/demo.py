@@ -28,7 +28,8 @@ def _last_report(log: str) -> str:
 
 
 def main() -> None:
-    gpu, model = torch.cuda.is_available(), trained_model.download()
+    gpu = torch.cuda.is_available()
+    model = trained_model.download()
     with HttpServer("vllm", model, ROUTE, gpu=gpu, served_model_name=trained_model.NAME) as server:
         device = "GPU" if gpu else "CPU"
         print(f"Starting vLLM on the {device} at {server.url}; this takes a minute or two.")

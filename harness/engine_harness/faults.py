@@ -51,7 +51,7 @@ def _slow_on_the_cpu(fill: Original, *args: Any) -> None:
 
 
 def _given_times(original: Original, calls: Mapping[str, Original]) -> dict[str, float]:
-    """On every rank. The contenders still run."""
+    """On every rank. The candidate kernels still run."""
     times = dict.fromkeys(original(calls), 100.0)
     if "stock" in calls:
         loses = str(calls["stock"](0).shape[1]) == os.environ.get("HARNESS_LOSING_ROWS")

@@ -39,12 +39,12 @@ _COLLECTIVES = {
     "own gather": "kernel_routes.comm.gatherer:Gatherer.try_gather_into",
 }
 _collectives = Counter[str]()
-_SETTLE_SECONDS = 2  # The driver frees the last worker's memory after its lock has gone.
+_RELEASE_SECONDS = 2  # The driver frees the last worker's memory after its lock has gone.
 
 
 def _in_turn(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     fcntl.flock(os.open(os.environ["HARNESS_GPU_TURN"], os.O_CREAT), fcntl.LOCK_EX)
-    time.sleep(_SETTLE_SECONDS)
+    time.sleep(_RELEASE_SECONDS)
     return original(*args, **kwargs)
 
 
@@ -55,7 +55,8 @@ def _measure_load(original: Callable[..., Any], *args: Any, **kwargs: Any) -> An
     started = time.perf_counter()
     model = original(*args, **kwargs)
     torch.cuda.synchronize()
-    seconds, peak = time.perf_counter() - started, torch.cuda.max_memory_reserved()
+    seconds = time.perf_counter() - started
+    peak = torch.cuda.max_memory_reserved()
     held = sum(_nbytes(parameter) for parameter in model.parameters())
     print(f"Harness: loaded in {seconds:.3f} s, with a peak of {peak} bytes, and holds {held}")
     return model

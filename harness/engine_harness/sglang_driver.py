@@ -92,7 +92,8 @@ class Driver:
         """As `sample`, with new weights after the first tokens."""
         from sglang.srt.managers import io_struct
 
-        manager, wait = self._engine.tokenizer_manager, self._engine.loop.run_until_complete
+        manager = self._engine.tokenizer_manager
+        wait = self._engine.loop.run_until_complete
         chunks = self._run(tokens, 1.0, input_ids=prompt, return_logprob=True, stream=True)
         next(chunks)
         wait(manager.pause_generation(io_struct.PauseGenerationReqInput(mode="in_place")))
@@ -122,7 +123,9 @@ class Driver:
         if has_sessions:
             _check(self._engine.begin_weight_update())
         results = [self._engine.update_weights_from_tensor(list(tensors.items()))]
-        for result in results + ([self._engine.end_weight_update()] if has_sessions else []):
+        if has_sessions:
+            results.append(self._engine.end_weight_update())
+        for result in results:
             _check(result)
 
     def push(self, folder: str, path: str) -> None:
@@ -152,7 +155,8 @@ class Driver:
         from sglang.srt.managers.io_struct import CheckWeightsReqInput
 
         call = self._engine.tokenizer_manager.check_weights(CheckWeightsReqInput(action="checksum"))
-        _check(result := self._engine.loop.run_until_complete(call))
+        result = self._engine.loop.run_until_complete(call)
+        _check(result)
         return result[2:]
 
     def sleep_and_wake(self, level: int) -> None:

@@ -27,7 +27,8 @@ def _without_pinning(factory: Callable[..., Any]) -> Callable[..., Any]:
 def _ignore_pinning() -> None:
     """SGLang's LoRA layers pin memory, which takes a GPU."""
     torch.Tensor.pin_memory = lambda tensor: tensor
-    torch.tensor, torch.zeros = _without_pinning(torch.tensor), _without_pinning(torch.zeros)
+    torch.tensor = _without_pinning(torch.tensor)
+    torch.zeros = _without_pinning(torch.zeros)
 
 
 def _seed_every_request() -> None:
@@ -38,7 +39,8 @@ def _seed_every_request() -> None:
     def hashed(seeds: torch.Tensor, positions: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
         return ((seeds.long() + positions)[:, None] * (2 * columns + 1) * 2654435761) % 2**32
 
-    sampling_params_pool._deterministic, sampler.murmur_hash32 = lambda: True, hashed
+    sampling_params_pool._deterministic = lambda: True
+    sampler.murmur_hash32 = hashed
 
 
 def _then_wait(original: Callable[..., Any], model: Any) -> Any:

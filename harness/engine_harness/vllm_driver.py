@@ -81,8 +81,9 @@ class Driver:
         engine = self._llm.llm_engine
         sampling = SamplingParams(max_tokens=tokens, ignore_eos=True, logprobs=0)
         engine.add_request(uuid.uuid4().hex, {"prompt_token_ids": prompt}, sampling)
-        while not (results := engine.step()):
-            pass
+        results = []
+        while not results:
+            results = engine.step()
         self.push(folder, "tensors")
         while engine.has_unfinished_requests():
             results += engine.step()
@@ -113,7 +114,8 @@ class Driver:
 
     def push(self, folder: str, path: str) -> None:
         """An update by one of the engine's paths, which neither waits nor clears a cache."""
-        file, call = f"{folder}/model.safetensors", self._llm.collective_rpc
+        file = f"{folder}/model.safetensors"
+        call = self._llm.collective_rpc
         if path == "disk":
             self.update_from_disk(folder)
         elif path == "tensors":

@@ -79,7 +79,8 @@ def _compile_as_on_a_gpu() -> None:
         compilation = config.compilation_config
         mode = compilation.mode
         update(config)
-        compilation.mode, compilation.compile_sizes = mode, []
+        compilation.mode = mode
+        compilation.compile_sizes = []
 
     CpuPlatform.check_and_update_config = staticmethod(update_but_keep_mode)
     FixFunctionalizationPass.__call__ = lambda *_: None  # It names ops that only CUDA has.
@@ -116,7 +117,8 @@ def register() -> None:
     torch.ops._C.init_cpu_memory_env = lambda _: None
     torch.cpu._is_amx_tile_supported = lambda: False  # Or vLLM would call its C++ GEMMs.
     # Older releases need two more. They only look the activation up, and run torch's.
-    torch.ops._C.compute_slot_mapping_kernel_impl, torch.ops._C.silu_and_mul = _map_slots, None
+    torch.ops._C.compute_slot_mapping_kernel_impl = _map_slots
+    torch.ops._C.silu_and_mul = None
     cpu_attn.ops.cpu_attn_get_scheduler_metadata = lambda **_: None
     cpu_attn.ops.cpu_attn_reshape_and_cache = _write_cache
     cpu_attn.ops.cpu_attention_with_kv_cache = _attention

@@ -1,4 +1,4 @@
-"""Hold every hook and definition against the installed engine. Exits 1 if a hook no longer fits."""
+"""Check every hook and definition against the installed engine. Exits 1 if a hook is broken."""
 
 import argparse
 import contextlib

@@ -48,8 +48,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--plot", type=_new_file, metavar="FILE", help="draw them (matplotlib)")
 
 
-def _join_torchrun(local_rank: int) -> bool:
-    """Says whether this rank is the one that reports."""
+def _init_process_group(local_rank: int) -> None:
     import torch
 
     if local_rank >= torch.cuda.device_count():
@@ -57,20 +56,23 @@ def _join_torchrun(local_rank: int) -> bool:
     torch.cuda.set_device(local_rank)
     torch.distributed.init_process_group("nccl", device_id=torch.device("cuda", local_rank))
     atexit.register(torch.distributed.destroy_process_group)
-    return torch.distributed.get_rank() == 0
+
+
+def _choose_routes(arguments: argparse.Namespace) -> list[selection.Route]:
+    families = selection.families()
+    if arguments.route:
+        name = selection.normal(arguments.route)
+        return [families.get(name) or selection.find(name, others=list(families))]
+    if arguments.shapes or arguments.grid:  # These mean nothing to the model-specific routes.
+        return [selection.find("packed-linear")]
+    return list(families.values())
 
 
 def run(arguments: argparse.Namespace) -> int:
     envs.validate()
     if arguments.tune and (arguments.route or arguments.shapes or arguments.grid or arguments.plot):
         raise ConfigError("--tune covers every kernel, and takes only --tokens and --json.")
-    families = selection.families()
-    if arguments.route:
-        name = selection.normal(arguments.route)
-        chosen = [families.get(name) or selection.find(name, others=list(families))]
-    else:  # Weight shapes mean nothing to the model-specific routes.
-        has_shapes = arguments.shapes or arguments.grid
-        chosen = [selection.find("packed-linear")] if has_shapes else list(families.values())
+    chosen = _choose_routes(arguments)
     if builds_on := chosen[0].builds_on:
         raise ConfigError(f"{chosen[0].name} has no kernel of its own. Time {builds_on} instead.")
     local_rank = envs.torchrun_local_rank()
@@ -87,25 +89,29 @@ def run(arguments: argparse.Namespace) -> int:
         raise RouteError("bench needs a CUDA GPU, and torch sees none. `check` runs without one.")
     if arguments.tune:
         return tune.run(arguments.tokens, arguments.json)
-    reports = local_rank is None or _join_torchrun(local_rank)
+    if local_rank is not None:
+        _init_process_group(local_rank)
+    is_reporting = local_rank is None or torch.distributed.get_rank() == 0
     target = selection.Target(arch=arch_name(torch.device("cuda")))
-    grid = itertools.product(_GRID_ROWS, _GRID_COLUMNS) if arguments.grid else ()
-    shapes = [*arguments.shapes, *grid]
+    shapes = list(arguments.shapes)
+    if arguments.grid:
+        shapes += itertools.product(_GRID_ROWS, _GRID_COLUMNS)
     setting = f"{torch.cuda.get_device_name()}, torch {torch.__version__}"
     results = {}
     for route in chosen:
-        if unsupported_reason := selection.unsupported_reason(route, target):
+        if reason := selection.unsupported_reason(route, target):
             if len(chosen) == 1:
-                raise RouteError(f"{route.name} cannot run: {unsupported_reason}.")
-            print(f"{route.name} is left out: {unsupported_reason}.")
+                raise RouteError(f"{route.name} cannot run: {reason}.")
+            print(f"{route.name} is left out: {reason}.")
             continue
         module = route.load("check")
         cases = module.bench(route.name, shapes, arguments.tokens)
-        if not reports:
-            list(cases)
+        if not is_reporting:
+            list(cases)  # This rank only takes part in the collectives.
             return 0
-        results[route.name] = timings = list(tqdm(cases, desc=route.name, disable=None))
-        print(f"{route.name} on {setting}: microseconds, chained / spaced\n{summarize(timings)}")
+        results[route.name] = list(tqdm(cases, desc=route.name, disable=None))
+        print(f"{route.name} on {setting}: microseconds, with / without PDL overlap")
+        print(summarize(results[route.name]))
 
     if arguments.json:
         rows = [{"route": r, **dataclasses.asdict(t)} for r in results for t in results[r]]

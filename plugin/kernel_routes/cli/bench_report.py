@@ -8,20 +8,26 @@ from kernel_routes import text
 from kernel_routes.errors import ConfigError
 from kernel_routes.validate.results import Timing
 
+_MODES = ("with PDL overlap", "without PDL overlap")  # In the order of `Timing.speedups`.
+
+
+def _cell(timing: Timing, kernel: str) -> str:
+    found = [times[kernel] for times in (timing.chained, timing.spaced) if kernel in times]
+    return " / ".join(f"{microseconds:.1f}" for microseconds in found)
+
 
 def summarize(timings: Sequence[Timing]) -> str:
     names = list(dict.fromkeys(name for t in timings for name in t.chained))
     rows: list[Sequence[object]] = [("case", "tokens", *names, "speed-up", "")]
     for t in timings:
-        times = [
-            " / ".join(f"{by[n]:.1f}" for by in (t.chained, t.spaced) if n in by) for n in names
-        ]
+        cells = [_cell(t, name) for name in names]
         ratios = " / ".join(f"{ratio:.2f}" for ratio in t.speedups)
-        rows.append((t.case, t.tokens, *times, ratios, "" if t.served else "left to stock"))
+        rows.append((t.case, t.tokens, *cells, ratios, "" if t.served else "left to stock"))
     for tokens in sorted({t.tokens for t in timings if t.served and t.stock}):
-        both = zip(*(t.speedups for t in timings if t.tokens == tokens and t.served), strict=True)
-        means = " / ".join(f"{statistics.geometric_mean(ratios):.2f}" for ratios in both)
-        rows.append(("geometric mean", tokens, *[""] * len(names), means, ""))
+        speedups = [t.speedups for t in timings if t.tokens == tokens and t.served]
+        means = [statistics.geometric_mean(ratios) for ratios in zip(*speedups, strict=True)]
+        blanks = [""] * len(names)
+        rows.append(("geometric mean", tokens, *blanks, " / ".join(f"{m:.2f}" for m in means), ""))
     return text.table(rows)
 
 
@@ -35,12 +41,12 @@ def plot(results: dict[str, list[Timing]], title: str, path: Path) -> None:
     figure.suptitle(title)
     grid = figure.subplots(len(results), 2, sharey="row", squeeze=False)
     for pair, (route, timings) in zip(grid, results.items(), strict=True):
-        for which, (axes, spacing) in enumerate(zip(pair, ("chained", "spaced"), strict=True)):
+        for mode, axes in enumerate(pair):
             for case in dict.fromkeys(t.case for t in timings):
-                points = [(t.tokens, t.speedups[which]) for t in timings if t.case == case]
+                points = [(t.tokens, t.speedups[mode]) for t in timings if t.case == case]
                 axes.plot(*zip(*points, strict=True), marker="o", label=case)
             axes.axhline(1, color="gray", linewidth=1)
-            axes.set(title=f"{route}, {spacing}", xlabel="tokens")
+            axes.set(title=f"{route}, {_MODES[mode]}", xlabel="tokens")
             ticks = sorted({t.tokens for t in timings})
             axes.set_xscale("log")
             axes.set_xticks(ticks, labels=map(str, ticks), fontsize="small")

@@ -24,10 +24,11 @@ def run(arguments: argparse.Namespace) -> int:
     checkpoint = None if arguments.model is None else open_checkpoint(arguments.model)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     arch = arch_name(device)
-    findings, skipped = [], {}
+    findings = []
+    skipped = {}
     for family, route in selection.families().items():
-        if unsupported_reason := selection.unsupported_reason(route, selection.Target(arch=arch)):
-            skipped[family] = unsupported_reason
+        if reason := selection.unsupported_reason(route, selection.Target(arch=arch)):
+            skipped[family] = reason
             continue
         module = route.load("check")
         findings += [(family, finding) for finding in module.check(device)]

@@ -1,4 +1,4 @@
-"""Hold a candidate server against a baseline. Exits 0 to admit, 1 to reject, 2 if undecided."""
+"""Compare a candidate server with a baseline. Exits 0 to admit, 1 to reject, 2 if undecided."""
 
 import argparse
 import dataclasses

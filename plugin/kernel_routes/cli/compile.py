@@ -18,7 +18,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def _build(spec: compiler.KernelSpec, arch: int) -> None:
     compiler.cached_cubin(spec, arch)
-    if cache.read(compiler.cache_key(spec, arch)) is None:  # A server would shrug this off.
+    if cache.read(compiler.cache_key(spec, arch)) is None:  # A server would only compile again.
         raise ConfigError(f"Cannot write to {envs.CACHE_DIR.get()}. See {envs.CACHE_DIR.name}.")
 
 
@@ -26,7 +26,8 @@ def run(arguments: argparse.Namespace) -> int:
     request = target.Request(arguments)
     if request.card is None:
         raise ConfigError("The CPU has no kernels to compile. Name a GPU, as in --gpu h100.")
-    if (folder := envs.CACHE_DIR.get(request.environment)) is None:
+    folder = envs.CACHE_DIR.get(request.environment)
+    if folder is None:
         raise ConfigError(f"{envs.CACHE_DIR.name} is off, so there is no cache to fill.")
     from tqdm import tqdm
 
@@ -37,7 +38,8 @@ def run(arguments: argparse.Namespace) -> int:
         deployment = request.plan()
         for warning in (*request.warnings, *deployment.notes):
             print(f"warning: {text.printable(warning)}")
-        if not (specs := estimate.kernels(deployment)):
+        specs = estimate.kernels(deployment)
+        if not specs:
             print("No route serves this model there, so nothing is compiled. `explain` says why.")
             return 0
         missing = [spec for spec in specs if cache.read(compiler.cache_key(spec, arch)) is None]

@@ -23,15 +23,17 @@ class Profile:
 
 
 def _assignment(text: str) -> tuple[str, str | None]:
-    if (match := _ASSIGNMENT.fullmatch(text)) is None:
+    match = _ASSIGNMENT.fullmatch(text)
+    if match is None:
         raise ValueError("expected NAME=value")
     return match[1], match[2]
 
 
 def _exported(line: str) -> list[tuple[str, str | None]]:
     """Only a shell takes `export`, so its rules hold."""
-    words = shlex.split(re.sub(r"^(\w+)\s*=\s+", r"\1=", re.sub(r"\s+=", "=", line)), comments=True)
-    found = [_assignment(word) for word in words]
+    line = re.sub(r"\s+=", "=", line)  # People put spaces around the sign.
+    line = re.sub(r"^(\w+)\s*=\s+", r"\1=", line)
+    found = [_assignment(word) for word in shlex.split(line, comments=True)]
     if bare := [name for name, value in found[1:] if value is None and not name.isupper()]:
         raise ValueError(f"a shell would leave {bare[0]!r} out of the value. Put that in quotes")
     return found

@@ -44,7 +44,9 @@ def _reason(route: Route, request: target.Request) -> str:
 
 
 def _state(route: dict[str, Any]) -> str:
-    return "candidate" if route["candidate"] else "on" if route["active"] else "off"
+    if route["candidate"]:
+        return "candidate"
+    return "on" if route["active"] else "off"
 
 
 def _tiles(
@@ -57,16 +59,17 @@ def _tiles(
     described = []
     for (kernel, tokens), tile in tiles.examples(row.example, environment, kernels).items():
         is_measured = number == row.example.arch and kernel in row.measured
-        source = "the table, " + ("measured" if is_measured else "not measured")
+        if tiles.forced_size(kernel, tokens, environment):
+            source = envs.TILE.name
+        else:
+            source = "the table, measured" if is_measured else "the table, not measured"
         described.append(
             {
                 "kernel": kernel,
                 "tokens": tokens,
                 "tile": str(tile),
                 "shared_kib": tile.shared_bytes // 1024,
-                "source": envs.TILE.name
-                if tiles.forced_size(kernel, tokens, environment)
-                else source,
+                "source": source,
             }
         )
     return described
@@ -83,7 +86,8 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.model is None and (arguments.tp or arguments.dtype):
         raise ConfigError("--tp and --dtype need a MODEL.")
     request = target.Request(arguments)
-    environment, selection = request.environment, request.selection
+    environment = request.environment
+    selection = request.selection
     warnings = request.warnings + [
         f"{envs.PLUGIN_ALLOW_LISTS[engine]} does not list kernel_routes, so {engine} will not "
         "load the plugin."
@@ -103,14 +107,21 @@ def run(arguments: argparse.Namespace) -> int:
         for route in ROUTES
     ]
     chosen = _tiles(request.arch, environment, selection.tiled_kernels or envs.TILED_KERNELS)
-    model = request.config and _estimate(request)
+    model = _estimate(request) if request.config else None
     if arguments.json:
         active = [route.name for route in selection.active]
-        summary = {"active": active, "routes": described, "tiles": chosen, "warnings": warnings}
-        print(json.dumps(summary | ({"model": model} if model else {}), indent=2))
+        summary: dict[str, Any] = {
+            "active": active,
+            "routes": described,
+            "tiles": chosen,
+            "warnings": warnings,
+        }
+        if model:
+            summary["model"] = model
+        print(json.dumps(summary, indent=2))
         return 0
     rows = [(r["name"], _state(r), r["contract"], r["reason"]) for r in described]
-    if model:  # Only what bears on it.
+    if model:  # The estimate covers no model-specific route.
         general = {route.name for route in ROUTES if not route.is_model_specific}
         rows = [row for row in rows if row[0] in general]
     print(text.table([("route", "state", "contract", "why"), *rows]))

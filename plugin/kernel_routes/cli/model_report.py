@@ -8,7 +8,8 @@ from kernel_routes.engines import coverage, report
 
 
 def _memory(model: dict[str, Any]) -> str:
-    estimates, sides = model["estimates"], ("stock", "routed")
+    estimates = model["estimates"]
+    sides = "stock", "routed"
     rows = [
         ["on each rank", *sides],
         ["weights", text.size(model["weight_bytes"]), text.size(model["routed_bytes"])],
@@ -24,7 +25,8 @@ def _memory(model: dict[str, Any]) -> str:
 
 
 def _speed(estimates: dict[str, Any]) -> str:
-    if (speedup := estimates["decode_speedup"]) <= 1:
+    speedup = estimates["decode_speedup"]
+    if speedup <= 1:
         return "Estimate: no fewer bytes are read, so packing gains no speed."
     sentences = [
         f"Estimate: reading fewer bytes makes decode at most {speedup:.2f}x as fast, at batch 1."

@@ -75,14 +75,18 @@ class Request:
     """What the options and the environment ask for. With a model, it fills in what they omit."""
 
     def __init__(self, arguments: argparse.Namespace) -> None:
-        self._arguments, device = arguments, arguments.gpu
+        self._arguments = arguments
         profile = env_file.read(arguments.env_file) if arguments.env_file else env_file.Profile()
-        self.environment, self.warnings = envs.overlay(profile.values), profile.warnings
+        self.environment = envs.overlay(profile.values)
+        self.warnings = profile.warnings
         self.config = None if arguments.model is None else config.read(arguments.model)
         if self.config and not self.environment.get(envs.ROUTES.name, "").strip():
             self.environment = {**self.environment, envs.ROUTES.name: "auto"}
             self.warnings.append(f"{envs.ROUTES.name} is not set, so this assumes auto.")
-        if self.config and device is None and (device := _local_card()) is None:
+        device = arguments.gpu
+        if self.config and device is None:
+            device = _local_card()
+        if self.config and device is None:
             device = gpus.find("H100")
             self.warnings.append("There is no GPU here and no --gpu, so this assumes an H100.")
         self.card: gpus.Card | None = None if device == "cpu" else device
@@ -108,6 +112,12 @@ class Request:
         from kernel_routes.tools import estimate
 
         assert self.config is not None
-        setting = self.engines[0], self.card, self._arguments.tp or 1, self._arguments.dtype
-        is_invariant = self._target.invariant_mode is not None
-        return estimate.plan(self.config, self.selection, *setting, is_invariant=is_invariant)
+        return estimate.plan(
+            self.config,
+            self.selection,
+            self.engines[0],
+            self.card,
+            self._arguments.tp or 1,
+            self._arguments.dtype,
+            is_invariant=self._target.invariant_mode is not None,
+        )

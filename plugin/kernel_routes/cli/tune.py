@@ -33,7 +33,7 @@ def run(token_counts: Sequence[int], json_file: Path | None) -> int:
     from kernel_routes.tools import tuning
 
     results = list(tqdm(tuning.tune_all(token_counts), desc="tuning", disable=None))
-    print(f"Microseconds, the mean of chained and spaced\n{summarize(results)}")
+    print(f"Microseconds, the mean of the times with and without PDL overlap\n{summarize(results)}")
     if json_file:
         json_file.write_text(json.dumps([*map(dataclasses.asdict, results)], indent=2) + "\n")
     return int(any(found.differing for found in results))

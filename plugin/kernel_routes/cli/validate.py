@@ -69,9 +69,8 @@ def _remarks(solution: dict[str, Any]) -> list[str]:
     remarks = []
     if solution["cause"]:
         where = ", ".join(filter(None, (solution["workload"], solution["stage"])))
-        remarks.append(
-            f"{solution['cause']}{f' ({where})' if where else ''}: {solution['message']}"
-        )
+        cause = f"{solution['cause']} ({where})" if where else solution["cause"]
+        remarks.append(f"{cause}: {solution['message']}")
     if solution["diagnostic_message"]:
         remarks.append(f"diagnostic: {solution['diagnostic_message']}")
     # One note of each kind is enough here. The summary has them all.
@@ -81,18 +80,8 @@ def _remarks(solution: dict[str, Any]) -> list[str]:
 
 def _print(summary: dict[str, Any]) -> None:
     arch = summary["hardware"]["arch"]
-    rows = [
-        (
-            "definition",
-            "solution",
-            f"on {arch}",
-            "workloads",
-            "diagnostic",
-            "eager us",
-            "graph us",
-            "",
-        )
-    ]
+    heading = ("definition", "solution", f"on {arch}", "workloads", "diagnostic")
+    rows: list[tuple[str, ...]] = [(*heading, "eager us", "graph us", "")]
     for solution in summary["solutions"]:
         preferred = summary["preferred"][solution["definition"]][arch]["solution"]
         eager, graph = solution["eager_us"], solution["graph_us"]

@@ -1,6 +1,5 @@
 """How closely two runs over the same prompts agree."""
 
-import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from statistics import fmean
@@ -43,7 +42,9 @@ def is_fragment(token: str) -> bool:
 
 def step_gap(ours: Mapping[str, float], theirs: Mapping[str, float]) -> float | None:
     gaps = []
-    for token in itertools.filterfalse(is_fragment, {**ours, **theirs}):
+    for token in {**ours, **theirs}:
+        if is_fragment(token):
+            continue
         if token in ours and token in theirs:
             gaps.append(abs(ours[token] - theirs[token]))
         else:  # A token that a list lacks is at most as likely as that list's last.
@@ -71,14 +72,17 @@ def measure(reference: Run, other: Run) -> Agreement:
         steps = map(step_gap, ours.likeliest[: known + 1], theirs.likeliest)
         gaps += (gap for gap in steps if gap is not None)
         if ours.tokens != theirs.tokens:
-            expected, found = (next(iter(side.tokens[common:]), None) for side in (ours, theirs))
+            expected = ours.tokens[common] if common < len(ours.tokens) else None
+            found = theirs.tokens[common] if common < len(theirs.tokens) else None
             divergences.append(Divergence(index + 1, common + 1, expected, found))
-            strays += known == common and (
+            is_unlisted = (
                 expected is None
                 or found is None
                 or expected not in theirs.likeliest[common]
                 or found not in ours.likeliest[common]
             )
+            if known == common and is_unlisted:
+                strays += 1
     return Agreement(
         prompts=len(pairs),
         matching_prompts=len(pairs) - len(divergences),

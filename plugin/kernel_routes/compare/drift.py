@@ -71,7 +71,7 @@ def _steps(prompt: int, *runs: Run) -> list[tuple[dict[str, float], ...]]:
 
 
 def _gaps(prompt: int, run: Run, other: Run) -> list[float]:
-    """Less the first step, which is no decode."""
+    """Leaves out the first step, which comes from the prefill."""
     gaps = (step_gap(*step) for step in _steps(prompt, run, other)[1:])
     return [gap for gap in gaps if gap is not None]
 
@@ -97,10 +97,12 @@ def _worst(gaps: Sequence[float]) -> float:
 
 
 def measure(baseline: Texts, candidate: Texts) -> Drift:
-    prompts, across = [], []
+    prompts = []
+    across = []  # The gaps between the two servers.
     for i in baseline.written:
         ours, theirs = (_gaps(i, each.written, each.own) for each in (baseline, candidate))
-        if ours and theirs and (differences := _differences(baseline, candidate, i)):
+        differences = _differences(baseline, candidate, i)
+        if ours and theirs and differences:
             prompts.append((ours, theirs, differences))
             across += _gaps(i, baseline.baselines, candidate.baselines)
     if len(prompts) < LEAST_PROMPTS:
@@ -109,11 +111,14 @@ def measure(baseline: Texts, candidate: Texts) -> Drift:
             "each with an answer of 4 tokens or more."
         )
     own = [gap for ours, _, _ in prompts for gap in ours]
-    if not any(own) or median(own) < _LEAST_MEDIAN * fmean(filter(None, own)):
+    nonzero = [gap for gap in own if gap]
+    if not nonzero or median(own) < _LEAST_MEDIAN * fmean(nonzero):
         raise CannotTellError("The baseline mostly rounds alike in decode and in prefill.")
-    typical, noises, unrepeated, repeated, extra = fmean(filter(None, own)), [], [], [], []
+    typical = fmean(nonzero)
+    noises, unrepeated, repeated, extra = [], [], [], []  # By prompt.
     for ours, theirs, differences in prompts:
-        noises.append(our_noise := _noise(ours, typical))
+        our_noise = _noise(ours, typical)
+        noises.append(our_noise)
         extra.append(_noise(theirs, our_noise) - our_noise)
         # Two independent differences are as large added as subtracted: the root of two times one.
         unrepeated.append(fmean(abs(a - b) for a, b in differences) / math.sqrt(2))

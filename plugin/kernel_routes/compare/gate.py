@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -49,20 +48,26 @@ def _why_not_scored(servers: Sequence[Server], prompt: Prompt, as_ids: bool) -> 
             server.score(prompt, written, as_ids=as_ids)
         except ServerError as error:
             return f"Scoring needs `echo` with `logprobs`. {error}"
-        contexts.append(written.ids and written.ids[: -len(written.tokens)])
+        contexts.append(written.ids[: -len(written.tokens)] if written.ids else None)
     is_same = not all(contexts) or contexts[0] == contexts[1]
     return None if is_same else "The servers cut a prompt into different tokens."
 
 
 def _score(results: Results, settings: Settings, prompts: Sequence[Prompt], as_ids: bool) -> None:
     def score(server: Server, text: str, index: int) -> Completion | None:
-        given = prompts[index], results.runs[CANDIDATE if text == CANDIDATE else BASELINE][index]
-        return server.score(*(shifted(*given) if text == SHIFTED else given), as_ids=as_ids)
+        prompt = prompts[index]
+        written = results.runs[CANDIDATE if text == CANDIDATE else BASELINE][index]
+        if text == SHIFTED:
+            prompt, written = shifted(prompt, written)
+        return server.score(prompt, written, as_ids=as_ids)
 
-    by_both = itertools.product((BASELINE, SHIFTED), results.servers)
-    for text, server in (*by_both, (CANDIDATE, results.servers[1])):
+    # Both servers score the baseline's text twice, and the candidate scores its own too.
+    plan = [(text, server) for text in (BASELINE, SHIFTED) for server in results.servers]
+    plan.append((CANDIDATE, results.servers[1]))
+    for text, server in plan:
         run = results.scorings[text, server.role] = {}
-        send, label = functools.partial(score, server, text), f"{server.role} scores the {text}"
+        send = functools.partial(score, server, text)
+        label = f"{server.role} scores the {text}"
         for index, scored in send_all(send, range(len(prompts)), settings.concurrency, label):
             if scored:
                 run[index] = scored
@@ -78,7 +83,8 @@ def _write(
         # Another batch size changes the order of summation, as a route does.
         other = 1 if settings.concurrency > 1 else 4
         plan.append((f"baseline, {other} at a time", baseline, other))
-    for name, server, concurrency in (*plan, (CANDIDATE, candidate, settings.concurrency)):
+    plan.append((CANDIDATE, candidate, settings.concurrency))
+    for name, server, concurrency in plan:
         send = functools.partial(
             server.complete, max_tokens=settings.max_tokens, as_ids=as_ids, with_ids=scores
         )
@@ -97,15 +103,15 @@ def _compare_tokens(
     for server in results.servers:  # Warms up, and finds a broken candidate early.
         server.complete(prompts[0], min(2, settings.max_tokens), as_ids=as_ids)
     by_noise = not settings.exact and settings.tolerance is None
-    unsupported_reason = _why_not_scored(results.servers, prompts[0], as_ids) if by_noise else None
-    _write(results, settings, prompts, as_ids, scores=by_noise and not unsupported_reason)
+    why_not_scored = _why_not_scored(results.servers, prompts[0], as_ids) if by_noise else None
+    _write(results, settings, prompts, as_ids, scores=by_noise and not why_not_scored)
     *noise, measured = results.agreements().values()
     if settings.exact:
         return verdict.on_bits(measured, noise)
     if settings.tolerance is not None:
         return verdict.on_gaps(measured, noise, settings.tolerance)
-    if unsupported_reason:
-        return verdict.without_noise(measured, noise, unsupported_reason)
+    if why_not_scored:
+        return verdict.without_noise(measured, noise, why_not_scored)
     _score(results, settings, prompts, as_ids)
     ours, theirs = results.texts(BASELINE), results.texts(CANDIDATE)
     noise.append(agreement.measure(ours.written, ours.as_rescored()))

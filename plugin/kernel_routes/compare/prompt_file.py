@@ -36,25 +36,25 @@ def _json_lines(lines: dict[int, str]) -> Records:
 
 
 def _delimiter(header: str, fields: Sequence[str]) -> str | None:
-    """The one by which this line names a column of prompts."""
+    """The delimiter at which this line splits into names that include a column of prompts."""
     for delimiter in _DELIMITERS:
-        if {normal(cell.replace('"', "")) for cell in header.split(delimiter)} & {
-            *(fields or FIELDS)
-        }:
+        names = {normal(cell.replace('"', "")) for cell in header.split(delimiter)}
+        if names.intersection(fields or FIELDS):
             return delimiter
     return None
 
 
-def _rows(text: str, delimiter: str, *, is_spaced: bool) -> Records:
+def _rows(text: str, delimiter: str, *, skip_spaces: bool) -> Records:
     csv.field_size_limit(files.MOST_BYTES)
     reader = csv.reader(
-        io.StringIO(text), delimiter=delimiter, skipinitialspace=is_spaced, strict=True
+        io.StringIO(text), delimiter=delimiter, skipinitialspace=skip_spaces, strict=True
     )
     header: list[str] = []
     start = 1
     try:
         for row in reader:
-            place, start = f"line {start}", reader.line_num + 1
+            place = f"line {start}"
+            start = reader.line_num + 1
             if not "".join(row).strip() or [*map(normal, row)] == header:
                 continue
             if not header:
@@ -76,7 +76,10 @@ def _rows(text: str, delimiter: str, *, is_spaced: bool) -> Records:
 def _records(text: str, suffix: str, fields: Sequence[str]) -> Records:
     # str.splitlines would also cut at separators that JSON allows inside a string.
     lines = {number: line for number, line in enumerate(text.split("\n"), 1) if line.strip()}
-    whole, first = _whole_json(text), min(lines)
+    if not lines:
+        return iter(())
+    whole = _whole_json(text)
+    first = min(lines)
     if isinstance(whole, list) and whole and not isinstance(whole[0], int):
         items = [whole] if prompt_records.is_chat(whole) else whole
         return ((f"item {number}", item) for number, item in enumerate(items, start=1))
@@ -88,7 +91,7 @@ def _records(text: str, suffix: str, fields: Sequence[str]) -> Records:
     # Spreadsheets save tables as .txt too. A sentence has spaces, and is no header.
     is_header = delimiter and delimiter in lines[first] and " " not in lines[first]
     if delimiter and (suffix in _TABLE_SUFFIXES or is_header):
-        return _rows(text, delimiter, is_spaced=f"{delimiter} " in lines[first])
+        return _rows(text, delimiter, skip_spaces=f"{delimiter} " in lines[first])
     if suffix in _TABLE_SUFFIXES or fields:
         raise ConfigError(
             f"line {first}: expected a header with a column called {', '.join(fields or FIELDS)}. "
@@ -98,13 +101,14 @@ def _records(text: str, suffix: str, fields: Sequence[str]) -> Records:
 
 
 def read(path: Path, fields: Sequence[str] = ()) -> list[Prompt]:
-    # Files that were joined have a BOM at each seam.
+    # Concatenated files have a BOM at the start of each part.
     text = re.sub("(?m)^\ufeff+", "", files.read_text(path))
     if "\0" in text:
         raise ConfigError(f"{path} is not text. Save the file as UTF-8.")
-    prompts, fields = [], [normal(name) for name in fields]
+    fields = [normal(name) for name in fields]
+    prompts = []
     try:
-        for place, record in _records(text, path.suffix.lower(), fields) if text.strip() else ():
+        for place, record in _records(text, path.suffix.lower(), fields):
             try:
                 prompts.append(prompt_records.prompt_of(record, fields))
             except ConfigError as error:

@@ -49,7 +49,9 @@ def _is_prose(value: object) -> bool:
 
 def _usual_fields(record: Mapping[str, Any]) -> list[str]:
     """Raises where a part of the prompt might be left out."""
-    whole, openings, bodies = ([n for n in k if n in record] for k in (_WHOLE, _OPENINGS, _BODIES))
+    whole = [name for name in _WHOLE if name in record]
+    openings = [name for name in _OPENINGS if name in record]
+    bodies = [name for name in _BODIES if name in record]
     fields = whole[:1] or [*openings, *bodies[:1]]
     others = [n for n in record if n not in _NEVER_SENT and _is_prose(record[n])]
     sent = _joined(record, fields)
@@ -71,7 +73,8 @@ def prompt_of(record: object, fields: Sequence[str] = ()) -> Prompt:
         if missing := [name for name in fields if name not in named]:
             raise ConfigError(f"there is no {missing[0]}, only {', '.join(named)}")
         filled = {name: value for name, value in named.items() if value}
-        record, tools = _joined(filled, fields or _usual_fields(filled)), filled.get("tools")
+        record = _joined(filled, fields or _usual_fields(filled))
+        tools = filled.get("tools")
     if isinstance(record, str) and record.strip():
         return record
     if isinstance(record, list) and record:

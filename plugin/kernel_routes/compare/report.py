@@ -21,15 +21,16 @@ def _runs(summary: dict[str, Any]) -> str:
     columns = [summary["agreement"].get(name) for name in times]
     rows = [["", *times], ["ms per token", *(f"{ms:.2f}" for ms in times.values())]]
     if any(columns):
-        for label, form in _AGREEMENT_ROWS.items():
-            rows.append([label, *(form.format(**each) if each else "" for each in columns)])
+        for label, cell in _AGREEMENT_ROWS.items():
+            rows.append([label, *(cell.format(**each) if each else "" for each in columns)])
         bits = (("yes" if each["equal_bits"] else "no") if each else "" for each in columns)
         rows.append(["equal bits", *bits])
     return text.table(rows)
 
 
 def _drift(summary: dict[str, Any]) -> str:
-    if not (drift := summary["drift"]):
+    drift = summary["drift"]
+    if not drift:
         return ""
     heading = f"scored: {drift['steps']} steps of {drift['prompts']} prompts"
     rows = [[heading, "mean gap"], ["the baseline's noise", f"{drift['baseline_noise']:.4f}"]]
@@ -45,12 +46,15 @@ def _token(token: str | None) -> str:
 
 
 def _divergences(summary: dict[str, Any]) -> str:
-    return "\n".join(
-        f"First divergence of {name}: prompt {first['prompt']}, token {first['token']}, "
-        f"{_token(first['found'])} in place of {_token(first['expected'])}."
-        for name, agreement in summary["agreement"].items()
-        if (first := agreement["first_divergence"])
-    )
+    lines = []
+    for name, agreement in summary["agreement"].items():
+        first = agreement["first_divergence"]
+        if first:
+            lines.append(
+                f"First divergence of {name}: prompt {first['prompt']}, token {first['token']}, "
+                f"{_token(first['found'])} in place of {_token(first['expected'])}."
+            )
+    return "\n".join(lines)
 
 
 def _scores(summary: dict[str, Any]) -> str:

@@ -19,7 +19,7 @@ BASELINE, CANDIDATE, SHIFTED = "baseline", "candidate", "shifted baseline"
 
 
 def new_file(path: Path | None) -> Path:
-    """Claims the name at once, so that a bad one fails before any work."""
+    """Creates the file at once, so that a bad name fails before any work."""
     chosen = path or Path(f"compare-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.json")
     try:
         chosen.touch(exist_ok=False)
@@ -71,7 +71,7 @@ class Results:
             "servers": {each.role: {"url": each.url, "model": each.model} for each in self.servers},
             "settings": self.settings,
             "agreement": {name: asdict(each) for name, each in self.agreements().items()},
-            "drift": self.drift and asdict(self.drift),
+            "drift": asdict(self.drift) if self.drift else None,
             "ms_per_token": {name: _ms_per_token(run) for name, run in self.runs.items()},
             "scores": [asdict(score) for score in self.scores()],
             "output": str(self.path),

@@ -17,16 +17,18 @@ def send_all(
     """Yields each request's index and reply as it arrives, and stops at the first failure."""
     waiting = enumerate(requests)
     arrived: queue.SimpleQueue[tuple[int, Reply] | Exception] = queue.SimpleQueue()
-    stopped, turn = threading.Event(), threading.Lock()
+    stopped = threading.Event()
+    lock = threading.Lock()
 
     def work() -> None:
         while not stopped.is_set():
-            with turn:
+            with lock:
                 item = next(waiting, None)
             if item is None:
                 return
+            index, request = item
             try:
-                arrived.put((item[0], send(item[1])))
+                arrived.put((index, send(request)))
             except Exception as error:
                 stopped.set()
                 arrived.put(error)

@@ -70,7 +70,8 @@ def _deadline(link: http.client.HTTPConnection, seconds: float) -> Iterator[None
     """For the whole exchange. A socket's own timeout starts again with every byte."""
     started = time.monotonic()
     link.connect()
-    connection, has_passed = link.sock, threading.Event()
+    connection = link.sock
+    has_passed = threading.Event()
 
     def cut() -> None:
         has_passed.set()
@@ -89,7 +90,7 @@ def _deadline(link: http.client.HTTPConnection, seconds: float) -> Iterator[None
 
 
 def _ids(reply: Any, count: int) -> list[int] | None:
-    """Each engine puts a chat's in a place of its own."""
+    """The prompt's and the answer's token ids. Each engine puts a chat's in its own place."""
     choice = reply["choices"][0]
     prompt = choice.get("prompt_token_ids") or reply.get("prompt_token_ids")
     written = choice.get("token_ids") or choice.get("response_token_ids")
@@ -119,13 +120,16 @@ class Server:
     def __init__(self, role: str, url: str, key: str | None, timeout: float) -> None:
         if key and not (key.isascii() and key.isprintable()):
             raise ConfigError(f"The {role}'s API key has a character that HTTP cannot carry.")
-        self._address, self._key, self._timeout = _split_url(role, url), key, timeout
-        self.role, self.url = role, self._address.geturl()
+        self._address = _split_url(role, url)
+        self._key = key
+        self._timeout = timeout
+        self.role = role
+        self.url = self._address.geturl()
         self.model: str | None = None
         self.engine: str | None = None
 
     def _without_key(self, text: str) -> str:
-        """Also as a quoted reply or a redirect's address would spell it."""
+        """Hides the key, also where a quoted reply or a redirect's address has escaped it."""
         if not self._key:
             return text
         escaped = repr(self._key)[1:-1], json.dumps(self._key)[1:-1]
@@ -178,7 +182,8 @@ class Server:
             raise self._error("lists no model:", reply) from None
         if model not in owners:
             raise self._error(f"does not serve {model!r}. It has:", ", ".join(owners))
-        self.model, self.engine = model, owners[model]
+        self.model = model
+        self.engine = owners[model]
         if self.engine == "sglang" and self._sglang_lacks_tokenizer():
             raise self._error("has no tokenizer, which SGLang needs to list log-probabilities.")
 
@@ -228,10 +233,12 @@ class Server:
 
     def score(self, prompt: Prompt, written: Completion, *, as_ids: bool) -> Completion | None:
         """The same steps, in one prefill. None if these very tokens cannot be put to it."""
-        given, count = written.tokens[:-1], len(written.tokens)
+        given = written.tokens[:-1]
+        count = len(written.tokens)
         whole: str | list[int]
         if written.ids:
-            whole, length = written.ids[:-1], len(written.ids)
+            whole = written.ids[:-1]
+            length = len(written.ids)
         elif isinstance(prompt, str):
             whole = prompt + "".join(given)
             length = len(whole) // _CHARACTERS_A_TOKEN
@@ -247,6 +254,7 @@ class Server:
     def text(self, prompt: str, max_tokens: int, stops: list[str]) -> str:
         reply = self._greedy(prompt, max_tokens, stop=stops[:_MOST_STOPS] or None)
         with contextlib.suppress(LookupError, TypeError):
-            if isinstance(text := reply["choices"][0]["text"], str):
+            text = reply["choices"][0]["text"]
+            if isinstance(text, str):
                 return min((text.partition(stop)[0] for stop in stops), key=len, default=text)
         raise self._error("gave no text:", reply)

@@ -88,7 +88,8 @@ def _is_deepseek_v4(folder: Path) -> bool:
 def _refuse_quantized(model: str, folder: Path) -> None:
     config = {} if _is_deepseek_v4(folder) else _read_json(folder / "config.json")
     for section in (config, config.get("text_config")):
-        if isinstance(section, dict) and (settings := section.get("quantization_config")):
+        settings = section.get("quantization_config") if isinstance(section, dict) else None
+        if settings:
             method = settings.get("quant_method", "unknown") if isinstance(settings, dict) else "?"
             raise CheckpointError(
                 f"{model} is quantized ({method}); only unquantized BF16 weights can be packed."
@@ -163,22 +164,26 @@ def open_checkpoint(model: str) -> Checkpoint:
         raise CheckpointError("The model's name is empty.")
     path = Path(os.path.expanduser(model))
     if path.is_file():
-        files, listed = [path], {}
+        files = [path]
+        listed = {}
     else:
         if not path.is_dir():
             if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", model):
                 raise CheckpointError(f"{model} is missing: there is no such folder or file.")
             path = _download(model)
         _refuse_quantized(model, path)
-        files, listed = _weight_files(model, path), _weight_map(path)
+        files = _weight_files(model, path)
+        listed = _weight_map(path)
 
     checkpoint = Checkpoint({file: _dtypes(file) for file in files})
     dtypes = {name: kind for names in checkpoint.files.values() for name, kind in names.items()}
-    for name in listed.keys() - dtypes.keys():
+    if missing := listed.keys() - dtypes.keys():
+        name = min(missing)
         raise CheckpointError(f"{model} is incomplete: {name} is missing from {listed[name]}.")
-    for name, kind in () if _is_deepseek_v4(path) else dtypes.items():
-        if name.endswith("weight") and kind not in ("BF16", "F16", "F32", "F64"):
-            raise CheckpointError(f"{model} is quantized: {name} is {kind}.")
+    if not _is_deepseek_v4(path):
+        for name, kind in dtypes.items():
+            if name.endswith("weight") and kind not in ("BF16", "F16", "F32", "F64"):
+                raise CheckpointError(f"{model} is quantized: {name} is {kind}.")
     if "BF16" not in dtypes.values():
         found = ", ".join(sorted(set(dtypes.values()))) or "no"
         raise CheckpointError(f"{model} holds {found} tensors; only BF16 weights can be packed.")

@@ -15,15 +15,15 @@ class Finding:
 
 @dataclass(frozen=True)
 class Timing:
-    """Microseconds a call, for each contender. See timing.py for the two ways to space calls."""
+    """Microseconds a call, by kernel. The fields' names are the keys of `bench --json`."""
 
     case: str
     tokens: int
     served: bool  # Whether the route takes this case, or leaves it to the stock kernel.
-    stock: str | None  # None if there is no baseline. Then there is no spaced time either.
+    stock: str | None  # None if there is no baseline. Then `spaced` is empty.
     ours: str
-    chained: dict[str, float]
-    spaced: dict[str, float]
+    chained: dict[str, float]  # With PDL overlap: one call directly follows another.
+    spaced: dict[str, float]  # Without it: an ordinary kernel runs between them.
 
     @property
     def speedups(self) -> tuple[float, ...]:

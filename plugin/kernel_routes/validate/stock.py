@@ -33,7 +33,7 @@ def vllm_topk(rows: int, k: int, device: torch.device) -> Callable[[Tensor, Tens
 
 
 class Glue(NamedTuple):
-    """What lies between a layer's GEMMs."""
+    """The two kernels that run between a layer's GEMMs."""
 
     add_norm: Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]  # x, residual, weight
     activate: Callable[[Tensor], Tensor]
@@ -47,14 +47,15 @@ def _glue_of(add_norm: Callable[..., Any], activate: Callable[..., Any], eps: fl
         return x, residual
 
     def into_new(x: Tensor) -> Tensor:
-        activate(out := x.new_empty((len(x), x.shape[1] // 2)), x)
+        out = x.new_empty((len(x), x.shape[1] // 2))
+        activate(out, x)
         return out
 
     return Glue(in_place, into_new)
 
 
 def glue(eps: float) -> dict[str, Glue]:
-    """By name, that of each engine which is installed."""
+    """Each installed engine's norm and activation, by the engine's name."""
     found = {}
     with contextlib.suppress(ImportError):
         add_norm = importlib.import_module("vllm._custom_ops").fused_add_rms_norm

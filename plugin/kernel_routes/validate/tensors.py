@@ -1,8 +1,7 @@
 """Inputs and comparisons that the routes' checks share."""
 
-import itertools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from torch import Tensor
@@ -49,7 +48,12 @@ def accuracy_finding(
     worst = 0.0
     for *found, exact in results:
         error, stock_error = (float((out - exact).norm()) for out in found)
-        ratio = 1 if error == stock_error else error / stock_error if stock_error else math.inf
+        if error == stock_error:
+            ratio = 1.0
+        elif stock_error:
+            ratio = error / stock_error
+        else:
+            ratio = math.inf
         worst = math.inf if math.isnan(ratio) else max(worst, ratio)
     return Finding(
         f"error against float64 is within {_MAX_ERROR_RATIO}x {stock}'s",
@@ -60,8 +64,10 @@ def accuracy_finding(
 
 
 def check_accuracy(gemm: Callable[[Tensor, Tensor], Tensor], weights: Iterable[Tensor]) -> Finding:
-    def results(weight: Tensor, tokens: int) -> tuple[Tensor, Tensor, Tensor]:
-        x = gaussian(tokens, weight.shape[1], 1, weight.device).to(weight.dtype)
-        return gemm(x, weight), linear(x, weight), x.double() @ weight.double().T
+    def results() -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        for weight in weights:
+            for tokens in (16, 40):
+                x = gaussian(tokens, weight.shape[1], 1, weight.device).to(weight.dtype)
+                yield gemm(x, weight), linear(x, weight), x.double() @ weight.double().T
 
-    return accuracy_finding(itertools.starmap(results, itertools.product(weights, (16, 40))))
+    return accuracy_finding(results())

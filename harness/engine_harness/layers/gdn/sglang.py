@@ -1,4 +1,4 @@
-"""The input projections of SGLang's gated delta net, which it joins into one GEMM on a GPU."""
+"""The input projections of SGLang's gated delta net, which it fuses into one GEMM on a GPU."""
 
 import os
 from types import SimpleNamespace
@@ -24,7 +24,7 @@ def _build() -> nn.Module:
         layer = Qwen3_5GatedDeltaNet(Qwen3_5TextConfig(hidden_size=HIDDEN, **heads), 0)
     weights = layer.in_proj_qkvz.weight.normal_(), layer.in_proj_ba.weight.normal_()
     layer.finalize_fused_in_proj()
-    if DEVICE.type == "cpu":  # There it joins nothing.
+    if DEVICE.type == "cpu":  # There it fuses nothing.
         layer._fused_in_proj_weight = torch.cat(weights)
         layer._fused_in_proj_qkvz_width = len(weights[0])
     return layer
@@ -42,7 +42,8 @@ def packed_report() -> dict[str, Any]:
 def count_calls(batches: list[int]) -> dict[str, int]:
     """Of deterministic-linear, for each layer. An update comes before each batch."""
     os.environ["KERNEL_ROUTES"] = "deterministic-linear"
-    layer, runner = _build(), SimpleNamespace(device=DEVICE.type)
+    layer = _build()
+    runner = SimpleNamespace(device=DEVICE.type)
     session = Session(runner, "sglang", DEVICE, 0, "the mode")
     attach(session, nn.ModuleDict({"gdn": layer}))
     for tokens in batches:

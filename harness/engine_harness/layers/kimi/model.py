@@ -78,7 +78,8 @@ class KimiLayers:
 
     def start(self, routes: str, **changes: Any) -> dict[str, int]:
         """Returns the bytes of each parameter's storage, before anything is loaded."""
-        os.environ["KERNEL_ROUTES"], self._config = routes, CONFIG | changes
+        os.environ["KERNEL_ROUTES"] = routes
+        self._config = CONFIG | changes
         self._session = Session(self, self.engine, torch.device("cpu"), self.rank, None)
         self.model = self.build(self._config).requires_grad_(False)
         attach(self._session, self.model)

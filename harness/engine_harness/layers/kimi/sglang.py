@@ -21,7 +21,8 @@ class Driver(KimiLayers):
     engine = "sglang"
 
     def __init__(self, model: str, arguments: dict[str, Any]) -> None:
-        self.rank, store = arguments.pop("rank"), arguments.pop("store")
+        self.rank = arguments.pop("rank")
+        store = arguments.pop("store")
         from sglang.srt.distributed import parallel_state
 
         arguments |= {"tp_size": RANKS, "dcp_size": RANKS}
@@ -45,7 +46,8 @@ class Driver(KimiLayers):
         def calls() -> int:
             return sum(self.report()["gather"]["calls"].values())
 
-        before, queries = calls(), torch.full((tokens, heads, 16), self.rank).bfloat16()
+        before = calls()
+        queries = torch.full((tokens, heads, 16), self.rank).bfloat16()
         gathered, _ = all_gather_q_for_mla_decode(queries, queries)
         return gathered[-1, :, -1].tolist(), calls() - before
 

@@ -25,7 +25,8 @@ class Driver(KimiLayers):
     def __init__(self, model: str, arguments: dict[str, Any]) -> None:
         """`model` is any that vLLM can configure itself for. Kimi's settings replace it."""
         load_general_plugins()
-        self.rank, store = arguments.pop("rank"), arguments.pop("store")
+        self.rank = arguments.pop("rank")
+        store = arguments.pop("store")
         arguments |= {"tensor_parallel_size": RANKS, "skip_tokenizer_init": True}
         self._engine_config = EngineArgs(model, **arguments).create_engine_config()
         self._stack = contextlib.ExitStack()

@@ -32,9 +32,11 @@ def _vllm(config: Any, queries: Tensor, keys: Tensor, pages: Tensor, lengths: Te
     # Its constructor needs a whole attention layer, and its forward only passes these on.
     indexer = qsa_indexer.QSAIndexer.__new__(qsa_indexer.QSAIndexer)
     nn.Module.__init__(indexer)
-    indexer.token_topk, indexer.compress_ratio = config.indexer_budget, RATIO
+    indexer.token_topk = config.indexer_budget
+    indexer.compress_ratio = RATIO
     indexer.weight = nn.Parameter(queries, requires_grad=False)
-    sizes, cache = (config.indexer_budget, RATIO), keys.view(PAGES, PAGE, 1, HEAD_SIZE)
+    sizes = (config.indexer_budget, RATIO)
+    cache = keys.view(PAGES, PAGE, 1, HEAD_SIZE)
     if DEVICE.type == "cpu":  # Triton's interpreter has no BF16.
         queries, cache = queries.half(), cache.half()
 
@@ -56,7 +58,8 @@ def _sglang(config: Any, queries: Tensor, keys: Tensor, pages: Tensor, lengths: 
 
     with DEVICE:
         indexer = QSAIndexer(config, 0, rotary_emb=SimpleNamespace(rotary_dim=HEAD_SIZE))
-    cache, tokens = keys.view(PAGES, PAGE, 1, HEAD_SIZE), RATIO * lengths
+    cache = keys.view(PAGES, PAGE, 1, HEAD_SIZE)
+    tokens = RATIO * lengths
 
     def select() -> list[Tensor]:
         ends = (tokens - 1, tokens)

@@ -1,4 +1,4 @@
-"""A C4 and a C128 attention layer of DeepSeek V4, built by an engine and adopted by the plugin.
+"""A C4 and a C128 attention layer of DeepSeek V4, built by an engine, with the routes attached.
 
 The whole model needs kernels that few machines have, so each engine's driver builds the layers
 alone and runs them as far as their input projections.
@@ -80,7 +80,8 @@ class Layers:
     def run(self, index: int, tokens: int, seed: int) -> list[tuple[str, bool, np.ndarray]]:
         """Each output's type, density and values. On a GPU, a graph is captured once and kept."""
         self._session.before_step()
-        layer, x = self.layers[index], gaussian("x", seed, tokens, scale=1).to(DEVICE)
+        layer = self.layers[index]
+        x = gaussian("x", seed, tokens, scale=1).to(DEVICE)
         if x.is_cuda and (index, tokens) not in self._graphs:
             self._graphs[index, tokens] = self._capture(layer, torch.zeros_like(x))
         outputs = self._graphs[index, tokens](x) if x.is_cuda else self.project(layer, x)

@@ -104,7 +104,8 @@ def prepare(layer: Any, x: Tensor) -> dict[Any, Tensor]:
 
 
 class Driver(LayersDriver):
-    engine, gated = "sglang", SglangGatedLayers()
+    engine = "sglang"
+    gated = SglangGatedLayers()
 
     def __init__(self, model: str, arguments: dict[str, Any]) -> None:
         os.environ["SGLANG_OPT_FP8_WO_A_GEMM"] = "0"  # Older releases would want an FP8 model.

@@ -76,7 +76,8 @@ class Driver(LayersDriver):
         with set_current_vllm_config(config):
             init_distributed_environment(1, 0, Path("store").absolute().as_uri(), 0, "gloo")
             ensure_model_parallel_initialized(1, 1)
-        self._config, self.gated = config, VllmGatedLayers(config)
+        self._config = config
+        self.gated = VllmGatedLayers(config)
         if DEVICE.type == "cpu":
             torch.mm = _widening_mm  # Torch has `out_dtype` only on CUDA.
 

@@ -25,7 +25,8 @@ def boundaries(lengths: Iterable[int]) -> Tensor:
 
 def choices(visible: Iterable[int], width: int) -> Tensor:
     """For each query, up to `width` different keys of those that it sees, and then -1."""
-    generator, counts = seeded(0), list(visible)
+    generator = seeded(0)
+    counts = list(visible)
     chosen = torch.full((len(counts), width), -1, dtype=torch.int32)
     for row, count in zip(chosen, counts, strict=True):
         row[:count] = torch.randperm(count, generator=generator)[:width]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from kernel_routes.validate.trace import poison
-from kernel_routes.validate.trace.compare import require_form
+from kernel_routes.validate.trace.compare import require_same_metadata
 from kernel_routes.validate.trace.folder import Problem
 from kernel_routes.validate.trace.layouts import Layout, place, storage_bytes
 from kernel_routes.validate.trace.loading import Kernel, named_outputs
@@ -41,12 +41,13 @@ class Call:
     def __init__(
         self, case: Case, kernel: Kernel, layouts: Mapping[str, Layout], prepared: bool = True
     ) -> None:
-        self.case, self.kernel = case, kernel
+        self.case = case
+        self.kernel = kernel
         self._tensors = {
             name: place(values, layouts.get(name) or Layout.dense(values.shape))
             for name, values in case.tensors.items()
         }
-        self._forms = {name: (t.shape, Layout.of(t)) for name, t in self._tensors.items()}
+        self._geometry = {name: (t.shape, Layout.of(t)) for name, t in self._tensors.items()}
         self._saved = {name: storage_bytes(t).clone() for name, t in self._tensors.items()}
         self._arguments = list((case.inputs | self._tensors).values())
         self._destinations: dict[str, Tensor] = {}
@@ -89,7 +90,7 @@ class Call:
         synchronize(self.case.device)
         outputs = {name: output.clone() for name, output in self.outputs(result).items()}
         for name, output in outputs.items():
-            require_form(name, output, self.case.expected[name])
+            require_same_metadata(name, output, self.case.expected[name])
         for name, output in self._destinations.items():
             poison.require_margins(name, output, filler)
         for name in self._tensors:
@@ -99,8 +100,9 @@ class Call:
         return outputs
 
     def _require_unchanged(self, name: str) -> None:
-        tensor, saved = self._tensors[name], self._saved[name]
-        shape, layout = self._forms[name]
+        tensor = self._tensors[name]
+        saved = self._saved[name]
+        shape, layout = self._geometry[name]
         memory = storage_bytes(tensor)
         if (tensor.shape, Layout.of(tensor), memory.shape) != (shape, layout, saved.shape):
             raise Fault("mutated_input", f"the input {name} has a new shape or layout")

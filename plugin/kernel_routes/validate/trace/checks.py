@@ -18,7 +18,8 @@ def _diagnosing(outcome: Outcome) -> Iterator[None]:
         yield
     except Fault as fault:
         if outcome.diagnostic != "failed":
-            outcome.diagnostic, outcome.diagnostic_message = "failed", fault.message
+            outcome.diagnostic = "failed"
+            outcome.diagnostic_message = fault.message
 
 
 def judge(outputs: compare.Outputs, case: Case, outcome: Outcome) -> None:
@@ -63,7 +64,7 @@ def _check_recording(outputs: compare.Outputs, case: Case) -> str:
 def _check_views(
     changed: dict[str, layouts.Layout], kernel: Kernel, case: Case, outcome: Outcome
 ) -> str:
-    """A solution may refuse a layout aloud. It may not get it wrong."""
+    """A solution may raise an error for a layout, but may not return a wrong result."""
     try:
         outputs = Call(case, kernel, case.workload.layouts | changed).checked()
     except (Fault, torch.OutOfMemoryError):
@@ -85,6 +86,7 @@ def check(kernel: Kernel, case: Case, repeats: int, outcome: Outcome) -> None:
     judge(first, case, outcome)
     outcome.stage = "repeat"
     for _ in range(repeats - 1):
+        # The poisoned calls count as repeats.
         _check_repeat(poisoned.pop() if poisoned else call.checked(), first, case, outcome)
     del call
     if kernel.prepare is not None:

@@ -1,4 +1,4 @@
-"""Holds outputs against expected ones, under a policy."""
+"""Compares outputs with expected ones, under a policy."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -36,7 +36,7 @@ def _require_none(wrong: Tensor, cause: str, what: str, actual: Tensor, expected
         )
 
 
-def require_form(name: str, actual: Tensor, expected: Tensor) -> None:
+def require_same_metadata(name: str, actual: Tensor, expected: Tensor) -> None:
     for cause, found, wanted in (
         ("shape", list(actual.shape), list(expected.shape)),
         ("dtype", dtype_name(actual.dtype), dtype_name(expected.dtype)),
@@ -122,7 +122,7 @@ def require_match(
 ) -> None:
     for name, wanted in expected.items():
         rule = policy.outputs[name]
-        require_form(name, outputs[name], wanted)
+        require_same_metadata(name, outputs[name], wanted)
         if rule.scores is not None:
             _require_equal_scores(name, outputs[name].long(), wanted.long(), rule, inputs)
             continue
@@ -141,10 +141,8 @@ def largest_errors(outputs: Outputs, expected: Outputs, policy: Policy) -> tuple
             actual, wanted = _comparable(outputs[name], wanted, policy.outputs[name])
             error = (actual.double() - wanted.double()).abs().nan_to_num(0, 0)
             ratio = (error / wanted.abs()).nan_to_num(0, 0)
-            absolute, relative = (
-                max(absolute, float(error.max())),
-                max(relative, float(ratio.max())),
-            )
+            absolute = max(absolute, float(error.max()))
+            relative = max(relative, float(ratio.max()))
     return absolute, relative
 
 

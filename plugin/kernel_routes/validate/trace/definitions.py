@@ -116,7 +116,8 @@ def read_definitions(folder: Path) -> dict[str, Definition]:
     definitions: dict[str, Definition] = {}
     files: dict[str, Path] = {}
     for path in files_under(folder, "definitions", ".json"):
-        definition = parse_definition(node := read_json(path))
+        node = read_json(path)
+        definition = parse_definition(node)
         if files.setdefault(definition.name, path) != path:
             node["name"].fail(f"{files[definition.name]} has the same name.")
         definitions[definition.name] = definition

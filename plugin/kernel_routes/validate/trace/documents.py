@@ -39,16 +39,18 @@ class _Object(dict[str, Any]):
         self.repeated = [key for key, n in Counter(key for key, _ in pairs).items() if n > 1]
 
 
-def _position(source: str, route: tuple[str | int, ...]) -> int:
-    """Where the value at `route` starts, or its nearest parent if it is absent."""
+def _position(source: str, keys: tuple[str | int, ...]) -> int:
+    """Where the value at `keys` starts, or its nearest parent if it is absent."""
     decode = json.JSONDecoder().raw_decode
 
     def skip(at: int) -> int:
-        return match.end() if (match := _SEPARATORS.match(source, at)) else at
+        match = _SEPARATORS.match(source, at)
+        return match.end() if match else at
 
     start = skip(0)
-    for step in route:
-        at, index = skip(start + 1), 0
+    for step in keys:
+        at = skip(start + 1)
+        index = 0
         while source[at] not in "]}":
             key = index
             if source[start] == "{":
@@ -56,7 +58,9 @@ def _position(source: str, route: tuple[str | int, ...]) -> int:
                 at = skip(at)
             if key == step:
                 break
-            at, index = skip(decode(source, at)[1]), index + 1
+            _, end = decode(source, at)
+            at = skip(end)
+            index += 1
         else:
             break
         start = at
@@ -71,12 +75,12 @@ class Node:
     file: str
     source: str
     first_line: int = 1
-    route: tuple[str | int, ...] = ()
+    keys: tuple[str | int, ...] = ()
 
     @property
     def place(self) -> str:
-        line = self.first_line + self.source.count("\n", 0, _position(self.source, self.route))
-        field = "".join(f"[{s}]" if isinstance(s, int) else f".{s}" for s in self.route)
+        line = self.first_line + self.source.count("\n", 0, _position(self.source, self.keys))
+        field = "".join(f"[{s}]" if isinstance(s, int) else f".{s}" for s in self.keys)
         return f"{self.file}:{line}" + (f": {field.removeprefix('.')}" if field else "")
 
     def fail(self, message: str) -> NoReturn:
@@ -89,7 +93,7 @@ class Node:
         return self.value
 
     def _child(self, step: str | int, value: Any) -> "Node":
-        return Node(value, self.file, self.source, self.first_line, (*self.route, step))
+        return Node(value, self.file, self.source, self.first_line, (*self.keys, step))
 
     def __getitem__(self, key: str) -> "Node":
         fields = self.expect(isinstance(self.value, _Object), "an object")

@@ -65,11 +65,13 @@ def read_folder(
     """Runs none of the folder's code, and opens only the blobs that will be used."""
     if not folder.is_dir():
         raise FolderError(f"{folder} is not a folder.")
-    if not (definitions := read_definitions(folder)):
+    definitions = read_definitions(folder)
+    if not definitions:
         raise FolderError(f"{folder} has no definitions/*.json. Is it the data set's root?")
     policies = read_policies(folder, definitions)
     chosen = _select(definitions, definition_patterns, "definition")
-    if not (solutions := _read_solutions(folder, chosen, bool(definition_patterns))):
+    solutions = _read_solutions(folder, chosen, bool(definition_patterns))
+    if not solutions:
         which = f" for {listing(sorted(chosen))}" if definition_patterns else ""
         raise FolderError(f"{folder} has no solutions/*.json{which}.")
     selected = [solutions[name] for name in _select(solutions, solution_patterns, "solution")]
@@ -80,11 +82,10 @@ def read_folder(
     seen = set()
     for path in files_under(folder, "workloads", ".jsonl"):
         for node in read_json_lines(path):
-            name = (
-                node["definition"].text()
-                if definition_patterns
-                else node["definition"].choice(definitions)
-            )
+            if definition_patterns:
+                name = node["definition"].text()
+            else:
+                name = node["definition"].choice(definitions)
             if name not in problems:
                 continue
             workload = parse_workload(node["workload"], definitions[name], folder)

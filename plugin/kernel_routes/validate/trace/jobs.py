@@ -83,11 +83,13 @@ def _as_declared(name: str, output: Tensor, definition: Definition, workload: Wo
 
 
 def compute_references(bench: Bench, pending: Pending) -> Iterator[Outcome]:
-    definition, reference = bench.problem.definition, None
+    definition = bench.problem.definition
+    reference = None
     for index, outcome in pending:
         workload = bench.problem.workloads[index]
         with _recording(outcome):
-            reference = reference or load_reference(definition)
+            if reference is None:
+                reference = load_reference(definition)
             inputs = load_inputs(definition, workload, bench.device)
             _require_constraints(definition, workload.axes | inputs)
             synchronize(bench.device)
@@ -125,10 +127,8 @@ def check_solution(bench: Bench, pending: Pending, solution: Solution) -> Iterat
 def time_solution(bench: Bench, pending: Pending, solution: Solution) -> Iterator[Outcome]:
     for index, outcome in pending:
         with _recording(outcome):
-            kernel, layouts = (
-                load_kernel(solution, bench.scratch),
-                bench.problem.workloads[index].layouts,
-            )
+            kernel = load_kernel(solution, bench.scratch)
+            layouts = bench.problem.workloads[index].layouts
             latency.measure(Call(bench.case(index), kernel, layouts), outcome)
         yield outcome
     _free_memory(bench)

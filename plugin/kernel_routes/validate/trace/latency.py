@@ -1,4 +1,4 @@
-"""Times a call eagerly and, on a GPU, in a prepared graph."""
+"""Times a call eagerly and, on a GPU, in a captured CUDA graph."""
 
 import statistics
 import time
@@ -49,8 +49,8 @@ def _time_graph(call: Call, outcome: Outcome) -> None:
     graph.replay()
     judge(outputs, call.case, outcome)
     outcome.checks["graph"] = "passed"
-    _, spaced = timer.time_all({"": lambda _: call()}, 1, _GRAPH_CALLS, evicts=True)
-    outcome.graph_us = max(spaced[""], 0.0)
+    _, without_overlap = timer.time_all({"": lambda _: call()}, 1, _GRAPH_CALLS, evicts=True)
+    outcome.graph_us = max(without_overlap[""], 0.0)
 
 
 def measure(call: Call, outcome: Outcome) -> None:

@@ -19,7 +19,8 @@ _NOT_RUN = {
 class Fault(Exception):
     def __init__(self, cause: str, message: str) -> None:
         super().__init__(cause, message)
-        self.cause, self.message = cause, message
+        self.cause = cause
+        self.message = message
 
 
 @dataclass
@@ -43,7 +44,8 @@ class Outcome:
         return "not_run" if self.cause in _NOT_RUN else "failed"
 
     def stop(self, fault: Fault) -> "Outcome":
-        self.cause, self.message = fault.cause, fault.message
+        self.cause = fault.cause
+        self.message = fault.message
         self.eager_us = self.graph_us = None
         if self.diagnostic == "passed":
             self.diagnostic = None

@@ -21,7 +21,7 @@ def mean_time(result: Result, kind: str) -> float | None:
 def prefer(results: Sequence[Result]) -> dict[str, Any]:
     """Takes the results of one definition."""
     eligible = [result for result in results if verdict(result.outcomes) == "passed"]
-    all_graphed = eligible and all(mean_time(result, "graph_us") for result in eligible)
+    all_graphed = bool(eligible) and all(mean_time(result, "graph_us") for result in eligible)
     basis = "graph_us" if all_graphed else "eager_us"
     eligible.sort(key=lambda result: (mean_time(result, basis), result.solution.name))
     candidates = [

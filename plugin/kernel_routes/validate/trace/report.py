@@ -44,8 +44,12 @@ def _append(path: Path, record: Mapping[str, Any]) -> None:
 
 def _solution_summary(result: Result) -> dict[str, Any]:
     outcomes = result.outcomes
-    stopped = [(o.status != "failed", i) for i, o in enumerate(outcomes) if o.cause is not None]
-    index = min(stopped)[1] if stopped else 0
+    status = verdict(outcomes)
+    # The workload to show: the first that failed, or else the first that did not run.
+    failed = [i for i, outcome in enumerate(outcomes) if outcome.status == "failed"]
+    not_run = [i for i, outcome in enumerate(outcomes) if outcome.status == "not_run"]
+    index = (failed or not_run or [0])[0]
+    workload = result.problem.workloads[index].uuid if status in ("failed", "partial") else None
     notes = {
         f"{check}: {note}" for o in outcomes for check, note in o.checks.items() if note != "passed"
     }
@@ -53,14 +57,12 @@ def _solution_summary(result: Result) -> dict[str, Any]:
         "definition": result.solution.definition,
         "solution": result.solution.name,
         "sha256": result.solution.sha256,
-        "status": verdict(outcomes),
+        "status": status,
         "workloads": len(result.problem.workloads),
         "workloads_passed": sum(outcome.cause is None for outcome in outcomes),
         "cause": outcomes[index].cause,
         "stage": outcomes[index].stage,
-        "workload": result.problem.workloads[index].uuid
-        if verdict(outcomes) in ("failed", "partial")
-        else None,
+        "workload": workload,
         "message": outcomes[index].message,
         "diagnostic": diagnostic_verdict(outcomes),
         "diagnostic_message": next(filter(None, (o.diagnostic_message for o in outcomes)), None),
@@ -72,26 +74,30 @@ def _solution_summary(result: Result) -> dict[str, Any]:
 
 class Report:
     def __init__(self, output: Path, contents: Contents, hardware: Mapping[str, str]) -> None:
-        self._output, self._contents, self._hardware = output, contents, hardware
+        self._output = output
+        self._contents = contents
+        self._hardware = hardware
         self._versions = environment.versions(p for s in contents.solutions for p in s.packages)
         self._plugin_sha256 = packages.own_digest()  # A thin solution's hash leaves this out.
         self._results: list[Result] = []
-        self._started, self._tag = _now(), uuid.uuid4().hex[:8]
-        inside(output, "traces")
+        self._started = _now()
+        self._tag = uuid.uuid4().hex[:8]
+        inside(output, "traces")  # Raises if that is a link out of the folder.
         output.mkdir(parents=True, exist_ok=True)
         (output / RESULTS_FILE).touch(exist_ok=False)
 
     def add(self, result: Result) -> None:
         self._results.append(result)
         definition = result.problem.definition
-        # The tag lets the file join a data set's own traces.
+        # With the tag, the file can be copied in among a data set's own traces.
         traces = (
             f"traces/{file_name(definition.op_type)}/{file_name(definition.name)}.{self._tag}.jsonl"
         )
         workloads: list[Workload | None] = [*result.problem.workloads] or [None]
         for workload, outcome in zip(workloads, result.outcomes, strict=True):
             _append(self._output / RESULTS_FILE, self._row(result, workload, outcome))
-            if workload and (evaluation := self._evaluation(outcome, result.log)):
+            evaluation = self._evaluation(outcome, result.log)
+            if workload and evaluation:
                 trace = {
                     "definition": definition.name,
                     "workload": workload.document,

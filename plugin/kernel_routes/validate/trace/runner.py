@@ -57,7 +57,7 @@ def _blame_reference(outcome: Outcome) -> None:
         outcome.stage = "reference"
 
 
-def _unsupported_reason(result: Result, arch: str) -> Fault | None:
+def _why_not_runnable(result: Result, arch: str) -> Fault | None:
     if result.problem.definition.reference is None:
         return Fault("no_reference", "the definition has no reference")
     if not result.problem.workloads:
@@ -67,7 +67,9 @@ def _unsupported_reason(result: Result, arch: str) -> Fault | None:
 
 class Runner:
     def __init__(self, settings: Settings, scratch: Path, progress: Callable[[str], None]) -> None:
-        self._settings, self._scratch, self._progress = settings, scratch, progress
+        self._settings = settings
+        self._scratch = scratch
+        self._progress = progress
         self._numbers = itertools.count()
         self._workers: list[Worker] = []
         self._benches: dict[str, jobs.Bench] = {}
@@ -78,7 +80,7 @@ class Runner:
         runnable = []
         for solution in contents.solutions:
             result = Result(contents.problems[solution.definition], solution)
-            if fault := _unsupported_reason(result, self._settings.arch):
+            if fault := _why_not_runnable(result, self._settings.arch):
                 result.outcomes = [
                     Outcome().stop(fault) for _ in range(len(result.problem.workloads) or 1)
                 ]
@@ -113,12 +115,15 @@ class Runner:
                 Outcome().stop(Fault("missing_blob", each.absent)) if each.absent else Outcome()
                 for each in problems[name].workloads
             ]
-            self._benches[name], self._references[name] = bench, outcomes
-            names[worker := self._new_worker()] = name
+            self._benches[name] = bench
+            self._references[name] = outcomes
+            worker = self._new_worker()
+            names[worker] = name
             work[worker] = functools.partial(jobs.compute_references, bench, _pending(outcomes))
         for worker in run_jobs(work, settings.jobs, settings.timeout):
             worker.kill()
-            _collect(worker, outcomes := self._references[names[worker]])
+            outcomes = self._references[names[worker]]
+            _collect(worker, outcomes)
             for outcome in outcomes:
                 _blame_reference(outcome)
             self._progress(f"computed the reference of {names[worker]}")

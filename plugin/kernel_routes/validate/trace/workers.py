@@ -51,7 +51,8 @@ def _serve(connection: Connection, log: Path) -> None:
     while True:
         ending = None
         try:
-            for step in connection.recv()():
+            job = connection.recv()
+            for step in job():
                 sys.stdout.flush()
                 connection.send(step)
         except Exception as error:
@@ -68,10 +69,11 @@ class Worker:
         self.fault: Fault | None = None  # Why it ended early.
         self._log = log
         self._process: BaseProcess | None = None
-        self._heard = 0.0
+        self._last_message_at = 0.0
 
     def start(self, job: Job) -> None:
-        self.steps, self.fault = [], None
+        self.steps = []
+        self.fault = None
         if self._process is None:
             self._connection, theirs = multiprocessing.Pipe()
             context = multiprocessing.get_context("forkserver")
@@ -81,7 +83,7 @@ class Worker:
             theirs.close()
         with contextlib.suppress(ConnectionError):  # It died while idle, as poll() will find.
             self._connection.send(job)
-        self._heard = time.monotonic()
+        self._last_message_at = time.monotonic()
 
     def handles(self) -> list[Any]:
         return [self._connection, self._process.sentinel] if self._process else []
@@ -92,7 +94,8 @@ class Worker:
         ended = self._process.exitcode is not None
         try:
             while self._connection.poll():
-                step, self._heard = self._connection.recv(), time.monotonic()
+                step = self._connection.recv()
+                self._last_message_at = time.monotonic()
                 if step is None or isinstance(step, Fault):
                     self.fault = step
                     return True
@@ -104,7 +107,7 @@ class Worker:
             code = self._process.exitcode or 0
             how = f"was killed: {signal.strsignal(-code)}" if code < 0 else f"exited with {code}"
             self.fault = Fault("crash", f"the process {how}")
-        elif time.monotonic() - self._heard > timeout:
+        elif time.monotonic() - self._last_message_at > timeout:
             self.fault = Fault("timeout", f"no result in {timeout:g} s")
         else:
             return False
@@ -146,8 +149,9 @@ def run_jobs(jobs: dict[Worker, Job], at_once: int, timeout: float) -> Iterator[
     running: list[Worker] = []
     while waiting or running:
         while waiting and len(running) < at_once:
-            running.append(waiting.popleft())
-            running[-1].start(jobs[running[-1]])
+            worker = waiting.popleft()
+            running.append(worker)
+            worker.start(jobs[worker])
         multiprocessing.connection.wait([h for worker in running for h in worker.handles()], 0.2)
         for worker in [worker for worker in running if worker.poll(timeout)]:
             running.remove(worker)

@@ -44,8 +44,11 @@ class Generated:
                 self.shape, dtype=torch.float32, generator=generator, device=device
             )
             return values.mul_(self.scale).to(self.dtype)
-        low = max(-1024, 0 if self.dtype == torch.bool else torch.iinfo(self.dtype).min)
-        high = min(1023, 1 if self.dtype == torch.bool else torch.iinfo(self.dtype).max)
+        if self.dtype == torch.bool:
+            low, high = 0, 1
+        else:
+            limits = torch.iinfo(self.dtype)
+            low, high = max(-1024, limits.min), min(1023, limits.max)
         values = torch.randint(low, high + 1, self.shape, generator=generator, device=device)
         return values.to(self.dtype)
 
@@ -94,7 +97,8 @@ def _shape(node: Node, argument: Argument, axes: Mapping[str, int]) -> tuple[int
 
 
 def _stored(node: Node, argument: Argument, axes: Mapping[str, int], folder: Path) -> Stored:
-    relative, key = node["path"].text(), node["tensor_key"].text()
+    relative = node["path"].text()
+    key = node["tensor_key"].text()
     try:
         path = inside(folder, relative.replace("\\", "/"))
         if not path.exists():

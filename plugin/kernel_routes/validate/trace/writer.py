@@ -56,9 +56,10 @@ def snapshot(tensor: Tensor) -> Snapshot:
 
 def _argument_json(argument: Argument) -> dict[str, Any]:
     dtype = "unknown" if argument.dtype is None else dtype_name(argument.dtype)
-    return {"shape": argument.shape, "dtype": dtype} | (
-        {"optional": True} if argument.optional else {}
-    )
+    document: dict[str, Any] = {"shape": argument.shape, "dtype": dtype}
+    if argument.optional:
+        document["optional"] = True
+    return document
 
 
 def _to_json(value: object) -> str:
@@ -71,7 +72,8 @@ class TraceWriter:
     def __init__(self, folder: Path, *, keep_existing: bool = False) -> None:
         """With `keep_existing`, the folder's version of a definition or solution is no error."""
         folder.mkdir(parents=True, exist_ok=True)
-        self.folder, self._keep_existing = folder, keep_existing
+        self.folder = folder
+        self._keep_existing = keep_existing
         self._definitions: dict[str, Definition] = {}
 
     def definition(
@@ -229,7 +231,9 @@ class _Entry:
     def __init__(
         self, definition: Definition, name: str, blob: str, axes: Mapping[str, int]
     ) -> None:
-        self.definition, self.name, self.blob = definition, name, blob
+        self.definition = definition
+        self.name = name
+        self.blob = blob
         self.sizes = {**axes, **{a: n for a, n in definition.axes.items() if n is not None}}
         self.tensors: dict[str, Tensor] = {}
 

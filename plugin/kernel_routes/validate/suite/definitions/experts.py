@@ -19,7 +19,8 @@ def _workloads(on_gpu: bool) -> Workloads:
     count, top_k, hidden, inner = (32, 8, 2048, 768) if on_gpu else (5, 2, 64, 32)
     w13 = Random((count, 2 * inner, hidden), hidden**-0.5)
     w2 = Random((count, hidden, inner), inner**-0.5)
-    for tokens in (1, 32, 1024) if on_gpu else (1, 9):
+    batches = (1, 32, 1024) if on_gpu else (1, 9)
+    for tokens in batches:
         scores, ids = values.normal(tokens, count).topk(top_k)
         yield str(tokens), (Random((tokens, hidden)), w13, w2, scores.softmax(-1), ids.int())
     scores, ids = values.normal(40, top_k + 1).topk(top_k)

@@ -18,7 +18,8 @@ def _sizes(on_gpu: bool) -> tuple[int, int]:
 
 def _whole(on_gpu: bool) -> Workloads:
     width, rank = _sizes(on_gpu)
-    down, up = Random((rank, width), 2 * width**-0.5), Random((width, rank), 2 * rank**-0.5)
+    down = Random((rank, width), 2 * width**-0.5)
+    up = Random((width, rank), 2 * rank**-0.5)
     for tokens in (1, 8, 13):
         yield str(tokens), (Random((tokens, width)), down, up)
 

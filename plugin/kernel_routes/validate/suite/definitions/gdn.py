@@ -18,7 +18,8 @@ from kernel_routes.validate.suite.solutions import gdn_decode, gdn_prefill
 from kernel_routes.validate.trace.writer import Random
 
 _D = 128
-_USUAL_SCALE, _OTHER_SCALE = _D**-0.5, 0.3
+_USUAL_SCALE = _D**-0.5
+_OTHER_SCALE = 0.3
 _STATES = fp32("pool value_heads V K")
 _QKV = {
     "q": bf16("tokens heads K"),
@@ -50,7 +51,8 @@ def _steps(on_gpu: bool) -> Workloads:
         ("usual", 8 if on_gpu else 1, 1, _USUAL_SCALE),
         ("saturated-rescaled", 3, 20, _OTHER_SCALE),
     ):
-        gate, per_head = Random((tokens, heads), spread), Random((heads,))
+        gate = Random((tokens, heads), spread)
+        per_head = Random((heads,))
         qkv = _qkv(tokens, on_gpu)
         yield name, (per_head, gate, per_head, *qkv, gate, *_pool(tokens, heads), scale)
 
@@ -64,7 +66,8 @@ def _sequences(on_gpu: bool) -> Workloads:
         tokens = sum(lengths)
         g = -(values.normal(tokens, heads) - 3).exp()
         beta = values.normal(tokens, heads, seed=1).sigmoid()
-        pool, starts = _pool(len(lengths), heads), values.boundaries(lengths)
+        pool = _pool(len(lengths), heads)
+        starts = values.boundaries(lengths)
         yield name, (*_qkv(tokens, on_gpu), g, beta, scale, *pool, starts)
 
 

@@ -27,21 +27,25 @@ def _gemm(tokens: int, rows: int, columns: int) -> tuple[str, tuple[Random, Rand
 
 
 def _small_batches(on_gpu: bool) -> Workloads:
-    for rows, columns in _QWEN3_8B if on_gpu else ((32, 128),):
+    shapes = _QWEN3_8B if on_gpu else ((32, 128),)
+    for rows, columns in shapes:
         yield from (_gemm(tokens, rows, columns) for tokens in (1, 8))
     yield "ragged-escapes-bias", (Random((3, 200)), values.with_escapes(37, 200), Random((37,)))
 
 
 def _large_batches(on_gpu: bool) -> Workloads:
-    for tokens in (128, 2048) if on_gpu else (40,):
+    batches = (128, 2048) if on_gpu else (40,)
+    for tokens in batches:
         yield _gemm(tokens, *((4096, 4096) if on_gpu else (32, 128)))
     yield "ragged-bias", (Random((67, 200)), Random((37, 200), 0.02), Random((37,)))
 
 
 def _ffns(on_gpu: bool) -> Workloads:
     hidden, inner = (4096, 12288) if on_gpu else (64, 128)
-    gate, down = Random((inner, hidden), hidden**-0.5), Random((hidden, inner), 0.02)
-    for tokens in (1, 129) if on_gpu else (3,):
+    gate = Random((inner, hidden), hidden**-0.5)
+    down = Random((hidden, inner), 0.02)
+    batches = (1, 129) if on_gpu else (3,)
+    for tokens in batches:
         yield str(tokens), (Random((tokens, hidden)), gate, gate, down)
 
 

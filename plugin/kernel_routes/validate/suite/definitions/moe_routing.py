@@ -22,12 +22,15 @@ from kernel_routes.validate.trace.writer import Random
 
 def _workloads(on_gpu: bool) -> Workloads:
     experts, k, hidden = (512, 10, 2560) if on_gpu else (16, 3, 8)
-    for tokens in (8, 1024) if on_gpu else (5,):
+    batches = (8, 1024) if on_gpu else (5,)
+    for tokens in batches:
         # Logits come from a BF16 GEMM. Finer ones could differ, and yet tie after the softmax.
         logits = values.normal(tokens, experts).bfloat16().float()
         yield str(tokens), (Random((tokens, hidden)), logits, k, True)
     edges = values.normal(4, experts)
-    edges[0], edges[1], edges[2] = 0, edges[1].round() + 0.0, 300 + torch.arange(experts) / 8
+    edges[0] = 0
+    edges[1] = edges[1].round() + 0.0
+    edges[2] = 300 + torch.arange(experts) / 8
     yield "tied-large-unnormalized", (Random((4, hidden)), edges, k, False)
 
 

@@ -62,11 +62,14 @@ def _cached(on_gpu: bool) -> Workloads:
 
 def _latents(on_gpu: bool) -> Workloads:
     tokens, heads, keys, width = (64, 64, 4096, 640) if on_gpu else (5, 2, 24, 8)
-    q, kv, sink = Random((tokens, heads, 512)), Random((keys, 1, 512)), Random((heads,), 3)
+    q = Random((tokens, heads, 512))
+    kv = Random((keys, 1, 512))
+    sink = Random((heads,), 3)
     indices = values.choices([keys] * tokens, width)[:, None]
     yield "full", (q, kv, indices, 512**-0.5, sink, values.integers([width] * tokens))
     holed = indices.clone()
-    holed[1::2, 0, 1::3], holed[2, 0, 0] = -1, keys
+    holed[1::2, 0, 1::3] = -1
+    holed[2, 0, 0] = keys
     lengths = values.integers(width * t // (tokens - 1) for t in range(tokens))
     yield "empty-short-holed", (q, kv, holed, 0.03, sink, lengths)
 

@@ -23,8 +23,12 @@ from kernel_routes.validate.trace.writer import Random
 
 def _edge_rows(width: int, k: int) -> tuple[Tensor, Tensor]:
     """Tied, equal, rising and falling rows, then ragged ones that end in scores not to be read."""
-    scores, rising = values.normal(9, width), torch.arange(width) / width
-    scores[0], scores[1], scores[2], scores[3] = (4 * scores[0]).round() + 0.0, 1, rising, -rising
+    scores = values.normal(9, width)
+    rising = torch.arange(width) / width
+    scores[0] = (4 * scores[0]).round() + 0.0
+    scores[1] = 1
+    scores[2] = rising
+    scores[3] = -rising
     lengths = values.integers([width] * 4 + [0, 1, k, k + 1, width - 3])
     return scores.where(torch.arange(width) < lengths[:, None], 1e30), lengths
 
@@ -46,11 +50,15 @@ def _offset(on_gpu: bool) -> Workloads:
 
 
 def _contract(on_gpu: bool) -> Workloads:
-    for width, k in ((262144, 2048), (3001, 37)) if on_gpu else ((300, 37),):
+    sizes = ((262144, 2048), (3001, 37)) if on_gpu else ((300, 37),)
+    for width, k in sizes:
         scores, lengths = _edge_rows(width, k)
         specials = torch.tensor([float("nan"), -float("inf"), -0.0, 0.0])
-        scores[4], lengths[4] = specials[torch.arange(width) % 4], width
-        scores[7, 0], scores[7, 1], scores[8, 9] = float("nan"), -float("inf"), float("inf")
+        scores[4] = specials[torch.arange(width) % 4]
+        lengths[4] = width
+        scores[7, 0] = float("nan")
+        scores[7, 1] = -float("inf")
+        scores[8, 9] = float("inf")
         starts = values.integers([0, 0, 0, 0, 0, 0, 5, 0, 3])
         yield f"{k}-of-{width}", (scores, lengths, k, starts)
 
