@@ -55,10 +55,11 @@ $(INSTALL_TESTS): test-install-%: $(INSTALL_DIR)/%/pins.txt
 	$(INSTALL_UV) pip freeze -q > $$VIRTUAL_ENV/now.txt
 	! grep -vxFf $$VIRTUAL_ENV/now.txt $<
 	@echo "No pin moved: all $$(wc -l < $<) packages are as they were, with $$(grep '^torch==' $<)."
-	@# The first two use private names of torch's. The others serve, and check the routes' call counts.
-	$(PYTEST) tests/weights tests/ops/test_prepared_launches.py
+	@# These serve with routes on, and check their call counts.
 	$(PYTEST) --fresh-starts -k $* \
 		$(patsubst %,tests/engines/test_%.py,all_routes packed_linear packed_experts)
+	@# The code under these uses private names of torch's.
+	$(PYTEST) tests/weights tests/ops/test_prepared_launches.py
 
 lint: .venvs/dev/ready
 	$(DEV)/ruff check .
