@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import math
 import weakref
 from functools import partial
 
@@ -12,7 +13,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from kernel_routes import ops, tiles
 from kernel_routes.cuda import launch
 from kernel_routes.errors import ConfigError
-from kernel_routes.kernels.gemm import heuristics, runtime
+from kernel_routes.kernels.gemm import cublas, heuristics, runtime
 from kernel_routes.ops import library, pack, packed_linear, repack
 from kernel_routes.ops.linear import layer_gemm
 from support import gpus
@@ -60,6 +61,8 @@ def test_one_plan_serves_new_operands_with_the_ops_bits(call, tokens, weight, de
 @pytest.mark.parametrize("tokens", [2, 40])
 def test_another_layout_gets_a_plan_and_checks_of_its_own(tokens, weight, device, monkeypatch):
     monkeypatch.setattr(heuristics, "_SCRATCH_BYTES", 100_000)
+    if device == "cpu":  # Torch has no FP32 result from BF16 operands there, as before sm_80.
+        monkeypatch.setattr(cublas, "_MIN_ARCH_FOR_FP32_OUTPUT", math.inf)
     weight = torch.cat([weight] * 4)  # Two bands.
     packed, x = pack(weight), gaussian(tokens, COLUMNS, device=device)
     expected, bias = ops.deterministic_linear(x, weight, weight[:, 0]), weight[:, 0]

@@ -42,62 +42,66 @@ def is_traced() -> bool:
 
 
 @functools.cache
-def _is_tensor_with_memory(kind: Any) -> bool:
-    """Fake tensors and wrappers such as DTensor have none: they dispatch in Python."""
-    return issubclass(kind, Tensor) and kind.__torch_dispatch__ is Tensor.__torch_dispatch__
-
-
-@functools.cache
-def _is_stored_weight(kind: Any) -> bool:
-    """`isinstance` is slower, because StoredWeight is an abstract class."""
-    return issubclass(kind, StoredWeight)
+def _base_class(kind: Any) -> type | None:
+    """StoredWeight, or Tensor for a tensor with memory of its own, which a fake one lacks."""
+    if issubclass(kind, StoredWeight):
+        return StoredWeight
+    if issubclass(kind, Tensor) and kind.__torch_dispatch__ is Tensor.__torch_dispatch__:
+        return Tensor
+    return None
 
 
 def needs_dispatcher(value: Any) -> bool:
     """Whether there is more to an argument than its value, or its layout and address."""
-    kind = type(value)
+    kind: Any = type(value)
     if kind is list or kind is tuple:
         return any(needs_dispatcher(each) for each in value)
     if isinstance(value, StoredWeight):
         return needs_dispatcher(value.data) or needs_dispatcher(value.original)
-    if _is_tensor_with_memory(value.__class__) and (kind is Tensor or isinstance(value, Parameter)):
+    if _base_class(kind) is Tensor and (kind is Tensor or isinstance(value, Parameter)):
         return bool(value.is_meta or (value.requires_grad and torch.is_grad_enabled()))
     return kind not in _SCALARS and not isinstance(value, enum.Enum)
 
 
-def _layout(x: Tensor, has_grad: bool) -> Hashable:
-    return x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % 16, has_grad and x.requires_grad
+def _add_layouts(key: list[object], tensors: list[Tensor]) -> None:
+    has_grad = torch.is_grad_enabled()
+    for x in tensors:
+        needs_grad = has_grad and x.requires_grad
+        key += x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % 16, needs_grad
 
 
 def _plan_key(owner: Hashable, operands: tuple[Any, ...], is_eager: bool) -> Hashable:
     """All that a plan may depend on: scalars' values, and tensors' layouts but not addresses."""
-    has_grad = torch.is_grad_enabled()
     key: list[object] = [owner, is_eager, envs.TILE.stamp()]
+    tensors = []
+    has_subclasses = False
     values = list(operands)  # What is nested in a value is appended, and has its turn later.
-    of_subclasses = []
     for value in values:
         kind: Any = type(value)
         if kind in _SCALARS:
             key.append(value)
         elif kind is Tensor or kind is Parameter:
-            key.append(_layout(value, has_grad))
+            key.append(Tensor)
+            tensors.append(value)
         elif kind is list or kind is tuple:
             key += list, len(value)
             values += value
-        elif _is_stored_weight(kind):
+        elif (base := _base_class(kind)) is StoredWeight:
             key += StoredWeight, value.layout, value.data.device, value.data.data_ptr() % 16
             values.append(value.original)
-        elif _is_tensor_with_memory(value.__class__):
+        elif base is Tensor:
             key.append(kind)
-            of_subclasses.append(value)
+            tensors.append(value)
+            has_subclasses = True
         elif isinstance(value, enum.Enum):
             key.append(value)
         else:
             key.append(kind)
-    if of_subclasses:
+    if has_subclasses:
         with _as_plain_tensors():
-            for value in of_subclasses:
-                key.append(_layout(value, has_grad))
+            _add_layouts(key, tensors)
+    else:
+        _add_layouts(key, tensors)
     return tuple(key)
 
 

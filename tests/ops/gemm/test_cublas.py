@@ -19,9 +19,8 @@ SWITCHES = (
 def operands(tokens, rows, columns, device, dtype=torch.bfloat16):
     """The bias is strided, and as large as the sums, so that an early rounding shows."""
     options = {"device": device, "dtype": dtype}
-    weight = gaussian(rows, columns, scale=columns**-0.5, device=device).to(
-        dtype
-    )  # So that it packs.
+    # Cast from BF16, so that it packs.
+    weight = gaussian(rows, columns, scale=columns**-0.5, device=device).to(dtype)
     bias = gaussian(2 * rows, seed=2, **options)[::2]
     return gaussian(tokens, columns, seed=1, **options), weight, bias
 

@@ -25,6 +25,12 @@ class State(enum.Enum):
     AWAITING_ACTIVATION = enum.auto()  # The GEMM's layer has returned an activated result.
 
 
+# Reading a member through its class is slow, and each call of an MLP reads six.
+_IDLE = State.IDLE
+_AWAITING_GEMM = State.AWAITING_GEMM
+_AWAITING_ACTIVATION = State.AWAITING_ACTIVATION
+
+
 class ActivatedGemm:
     """Both layers refer to it as their `fusion`."""
 
@@ -32,7 +38,7 @@ class ActivatedGemm:
         self.gemm = gemm
         self.activation = activation
         self.has_run = False
-        self.state = State.IDLE
+        self.state = _IDLE
         self._result: Tensor | None = None  # Kept, so that no other tensor can take its address.
         gemm.fusion = self
         activation.fusion = self
@@ -47,22 +53,22 @@ class ActivatedGemm:
         return self.gemm.run_plan(plan, x, bias)
 
     def begin_forward(self) -> None:
-        self.state = State.AWAITING_GEMM
+        self.state = _AWAITING_GEMM
 
     def try_run(self, x: Tensor, bias: Tensor | None) -> Tensor | None:
         """For the GEMM's layer: the activated result, or None if it is to run on its own."""
-        if self.state is State.IDLE:
+        if self.state is _IDLE:
             return None
         plan = self.find_plan(x, bias)
         if plan is None:
             return None
         self._result = self.run(plan, x, bias)
-        self.state = State.AWAITING_ACTIVATION
+        self.state = _AWAITING_ACTIVATION
         return self._result
 
     def take_result(self, x: Tensor) -> bool:
         """For the activation's layer: whether x is the result of `try_run`, and so activated."""
-        if self.state is not State.AWAITING_ACTIVATION:
+        if self.state is not _AWAITING_ACTIVATION:
             return False
         result = self._result
         assert result is not None
@@ -70,12 +76,12 @@ class ActivatedGemm:
         if x.data_ptr() != result.data_ptr() or x.size(-1) != result.size(-1):
             return False
         self._result = None
-        self.state = State.AWAITING_GEMM
+        self.state = _AWAITING_GEMM
         return True
 
     def end_forward(self) -> State:
         """Returns the state that the MLP's `forward` ended in."""
         last_state = self.state
-        self.state = State.IDLE
+        self.state = _IDLE
         self._result = None
         return last_state
