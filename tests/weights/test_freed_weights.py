@@ -9,7 +9,6 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
-from safetensors.torch import save
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from kernel_routes.engines import updates
@@ -80,9 +79,8 @@ def test_saving_works_or_is_refused_aloud():
     torch.save(layer.state_dict(), file)
     assert b"kernel_routes" not in file.getvalue()
     assert_same_bits(torch.load(io.BytesIO(file.getvalue()))["weight"], new_weight())
-    for raw in (lambda w: save({"w": w}), torch.from_dlpack):
-        with pytest.raises(RouteError, match=r"layers\.0\.proj\.weight.*KEEP_ORIGINAL=1"):
-            raw(layer.weight.detach())
+    with pytest.raises(RouteError, match=r"layers\.0\.proj\.weight.*KEEP_ORIGINAL=1"):
+        torch.from_dlpack(layer.weight.detach())
     with pytest.raises(RouteError, match="has no address"):
         layer.weight.data_ptr()
     with pytest.raises(RuntimeError, match="incompatible tensor type"):

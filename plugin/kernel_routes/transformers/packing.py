@@ -4,12 +4,14 @@ import copy
 import copyreg
 import functools
 import logging
+import weakref
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 
 from kernel_routes.cuda.device import arch_name
 from kernel_routes.engines import hooks, saving
@@ -36,8 +38,9 @@ class _PackedModule(nn.Module):
     _plain_class: type[nn.Module]
 
     def attach(self) -> None:
-        served = layer.RoutedLinear(self, _stock)
-        served.entry = Entry("", self)
+        module = weakref.proxy(self)  # So that a model's memory goes as soon as the model does.
+        served = layer.RoutedLinear(module, _stock)
+        served.entry = Entry("", module)
 
     def _served(self) -> layer.RoutedLinear | None:
         served, weight = layer.find(self), self.weight
@@ -79,7 +82,7 @@ class _PackedLinear(_PackedModule):
     bias: Tensor | None
 
     def forward(self, input: Tensor) -> Tensor:
-        served = self._served()
+        served = None if _needs_torchs_linear(input) else self._served()
         out = served.whole_output(input, self.bias) if served else None
         return _stock(self, input, self.bias) if out is None else out
 
@@ -100,7 +103,20 @@ def _packed_class(plain: type) -> type[_PackedModule]:
 
 
 def _stock(module: _PackedModule, x: Tensor, bias: Tensor | None) -> Tensor:
-    return nn.functional.linear(x, module.weight, bias)
+    weight = module.weight
+    if torch.is_autocast_enabled(x.device.type) and isinstance(weight, freed_tensor.FreedWeight):
+        weight = weight.clone()  # Autocast passes a freed weight by.
+    return nn.functional.linear(x, weight, bias)
+
+
+def _needs_torchs_linear(x: Tensor) -> bool:
+    """The packed GEMM follows neither autocast, nor torch.func, nor forward-mode derivatives."""
+    device = x.device.type
+    if torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) != torch.bfloat16:
+        return True
+    if torch.compiler.is_compiling():
+        return False
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 def _is_linear(module: nn.Module) -> bool:

@@ -21,6 +21,10 @@ class Activity:
     is_gated: bool = False
     mispacked: list[str] = field(default_factory=list)  # The weights that failed the self-check.
 
+    @property
+    def is_in_engines_call(self) -> bool:
+        return bool(self.updates) or self.is_supervised
+
     def take_failure(self) -> str | None:
         failure, self.failure = self.failure, None
         return failure
@@ -29,7 +33,7 @@ class Activity:
         """Raises, unless an update call is under way, whose ranks must stay in step."""
         cause = str(error).partition(". GPU ")[0]
         failure = f"There is no memory to update {weight}. {cause}"
-        if not (self.updates or self.is_supervised):
+        if not self.is_in_engines_call:
             raise type(error)(failure) from error
         self.failure = self.failure or failure
 

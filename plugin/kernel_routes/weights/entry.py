@@ -46,15 +46,10 @@ class Entry:
         if values is not None and freed_tensor.is_whole(weight):
             values.flush()
             if values.buffer is not None:
-                _require_complete(values)
+                values.require_complete()
                 values.buffer.note_capture()
                 self.stored = values.buffer.stored
         return self.stored
-
-
-def _require_complete(values: Values) -> None:
-    if values.rows.lost and not NOW.is_gated:
-        raise RouteError(f"A write to {values.name} ran out of memory. Write it again.")
 
 
 def _require_same_layout(entry: Entry, stored: StoredWeight) -> None:
@@ -199,7 +194,7 @@ class FreedEntry(Entry):
         if self._has_changed() or (self.mode is Mode.MIRRORED and not is_serving()):
             self.refresh()
         if self.values is not None:
-            _require_complete(self.values)
+            self.values.require_complete()
         buffer.note_capture()
         return self.stored
 

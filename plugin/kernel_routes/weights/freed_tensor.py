@@ -57,7 +57,8 @@ class FreedWeight(Tensor):
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         """Code that makes a parameter of a weight's class gets an ordinary one."""
-        return cls.__bases__[-1](*args, **kwargs)
+        kind = cls.__bases__[-1]
+        return (nn.Parameter if kind is Tensor else kind)(*args, **kwargs)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -162,6 +163,7 @@ class FreedWeight(Tensor):
                     memo[id(values)] = values.read().clone()
             return view_like(self, memo[id(values)]).requires_grad_(self.requires_grad)
         values.flush()
+        values.require_complete()
         if values.holder is not Holder.USER or values.buffer is None or not is_whole(self):
             return nn.Parameter(self.detach().clone(), self.requires_grad)
         copied = Values(self, values.device, Holder.USER)
@@ -330,6 +332,7 @@ def _rebind(tensor: FreedWeight, new: Tensor) -> None:
     is_alike = _has_same_layout(tensor, new)
     if is_alike and given is old:
         return
+    old.require_no_users_graph()
     is_loading = any(values and values.holder is Holder.LOADER for values in (old, given))
     if is_alike and not is_loading:
         tensor._values_of_weight = given or Values.sharing(new)
@@ -342,10 +345,13 @@ def _rebind(tensor: FreedWeight, new: Tensor) -> None:
             raise values.refusal("way to change its layout, type or device")
     if given is not None:
         restore(new)
-    if values_of(tensor) and old.views:  # They may be assigned again, so they need storage too.
-        restore(tensor)
-    elif values_of(tensor):
-        _swap(tensor, _ordinary_alias(tensor, torch.empty(0, dtype=old.dtype, device=old.device)))
+    if values_of(tensor):
+        rebound = _ordinary_alias(tensor, torch.empty(0, dtype=old.dtype, device=old.device))
+        rebound.data = new  # If torch refuses this, nothing has changed.
+        if not old.views and tensor.grad is None:
+            _swap(tensor, rebound)
+            return
+        restore(tensor)  # Its views may be assigned again, so they need storage too.
     tensor.data = new
 
 
@@ -434,6 +440,9 @@ def restore(tensor: Tensor) -> None:
     views = [view for view in values.views.values() if values_of(view) is values]
     values.views.clear()
     for freed in {id(each): each for each in (*views, tensor)}.values():
-        _swap(freed, ordinary(freed, whole))
+        plain = ordinary(freed, whole)
+        if freed.is_leaf:
+            plain.grad = freed.grad
+        _swap(freed, plain)
         if values.must_stay_unpacked:
             vars(freed)[_KEEPS_ADDRESS] = True

@@ -168,12 +168,22 @@ class Values:
     def _is_capturing(self) -> bool:
         return self.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
+    def require_no_users_graph(self) -> None:
+        """Nothing would keep the buffer alive for such a graph, or bring it up to date."""
+        if self.holder is Holder.USER and self.buffer is not None and self.buffer.is_captured:
+            raise self.refusal("way to change its storage while a CUDA graph reads it")
+
+    def require_complete(self) -> None:
+        """An engine's call may go on, since it reports lost writes itself once it has ended."""
+        if self.rows.lost and not (NOW.is_gated or NOW.is_in_engines_call):
+            raise RouteError(f"A write to {self.name} ran out of memory. Write it again.")
+
     def unpack_for_good(self) -> Tensor:
         if self.state is not State.UNPACKED:
             if self._is_capturing():
                 raise self.refusal("storage for a CUDA graph to read")
-            if self.holder is Holder.USER and self.buffer is not None and self.buffer.is_captured:
-                raise self.refusal("storage while a CUDA graph reads its packed form")
+            self.require_no_users_graph()
+            self.require_complete()
             with torch.inference_mode(False):
                 plain = self._unpack() if self._plain is None else self._plain
             self.before_unpacking()
@@ -189,6 +199,7 @@ class Values:
         if self.state is State.BLANK:
             return self.unpack_for_good()
         if self._plain is None:
+            self.require_complete()
             return outside_pools(self.device, self._unpack)
         if self.state is State.OPEN:
             join_streams(self.device)
@@ -233,7 +244,9 @@ class Values:
                 except torch.OutOfMemoryError:
                     self._open(1)
             except torch.OutOfMemoryError as error:
-                self._lose(written, error)
+                # An engine must not serve half of an update. Any other caller sees the error.
+                is_update = self.holder is not Holder.USER and overwrites
+                self._lose(written if is_update or NOW.is_in_engines_call else 0, error)
                 return False
         self.rows.note_write(written, overwrites=overwrites)
         return True
@@ -324,6 +337,9 @@ class Values:
         try:
             mispacked = outside_pools(self.device, lambda: self._pack(blank))
         except torch.OutOfMemoryError as error:
+            if self._plain is not None and not NOW.is_in_engines_call:
+                rows.zero(self._plain, blank)  # It stays open, so nothing is lost.
+                raise
             lost = self.rows.written or rows.every_row(self.shape)
             self.rows.forget_writes()
             self._enter(State.SUSPENDED if self.rows.blank else State.PACKED)
@@ -345,10 +361,13 @@ class Values:
 
     def flush(self) -> None:
         """Brings the packed form up to date."""
-        if self.state is State.SUSPENDED and not (self.rows.written or self.rows.blank):
-            self._enter(State.PACKED)
-        elif self.state in (State.OPEN, State.SUSPENDED):
-            self._close(State.PACKED, blank=0)
+        if self.state is State.PACKED:
+            return
+        with NOW.lock:
+            if self.state is State.SUSPENDED and not (self.rows.written or self.rows.blank):
+                self._enter(State.PACKED)
+            elif self.state in (State.OPEN, State.SUSPENDED):
+                self._close(State.PACKED, blank=0)
 
 
 def flush_all() -> None:
