@@ -108,10 +108,7 @@ def test_the_engines_hooks_and_the_families_import_neither_validate_nor_compare(
 
 
 @pytest.mark.parametrize("folder", ROUTE_FOLDERS)
-def test_a_routes_hooks_import_neither_validate_nor_compare(folder, request):
-    if folder == "norm_activation":
-        reason = "its self-tests take their reference from its check.py"
-        request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
+def test_a_routes_hooks_import_neither_validate_nor_compare(folder):
     roots = [f"kernel_routes.routes.{folder}.{engine}" for engine in ENGINES]
     assert chains_into(["validate", "compare"], roots) == []
 

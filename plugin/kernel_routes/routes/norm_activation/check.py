@@ -11,22 +11,16 @@ from torch.nn import functional
 from kernel_routes import ops
 from kernel_routes.autotune import timer
 from kernel_routes.errors import ConfigError
+from kernel_routes.routes.norm_activation.self_tests import EPS, torch_norm
 from kernel_routes.validate import stock
 from kernel_routes.validate.results import Finding, Timing
 from kernel_routes.validate.stock import Glue
 from kernel_routes.validate.tensors import accuracy_finding, gaussian, same_bits, served_dtype
 
-EPS = 1e-6
 _OURS = "dependent"
 _HIDDEN, _INNER, _QKV = 4096, 12288, 6144  # Qwen3-8B's.
 _TOKEN_COUNTS = (1, 8, 32, 512, 8192)
 _MOST_LAYER_TOKENS = 512  # Beyond that, the GEMMs hide the rest.
-
-
-def torch_norm(x: Tensor, weight: Tensor, zero_centered: bool = False) -> Tensor:
-    wide = x.to(torch.promote_types(x.dtype, torch.float32))
-    scale = torch.rsqrt(wide.square().mean(-1, keepdim=True) + EPS)
-    return (wide * scale * (weight.to(wide.dtype) + zero_centered)).to(x.dtype)
 
 
 def _torch_gated(x: Tensor, activate: Callable[[Tensor], Tensor] = functional.silu) -> Tensor:

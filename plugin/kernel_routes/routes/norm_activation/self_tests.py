@@ -13,10 +13,16 @@ from kernel_routes.cuda import device as devices
 from kernel_routes.formats.packed import PackedWeight
 from kernel_routes.kernels.gemm import heuristics, runtime
 from kernel_routes.kernels.norm.act_and_mul import Activation
-from kernel_routes.routes.norm_activation.check import EPS, torch_norm
 
+EPS = 1e-6
 _TOKENS, _INNER = 5, 1544
 _FEWER_ROWS, _MOST_TOKENS = 2 * 208, 300  # Neither fills its last block.
+
+
+def torch_norm(x: Tensor, weight: Tensor, zero_centered: bool = False) -> Tensor:
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    scale = torch.rsqrt(wide.square().mean(-1, keepdim=True) + EPS)
+    return (wide * scale * (weight.to(wide.dtype) + zero_centered)).to(x.dtype)
 
 
 def norm(device: torch.device, columns: int, dtype: torch.dtype, zero_centered: bool) -> None:
