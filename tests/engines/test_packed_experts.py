@@ -90,8 +90,7 @@ def test_expert_parallelism_and_what_the_workers_import(serve, qwen, engine, gpu
         "KERNEL_ROUTES_CACHE_DIR": str(tmp_path),
     }
     options = {"variables": variables, **EXPERT_PARALLEL[engine]}
-    # norm-activation's self-tests still import its check.py, as test_layout.py records.
-    with serve(qwen[0], 2, "auto,packed-experts,-norm-activation", **options) as server:
+    with serve(qwen[0], 2, "auto,packed-experts", **options) as server:
         assert_serves(server, qwen[0])
         workers = server.call("reports")
         assert "calibrated packed-linear" in server.log
