@@ -79,6 +79,8 @@ def environment(engine: str, scratch: Path, *, gpu: bool) -> dict[str, str]:
             values |= _VLLM_CPU
         else:
             values["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{scratch}/store"
+            # If NCCL loads, as it does beside a CUDA build of torch, CPU ranks try to use it.
+            values["SGLANG_NCCL_SO_PATH"] = str(scratch / "no-nccl")
             # Each rank reads the host's free memory in its own time, while other servers start.
             values["SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK"] = "0"
     return values
