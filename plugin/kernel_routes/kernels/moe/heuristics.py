@@ -59,7 +59,7 @@ def down_sum_tile(gpu: Gpu, top_k: int, columns: int) -> Tile:
 def _choose_for_decode(gpu: Gpu, call: Experts, slots_per_expert: float) -> Choice:
     tokens, top_k = call.topk_ids.shape
     slots = tokens * top_k
-    if slots_per_expert < 1 or tokens <= 8 or (slots_per_expert <= 2 and tokens <= 16):
+    if slots_per_expert < 1 or tokens <= 8 or (1 < slots_per_expert <= 2 and tokens <= 16):
         run_tokens = 8
     elif slots_per_expert <= 8:
         run_tokens = 16
@@ -81,8 +81,10 @@ def choose(gpu: Gpu, call: Experts) -> Choice:
     experts = call.w13.shape[0] if call.expert_map is None else len(call.expert_map)
     slots_per_expert = tokens * top_k / experts
     has_wgmma = all(isinstance(w, Tensor) or w.has_wgmma_kernel for w in (call.w13, call.w2))
-    # A small batch bounds how often the decode kernel reads a popular expert again.
-    is_decode = tokens <= 8 or slots_per_expert <= (8 if tokens <= 64 else 4)
+    # The decode kernel reads a popular expert once for each run. In a small batch on many experts,
+    # that is a small share of all that it reads.
+    most_slots_per_expert = 8 if tokens <= 64 and experts >= 64 else 4
+    is_decode = tokens <= 8 or slots_per_expert <= most_slots_per_expert
     if gpu.arch == tiles.HOPPER and has_wgmma and not is_decode:
         if slots_per_expert <= 16:
             schedule = sm90_experts.Schedule(64)
