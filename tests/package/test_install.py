@@ -57,8 +57,8 @@ def test_an_install_works_outside_the_checkout(source, copy, tmp_path):
     assert "packed-linear" in explained["active"]
     code = (
         "from kernel_routes.cuda import compiler\n"
-        "from kernel_routes.kernels import join\n"
-        "compiler.compile_kernel(join.kernel_spec(2, fp16=False), 90)\n"
+        "from kernel_routes.kernels.gemm import reduce_partials\n"
+        "compiler.compile_kernel(reduce_partials.kernel_spec(2, fp16=False), 90)\n"
         "print(compiler.KERNEL_DIR)"
     )
     assert Path(run(sys.executable, "-c", code, **options).strip()).is_relative_to(site)
