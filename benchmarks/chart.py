@@ -1,6 +1,6 @@
 """Draws the README's chart of speed-up by load, from the files that `serving.py --json` writes.
 
-    python benchmarks/chart.py docs/results/*.json --output docs/speed-up.png
+    python benchmarks/chart.py docs/results/{qwen,llama}*.json --output docs/speedup.png
 
 It needs matplotlib, and no GPU.
 """
@@ -38,7 +38,7 @@ def throughputs(server: dict[str, Any], sweeps: list[str]) -> dict[Load, float]:
     }
 
 
-def read(path: Path, sweeps: list[str]) -> list[Series]:
+def read(path: Path, sweeps: list[str], routes: list[str]) -> list[Series]:
     record = json.loads(path.read_text())
     servers = record["servers"]
     if "stock" not in servers:
@@ -46,6 +46,8 @@ def read(path: Path, sweeps: list[str]) -> list[Series]:
     stock = throughputs(servers.pop("stock"), sweeps)
     found = []
     for name, server in servers.items():
+        if server["routes"] not in routes:
+            continue
         own = throughputs(server, sweeps)
         speedups = {load: own[load] / stock[load] for load in own if load in stock}
         if not speedups:
@@ -111,8 +113,13 @@ def main() -> None:
     parser.add_argument("files", nargs="+", type=Path, metavar="FILE")
     parser.add_argument("--output", type=Path, required=True, metavar="PNG")
     parser.add_argument("--sweeps", nargs="+", choices=THROUGHPUT_SWEEPS, default=["loads"])
+    parser.add_argument("--routes", nargs="+", default=["auto"], help="the servers to draw")
     options = parser.parse_args()
-    all_series = [series for path in options.files for series in read(path, options.sweeps)]
+    all_series = []
+    for path in options.files:
+        all_series += read(path, options.sweeps, options.routes)
+    if not all_series:
+        parser.error(f"no file has a server with the routes {' or '.join(options.routes)}")
     draw(all_series).savefig(options.output)
 
 
