@@ -15,10 +15,15 @@ from kernel_routes.autotune.timer import READ_ALL
 from kernel_routes.comm import ipc
 from kernel_routes.cuda import compiler
 from kernel_routes.errors import RouteError
+from kernel_routes.formats.kv_cache import HEAD_SIZES
 from kernel_routes.formats.stored import DTYPES
-from kernel_routes.kernels.attention import rope, topk
-from kernel_routes.kernels.attention.heuristics import topk_schedules
-from kernel_routes.kernels.formats import lookup, pack, unpack
+from kernel_routes.kernels.attention import paged_attention, rope, topk
+from kernel_routes.kernels.attention.heuristics import (
+    MIN_ATTENTION_ARCH,
+    choose_attention_block,
+    topk_schedules,
+)
+from kernel_routes.kernels.formats import kv_cache, lookup, pack, unpack
 from kernel_routes.kernels.gemm import (
     decode_gemm,
     decode_gemm_activated,
@@ -54,6 +59,7 @@ GPUS = [row.example for row in tiles.TABLE.values()]
 FORMATS = (None, PackedWeight, Fp13Weight)
 EVERY_TILE_ON = (75, 80, 90)  # One for each way to copy and multiply that CUDA 13 compiles.
 SM80_KERNELS = {"sm80_packed_gemm.cu", "sm80_experts.cu"}  # Hopper has its own.
+KV_CACHE_KERNELS = ("kv_write", "kv_unpack", "kv_copy", "kv_reclaim")
 EXPERT_KERNELS = {tiles.Tile: decode_experts, sm80_core.Block: sm80_experts}
 COMPILE = (
     "from kernel_routes.cuda.compiler import KernelSpec, cached_cubin; import hashlib;"
@@ -197,6 +203,25 @@ def norm_activation_specs(widths, activations, dtype=torch.bfloat16, aligned=Tru
     ]
 
 
+def kv_cache_specs_for(gpu, head_sizes=(128,), rows=(8,), caches=((16, True, True),)):
+    """A cache is its page size, whether it is packed, and whether its tiles are contiguous."""
+    if gpu.arch < MIN_ATTENTION_ARCH:
+        return []
+    specs = set()
+    for head_size, count, cache in itertools.product(head_sizes, rows, caches):
+        block = choose_attention_block(gpu, head_size, count)
+        page_size, packed, contiguous = cache
+        specs |= {kv_cache.kernel_spec(name, head_size) for name in KV_CACHE_KERNELS}
+        specs |= {
+            paged_attention.schedule_spec(block.order),
+            paged_attention.attention_spec(
+                gpu, block, page_size, packed=packed, contiguous=contiguous
+            ),
+            paged_attention.merge_spec(block.order, 8 * block.row_tiles),
+        }
+    return list(specs)
+
+
 def compile_all(specs, arch):
     """In another process for Volta, since NVRTC 12 cannot be loaded beside NVRTC 13."""
     if arch >= 75 or compiler.nvrtc_version() < (13, 0):
@@ -235,6 +260,7 @@ def test_every_kernel_compiles_fits_and_does_not_spill(gpu, every_tile):
     specs.append(lookup.kernel_spec(torch.bfloat16, torch.int64))
     specs += expert_specs_for(gpu) + norm_activation_specs([4096], [(False, False)])
     specs += [kernel.kernel_spec(torch.bfloat16) for kernel in (logsumexp, rope)]
+    specs += kv_cache_specs_for(gpu)
     if gpu.arch == 90:
         kernels = {name for name in compiler.sources() if name.endswith(".cu")}
         assert {f"{spec.name}.cu" for spec in specs} == kernels - SM80_KERNELS
@@ -294,6 +320,15 @@ def test_every_kernel_for_norms_and_activations(gpu):
     specs = norm_activation_specs([1001], activations, aligned=False)
     for dtype in DTYPES:
         specs += norm_activation_specs(widths, activations, dtype)
+    assert_no_spills(specs, gpu)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("gpu", [g for g in GPUS if g.arch >= 80], ids=lambda g: f"sm_{g.arch}")
+def test_every_kernel_for_the_kv_cache(gpu):
+    caches = (16, True, True), (1, True, False), (16, False, False)
+    specs = kv_cache_specs_for(gpu, HEAD_SIZES, (8, 16, 32), caches)
+    assert max(spec.shared_bytes for spec in specs) <= 99 * 1024
     assert_no_spills(specs, gpu)
 
 

@@ -97,6 +97,14 @@ inline void __syncthreads() { emulator::arrive(emulator::block_barrier, emulator
 inline void __syncwarp() { emulator::arrive(emulator::warp_barriers[threadIdx.x / 32], 32); }
 inline unsigned __shfl_sync(unsigned, unsigned value, int lane) { return emulator::across_warp(value)[lane]; }
 
+template <class T>
+  requires std::is_same_v<T, float> || std::is_same_v<T, unsigned long long>
+T __shfl_sync(unsigned, T value, int lane) { return emulator::across_warp(value)[lane % 32]; }
+
+inline float __shfl_xor_sync(unsigned mask, float value, int flipped) {
+  return __shfl_sync(mask, value, threadIdx.x % 32 ^ flipped);
+}
+
 inline unsigned __shfl_up_sync(unsigned mask, unsigned value, int distance) {
   return __shfl_sync(mask, value, max(int(threadIdx.x % 32) - distance, 0));
 }
@@ -118,6 +126,12 @@ inline bool __syncthreads_or(bool vote) {
 inline void __threadfence() {}
 inline unsigned atomicInc(unsigned* counter, unsigned top) { return std::exchange(*counter, *counter >= top ? 0 : *counter + 1); }
 inline unsigned atomicAdd(unsigned* counter, unsigned value) { return std::exchange(*counter, *counter + value); }
+inline unsigned long long atomicAdd(unsigned long long* counter, unsigned long long value) { return std::exchange(*counter, *counter + value); }
+template <class T> T atomicOr(T* word, T value) { return std::exchange(*word, *word | value); }
+template <class T> T atomicMin(T* word, T value) { return std::exchange(*word, min(*word, value)); }
+template <class T> T atomicMax(T* word, T value) { return std::exchange(*word, max(*word, value)); }
+template <class T> T atomicExch(T* word, T value) { return std::exchange(*word, value); }
+template <class T> T atomicCAS(T* word, T expected, T value) { return std::exchange(*word, *word == expected ? value : *word); }
 inline int __ffs(unsigned value) { return __builtin_ffs(value); }
 inline int __popc(unsigned value) { return __builtin_popcount(value); }
 

@@ -1,0 +1,131 @@
+// How paged_attention.cu reads a tile of 16 tokens from either kind of cache. A reader has:
+//
+//   kRowBytes, kPlaneRowBytes   a token's bytes in a stage, and in scratch that all stages share
+//   kChunks, source_offset      how many 16-byte chunks a token has, and where in the cache each is
+//   prepare(pool)               what one warp must do once the tile has landed, before any warp reads it
+//   Columns<kValues>            the keys or the values, as 8 x 8 matrices. Values are transposed
+//
+// Rows are an odd number of chunks long, which keeps ldmatrix free of bank conflicts.
+#pragma once
+
+#include "kv_pool.cuh"
+#include "ptx.cuh"
+
+namespace kernel_routes {
+
+constexpr int kTileTokens = 16;
+
+// 32 columns, 16 in each. The matrices are the two halves of the tokens for the first 8 columns, and then for the next 8.
+struct Fragments {
+  Words half[2];
+};
+
+struct PlainReader {
+  static constexpr int kChunks = kHeadSize / 4;
+  static constexpr int kRowBytes = 16 * (kChunks + 1);
+  static constexpr int kPlaneRowBytes = 0;
+
+  const char* tile;
+  char* plane;
+
+  __device__ static i64 source_offset(int chunk, i64 values_offset) {
+    return chunk < kChunks / 2 ? 16 * chunk : 16 * (chunk - kChunks / 2) + values_offset;
+  }
+
+  __device__ void prepare(const OverflowPool*) const {}
+
+  template <bool kValues>
+  struct Columns {
+    const char* row;
+
+    __device__ explicit Columns(const PlainReader& reader) {
+      row = reader.tile + lane_id() % kTileTokens * kRowBytes + lane_id() / kTileTokens * 16 + kValues * 2 * kHeadSize;
+    }
+
+    __device__ Fragments load(int column) const {
+      return {{ptx::load_matrices<kValues>(row + 2 * column), ptx::load_matrices<kValues>(row + 2 * column + 32)}};
+    }
+  };
+};
+
+// A token's row of the plane has all its patches, so that decoding needs no branch. Then come 16 copies of each base.
+struct PackedReader {
+  static constexpr int kChunks = kSlotBytes / 16;
+  static constexpr int kRowBytes = kSlotBytes;
+  static constexpr int kPlaneRowBytes = kPatchBytes + 48;
+
+  const char* tile;
+  char* plane;
+
+  __device__ static i64 source_offset(int chunk, i64) { return 16 * chunk; }
+
+  // Two lanes share a token.
+  __device__ void prepare(const OverflowPool* pool) const {
+    constexpr int kChunksPerLane = kPatchBytes / 32;
+    const int token = lane_id() % kTileTokens;
+    const int half = lane_id() / kTileTokens;
+    const SlotHeader header = SlotHeader::of(tile + token * kRowBytes);
+    char* row = plane + token * kPlaneRowBytes;
+    Words* chunks = reinterpret_cast<Words*>(row) + half * kChunksPerLane;
+#pragma unroll
+    for (int i = 0; i < kChunksPerLane; ++i) chunks[i] = {};
+    const u32 bases = header.base(half) * kEachByte;
+    reinterpret_cast<Words*>(row + kPatchBytes)[half] = {{bases, bases, bases, bases}};
+    __syncwarp();
+
+    if (header.has_overflowed()) {
+      if (const Words* patches = reinterpret_cast<const Words*>(pool->find_patches(header))) {
+        Words mine[kChunksPerLane];
+#pragma unroll
+        for (int i = 0; i < kChunksPerLane; ++i) mine[i] = patches[half * kChunksPerLane + i];
+#pragma unroll
+        for (int i = 0; i < kChunksPerLane; ++i) chunks[i] = mine[i];
+      }
+    } else if (half == 0) {
+#pragma unroll
+      for (int i = 0; i < kMaxEscapes; ++i) {
+        const Escape escape = header.escape(i);
+        if (!escape.exists()) break;
+        atomicOr(reinterpret_cast<u32*>(row) + escape.word(), escape.patch_in_word());  // It needs no load to wait for.
+      }
+    }
+    __syncwarp();
+  }
+
+  template <bool kValues>
+  struct Columns {
+    const char* low_bytes;
+    const char* nibbles_or_patches;
+    u32 bases[2];
+
+    __device__ explicit Columns(const PackedReader& reader) {
+      const int token = lane_id() % kTileTokens;
+      const int half = lane_id() / kTileTokens;
+      const char* slot = reader.tile + token * kRowBytes;
+      const char* plane_row = reader.plane + token * kPlaneRowBytes;
+      low_bytes = slot + kValues * kHeadSize + 16 * half;
+      nibbles_or_patches = (half ? plane_row : slot + kNibblesOffset) + kValues * kHeadSize / 2;
+      const Words both_bases = ptx::load_matrices<kValues>(plane_row + kPatchBytes + 16 * half);
+      bases[0] = both_bases[2 * kValues];
+      bases[1] = both_bases[2 * kValues + 1];
+    }
+
+    __device__ Fragments load(int column) const {
+      const Words low = ptx::load_matrices<kValues>(low_bytes + column);
+      const Words rest = ptx::load_matrices<kValues>(nibbles_or_patches + column / 2);
+      Fragments out;
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+#pragma unroll
+        for (int tokens = 0; tokens < 2; ++tokens) {
+          const u32 high = decode_high_bytes(rest[tokens] >> 4 * half, rest[2 + tokens] >> 4 * half, bases[tokens]);
+          out.half[half][tokens] = __byte_perm(low[2 * half + tokens], high, 0x6240);
+          out.half[half][2 + tokens] = __byte_perm(low[2 * half + tokens], high, 0x7351);
+        }
+      }
+      return out;
+    }
+  };
+};
+
+}  // namespace kernel_routes

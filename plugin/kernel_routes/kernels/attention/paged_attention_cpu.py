@@ -1,0 +1,99 @@
+"""Paged attention on the CPU. Each query is computed alone, so its bits depend on nothing else."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from kernel_routes.formats.kv_cache import KVCache, PackedKVCache
+from kernel_routes.kernels.attention.paged_attention import BatchLimits
+from kernel_routes.kernels.formats import kv_cache_cpu
+from kernel_routes.kernels.gemm.summation import padded_tree_sum
+from kernel_routes.kernels.logits import cpu_exp
+
+
+def _gather(cache: KVCache, pages: Tensor, begin: int, end: int) -> tuple[Tensor, Tensor]:
+    """Keys and values, as [tokens, KV heads, head size]. Pages outside the cache are zeros."""
+    page_count, heads, page_size, _ = cache.tensors[0].shape
+    if isinstance(cache, PackedKVCache):
+        keys, values = pages.new_empty(
+            (2, end - begin, heads, cache.head_size), dtype=torch.bfloat16
+        )
+        kv_cache_cpu.unpack(cache, pages, begin, keys, values)
+        return keys, values
+    positions = torch.arange(begin, end, device=pages.device)
+    numbers = pages[positions // page_size]
+    exists = (numbers >= 0) & (numbers < page_count)
+    keys, values = (x[numbers * exists, :, positions % page_size] for x in cache.tensors)
+    keys[~exists] = 0
+    values[~exists] = 0
+    return keys, values
+
+
+def _attend(
+    query: Tensor, keys: Tensor, values: Tensor, sinks: Tensor | None, scale: float, softcap: float
+) -> Tensor:
+    """One token's [KV heads, group, head size], on the keys that it sees."""
+    products = keys[:, :, None].float() * query.float()
+    scores = padded_tree_sum(products.movedim(3, 0)) * scale
+    if softcap:
+        scores = (softcap * torch.tanh(scores.double() / softcap)).float()
+    if sinks is not None:  # A sink is one more key, whose value is zero.
+        scores = torch.cat((scores, sinks.float().view(1, *scores.shape[1:])))
+    weights = cpu_exp(scores - scores.amax(0))[..., None]
+    return padded_tree_sum(weights[: len(values)] * values[:, :, None].float()) / padded_tree_sum(
+        weights
+    )
+
+
+class CpuSchedule:
+    """A batch's sequences, with the interface of the GPU's schedule."""
+
+    nbytes = 0
+
+    def __init__(self, limits: BatchLimits) -> None:
+        self._limits = limits
+        self._sequences: list[tuple[int, range, int]] = []  # Its number, its queries, its length.
+        self.rejected_sequences = torch.zeros((), dtype=torch.int32, device="cpu")
+
+    def update(self, query_starts: Tensor, lengths: Tensor) -> None:
+        starts = query_starts.tolist()
+        self._sequences.clear()
+        for sequence, length in enumerate(lengths.tolist()):
+            start, end = starts[sequence : sequence + 2]
+            has_valid_queries = start >= 0 and 0 <= end - start <= self._limits.max_query_length
+            if has_valid_queries and 0 <= length <= self._limits.max_length:
+                self._sequences.append((sequence, range(start, end), length))
+            else:
+                self.rejected_sequences += 1
+
+    def prepare(
+        self,
+        q: Tensor,
+        cache: KVCache,
+        block_table: Tensor,
+        sinks: Tensor | None,
+        scale: float,
+        softcap: float,
+    ) -> Callable[..., None]:
+        limits, sequences = self._limits, self._sequences
+
+        def fill(
+            out: Tensor, q: Tensor, cache: KVCache, block_table: Tensor, sinks: Tensor | None
+        ) -> None:
+            for sequence, tokens, length in sequences:
+                out[tokens.start : tokens.stop] = 0
+                if sequence >= len(block_table):
+                    continue
+                first_key = max(length - len(tokens) + 1 - limits.window, 0)
+                keys, values = _gather(cache, block_table[sequence], first_key, length)
+                for token in range(tokens.start, min(tokens.stop, len(q))):
+                    end = length - (tokens.stop - 1 - token) - first_key
+                    if end <= 0:
+                        continue
+                    seen = slice(max(end - limits.window, 0), end)
+                    query = q[token].unflatten(0, (limits.kv_heads, limits.group))
+                    result = _attend(query, keys[seen], values[seen], sinks, scale, softcap)
+                    out[token] = result.flatten(0, 1)
+
+        return fill

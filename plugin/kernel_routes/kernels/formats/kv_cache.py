@@ -1,0 +1,150 @@
+"""Launchers of the packed KV cache's kernels: csrc/formats/kv_*.cu.
+
+Each `prepare` takes the device and an op's arguments, and returns what to call with the arguments.
+"""
+
+import ctypes
+from collections.abc import Callable
+from ctypes import c_int, c_int64, c_uint32, c_void_p
+
+from torch import Tensor
+
+from kernel_routes.cuda import launch
+from kernel_routes.cuda.compiler import KernelSpec
+from kernel_routes.formats.kv_cache import PackedKVCache, slot_bytes
+from kernel_routes.kernels.formats.kv_cache_cpu import last_slot_offset
+from kernel_routes.kernels.operands import address_of, pointers
+from kernel_routes.tiles import ceil_div
+
+_THREADS = 128
+_WARPS = _THREADS // 32
+_WRITE_SCRATCH_BYTES = 1136  # What kv_write.cu's Workspace has beside the slot.
+_RECLAIM_BLOCKS = 256  # A fixed grid, since the pool may grow under a graph.
+
+
+class PagedCache(ctypes.Structure):
+    _fields_ = (
+        ("data", c_void_p),
+        *((name, c_int64) for name in ("page_stride", "head_stride", "token_stride")),
+        *((name, c_uint32) for name in ("pages", "heads", "page_size")),
+    )
+
+
+class _Heads(ctypes.Structure):
+    _fields_ = (("data", c_void_p), ("token_stride", c_int64), ("head_stride", c_int64))
+
+
+class _WriteArguments(ctypes.Structure):
+    _fields_ = (
+        ("cache", PagedCache),
+        ("pool", c_void_p),
+        ("keys", _Heads),
+        ("values", _Heads),
+        ("slot_mapping", c_void_p),
+        ("padding_slot", c_int64),
+        ("tokens", c_int),
+    )
+
+
+class _UnpackArguments(ctypes.Structure):
+    _fields_ = (
+        ("cache", PagedCache),
+        *pointers("pool", "pages", "keys", "values"),
+        ("first_token", c_int),
+        ("tokens", c_int),
+    )
+
+
+class _CopyArguments(ctypes.Structure):
+    _fields_ = (
+        ("cache", PagedCache),
+        *pointers("pool", "sources", "destinations"),
+        ("count", c_int),
+    )
+
+
+class _ReclaimArguments(ctypes.Structure):
+    _fields_ = pointers("pool", "first_slot", "last_slot")
+
+
+def paged_cache(tensor: Tensor) -> PagedCache:
+    strides = [stride * tensor.element_size() for stride in tensor.stride()[:3]]
+    return PagedCache(None, *strides, *tensor.shape[:3])
+
+
+def _slots_per_block(head_size: int) -> int:
+    """A thread takes 8 of a slot's values."""
+    return _THREADS * 8 // (2 * head_size)
+
+
+def kernel_spec(name: str, head_size: int) -> KernelSpec:
+    shared_bytes = 0
+    if name == "kv_write":
+        shared_bytes = _slots_per_block(head_size) * (slot_bytes(head_size) + _WRITE_SCRATCH_BYTES)
+    macros = ("HEAD_SIZE", head_size), ("THREADS", _THREADS)
+    return KernelSpec(name, macros, _THREADS, shared_bytes)
+
+
+def prepare_write(
+    device: int, cache: PackedKVCache, keys: Tensor, values: Tensor, padding_slot: int
+) -> Callable[..., None]:
+    tokens, heads, head_size = keys.shape
+    arguments = _WriteArguments(
+        cache=paged_cache(cache.slots),
+        keys=_Heads(None, *keys.stride()[:2]),
+        values=_Heads(None, *values.stride()[:2]),
+        padding_slot=padding_slot,
+        tokens=tokens,
+    )
+    grid = ceil_div(tokens * heads, _slots_per_block(head_size)), 1
+    fields = "cache.data", "pool", "keys.data", "values.data", "slot_mapping"
+    run = launch.prepare(kernel_spec("kv_write", head_size), device, grid, arguments, *fields)
+
+    def write(
+        cache: PackedKVCache, keys: Tensor, values: Tensor, slot_mapping: Tensor, _: int
+    ) -> None:
+        tensors = cache.slots, cache.pool.state, keys, values, slot_mapping
+        run(*map(Tensor.data_ptr, tensors))
+
+    return write
+
+
+def prepare_unpack(
+    device: int, cache: PackedKVCache, first_token: int, tokens: int
+) -> Callable[..., None]:
+    arguments = _UnpackArguments(paged_cache(cache.slots), first_token=first_token, tokens=tokens)
+    grid = ceil_div(tokens, _slots_per_block(cache.head_size)), cache.slots.shape[1]
+    fields = "cache.data", "pool", "pages", "keys", "values"
+    spec = kernel_spec("kv_unpack", cache.head_size)
+    run = launch.prepare(spec, device, grid, arguments, *fields)
+
+    def unpack(cache: PackedKVCache, pages: Tensor, _: int, keys: Tensor, values: Tensor) -> None:
+        run(*map(Tensor.data_ptr, (cache.slots, cache.pool.state, pages, keys, values)))
+
+    return unpack
+
+
+def prepare_copy(device: int, cache: PackedKVCache, count: int) -> Callable[..., None]:
+    _, heads, page_size, _ = cache.slots.shape
+    arguments = _CopyArguments(paged_cache(cache.slots), count=count)
+    grid = ceil_div(count * page_size, _WARPS), heads
+    fields = "cache.data", "pool", "sources", "destinations"
+    run = launch.prepare(kernel_spec("kv_copy", cache.head_size), device, grid, arguments, *fields)
+
+    def copy(cache: PackedKVCache, sources: Tensor | None, destinations: Tensor) -> None:
+        run(*map(address_of, (cache.slots, cache.pool.state, sources, destinations)))
+
+    return copy
+
+
+def prepare_reclaim(device: int, cache: PackedKVCache) -> Callable[..., None]:
+    spec = kernel_spec("kv_reclaim", cache.head_size)
+    fields = "pool", "first_slot", "last_slot"
+    run = launch.prepare(spec, device, (_RECLAIM_BLOCKS, 1), _ReclaimArguments(), *fields)
+    last_offset = last_slot_offset(cache.slots)
+
+    def reclaim(cache: PackedKVCache) -> None:
+        first_slot = cache.slots.data_ptr()
+        run(cache.pool.state.data_ptr(), first_slot, first_slot + last_offset)
+
+    return reclaim

@@ -1,0 +1,135 @@
+"""Writes, unpacks, copies and zeroes a packed KV cache. None of these waits for the device.
+
+A slot that finds the overflow pool full reads as NaN, and `OverflowPool.check` then raises.
+Pool entries are owned by address, so these ops are not for torch.compile to trace: it may clone
+what an op mutates. Call them from inside an opaque op, as the engines call their attention.
+"""
+
+import torch
+from torch import Tensor
+
+from kernel_routes.cuda import device as devices
+from kernel_routes.formats.kv_cache import PackedKVCache, check_aligned
+from kernel_routes.kernels.formats import kv_cache as kernels
+from kernel_routes.kernels.formats import kv_cache_cpu
+from kernel_routes.ops import library
+
+
+def check_indices(name: str, indices: Tensor, dtype: torch.dtype, device: torch.device) -> None:
+    if indices.dtype != dtype:
+        raise TypeError(f"{name} must be {dtype}, not {indices.dtype}.")
+    if indices.ndim != 1 or not indices.is_contiguous() or indices.device != device:
+        raise ValueError(f"{name} must be a contiguous vector on {device}.")
+
+
+def check_heads(name: str, x: Tensor, shape: tuple[int, int, int], device: torch.device) -> None:
+    if x.dtype != torch.bfloat16:
+        raise TypeError(f"{name} must be bfloat16, not {x.dtype}.")
+    if x.shape != shape or x.device != device:
+        raise ValueError(
+            f"{name} must be [tokens, heads, head size] = {list(shape)} on {device}, "
+            f"not {list(x.shape)} on {x.device}."
+        )
+    check_aligned(name, x)
+
+
+def _check_keys_and_values(cache: PackedKVCache, keys: Tensor, values: Tensor, tokens: int) -> None:
+    shape = tokens, cache.slots.shape[1], cache.head_size
+    check_heads("keys", keys, shape, cache.slots.device)
+    check_heads("values", values, shape, cache.slots.device)
+
+
+def _plan_write(
+    cache: PackedKVCache,
+    keys: Tensor,
+    values: Tensor,
+    slot_mapping: Tensor,
+    padding_slot: int,
+) -> library.Run:
+    check_indices("slot_mapping", slot_mapping, torch.int64, cache.slots.device)
+    _check_keys_and_values(cache, keys, values, len(slot_mapping))
+    device = devices.index_of(cache.slots)
+    if len(slot_mapping) == 0:
+        return lambda *_: None
+    if device is None:
+        return kv_cache_cpu.write
+    return kernels.prepare_write(device, cache, keys, values, padding_slot)
+
+
+def write_kv_cache(
+    cache: PackedKVCache, keys: Tensor, values: Tensor, slot_mapping: Tensor, padding_slot: int = -1
+) -> None:
+    """Token i goes to slot `slot_mapping[i]`, which is page * page size + place in the page.
+
+    Keys and values are [tokens, KV heads, head size]. Tokens of `padding_slot`, or of a slot
+    outside the cache, are skipped. The other slots must all differ.
+    """
+    arguments = cache, keys, values, slot_mapping, padding_slot
+    operands = cache.slots, *arguments
+    write = library.find_plan(write_kv_cache, operands, _plan_write, arguments, is_eager=False)
+    assert write is not None
+    write(*arguments)
+
+
+def unpack_kv_cache(
+    cache: PackedKVCache, pages: Tensor, first_token: int, keys: Tensor, values: Tensor
+) -> None:
+    """Fills dense keys and values with one sequence's tokens, from `first_token` on.
+
+    `pages` is the sequence's row of the block table. A page outside the cache reads as zeros.
+    """
+    check_indices("pages", pages, torch.int32, cache.slots.device)
+    tokens = len(keys)
+    _check_keys_and_values(cache, keys, values, tokens)
+    if not (keys.is_contiguous() and values.is_contiguous()):
+        raise ValueError("The keys and values to fill must be contiguous.")
+    held = len(pages) * cache.slots.shape[2]
+    if first_token < 0 or first_token + tokens > held:
+        raise ValueError(
+            f"Tokens {first_token} to {first_token + tokens} are not among the pages' {held}."
+        )
+    if tokens == 0:
+        return
+    device = devices.index_of(cache.slots)
+    unpack = kv_cache_cpu.unpack
+    if device is not None:
+        unpack = kernels.prepare_unpack(device, cache, first_token, tokens)
+    unpack(cache, pages, first_token, keys, values)
+
+
+def _copy_or_zero(cache: PackedKVCache, sources: Tensor | None, destinations: Tensor) -> None:
+    if len(destinations) == 0:
+        return
+    device = devices.index_of(cache.slots)
+    copy = kv_cache_cpu.copy
+    if device is not None:
+        copy = kernels.prepare_copy(device, cache, len(destinations))
+    copy(cache, sources, destinations)
+
+
+def copy_kv_pages(cache: PackedKVCache, sources: Tensor, destinations: Tensor) -> None:
+    """Copies get pool entries of their own, and the destinations' old entries are freed.
+
+    Destinations must all differ, and none may be another pair's source. A pair is skipped if its
+    pages are the same, or if either is outside the cache.
+    """
+    check_indices("sources", sources, torch.int64, cache.slots.device)
+    check_indices("destinations", destinations, torch.int64, cache.slots.device)
+    if len(sources) != len(destinations):
+        raise ValueError(f"There are {len(sources)} sources for {len(destinations)} destinations.")
+    _copy_or_zero(cache, sources, destinations)
+
+
+def zero_kv_pages(cache: PackedKVCache, pages: Tensor) -> None:
+    """Also frees their pool entries."""
+    check_indices("pages", pages, torch.int64, cache.slots.device)
+    _copy_or_zero(cache, None, pages)
+
+
+def reclaim_kv_overflow(cache: PackedKVCache) -> None:
+    """Frees the entries of this cache's slots that something other than these ops overwrote."""
+    device = devices.index_of(cache.slots)
+    reclaim = kv_cache_cpu.reclaim
+    if device is not None:
+        reclaim = kernels.prepare_reclaim(device, cache)
+    reclaim(cache)

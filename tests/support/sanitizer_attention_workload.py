@@ -1,0 +1,27 @@
+"""The KV cache's and paged attention's kernels, on ragged batches with overflow."""
+
+import torch
+
+from kernel_routes.ops import kv_cache
+from support.kv_caches import Batch, random_sequences
+from support.tensors import assert_same_bits
+
+for head_size, group, query_length in ((64, 7, 1), (128, 5, 9), (256, 3, 4)):
+    sequences = random_sequences(
+        [(query_length, 333), (1, 1), (1, 70)], 2, group, head_size, "cuda"
+    )
+    batch = Batch(sequences)
+    plain = Batch(sequences, packed=False, page_size=5, layout="token-major")
+    assert_same_bits(batch.attend(window=200), plain.attend(window=200))
+
+    keys, values = (torch.empty_like(sequences[0].keys[3:]) for _ in range(2))
+    kv_cache.unpack_kv_cache(batch.cache, batch.block_table[0], 3, keys, values)
+    assert_same_bits(keys, sequences[0].keys[3:])
+    used, unused = batch.block_table[:2, 1:].long()
+    kv_cache.copy_kv_pages(batch.cache, used, unused)
+    kv_cache.zero_kv_pages(batch.cache, used)
+    batch.cache.slots.zero_()
+    kv_cache.reclaim_kv_overflow(batch.cache)
+    batch.cache.pool.check()
+    assert batch.cache.pool.free_entries() == batch.cache.pool.capacity
+print("workload finished")
