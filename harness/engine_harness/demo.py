@@ -20,7 +20,7 @@ def _ask(server: HttpServer) -> str:
 
 def _last_report(log: str) -> str:
     """vLLM puts the logger's file name before each line of a message."""
-    lines = re.findall(r"\[session\.py:\d+\] (.*)", log)
+    lines = re.findall(r"\[reporter\.py:\d+\] (.*)", log)
     starts = [i for i, line in enumerate(lines) if line.startswith("kernel-routes ")]
     if not starts:
         raise SystemExit(f"The server logged no route report. Its log ends:\n{log[-4000:]}")

@@ -99,11 +99,11 @@ def test_one_compile_cache_serves_the_route_on_off_and_on(start_compiled, qwen3)
 def test_a_forks_variables_are_left_to_it_and_paths_go_to_ray(engine, gpu, tmp_path):
     code = (
         "from vllm.envs import environment_variables as table\n"
-        "from kernel_routes import routes\n"
+        "from kernel_routes.selection import select\n"
         "from kernel_routes.engines import registration, vllm\n"
         "def show():\n"
         "    vllm.register()\n"
-        "    selection = routes.select(registration.target('vllm'))\n"
+        "    selection = select(registration.target('vllm'))\n"
         "    print('active:', [route.name for route in selection.active])\n"
         "show(), show(), print(table['VLLM_SM70_DSV4_FP13_GEMV']())\n"
         "table['VLLM_SM70_DSV4_FP13_GEMV'] = lambda: True\n"
