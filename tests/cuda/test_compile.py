@@ -17,13 +17,13 @@ from kernel_routes.cuda import compiler
 from kernel_routes.errors import RouteError
 from kernel_routes.formats.kv_cache import HEAD_SIZES
 from kernel_routes.formats.stored import DTYPES
-from kernel_routes.kernels.attention import paged_attention, rope, topk
+from kernel_routes.kernels.attention import paged_attention, rope, rope_kv_write, topk
 from kernel_routes.kernels.attention.heuristics import (
     MIN_ATTENTION_ARCH,
     choose_attention_block,
     topk_schedules,
 )
-from kernel_routes.kernels.formats import kv_cache, lookup, pack, unpack
+from kernel_routes.kernels.formats import kv_cache, kv_write, lookup, pack, unpack
 from kernel_routes.kernels.gemm import (
     decode_gemm,
     decode_gemm_activated,
@@ -59,7 +59,7 @@ GPUS = [row.example for row in tiles.TABLE.values()]
 FORMATS = (None, PackedWeight, Fp13Weight)
 EVERY_TILE_ON = (75, 80, 90)  # One for each way to copy and multiply that CUDA 13 compiles.
 SM80_KERNELS = {"sm80_packed_gemm.cu", "sm80_experts.cu"}  # Hopper has its own.
-KV_CACHE_KERNELS = ("kv_write", "kv_unpack", "kv_copy", "kv_reclaim")
+KV_CACHE_KERNELS = ("kv_unpack", "kv_copy", "kv_reclaim")
 EXPERT_KERNELS = {tiles.Tile: decode_experts, sm80_core.Block: sm80_experts}
 COMPILE = (
     "from kernel_routes.cuda.compiler import KernelSpec, cached_cubin; import hashlib;"
@@ -213,6 +213,11 @@ def kv_cache_specs_for(gpu, head_sizes=(128,), rows=(8,), caches=((16, True, Tru
         page_size, packed, contiguous = cache
         specs |= {kv_cache.kernel_spec(name, head_size) for name in KV_CACHE_KERNELS}
         specs |= {
+            kv_write.kernel_spec(head_size, packed=packed),
+            rope_kv_write.kernel_spec(head_size, packed=packed),
+            rope_kv_write.kernel_spec(
+                head_size, packed=packed, norms=False, interleaved=True, fp32_table=True
+            ),
             paged_attention.schedule_spec(block.order),
             paged_attention.attention_spec(
                 gpu, block, page_size, packed=packed, contiguous=contiguous

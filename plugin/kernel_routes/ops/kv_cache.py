@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from kernel_routes.cuda import device as devices
-from kernel_routes.formats.kv_cache import PackedKVCache, check_aligned
+from kernel_routes.formats.kv_cache import KVCache, PackedKVCache, check_aligned
 from kernel_routes.kernels.formats import kv_cache as kernels
-from kernel_routes.kernels.formats import kv_cache_cpu
+from kernel_routes.kernels.formats import kv_cache_cpu, kv_write
 from kernel_routes.ops import library
 
 
@@ -33,39 +33,37 @@ def check_heads(name: str, x: Tensor, shape: tuple[int, int, int], device: torch
     check_aligned(name, x)
 
 
-def _check_keys_and_values(cache: PackedKVCache, keys: Tensor, values: Tensor, tokens: int) -> None:
-    shape = tokens, cache.slots.shape[1], cache.head_size
-    check_heads("keys", keys, shape, cache.slots.device)
-    check_heads("values", values, shape, cache.slots.device)
+def _check_keys_and_values(cache: KVCache, keys: Tensor, values: Tensor, tokens: int) -> None:
+    stored = cache.tensors[0]
+    shape = tokens, stored.shape[1], cache.head_size
+    check_heads("keys", keys, shape, stored.device)
+    check_heads("values", values, shape, stored.device)
+
+
+def check_write(cache: KVCache, keys: Tensor, values: Tensor, slot_mapping: Tensor) -> None:
+    check_indices("slot_mapping", slot_mapping, torch.int64, cache.tensors[0].device)
+    _check_keys_and_values(cache, keys, values, len(slot_mapping))
 
 
 def _plan_write(
-    cache: PackedKVCache,
-    keys: Tensor,
-    values: Tensor,
-    slot_mapping: Tensor,
-    padding_slot: int,
+    cache: KVCache, keys: Tensor, values: Tensor, slot_mapping: Tensor, padding_slot: int
 ) -> library.Run:
-    check_indices("slot_mapping", slot_mapping, torch.int64, cache.slots.device)
-    _check_keys_and_values(cache, keys, values, len(slot_mapping))
-    device = devices.index_of(cache.slots)
+    check_write(cache, keys, values, slot_mapping)
     if len(slot_mapping) == 0:
         return lambda *_: None
-    if device is None:
-        return kv_cache_cpu.write
-    return kernels.prepare_write(device, cache, keys, values, padding_slot)
+    return kv_write.prepare(devices.index_of(keys), cache, keys, values, padding_slot)
 
 
 def write_kv_cache(
-    cache: PackedKVCache, keys: Tensor, values: Tensor, slot_mapping: Tensor, padding_slot: int = -1
+    cache: KVCache, keys: Tensor, values: Tensor, slot_mapping: Tensor, padding_slot: int = -1
 ) -> None:
     """Token i goes to slot `slot_mapping[i]`, which is page * page size + place in the page.
 
     Keys and values are [tokens, KV heads, head size]. Tokens of `padding_slot`, or of a slot
-    outside the cache, are skipped. The other slots must all differ.
+    outside the cache, are skipped. The other slots must all differ. The cache may be plain.
     """
     arguments = cache, keys, values, slot_mapping, padding_slot
-    operands = cache.slots, *arguments
+    operands = cache.tensors[0], *arguments
     write = library.find_plan(write_kv_cache, operands, _plan_write, arguments, is_eager=False)
     assert write is not None
     write(*arguments)

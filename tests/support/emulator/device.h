@@ -114,6 +114,13 @@ inline unsigned __ballot_sync(unsigned, bool vote) {
   return std::accumulate(votes.begin(), votes.end(), 0u);
 }
 
+inline unsigned __reduce_add_sync(unsigned, unsigned value) {
+  const auto values = emulator::across_warp(value);
+  return std::accumulate(values.begin(), values.end(), 0u);
+}
+
+inline unsigned __reduce_max_sync(unsigned, unsigned value) { return std::ranges::max(emulator::across_warp(value)); }
+
 inline bool __syncthreads_or(bool vote) {
   static bool any;
   any = false;

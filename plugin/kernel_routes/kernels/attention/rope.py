@@ -32,7 +32,7 @@ def kernel_spec(dtype: torch.dtype) -> KernelSpec:
     )
 
 
-def _fill_on_cpu(
+def fill_on_cpu(
     outs: list[Tensor], q: Tensor, k: Tensor, positions: Tensor, table: Tensor, direction: float
 ) -> None:
     is_inside = (positions >= 0) & (positions < len(table))
@@ -54,7 +54,7 @@ def prepare(
 ) -> Callable[..., None]:
     """The result takes both outputs, and then these arguments but the device."""
     if device is None:
-        return _fill_on_cpu
+        return fill_on_cpu
     q, k, table = _readable(q, k, table)
     inputs = (Matrix * 2)(matrix(q), matrix(k))
     arguments = Arguments(inputs, table=matrix(table), direction=direction)

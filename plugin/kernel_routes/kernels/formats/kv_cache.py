@@ -11,14 +11,13 @@ from torch import Tensor
 
 from kernel_routes.cuda import launch
 from kernel_routes.cuda.compiler import KernelSpec
-from kernel_routes.formats.kv_cache import PackedKVCache, slot_bytes
+from kernel_routes.formats.kv_cache import PackedKVCache
 from kernel_routes.kernels.formats.kv_cache_cpu import last_slot_offset
 from kernel_routes.kernels.operands import address_of, pointers
 from kernel_routes.tiles import ceil_div
 
 _THREADS = 128
 _WARPS = _THREADS // 32
-_WRITE_SCRATCH_BYTES = 1136  # What kv_write.cu's Workspace has beside the slot.
 _RECLAIM_BLOCKS = 256  # A fixed grid, since the pool may grow under a graph.
 
 
@@ -27,22 +26,6 @@ class PagedCache(ctypes.Structure):
         ("data", c_void_p),
         *((name, c_int64) for name in ("page_stride", "head_stride", "token_stride")),
         *((name, c_uint32) for name in ("pages", "heads", "page_size")),
-    )
-
-
-class _Heads(ctypes.Structure):
-    _fields_ = (("data", c_void_p), ("token_stride", c_int64), ("head_stride", c_int64))
-
-
-class _WriteArguments(ctypes.Structure):
-    _fields_ = (
-        ("cache", PagedCache),
-        ("pool", c_void_p),
-        ("keys", _Heads),
-        ("values", _Heads),
-        ("slot_mapping", c_void_p),
-        ("padding_slot", c_int64),
-        ("tokens", c_int),
     )
 
 
@@ -78,35 +61,8 @@ def _slots_per_block(head_size: int) -> int:
 
 
 def kernel_spec(name: str, head_size: int) -> KernelSpec:
-    shared_bytes = 0
-    if name == "kv_write":
-        shared_bytes = _slots_per_block(head_size) * (slot_bytes(head_size) + _WRITE_SCRATCH_BYTES)
     macros = ("HEAD_SIZE", head_size), ("THREADS", _THREADS)
-    return KernelSpec(name, macros, _THREADS, shared_bytes)
-
-
-def prepare_write(
-    device: int, cache: PackedKVCache, keys: Tensor, values: Tensor, padding_slot: int
-) -> Callable[..., None]:
-    tokens, heads, head_size = keys.shape
-    arguments = _WriteArguments(
-        cache=paged_cache(cache.slots),
-        keys=_Heads(None, *keys.stride()[:2]),
-        values=_Heads(None, *values.stride()[:2]),
-        padding_slot=padding_slot,
-        tokens=tokens,
-    )
-    grid = ceil_div(tokens * heads, _slots_per_block(head_size)), 1
-    fields = "cache.data", "pool", "keys.data", "values.data", "slot_mapping"
-    run = launch.prepare(kernel_spec("kv_write", head_size), device, grid, arguments, *fields)
-
-    def write(
-        cache: PackedKVCache, keys: Tensor, values: Tensor, slot_mapping: Tensor, _: int
-    ) -> None:
-        tensors = cache.slots, cache.pool.state, keys, values, slot_mapping
-        run(*map(Tensor.data_ptr, tensors))
-
-    return write
+    return KernelSpec(name, macros, _THREADS, 0)
 
 
 def prepare_unpack(

@@ -37,7 +37,7 @@ def _split(columns: int) -> tuple[int, int]:
     return threads, ceil_div(chunks, threads)
 
 
-def _offset(zero_centered: bool) -> float:
+def weight_offset(zero_centered: bool) -> float:
     return 1.0 if zero_centered else -0.0  # Adding -0 changes nothing, not even a zero's sign.
 
 
@@ -68,7 +68,7 @@ def prepare(
         rows,
         columns,
         eps,
-        _offset(zero_centered),
+        weight_offset(zero_centered),
     )
     row_threads, _ = _split(columns)
     grid = ceil_div(rows, spec.threads // row_threads), 1
@@ -113,5 +113,5 @@ def fill_on_cpu(
             sums += values
     # Through float64, since a vectorised FP32 root need not be correctly rounded.
     root = (summation.tree_sum(sums) / columns + eps).double().sqrt().float()
-    factors = weight.float() + _offset(zero_centered)
+    factors = weight.float() + weight_offset(zero_centered)
     outs[0].view(-1, columns).copy_(rows * (1 / root)[:, None] * factors)
