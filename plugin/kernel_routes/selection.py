@@ -38,9 +38,11 @@ class Route:
     fixes_order: bool = False  # It asks every route for invariance, and promises every layer.
     needs: tuple[str, ...] = ()  # Naming it names these too.
     prefers: tuple[str, ...] = ()  # And turns these on, unless they are excluded or cannot run.
-    # It frees unpacked weights as they load, so start-up tests it before that, on scratch layers.
-    # On a GPU with no measured row, start-up times it too, and `auto` keeps it where it wins.
+    # On a GPU with no measured row, start-up times it, and `auto` keeps it where it wins.
     is_calibrated: bool = False
+    # It frees unpacked weights as they load, so start-up tests it before that, on scratch layers.
+    packs_weights: bool = False
+    is_all_or_none: bool = False  # It cannot leave only some layers of its kind to the engine.
 
     def ahead_in(self, target: "Target") -> tuple[tuple[str, str], ...]:
         if target.invariant_mode:
@@ -134,6 +136,7 @@ ROUTES = (
         measured_ahead=_ON_HOPPER,
         preferred_as="linear_small_batch-packed",
         is_calibrated=True,
+        packs_weights=True,
     ),
     Route(
         "packed-experts",
@@ -144,6 +147,7 @@ ROUTES = (
         measured_ahead=_ON_HOPPER,
         preferred_as="fused_experts-packed",
         is_calibrated=True,
+        packs_weights=True,
         tiled_kernels=(),
     ),
     Route(

@@ -79,8 +79,9 @@ class Autotuner:
         find: Callable[[], Iterable[Benchmark]],
         *,
         logs_table: bool,
+        must_win_all: bool = False,
     ) -> None:
-        """Raises RouteError if there were shapes to time, and the route won on none."""
+        """Raises RouteError if the route lost on every shape, or with `must_win_all` on any."""
         benchmarks: dict[str, Benchmark] = {}  # By label.
         own: dict[str, Record] = {}  # By cache key.
 
@@ -105,9 +106,11 @@ class Autotuner:
                 uncached.append(record)
         if records and logs_table:
             self._log_table(route, list(records.values()), uncached)
-        if verdicts and all(verdict.why_not for verdict in verdicts.values()):
-            label, verdict = next(iter(verdicts.items()))
-            raise RouteError(f"it won on no shape of this model; on {label}, {verdict.why_not}")
+        losses = [f"on {label}, {each.why_not}" for label, each in verdicts.items() if each.why_not]
+        if losses and must_win_all:
+            raise RouteError(losses[0])
+        if losses and len(losses) == len(verdicts):
+            raise RouteError(f"it won on no shape of this model; {losses[0]}")
 
     def run_self_tests(
         self, route: str, groups: Sequence[Any], find: Callable[[], Iterable[SelfTest]]

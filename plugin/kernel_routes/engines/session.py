@@ -95,14 +95,15 @@ class Session:
         self.has_built = True
         if self.describe is None:
             return construct()
-        routes = [route for route in selection.ROUTES if route.is_calibrated]
+        routes = [route for route in selection.ROUTES if route.packs_weights]
         may_preallocate = any(self.routes.is_chosen(route.name) for route in routes)
         with loading.building(self._device) if may_preallocate else contextlib.nullcontext():
             model = construct()
         built = self.describe(model)
         built.is_invariant = self._is_invariant
-        for route in routes:  # The weights' memory is still free for scratch layers.
-            self._checks.before_attaching(route, built, self.place)
+        for route in selection.ROUTES:
+            if route.is_calibrated:  # The weights' memory is still free for scratch layers.
+                self._checks.before_attaching(route, built, self.place)
         for route in routes:
             if self.routes.is_chosen(route.name) and self.routes.targets_are_imported(route):
                 route.load(self._engine).preallocate(built)

@@ -34,7 +34,11 @@ class StartUpChecks:
             benchmarks = partial(self._benchmarks, route, loaded)
             with self._routes.leaving_out_on_error(route):
                 autotuner.calibrate(
-                    route.name, place.groups, benchmarks, logs_table=place.leads_stage
+                    route.name,
+                    place.groups,
+                    benchmarks,
+                    logs_table=place.leads_stage,
+                    must_win_all=route.is_all_or_none,
                 )
         if self._routes.is_candidate(route.name):
             loaded.verdicts[route.name] = autotuner.verdicts.get(route.name, {})
@@ -46,7 +50,7 @@ class StartUpChecks:
 
     def after_attaching(self, route: Route, running: Any) -> None:
         """Only a named route can fail here, which stops the server, so the ranks need not agree."""
-        if route.is_calibrated and self._routes.is_named(route.name):
+        if route.packs_weights and self._routes.is_named(route.name):
             require_round_trips()  # Attaching may have packed more weights.
         if self._autotuner.runs_self_tests and hasattr(running, "self_tests"):
             self._autotuner.run_self_tests(route.name, (), running.self_tests)
@@ -78,7 +82,7 @@ class StartUpChecks:
         if not self._applies(route):
             return ()
         self._routes.install_hooks(route)
-        if route.is_calibrated:
+        if route.packs_weights:
             require_round_trips()
         find = self._routes.function(route, "self_tests")
         return find(route.name, loaded) if find else ()
