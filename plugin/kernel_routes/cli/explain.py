@@ -10,6 +10,10 @@ from kernel_routes.cli import model_report, target
 from kernel_routes.errors import ConfigError
 from kernel_routes.selection import ROUTES, Route
 
+_MOST_REQUESTS = 1 << 20
+_MOST_CONTEXT = 1 << 27
+_USUAL_CONTEXT = 1024
+
 
 def configure(parser: argparse.ArgumentParser) -> None:
     listed = (
@@ -21,6 +25,18 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "model", nargs="?", metavar="MODEL", help="a hub name or a folder: estimate its gain"
     )
     target.configure(parser)
+    parser.add_argument(
+        "--requests",
+        type=target.count_up_to(_MOST_REQUESTS),
+        metavar="N",
+        help="estimate a load of so many requests at once (default with --context: 1)",
+    )
+    parser.add_argument(
+        "--context",
+        type=target.count_up_to(_MOST_CONTEXT),
+        metavar="TOKENS",
+        help=f"each request's length in that load (default with --requests: {_USUAL_CONTEXT})",
+    )
     parser.add_argument("--json", action="store_true", help="print JSON")
 
 
@@ -75,16 +91,22 @@ def _tiles(
     return described
 
 
-def _estimate(request: target.Request) -> dict[str, Any]:
+def _estimate(request: target.Request, arguments: argparse.Namespace) -> dict[str, Any]:
     from kernel_routes.tools import estimate
+    from kernel_routes.tools.step_time import Load
 
+    load = None
+    if arguments.requests or arguments.context:
+        load = Load(arguments.requests or 1, arguments.context or _USUAL_CONTEXT)
     with envs.applied(request.environment):
-        return estimate.summary(request.plan())
+        return estimate.summary(request.plan(), load)
 
 
 def run(arguments: argparse.Namespace) -> int:
     if arguments.model is None and (arguments.tp or arguments.dtype):
         raise ConfigError("--tp and --dtype need a MODEL.")
+    if arguments.model is None and (arguments.requests or arguments.context):
+        raise ConfigError("--requests and --context need a MODEL.")
     request = target.Request(arguments)
     environment = request.environment
     selection = request.selection
@@ -107,7 +129,7 @@ def run(arguments: argparse.Namespace) -> int:
         for route in ROUTES
     ]
     chosen = _tiles(request.arch, environment, selection.tiled_kernels or envs.TILED_KERNELS)
-    model = _estimate(request) if request.config else None
+    model = _estimate(request, arguments) if request.config else None
     if arguments.json:
         active = [route.name for route in selection.active]
         summary: dict[str, Any] = {

@@ -2,6 +2,7 @@
 
 import argparse
 import re
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -29,16 +30,20 @@ def _device(value: str) -> gpus.Card | str:
         raise argparse.ArgumentTypeError(str(error)) from None
 
 
-def _ranks(value: str) -> int:
-    if not value.isdecimal() or not 0 < int(value) <= _MOST_RANKS:
-        raise argparse.ArgumentTypeError(f"expected 1 to {_MOST_RANKS}, not {value!r}")
-    return int(value)
+def count_up_to(most: int) -> Callable[[str], int]:
+    def count(value: str) -> int:
+        if not value.isdecimal() or not 0 < int(value) <= most:
+            raise argparse.ArgumentTypeError(f"expected 1 to {most}, not {value!r}")
+        return int(value)
+
+    return count
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--gpu", "--arch", type=_device, help="a name such as h100, or sm_90, or cpu")
-    add("--tp", type=_ranks, metavar="N", help="the tensor-parallel size (default: 1)")
+    ranks = count_up_to(_MOST_RANKS)
+    add("--tp", type=ranks, metavar="N", help="the tensor-parallel size (default: 1)")
     add(
         "--dtype",
         type=lambda value: _DTYPES.get(value.lower(), value.lower()),
@@ -68,7 +73,12 @@ def _local_card() -> gpus.Card | None:
     if not torch.cuda.is_available():
         return None
     own = torch.cuda.get_device_properties(0)
-    return gpus.Card(own.name, gpu(0).arch, gpu(0).multiprocessors, own.total_memory / 2**30)
+    card = gpus.Card(own.name, gpu(0).arch, gpu(0).multiprocessors, own.total_memory / 2**30)
+    try:
+        known = gpus.find(own.name)
+    except ValueError:
+        return card
+    return replace(card, terabytes_per_second=known.terabytes_per_second, teraflops=known.teraflops)
 
 
 class Request:

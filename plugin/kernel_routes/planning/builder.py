@@ -11,6 +11,7 @@ from torch import nn
 from kernel_routes import models
 from kernel_routes.errors import CheckpointError, ConfigError
 from kernel_routes.planning import quantization
+from kernel_routes.planning.caches import CacheFinder
 from kernel_routes.planning.config import Config
 from kernel_routes.planning.layers import Kind, Layer
 from kernel_routes.planning.meta_model import MetaModel
@@ -39,7 +40,6 @@ _ROW_PARALLEL = re.compile(
     r"(o|o_b|out|down|c)_proj|w2|fc2|fc_out|dense|dense_4h_to_h|output_linear"
 )
 _REPLICATED_BLOCKS = frozenset({"indexer", "compressor"})
-_FUSED_QKV = frozenset({"qkv_proj", "c_attn", "query_key_value", "Wqkv"})
 _ROUTERS = frozenset({"gate", "router", "shared_expert_gate"})
 _NEVER_QUANTIZED = ("weights_proj", "indexer.wk", "fused_wkv_wgate")
 # What checkpoints call the language model, a MoE block, and the first weight of its experts.
@@ -81,8 +81,7 @@ class Builder:
         self._settings = model.text_config
         self._family = models.find(self._settings.model_type)
         self._counted: set[nn.Parameter] = set()
-        # For one token, in 16 bits. `layers` adds it up, and leaves 0 for a cache of another kind.
-        self.kv_bytes = 0
+        self.caches = CacheFinder(self._settings, ranks)  # `layers` fills it.
 
     def _setting(self, *names: str) -> Any:
         """The first of these settings that is given. `getattr` refuses what layers override."""
@@ -128,22 +127,6 @@ class Builder:
             shards = self._ranks
         return Layer(name, Kind.LINEAR, ((rows, columns),), shards, bits=self._linear_bits(name))
 
-    def _cached_bytes(self, block: nn.Module, linear: dict[str, Layer]) -> int:
-        """The KV cache's bytes for one token. A block with a convolution keeps a state instead."""
-        rows = {leaf: layer.shapes[0][0] for leaf, layer in linear.items()}
-        if any("conv1d" in name for name, _ in block.named_children()):
-            return 0
-        if "kv_a_proj_with_mqa" in rows:
-            return 2 * rows["kv_a_proj_with_mqa"]
-        if "k_proj" in rows:
-            return 2 * (rows["k_proj"] + rows.get("v_proj", rows["k_proj"]))
-        if "wk" in rows:  # An indexer's keys are in FP8.
-            return rows["wk"]
-        for leaf in _FUSED_QKV.intersection(rows):
-            queries = next(layer for name, layer in linear.items() if _ROW_PARALLEL.fullmatch(name))
-            return 2 * (rows[leaf] - queries.shapes[0][1])
-        return 0
-
     def _fuse(self, prefix: str, linear: dict[str, Layer]) -> Iterator[Layer]:
         left = dict(linear)
         for parts, leaf in _FUSED.items():
@@ -164,7 +147,7 @@ class Builder:
             shape = _matrix(child)
             if shape and leaf not in _ROUTERS and child is not self._model.head:
                 linear[leaf] = self._shard(f"{prefix}.{leaf}", shape, block)
-        self.kv_bytes += self._cached_bytes(block, linear)
+        self.caches.add(prefix, block, {leaf: each.shapes[0] for leaf, each in linear.items()})
         for layer in self._fuse(prefix, linear):
             if layer.name.endswith(_NEVER_QUANTIZED):
                 layer = replace(layer, bits=UNQUANTIZED)

@@ -22,6 +22,7 @@ _QUANTIZATION_FILES = {
     "quantization_config.json": "auto-round",
     "quant_model_description.json": "modelslim",
 }
+_KV_CACHE_SETTINGS = ("kv_cache_quant_algo", "kv_cache_scheme")
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Config:
     source: str
     values: dict[str, Any]  # Of config.json.
     quantization: Quantization | None
+    quantizes_kv_cache: bool = False
 
     @property
     def dtype(self) -> str | None:
@@ -83,8 +85,8 @@ def _as_settings(found: Any, path: Path) -> dict[str, Any]:
     return found
 
 
-def _read_quantization(path: Path, values: dict[str, Any]) -> Quantization | None:
-    """Looks in the places that the engines read, in their order."""
+def _find_quantization(path: Path, values: dict[str, Any]) -> tuple[dict[str, Any], Path]:
+    """The settings and their file. It looks where the engines do, in their order."""
     inline = (
         values.get("quantization_config")
         or _text_values(values).get("quantization_config")
@@ -100,6 +102,10 @@ def _read_quantization(path: Path, values: dict[str, Any]) -> Quantization | Non
         path = path.with_name(name)
         beside = _as_settings(_read_json(path), path)
         settings = {"quant_method": _QUANTIZATION_FILES[name]} | beside | settings
+    return settings, path
+
+
+def _parse_quantization(settings: dict[str, Any], path: Path) -> Quantization | None:
     try:
         return quantization.parse(settings) if settings else None
     except (AttributeError, KeyError, TypeError, ValueError, re.error) as error:
@@ -119,4 +125,6 @@ def read(model: str) -> Config:
     values = _read_json(path)
     if not isinstance(values, dict) or "model_type" not in values:
         raise CheckpointError(f"{path} is no Transformers config: it has no model_type.")
-    return Config(model, values, _read_quantization(path, values))
+    settings, path = _find_quantization(path, values)
+    quantizes_kv_cache = any(settings.get(key) for key in _KV_CACHE_SETTINGS)
+    return Config(model, values, _parse_quantization(settings, path), quantizes_kv_cache)

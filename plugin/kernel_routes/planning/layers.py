@@ -30,8 +30,12 @@ class Layer:
     bits: float = 16  # For each weight, with its share of any scales.
 
     @property
+    def weights(self) -> int:
+        return sum(map(math.prod, self.shapes))
+
+    @property
     def nbytes(self) -> int:
-        return int(sum(map(math.prod, self.shapes)) * self.bits / 8)
+        return int(self.weights * self.bits / 8)
 
     @property
     def read_share(self) -> float:

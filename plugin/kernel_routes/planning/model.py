@@ -14,6 +14,7 @@ from kernel_routes.formats.stored import StoredWeight
 from kernel_routes.formats.tiling import LANES
 from kernel_routes.kernels.formats import pack, unpack
 from kernel_routes.models.common.spec import Family
+from kernel_routes.planning.caches import LayerCache
 from kernel_routes.planning.config import Config
 from kernel_routes.planning.layers import Kind, Layer
 from kernel_routes.tiles import Gpu
@@ -28,6 +29,8 @@ class Estimate:
     declined: dict[str, str] = field(default_factory=dict)  # Layer -> reason.
     extra_bytes: int = 0  # As in the report.
     scratch_bytes: int = 0  # Of large batches, which the KV cache does not get.
+    cache_token_bytes: dict[str, int] = field(default_factory=dict)  # By layer, where it changes.
+    cache_overhead_bytes: int = 0  # What the cache's format needs beside the cache.
     notes: list[str] = field(default_factory=list)
 
 
@@ -36,6 +39,7 @@ class PlannedModel:
     config: Config
     text_config: Any  # Transformers' config of the language model.
     layers: Sequence[Layer]
+    caches: Sequence[LayerCache]
     dtype: torch.dtype
     ranks: int
     gpu: Gpu | None  # None is the CPU.

@@ -1,7 +1,7 @@
 """Takes a model's config through the chosen routes' plans: what they would serve, and compile."""
 
 import math
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import torch
@@ -14,10 +14,14 @@ from kernel_routes.errors import RouteError
 from kernel_routes.gpus import Card
 from kernel_routes.planning import meta_model
 from kernel_routes.planning.builder import Builder
+from kernel_routes.planning.caches import CacheKind, LayerCache
 from kernel_routes.planning.config import Config
 from kernel_routes.planning.layers import Kind, Layer
 from kernel_routes.planning.model import Estimate, PlannedModel
 from kernel_routes.selection import Route, Selection, find
+from kernel_routes.tools import at_load
+from kernel_routes.tools.at_load import Side
+from kernel_routes.tools.step_time import Load
 from kernel_routes.weights.store import memory_bound
 
 # About what both engines give the weights and the KV cache by default.
@@ -34,7 +38,6 @@ class Deployment:
     engine: str
     card: Card | None
     model: PlannedModel
-    kv_bytes: int  # For one token. 0 if that is not known.
     notes: list[str]
     candidates: tuple[str, ...]  # The routes that start-up will time.
     estimates: dict[Route, Estimate] = field(default_factory=dict)
@@ -68,6 +71,12 @@ def _kv_room(card: Card | None, weight_bytes: int) -> int | None:
     return int(MEMORY_SHARE * card.memory_gib * 2**30) - weight_bytes
 
 
+def _in_8_bits(cache: LayerCache) -> LayerCache:
+    if cache.kind is CacheKind.INDEXER_KEYS:
+        return cache
+    return replace(cache, token_bytes=cache.token_bytes // 2)
+
+
 def plan(
     config: Config,
     selection: Selection,
@@ -90,6 +99,10 @@ def plan(
     is_expert_parallel = find("on-policy") in selection.active
     builder = Builder(config, built, ranks, engine, is_expert_parallel)
     layers = list(builder.layers())
+    caches = builder.caches.found
+    if config.quantizes_kv_cache:
+        assumptions.append("Its checkpoint asks for a quantized KV cache, so this assumes 8 bits.")
+        caches = [_in_8_bits(cache) for cache in caches]
     room = _kv_room(card, sum(layer.nbytes for layer in layers))
     is_invariant |= any(route.fixes_order for route in selection.active)
     bound = math.inf if room is None else memory_bound(room, 0)
@@ -98,6 +111,7 @@ def plan(
         config,
         built.text_config,
         layers,
+        caches,
         getattr(torch, dtype),
         ranks,
         gpu,
@@ -106,9 +120,7 @@ def plan(
         engine=engine,
     )
     notes = _model_notes(model, built.lacks_encoders) + assumptions
-    deployment = Deployment(
-        config, engine, card, model, builder.kv_bytes, notes, selection.candidates
-    )
+    deployment = Deployment(config, engine, card, model, notes, selection.candidates)
     for route in selection.active:
         if route.is_model_specific:
             continue
@@ -127,10 +139,27 @@ def _bytes_of(layer: Layer, dtype: torch.dtype) -> coverage.LayerBytes:
     return coverage.LayerBytes((layer.name,), layer.nbytes, layer.read_share * layer.nbytes, kind)
 
 
-def _kv_tokens(deployment: Deployment, room: int | None) -> int | None:
-    if room is None or not deployment.kv_bytes:
-        return None
-    return max(0, room) // deployment.kv_bytes
+def _sides(deployment: Deployment, found: coverage.Coverage) -> dict[str, Side]:
+    model, card = deployment.model, deployment.card
+    estimates = deployment.estimates.values()
+    token_bytes = {name: n for each in estimates for name, n in each.cache_token_bytes.items()}
+    caches = [
+        replace(cache, token_bytes=token_bytes.get(cache.name, cache.token_bytes))
+        for cache in model.caches
+    ]
+    scratch = max((each.scratch_bytes for each in estimates), default=0)
+    overhead = sum(each.cache_overhead_bytes for each in estimates)
+    packed_weights = {name: weight.nbytes for name, weight in model.stored.items()}
+    return {
+        "stock": Side(_kv_room(card, found.weight_bytes), model.caches),
+        "routed": Side(
+            _kv_room(card, found.routed_bytes + scratch + overhead),
+            caches,
+            packed_caches=token_bytes.keys(),
+            packed_weights=packed_weights | model.packed_experts,
+            overlaps=_gains_from_overlap(deployment),
+        ),
+    }
 
 
 def _gains_from_overlap(deployment: Deployment) -> bool:
@@ -144,16 +173,24 @@ def _gains_from_overlap(deployment: Deployment) -> bool:
     return all_packed and any(layer.name in norms.served for layer in model.of_kind(Kind.NORM))
 
 
-def summary(deployment: Deployment) -> dict[str, Any]:
+def summary(deployment: Deployment, load: Load | None = None) -> dict[str, Any]:
     model = deployment.model
     estimates = deployment.estimates
     served = {name: nbytes for each in estimates.values() for name, nbytes in each.served.items()}
     layers = [_bytes_of(layer, model.dtype) for layer in model.layers]
     found = coverage.measure(layers, served, sum(each.extra_bytes for each in estimates.values()))
     read = sum(layer.read_share * served.get(layer.name, layer.nbytes) for layer in model.layers)
-    scratch = max((each.scratch_bytes for each in estimates.values()), default=0)
-    sizes = {"stock": found.weight_bytes, "routed": found.routed_bytes + scratch}
-    rooms = {side: _kv_room(deployment.card, nbytes) for side, nbytes in sizes.items()}
+    sides = _sides(deployment, found)
+    figures: dict[str, Any] = {
+        "fits": {name: side.fits() for name, side in sides.items()},
+        "kv_tokens": {name: side.kv_tokens() for name, side in sides.items()},
+        "decode_speedup": sum(layer.read_bytes for layer in layers) / read,
+        "gains_from_overlap": _gains_from_overlap(deployment),
+    }
+    notes = list(deployment.notes)
+    if load is not None:
+        figures["load"] = at_load.summary(model, deployment.card, sides, load)
+        notes += at_load.notes(model, deployment.card, load)
     return {
         **asdict(found),
         "name": deployment.config.source,
@@ -165,13 +202,8 @@ def summary(deployment: Deployment) -> dict[str, Any]:
             route.name: asdict(each) | {"served": list(each.served)}
             for route, each in estimates.items()
         },
-        "estimates": {
-            "fits": {side: None if room is None else room > 0 for side, room in rooms.items()},
-            "kv_tokens": {side: _kv_tokens(deployment, room) for side, room in rooms.items()},
-            "decode_speedup": sum(layer.read_bytes for layer in layers) / read,
-            "gains_from_overlap": _gains_from_overlap(deployment),
-        },
-        "notes": deployment.notes,
+        "estimates": figures,
+        "notes": notes,
     }
 
 
