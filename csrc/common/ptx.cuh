@@ -55,6 +55,14 @@ __device__ inline void let_next_kernel_start() {
 // This is safe before that wait, since the previous kernel's writes land in L2 too.
 __device__ inline void prefetch_to_l2(const void* global) { asm volatile("prefetch.global.L2 [%0];" :: "l"(global)); }
 
+// Reads past L1, which may hold stale lines until that wait.
+__device__ inline Words load_from_l2(const void* global) {
+  Words out;
+  asm volatile("ld.global.cg.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3]) : "l"(global));
+  return out;
+}
+
 // A flag in memory that other GPUs map. Whoever acquires it sees the writes before its release.
 __device__ inline void release_to_peer(u64* flag, u64 value) {
   asm volatile("st.release.sys.global.u64 [%0], %1;" :: "l"(flag), "l"(value) : "memory");

@@ -24,6 +24,8 @@ from kernel_routes.kernels.attention.heuristics import (
     topk_schedules,
 )
 from kernel_routes.kernels.formats import kv_cache, kv_write, lookup, pack, unpack
+from kernel_routes.kernels.gdn import runtime as gdn
+from kernel_routes.kernels.gdn.heuristics import BLOCKS as GDN_BLOCKS
 from kernel_routes.kernels.gemm import (
     decode_gemm,
     decode_gemm_activated,
@@ -48,7 +50,7 @@ from kernel_routes.kernels.moe import (
 )
 from kernel_routes.kernels.moe import heuristics as moe_heuristics
 from kernel_routes.kernels.moe.expert_operands import Activation, Experts, Projection
-from kernel_routes.kernels.norm import act_and_mul, gated_silu, logsumexp, rms_norm
+from kernel_routes.kernels.norm import act_and_mul, gated_rms_norm, gated_silu, logsumexp, rms_norm
 from kernel_routes.ops import Fp13Weight, PackedWeight
 
 pytest.importorskip("cuda.bindings.nvrtc", reason="needs cuda-bindings and NVRTC")
@@ -227,6 +229,15 @@ def kv_cache_specs_for(gpu, head_sizes=(128,), rows=(8,), caches=((16, True, Tru
     return list(specs)
 
 
+def gated_delta_net_specs(gpu, dtype=torch.bfloat16):
+    if gpu.arch < gdn.MIN_ARCH:
+        return []
+    specs = {gated_rms_norm.kernel_spec(dtype)}
+    for block in GDN_BLOCKS:
+        specs |= {gdn.inputs_spec(dtype, block), gdn.recurrence_spec(dtype, block)}
+    return list(specs)
+
+
 def compile_all(specs, arch):
     """In another process for Volta, since NVRTC 12 cannot be loaded beside NVRTC 13."""
     if arch >= 75 or compiler.nvrtc_version() < (13, 0):
@@ -266,6 +277,7 @@ def test_every_kernel_compiles_fits_and_does_not_spill(gpu, every_tile):
     specs += expert_specs_for(gpu) + norm_activation_specs([4096], [(False, False)])
     specs += [kernel.kernel_spec(torch.bfloat16) for kernel in (logsumexp, rope)]
     specs += kv_cache_specs_for(gpu)
+    specs += gated_delta_net_specs(gpu)
     if gpu.arch == 90:
         kernels = {name for name in compiler.sources() if name.endswith(".cu")}
         assert {f"{spec.name}.cu" for spec in specs} == kernels - SM80_KERNELS

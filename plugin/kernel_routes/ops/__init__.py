@@ -10,6 +10,7 @@ from kernel_routes.ops.deterministic_ffn import DeterministicFFN, deterministic_
 from kernel_routes.ops.deterministic_linear import deterministic_linear
 from kernel_routes.ops.exact_topk import topk
 from kernel_routes.ops.experts import fused_experts
+from kernel_routes.ops.gated_delta_net import DeltaNetStates, advance_delta_net
 from kernel_routes.ops.gated_residual import gated_residual_down, gated_residual_mix
 from kernel_routes.ops.gather import all_gather, all_gather_pair
 from kernel_routes.ops.linear import aux_gemv, packed_linear, plain_linear
@@ -19,11 +20,13 @@ from kernel_routes.ops.reduce_partials import join_partials
 from kernel_routes.ops.routing import deterministic_routing
 
 __all__ = [
+    "DeltaNetStates",
     "DeterministicFFN",
     "Fp13Weight",
     "PackedWeight",
     "PatchOverflowError",
     "UnfitWeightError",
+    "advance_delta_net",
     "all_gather",
     "all_gather_pair",
     "aux_gemv",

@@ -139,6 +139,7 @@ template <class T> T atomicMin(T* word, T value) { return std::exchange(*word, m
 template <class T> T atomicMax(T* word, T value) { return std::exchange(*word, max(*word, value)); }
 template <class T> T atomicExch(T* word, T value) { return std::exchange(*word, value); }
 template <class T> T atomicCAS(T* word, T expected, T value) { return std::exchange(*word, *word == expected ? value : *word); }
+inline float rsqrtf(float value) { return 1 / std::sqrt(value); }
 inline int __ffs(unsigned value) { return __builtin_ffs(value); }
 inline int __popc(unsigned value) { return __builtin_popcount(value); }
 

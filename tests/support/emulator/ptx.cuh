@@ -40,6 +40,7 @@ void wait_for_copies() {
 inline void wait_for_previous_kernel() {}
 inline void let_next_kernel_start() {}
 inline void prefetch_to_l2(const void*) {}
+inline Words load_from_l2(const void* global) { return *static_cast<const Words*>(global); }
 
 // Blocks run in turn, so only the last of a cluster can receive, in memory that outlives the others.
 template <bool kPublish>

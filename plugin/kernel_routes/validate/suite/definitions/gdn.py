@@ -6,6 +6,7 @@ from kernel_routes.validate.suite import values
 from kernel_routes.validate.suite.family import (
     FLOAT,
     Family,
+    Solution,
     Workloads,
     bf16,
     fp32,
@@ -14,7 +15,7 @@ from kernel_routes.validate.suite.family import (
 )
 from kernel_routes.validate.suite.references import gdn
 from kernel_routes.validate.suite.sites import Site
-from kernel_routes.validate.suite.solutions import gdn_decode, gdn_prefill
+from kernel_routes.validate.suite.solutions import gdn_decode, gdn_prefill, gdn_recurrent
 from kernel_routes.validate.trace.writer import Random
 
 _D = 128
@@ -26,6 +27,7 @@ _QKV = {
     "k": bf16("tokens heads K"),
     "v": bf16("tokens value_heads V"),
 }
+_OUR_HARDWARE = "cpu", "sm_80+"
 _LAYOUT = "q, k and v have a leading axis of 1"
 _IN_PLACE = "it writes the new states into the pool"
 
@@ -95,6 +97,7 @@ DECODE = Family(
         }
     },
     solutions=(
+        Solution("recurrent", gdn_recurrent.decode, _OUR_HARDWARE),
         third_party("flashinfer", gdn_decode.flashinfer, "flashinfer", "sm_90+"),
         third_party("sglang_triton", gdn_decode.sglang_triton, "sglang"),
         third_party("vllm_triton", gdn_decode.vllm_triton, "vllm"),
@@ -138,6 +141,7 @@ PREFILL = Family(
     reference=gdn.prefill,
     policy={"outputs": {"out": _CHUNKED, "final_state": _CHUNKED}},
     solutions=(
+        Solution("recurrent", gdn_recurrent.prefill, _OUR_HARDWARE),
         third_party("flashinfer", gdn_prefill.flashinfer, "flashinfer", "sm_90+"),
         third_party("sglang_triton", gdn_prefill.sglang_triton, "sglang"),
         third_party("vllm_triton", gdn_prefill.vllm_triton, "vllm"),

@@ -1,0 +1,210 @@
+"""Launches csrc/gdn/gdn_inputs.cu and gdn_recurrence.cu."""
+
+import ctypes
+from collections.abc import Callable
+from ctypes import c_float, c_int, c_int64, c_void_p
+
+import torch
+from torch import Tensor
+
+from kernel_routes.cuda import device as devices
+from kernel_routes.cuda import launch
+from kernel_routes.cuda.compiler import KernelSpec
+from kernel_routes.kernels.gdn import heuristics
+from kernel_routes.kernels.gdn.heuristics import HEAD_SIZE, Block
+from kernel_routes.kernels.gdn.operands import Call
+from kernel_routes.kernels.operands import Matrix, address_of, is_aligned, matrix
+from kernel_routes.tiles import ceil_div
+
+MIN_ARCH = 80
+TAPS = 4
+_GATE_FLOATS = 4
+_INPUT_WARPS = 4
+_TILE_TOKENS = 8
+_VECTORS = "starts", "slots", "has_initial_state", "checkpoint_offsets", "checkpoint_slots"
+_GATE_INPUTS = "a", "b", "a_log", "dt_bias"
+_SHARED_FIELDS = *(f"batch.{name}.data" for name in _VECTORS), "workspace.data", "out"
+
+
+class Integers(ctypes.Structure):
+    _fields_ = (("data", c_void_p), ("stride", c_int), ("bytes", c_int))
+
+
+class Batch(ctypes.Structure):
+    _fields_ = (
+        *((name, Integers) for name in _VECTORS),
+        *((name, c_int) for name in ("sequences", "tokens", "pool_slots", "padding_slot")),
+    )
+
+
+class Workspace(ctypes.Structure):
+    _fields_ = (("data", c_void_p), ("key_heads", c_int), ("value_heads", c_int))
+
+
+class Numbers(ctypes.Structure):
+    _fields_ = (
+        ("data", c_void_p),
+        ("row_stride", c_int64),
+        ("column_stride", c_int),
+        ("is_fp32", c_int),
+    )
+
+
+class ConvStates(ctypes.Structure):
+    _fields_ = (
+        ("data", c_void_p),
+        ("slot_stride", c_int64),
+        ("channel_stride", c_int),
+        ("token_stride", c_int),
+    )
+
+
+class InputsArguments(ctypes.Structure):
+    _fields_ = (
+        ("batch", Batch),
+        ("workspace", Workspace),
+        ("qkv", Matrix),
+        *((name, Numbers) for name in _GATE_INPUTS),
+        ("conv_weight", c_void_p),
+        ("conv_states", ConvStates),
+        ("out", c_void_p),
+        ("scale", c_float),
+    )
+
+
+class RecurrenceArguments(ctypes.Structure):
+    _fields_ = (
+        ("batch", Batch),
+        ("workspace", Workspace),
+        ("states", c_void_p),
+        ("slot_stride", c_int64),
+        ("out", c_void_p),
+    )
+
+
+def inputs_spec(dtype: torch.dtype, block: Block) -> KernelSpec:
+    threads = 32 * _INPUT_WARPS
+    macros = {
+        "FP16": dtype == torch.float16,
+        "THREADS": threads,
+        "TILE_TOKENS": _TILE_TOKENS,
+        # Long blocks that start early would crowd on the multiprocessors that are free first.
+        "STARTS_NEXT_EARLY": block.chunk == 1,
+    }
+    return KernelSpec("gdn_inputs", tuple(macros.items()), threads, 0)
+
+
+def recurrence_spec(dtype: torch.dtype, block: Block) -> KernelSpec:
+    token_floats = 2 * HEAD_SIZE + block.block_columns + _GATE_FLOATS
+    partial_floats = (32 + heuristics.WARP_GROUPS) * block.columns
+    floats = (block.stages * block.chunk + 1) * token_floats
+    floats += block.warps * (block.chunk + 1) * partial_floats
+    shared_bytes = 16 * ceil_div(floats, 4)
+    macros = {name.upper(): value for name, value in block._asdict().items()}
+    macros |= {"FP16": dtype == torch.float16, "SHARED_SIZE": shared_bytes}
+    return KernelSpec("gdn_recurrence", tuple(macros.items()), 32 * block.warps, shared_bytes)
+
+
+def unsupported_reason(arch: int, head_size: int, taps: int) -> str | None:
+    if arch < MIN_ARCH:
+        return f"the gated delta net's kernels need sm_{MIN_ARCH} or later, not sm_{arch}"
+    if head_size != HEAD_SIZE:
+        return f"the gated delta net's kernels need heads of {HEAD_SIZE}, not {head_size}"
+    if taps != TAPS:
+        return f"the gated delta net's kernels need a convolution of width {TAPS}, not {taps}"
+    return None
+
+
+def _check(device: int, call: Call) -> None:
+    taps = TAPS if call.conv_weight is None else call.conv_weight.shape[1]
+    if reason := unsupported_reason(devices.gpu(device).arch, call.head_size, taps):
+        raise ValueError(f"On a GPU, {reason}.")
+    states = call.recurrent_states
+    if states is None:
+        return
+    if not states[:1].is_contiguous() or states.data_ptr() % 16 or states.stride(0) % 4:
+        raise ValueError("Each slot of the recurrent state must be dense, and aligned to 16 bytes.")
+
+
+def _vectors(call: Call) -> tuple[Tensor | None, ...]:
+    return (
+        call.cu_seqlens,
+        call.slots,
+        call.has_initial_state,
+        call.checkpoint_offsets,
+        call.checkpoint_slots,
+    )
+
+
+def _integers(vector: Tensor | None) -> Integers:
+    if vector is None:
+        return Integers()
+    return Integers(None, vector.stride(0) * vector.element_size(), vector.element_size())
+
+
+def _numbers(x: Tensor) -> Numbers:
+    return Numbers(None, x.stride(0), x.stride(-1), x.dtype == torch.float32)
+
+
+def _dense_copy(x: Tensor) -> Tensor:
+    return x.clone(memory_format=torch.contiguous_format)
+
+
+def prepare(device: int, call: Call, block: Block | None = None) -> Callable[[Tensor, Call], None]:
+    """The result takes the output to fill, and a call with the same layouts."""
+    _check(device, call)
+    tokens, channels = call.qkv.shape
+    if block is None:
+        block = heuristics.choose(devices.gpu(device), tokens, call.sequences, call.value_heads)
+    weight, states = call.conv_weight, call.recurrent_states
+    conv_strides = () if call.conv_states is None else call.conv_states.stride()
+    copies_qkv = call.qkv.stride(1) != 1 or not is_aligned(call.qkv)
+    copies_weight = weight is not None and (weight.data_ptr() % 16 or not weight.is_contiguous())
+
+    pool_slots = 0 if states is None else len(states)
+    vectors = map(_integers, _vectors(call))
+    batch = Batch(*vectors, call.sequences, tokens, pool_slots, call.padding_slot)
+    workspace = Workspace(None, call.key_heads, call.value_heads)
+    workspace_shape = tokens, channels + _GATE_FLOATS * call.value_heads
+
+    inputs = InputsArguments(
+        batch,
+        workspace,
+        Matrix(None, channels, tokens, channels) if copies_qkv else matrix(call.qkv),
+        *map(_numbers, (call.a, call.b, call.a_log, call.dt_bias)),
+        conv_states=ConvStates(None, *conv_strides),
+        scale=call.scale,
+    )
+    tiles = ceil_div(tokens, _TILE_TOKENS)
+    launch_inputs = launch.prepare(
+        inputs_spec(call.qkv.dtype, block),
+        device,
+        (call.sequences + tiles, ceil_div(channels // HEAD_SIZE, _INPUT_WARPS)),
+        inputs,
+        *_SHARED_FIELDS,
+        *(f"{name}.data" for name in ("qkv", *_GATE_INPUTS, "conv_states")),
+        "conv_weight",
+    )
+    blocks = call.sequences * call.value_heads * HEAD_SIZE // block.block_columns
+    launch_recurrence = launch.prepare(
+        recurrence_spec(call.qkv.dtype, block),
+        device,
+        (blocks, 1),
+        RecurrenceArguments(batch, workspace, None, 0 if states is None else states.stride(0)),
+        *_SHARED_FIELDS,
+        "states",
+    )
+
+    def fill(out: Tensor, call: Call) -> None:
+        qkv = _dense_copy(call.qkv) if copies_qkv else call.qkv
+        weight = call.conv_weight
+        if weight is not None and copies_weight:
+            weight = _dense_copy(weight)
+        workspace = out.new_empty(workspace_shape, dtype=torch.float32)
+        shared = [*map(address_of, (*_vectors(call), workspace, out))]
+        others = qkv, call.a, call.b, call.a_log, call.dt_bias, call.conv_states, weight
+        launch_inputs(*shared, *map(address_of, others))
+        if blocks:
+            launch_recurrence(*shared, address_of(call.recurrent_states))
+
+    return fill
