@@ -17,7 +17,8 @@ import torch
 
 from kernel_routes import text
 from kernel_routes.autotune import timer
-from kernel_routes.formats.kv_cache import OverflowPool, PackedKVCache, slot_bytes
+from kernel_routes.formats.kv_cache import PackedKVCache, slot_bytes
+from kernel_routes.formats.kv_pool import OverflowPool
 from kernel_routes.ops.kv_cache import write_kv_cache
 from kernel_routes.ops.paged_attention import AttentionSchedule, paged_attention
 from kernel_routes.tiles import ceil_div

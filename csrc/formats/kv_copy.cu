@@ -35,11 +35,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) kv_copy(const __grid_const
 
   const char* patches = source ? pool.find_patches(SlotHeader::of(source)) : nullptr;
   u32 entry = OverflowPool::kNoEntry;
-  if (lane == 0) {
-    const SlotHeader old_header = SlotHeader::of(destination);
-    if (old_header.has_overflowed()) pool.release(old_header.pool_entry(), destination);
-    if (patches) entry = pool.allocate(destination);
-  }
+  if (lane == 0) entry = pool.reassign(SlotHeader::of(destination), destination, patches != nullptr);
   __syncwarp();
   entry = __shfl_sync(kAllLanes, entry, 0);
   const bool is_lost = patches && entry == OverflowPool::kNoEntry;
@@ -49,6 +45,6 @@ extern "C" __global__ void __launch_bounds__(THREADS) kv_copy(const __grid_const
   for (int offset = 16 * lane; offset < kSlotBytes; offset += 16 * kLanes) {
     Words chunk = source ? *reinterpret_cast<const Words*>(source + offset) : Words{};
     if (patches && offset == kHeaderOffset) chunk[1] = entry;
-    *reinterpret_cast<Words*>(destination + offset) = is_lost ? lost_slot_chunk(offset) : chunk;
+    *reinterpret_cast<Words*>(destination + offset) = is_lost ? pool.lost_slot_chunk(offset) : chunk;
   }
 }

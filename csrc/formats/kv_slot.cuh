@@ -55,12 +55,6 @@ __device__ inline u32 decode_high_bytes(u32 nibbles, u32 patches, u32 bases) {
   return (exponents | signs) ^ (patches << 3 & 0x78 * kEachByte);
 }
 
-// A slot that found the pool full holds NaNs. This gives each 16 bytes of it.
-__device__ inline Words lost_slot_chunk(int offset) {
-  if (offset == kHeaderOffset) return {{kMaxBase | kMaxBase << 8, 0, 0, 0}};
-  return {{~0u, ~0u, ~0u, ~0u}};
-}
-
 // [pages, heads, page size] slots. Strides are in bytes.
 struct PagedCache {
   char* data;

@@ -165,11 +165,10 @@ struct SlotWriter {
     reinterpret_cast<Words*>(slot + value_offset)[lane_in_group()] = value;
   }
 
-  // Frees the slot's old entry. The result is its new one, if it needs one.
+  // The slot's entry from now on, if it needs one.
   __device__ u32 exchange_entry(OverflowPool* pool, bool overflows) const {
     u32 entry = OverflowPool::kNoEntry;
-    if (old_header.has_overflowed()) pool->release(old_header.pool_entry(), slot);
-    if (overflows && slot && lane_in_group() == 0) entry = pool->allocate(slot);
+    if (slot && lane_in_group() == 0) entry = pool->reassign(old_header, slot, overflows);
     __syncwarp();  // The old header has been read before any lane writes the new one.
     return __shfl_sync(kAllLanes, entry, lane_id() - lane_in_group());
   }
@@ -196,7 +195,7 @@ struct SlotWriter {
     if (!slot) return;
     if (overflows && entry == OverflowPool::kNoEntry) {
 #pragma unroll 1
-      for (int i = lane; i < kSlotBytes / 16; i += kGroupLanes) reinterpret_cast<Words*>(slot)[i] = lost_slot_chunk(16 * i);
+      for (int i = lane; i < kSlotBytes / 16; i += kGroupLanes) reinterpret_cast<Words*>(slot)[i] = pool->lost_slot_chunk(16 * i);
       return;
     }
 #pragma unroll

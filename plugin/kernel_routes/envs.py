@@ -66,7 +66,7 @@ class Variable(Generic[T]):
 
 @dataclass(frozen=True)
 class MemoryBound:
-    """A number of bytes, or a share of the memory that the KV cache would otherwise get."""
+    """A number of bytes, or a share of some memory that its variable names."""
 
     nbytes: int | None = None
     share: float | None = None
@@ -202,6 +202,13 @@ MAX_EXTRA_MEMORY = Variable(
     default="auto",
     help="The most memory, on each rank, that packed copies of weights may take.",
 )
+MAX_KV_HOST_MEMORY = Variable(
+    f"{PREFIX}_MAX_KV_HOST_MEMORY",
+    _parse_memory,
+    default="auto",
+    help="The most host memory, on each rank, that packed-kv's overflow may pin.",
+    in_compile_key=False,
+)
 KEEP_ORIGINAL = Variable(
     f"{PREFIX}_KEEP_ORIGINAL",
     _parse_switch_or_auto,
@@ -295,6 +302,7 @@ ROUTE_SWITCHES = (*FORK_SWITCHES, USE_B12X)
 _OURS = (
     ROUTES,
     MAX_EXTRA_MEMORY,
+    MAX_KV_HOST_MEMORY,
     KEEP_ORIGINAL,
     TILE,
     CALIBRATE,

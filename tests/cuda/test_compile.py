@@ -15,6 +15,7 @@ from kernel_routes.autotune.timer import READ_ALL
 from kernel_routes.comm import ipc
 from kernel_routes.cuda import compiler
 from kernel_routes.errors import RouteError
+from kernel_routes.formats import kv_reclaim
 from kernel_routes.formats.kv_cache import HEAD_SIZES
 from kernel_routes.formats.stored import DTYPES
 from kernel_routes.kernels.attention import paged_attention, rope, rope_kv_write, topk
@@ -61,7 +62,7 @@ GPUS = [row.example for row in tiles.TABLE.values()]
 FORMATS = (None, PackedWeight, Fp13Weight)
 EVERY_TILE_ON = (75, 80, 90)  # One for each way to copy and multiply that CUDA 13 compiles.
 SM80_KERNELS = {"sm80_packed_gemm.cu", "sm80_experts.cu"}  # Hopper has its own.
-KV_CACHE_KERNELS = ("kv_unpack", "kv_copy", "kv_reclaim")
+KV_CACHE_KERNELS = ("kv_unpack", "kv_copy")
 EXPERT_KERNELS = {tiles.Tile: decode_experts, sm80_core.Block: sm80_experts}
 COMPILE = (
     "from kernel_routes.cuda.compiler import KernelSpec, cached_cubin; import hashlib;"
@@ -214,6 +215,7 @@ def kv_cache_specs_for(gpu, head_sizes=(128,), rows=(8,), caches=((16, True, Tru
         block = choose_attention_block(gpu, head_size, count)
         page_size, packed, contiguous = cache
         specs |= {kv_cache.kernel_spec(name, head_size) for name in KV_CACHE_KERNELS}
+        specs.add(kv_reclaim.kernel_spec(head_size))
         specs |= {
             kv_write.kernel_spec(head_size, packed=packed),
             rope_kv_write.kernel_spec(head_size, packed=packed),

@@ -18,7 +18,7 @@ LEVELS = [
     "weights ops selection",
     "kernels comm",
     "formats cuda",
-    "gpus tiles envs errors files packages text __init__ __version__",
+    "gpus tiles envs errors files host_memory packages text __init__ __version__",
 ]
 LEVEL = {name: i for i, names in enumerate(LEVELS) for name in names.split()}
 

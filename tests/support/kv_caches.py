@@ -1,13 +1,17 @@
 """Paged KV caches with seeded contents, and attention on them in float64."""
 
 import itertools
+import os
 import random
 from dataclasses import dataclass
+from unittest import mock
 
 import torch
 
-from kernel_routes.formats.kv_cache import OverflowPool, PackedKVCache, PlainKVCache, slot_bytes
-from kernel_routes.ops.kv_cache import write_kv_cache
+from kernel_routes.formats.kv_cache import PackedKVCache, PlainKVCache, slot_bytes
+from kernel_routes.formats.kv_entries import NO_ENTRY, Field
+from kernel_routes.formats.kv_pool import OverflowPool
+from kernel_routes.ops.kv_cache import unpack_kv_cache, write_kv_cache
 from kernel_routes.ops.paged_attention import AttentionSchedule, paged_attention
 from support.tensors import gaussian
 
@@ -24,6 +28,33 @@ def _allocate(shape, layout, fill, dtype, device):
 def packed_cache(pages, heads, page_size, pool, layout="page-major", fill=0):
     shape = pages, heads, page_size, slot_bytes(pool.head_size)
     return PackedKVCache(_allocate(shape, layout, fill, torch.uint8, pool.state.device), pool)
+
+
+def read_all(cache):
+    """[slots, heads, 2 * head size]"""
+    pages, heads, page_size, _ = cache.slots.shape
+    shape = 2, pages * page_size, heads, cache.head_size
+    both = cache.slots.new_full(shape, 7, dtype=torch.bfloat16)
+    unpack_kv_cache(cache, torch.arange(pages, device=both.device).int(), 0, *both)
+    return torch.cat(tuple(both), dim=2)
+
+
+def write(cache, rows, slots, **options):
+    slots = torch.as_tensor(slots, dtype=torch.int64, device=cache.slots.device)
+    write_kv_cache(cache, *rows.to(slots.device).chunk(2, dim=2), slots, **options)
+
+
+def assert_entries_in_use(pool, count):
+    """Every other entry is listed as free once, or is counted as waiting for that."""
+    assert pool.current_stats().entries_in_use == count
+    owners = torch.cat([part.owners.cpu() for part in pool.entries.parts])
+    assert int(owners.count_nonzero()) == count
+    cells = torch.cat([part.cells.cpu() for part in pool.entries.parts])
+    cells = cells[: pool.entries.device_capacity + int(pool.state[Field.HOST_FREE])]
+    listed = cells[cells != NO_ENTRY]
+    assert not owners[listed].any()
+    assert len(listed.unique()) == len(listed)
+    assert len(listed) + int(pool.state[Field.HOST_RELEASED]) == pool.capacity - count
 
 
 def any_bits(*shape, seed, device="cpu"):
@@ -101,7 +132,10 @@ class Batch:
         keys = torch.cat([each.keys for each in sequences])
         values = torch.cat([each.values for each in sequences])
         if packed:
-            pool = OverflowPool(head_size, len(slots) * kv_heads, device)
+            # Some of the overflow is on the device, and the rest on the host.
+            with mock.patch.dict(os.environ, KERNEL_ROUTES_MAX_KV_HOST_MEMORY="256MiB"):
+                pool = OverflowPool(head_size, 8, device)
+            pool.reserve(len(slots) * kv_heads)
             self.cache = packed_cache(len(pages), kv_heads, page_size, pool, layout, fill=255)
             self.cache.slots[..., -16:-14] = 120
             write_kv_cache(self.cache, keys, values, slots)

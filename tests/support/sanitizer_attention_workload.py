@@ -18,10 +18,11 @@ for head_size, group, query_length in ((64, 7, 1), (128, 5, 9), (256, 3, 4)):
     kv_cache.unpack_kv_cache(batch.cache, batch.block_table[0], 3, keys, values)
     assert_same_bits(keys, sequences[0].keys[3:])
     used, unused = batch.block_table[:2, 1:].long()
+    batch.cache.pool.reserve(batch.cache.slots[used].shape[:3].numel())
     kv_cache.copy_kv_pages(batch.cache, used, unused)
     kv_cache.zero_kv_pages(batch.cache, used)
     batch.cache.slots.zero_()
-    kv_cache.reclaim_kv_overflow(batch.cache)
+    batch.cache.pool.reclaim()
     batch.cache.pool.check()
-    assert batch.cache.pool.free_entries() == batch.cache.pool.capacity
+    assert batch.cache.pool.stats().entries_in_use == 0
 print("workload finished")

@@ -1,25 +1,22 @@
 """The lossless packed KV cache, and the plain one. csrc/formats/kv_slot.cuh has the layout."""
 
-import enum
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
 
-from kernel_routes.errors import KernelRoutesError
+from kernel_routes.formats.kv_entries import NO_ENTRY
+
+if TYPE_CHECKING:
+    from kernel_routes.formats.kv_pool import OverflowPool
 
 HEAD_SIZES = (64, 128, 256)
 HEADER_BYTES = 16
 MAX_ESCAPES = 7
-NO_ENTRY = -1
 _WINDOW_SIZE = 8
 _MAX_BASE = 128 - _WINDOW_SIZE
 _OVERFLOW_BIT = 0x80
-
-
-class OverflowPoolFullError(KernelRoutesError):
-    """Some slots needed an entry of the overflow pool and found none. They read as NaN."""
 
 
 def check_head_size(head_size: int) -> None:
@@ -43,97 +40,12 @@ def check_aligned(name: str, tensor: Tensor) -> None:
         )
 
 
-class PoolField(enum.IntEnum):
-    """The 64-bit words of the struct in csrc/formats/kv_pool.cuh."""
-
-    PATCHES = 0
-    OWNERS = 1
-    QUEUE = 2
-    CAPACITY = 3
-    HEAD = 4
-    TAIL = 5
-    FREE_ENTRIES = 6
-    LOST_SLOTS = 7
-
-
-class OverflowPool:
-    """Holds the patches of slots that have too many escapes. All layers can share one pool.
-
-    Kernels find everything through `state`, which never moves, so a graph survives `grow`.
-    """
-
-    def __init__(self, head_size: int, capacity: int, device: torch.device | str) -> None:
-        check_head_size(head_size)
-        if capacity < 0:
-            raise ValueError(f"A pool's capacity cannot be negative, as {capacity} is.")
-        self.head_size = head_size
-        self.state = torch.zeros(len(PoolField), dtype=torch.int64, device=device)
-        self.patches = self.state.new_zeros((capacity, head_size), dtype=torch.uint8)
-        self.owners = self.state.new_zeros(capacity)  # Each entry's slot, by its address.
-        self.queue = self.state.new_empty(capacity, dtype=torch.int32)
-        self.reset()
-
-    @property
-    def capacity(self) -> int:
-        return len(self.owners)
-
-    def free_entries(self) -> int:
-        """This waits for the device, as `lost_slots`, `check` and `grow` do."""
-        return int(self.state[PoolField.FREE_ENTRIES])
-
-    def lost_slots(self) -> int:
-        """How many slots have found the pool full since the last `check`."""
-        return int(self.state[PoolField.LOST_SLOTS])
-
-    def check(self) -> None:
-        """Raises if a slot was lost since the last check."""
-        lost = self.lost_slots()
-        if lost:
-            self.state[PoolField.LOST_SLOTS] = 0
-            raise OverflowPoolFullError(
-                f"The KV cache's overflow pool ran out of its {self.capacity:,} entries, so "
-                f"{lost:,} slots were lost and read as NaN. Grow the pool and write them again."
-            )
-
-    def reset(self) -> None:
-        """Frees every entry. It is for when no cache that uses the pool is worth keeping."""
-        self.owners.zero_()
-        self._rebuild_state(lost_slots=0)
-
-    def grow(self, capacity: int) -> None:
-        """Keeps every entry. No kernel on another stream may be using the pool."""
-        added = capacity - self.capacity
-        if added < 0:
-            raise ValueError(f"A pool of {self.capacity:,} entries cannot shrink to {capacity:,}.")
-        patches = torch.cat((self.patches, self.patches.new_zeros((added, self.head_size))))
-        owners = torch.cat((self.owners, self.owners.new_zeros(added)))
-        queue = self.queue.new_empty(capacity)
-        self.patches, self.owners, self.queue = patches, owners, queue
-        self._rebuild_state(self.lost_slots())
-
-    def _rebuild_state(self, lost_slots: int) -> None:
-        free = torch.nonzero(self.owners == 0).flatten()
-        self.queue.fill_(NO_ENTRY)
-        self.queue[: len(free)] = free
-        fields = {
-            PoolField.PATCHES: self.patches.data_ptr(),
-            PoolField.OWNERS: self.owners.data_ptr(),
-            PoolField.QUEUE: self.queue.data_ptr(),
-            PoolField.CAPACITY: self.capacity,
-            PoolField.HEAD: 0,
-            PoolField.TAIL: len(free),
-            PoolField.FREE_ENTRIES: len(free),
-            PoolField.LOST_SLOTS: lost_slots,
-        }
-        self.state.copy_(torch.tensor([fields[field] for field in PoolField], device="cpu"))
-
-
 @dataclass(frozen=True, eq=False)
 class PackedKVCache:
     """One layer's cache. Zero bytes are a slot of zeros."""
 
     slots: Tensor  # uint8 [pages, KV heads, page size, slot bytes], in any order in memory.
-    pool: OverflowPool
+    pool: "OverflowPool"
 
     def __post_init__(self) -> None:
         size = slot_bytes(self.head_size)
@@ -147,6 +59,7 @@ class PackedKVCache:
         if self.slots.device != self.pool.state.device:
             raise ValueError("A packed cache and its overflow pool must be on one device.")
         check_aligned("a packed cache", self.slots)
+        self.pool.track(self.slots)
 
     @property
     def head_size(self) -> int:
@@ -259,30 +172,36 @@ def encode(keys: Tensor, values: Tensor) -> Encoded:
 
 
 def has_overflowed(slots: Tensor) -> Tensor:
-    return slots[:, -HEADER_BYTES] & _OVERFLOW_BIT != 0
+    return slots[..., -HEADER_BYTES] & _OVERFLOW_BIT != 0
 
 
 def entry_field(slots: Tensor) -> Tensor:
     """A view of where each slot keeps its pool entry, if it has overflowed."""
-    return slots.view(torch.int32)[:, -3]
+    return slots.view(torch.int32)[..., -3]
 
 
-def named_entries(slots: Tensor, pool: OverflowPool) -> Tensor:
+def named_entries(slots: Tensor, capacity: int) -> Tensor:
     """The entry that each slot's header names, or NO_ENTRY."""
     entries = entry_field(slots).long()
-    is_named = has_overflowed(slots) & (entries >= 0) & (entries < pool.capacity)
+    is_named = has_overflowed(slots) & (entries >= 0) & (entries < capacity)
     return entries.where(is_named, NO_ENTRY)
 
 
-def lost_slot(head_size: int) -> Tensor:
-    """NaNs, for a slot that found the pool full."""
-    slot = torch.zeros(slot_bytes(head_size), dtype=torch.uint8, device="cpu")
-    slot[:-HEADER_BYTES] = 255
-    slot[-HEADER_BYTES : -HEADER_BYTES + 2] = _MAX_BASE
+def lost_slot(head_size: int, fill: int) -> Tensor:
+    """For a slot that found the pool full. A fill of 255 reads as NaNs, and one of 0 as zeros."""
+    slot = torch.zeros((1, slot_bytes(head_size)), dtype=torch.uint8, device="cpu")
+    slot[:, :-HEADER_BYTES] = fill
+    slot[:, -HEADER_BYTES : -HEADER_BYTES + 2] = fill & _MAX_BASE
+    slot[:, -HEADER_BYTES] |= _OVERFLOW_BIT
+    entry_field(slot).fill_(NO_ENTRY)
     return slot
 
 
-def decode(slots: Tensor, pool: OverflowPool) -> tuple[Tensor, Tensor]:
+def is_lost(slots: Tensor) -> Tensor:
+    return has_overflowed(slots) & (entry_field(slots) == NO_ENTRY)
+
+
+def decode(slots: Tensor, pool: "OverflowPool") -> tuple[Tensor, Tensor]:
     """The keys and the values of [count, slot bytes]."""
     head_size = pool.head_size
     low_bytes, nibbles, header = slots.split((2 * head_size, head_size, HEADER_BYTES), dim=1)
@@ -291,9 +210,9 @@ def decode(slots: Tensor, pool: OverflowPool) -> tuple[Tensor, Tensor]:
     numbers = (escapes >> 4) % (2 * head_size)
     patches = escapes.new_zeros((len(slots), 2 * head_size))
     patches.scatter_add_(1, numbers.long(), escapes & 15)
-    entries = named_entries(slots, pool)
+    entries = named_entries(slots, pool.capacity)
     is_in_pool = entries != NO_ENTRY
-    patches[is_in_pool] = _unpack_nibbles(pool.patches[entries[is_in_pool]])
+    patches[is_in_pool] = _unpack_nibbles(pool.entries.patches[entries[is_in_pool]])
 
     patches = _from_nibble_order(patches)
     nibbles = _from_nibble_order(_unpack_nibbles(nibbles))

@@ -1,6 +1,8 @@
 """Writes, unpacks, copies and zeroes a packed KV cache. None of these waits for the device.
 
-A slot that finds the overflow pool full reads as NaN, and `OverflowPool.check` then raises.
+Call `OverflowPool.reserve` before each write or copy. A slot that finds the pool full reads as NaN,
+and `OverflowPool.check` then raises.
+
 Pool entries are owned by address, so these ops are not for torch.compile to trace: it may clone
 what an op mutates. Call them from inside an opaque op, as the engines call their attention.
 """
@@ -122,12 +124,3 @@ def zero_kv_pages(cache: PackedKVCache, pages: Tensor) -> None:
     """Also frees their pool entries."""
     check_indices("pages", pages, torch.int64, cache.slots.device)
     _copy_or_zero(cache, None, pages)
-
-
-def reclaim_kv_overflow(cache: PackedKVCache) -> None:
-    """Frees the entries of this cache's slots that something other than these ops overwrote."""
-    device = devices.index_of(cache.slots)
-    reclaim = kv_cache_cpu.reclaim
-    if device is not None:
-        reclaim = kernels.prepare_reclaim(device, cache)
-    reclaim(cache)

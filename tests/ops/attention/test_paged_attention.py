@@ -46,7 +46,9 @@ def test_mixed_lengths_match_float64_with_the_same_bits_packed_or_plain(
     shapes = [(query_length, 300), (1, 1), (1, 64), (query_length, query_length), (1, 129)]
     sequences = random_sequences(shapes, 2, group, head_size, where)
     batch = Batch(sequences)
-    assert 0 < batch.cache.pool.free_entries() < batch.cache.pool.capacity
+    assert (
+        batch.cache.pool.current_stats().entries_in_use > batch.cache.pool.entries.device_capacity
+    )
     out = batch.attend()
     assert_close_to_float64(out, sequences)
     assert_same_bits(Batch(sequences, packed=False).attend(), out)

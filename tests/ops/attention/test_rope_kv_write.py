@@ -4,7 +4,8 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
-from kernel_routes.formats.kv_cache import OverflowPool, PlainKVCache
+from kernel_routes.formats.kv_cache import PlainKVCache
+from kernel_routes.formats.kv_pool import OverflowPool
 from kernel_routes.ops.kv_cache import unpack_kv_cache, write_kv_cache
 from kernel_routes.ops.norm import rms_norm
 from kernel_routes.ops.rope import rope
@@ -116,7 +117,8 @@ def test_the_bits_are_those_of_the_separate_ops(
         assert_same_bits(contents(fused), contents(separate))
         assert not contents(fused)[:, 0].any()
     if packed:
-        assert fused.pool.free_entries() == separate.pool.free_entries() < fused.pool.capacity
+        assert fused.pool.current_stats() == separate.pool.current_stats()
+        assert fused.pool.stats().entries_in_use > 0
 
 
 @pytest.mark.parametrize(

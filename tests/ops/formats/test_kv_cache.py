@@ -7,47 +7,29 @@ import pytest
 torch = pytest.importorskip("torch")
 
 from kernel_routes.formats import kv_cache
-from kernel_routes.formats.kv_cache import (
-    HEAD_SIZES,
-    OverflowPool,
-    OverflowPoolFullError,
-    PackedKVCache,
-)
+from kernel_routes.formats.kv_cache import HEAD_SIZES, PackedKVCache
+from kernel_routes.formats.kv_pool import OverflowPool, OverflowPoolFullError
 from kernel_routes.ops.kv_cache import (
     copy_kv_pages,
-    reclaim_kv_overflow,
     unpack_kv_cache,
     write_kv_cache,
     zero_kv_pages,
 )
-from support.kv_caches import LAYOUTS, any_bits, packed_cache, with_escapes
+from support.kv_caches import (
+    LAYOUTS,
+    any_bits,
+    assert_entries_in_use,
+    packed_cache,
+    read_all,
+    with_escapes,
+    write,
+)
 from support.tensors import assert_same_bits, gaussian
-
-
-def read_all(cache):
-    """[slots, heads, 2 * head size]"""
-    pages, heads, page_size, _ = cache.slots.shape
-    shape = 2, pages * page_size, heads, cache.head_size
-    both = cache.slots.new_full(shape, 7, dtype=torch.bfloat16)
-    unpack_kv_cache(cache, torch.arange(pages, device=both.device).int(), 0, *both)
-    return torch.cat(tuple(both), dim=2)
-
-
-def write(cache, rows, slots, **options):
-    slots = torch.as_tensor(slots, dtype=torch.int64, device=cache.slots.device)
-    write_kv_cache(cache, *rows.to(slots.device).chunk(2, dim=2), slots, **options)
 
 
 def overflowing_slots(rows):
     encoded = kv_cache.encode(*rows.cpu().flatten(0, 1).chunk(2, dim=1))
     return int(kv_cache.has_overflowed(encoded.slots).sum())
-
-
-def assert_entries_in_use(pool, count):
-    """Every other entry is in the queue, once."""
-    assert pool.capacity - pool.free_entries() == count == int(pool.owners.count_nonzero())
-    queued = pool.queue[pool.queue != kv_cache.NO_ENTRY]
-    assert sorted(queued.tolist()) == torch.nonzero(pool.owners == 0).flatten().tolist()
 
 
 def mixed_rows(draw, tokens, heads, head_size):
@@ -66,12 +48,13 @@ def mixed_rows(draw, tokens, heads, head_size):
 
 
 @pytest.mark.parametrize("seed", range(9))
-def test_any_bits_survive_writes_copies_and_zeroing_and_no_entry_leaks(where, seed):
+def test_any_bits_survive_writes_copies_and_zeroing_and_no_entry_leaks(where, seed, monkeypatch):
+    monkeypatch.setenv("KERNEL_ROUTES_MAX_KV_HOST_MEMORY", "1MiB")  # For small segments.
     draw = random.Random(seed)
     head_size, layout = HEAD_SIZES[seed % 3], [*LAYOUTS][seed // 3]
     pages, heads, page_size = 6, draw.randint(1, 3), draw.choice([1, 3, 4])
     slots = pages * page_size
-    pool = OverflowPool(head_size, 2 * slots * heads, where)
+    pool = OverflowPool(head_size, draw.choice([0, 5, slots]), where)
     caches = [packed_cache(pages, heads, page_size, pool, layout) for _ in range(2)]
     expected = torch.zeros(2, slots, heads, 2 * head_size, dtype=torch.bfloat16)
     for _ in range(24):
@@ -84,9 +67,11 @@ def test_any_bits_survive_writes_copies_and_zeroing_and_no_entry_leaks(where, se
         if action == "write":
             chosen = draw.sample(range(slots), draw.randint(1, slots))
             rows = mixed_rows(draw, len(chosen), heads, head_size)
+            pool.reserve(len(chosen) * heads)
             write(cache, rows, chosen)
             expected_bits[chosen] = rows.view(torch.int16)
         elif action == "copy":
+            pool.reserve(len(first) * page_size * heads)
             copy_kv_pages(cache, first.to(where), second.to(where))
             expected_pages[second] = expected_pages[first]
         elif action == "zero":
@@ -94,11 +79,12 @@ def test_any_bits_survive_writes_copies_and_zeroing_and_no_entry_leaks(where, se
             expected_pages[first] = 0
         else:
             cache.slots[first.to(where)] = 0
-            reclaim_kv_overflow(cache)
+            pool.reclaim()
             expected_pages[first] = 0
         assert_same_bits(read_all(cache).cpu(), expected[layer])
         assert_entries_in_use(pool, overflowing_slots(expected.flatten(0, 1)))
     assert_same_bits(torch.stack([read_all(cache).cpu() for cache in caches]), expected)
+    assert pool.entries.segments > 0
     pool.check()
 
 
@@ -122,7 +108,9 @@ def test_every_device_writes_the_same_bytes(where, head_size):
     found = cache.slots[:, 0, 0].cpu()
     overflows = kv_cache.has_overflowed(found)
     entries = kv_cache.entry_field(found)[overflows]
-    assert torch.equal(cache.pool.patches.cpu()[entries], expected.patches[overflows])
+    assert torch.equal(
+        cache.pool.entries.parts[0].patches.cpu()[entries], expected.patches[overflows]
+    )
     kv_cache.entry_field(found)[overflows] = 0
     assert torch.equal(found, expected.slots)
 
@@ -158,9 +146,9 @@ def test_a_full_pool_is_reported_and_growing_it_keeps_what_it_held(where, capaci
     write(cache, rows, range(8))
     found = read_all(cache).cpu()
     is_lost = found.isnan().all(dim=2).flatten()
-    assert int(is_lost.sum()) == cache.pool.lost_slots() == 8 - capacity
+    assert int(is_lost.sum()) == cache.pool.current_stats().lost_slots == 8 - capacity
     assert_same_bits(found[~is_lost], rows[~is_lost])
-    cache.pool.grow(8)
+    cache.pool.reserve(8)
     with pytest.raises(OverflowPoolFullError, match=f"{8 - capacity} slots were lost"):
         cache.pool.check()
 
@@ -236,32 +224,3 @@ def test_bad_operands_are_refused():
         unpack_kv_cache(cache, slots[:1].int(), 2, rows, rows.clone())
     with pytest.raises(ValueError, match="3 sources for 2 destinations"):
         copy_kv_pages(cache, slots, slots[:2])
-    with pytest.raises(ValueError, match="cannot shrink"):
-        pool.grow(0)
-
-
-@pytest.mark.gpu
-def test_turning_a_cache_over_in_a_graph_leaks_no_entry_while_the_pool_grows():
-    """Thousands of blocks free and allocate at once, in a pool that is all but full."""
-    slots, heads = 4096, 4
-    cache = packed_cache(slots // 16, heads, 16, OverflowPool(128, slots * heads, "cuda"))
-    odd = any_bits(slots, heads, 256, seed=0, device="cuda")
-    usual = gaussian(slots, heads, 256, device="cuda")
-    rows, mapping = odd.clone(), torch.arange(slots, device="cuda")
-    write(cache, rows, mapping)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        write(cache, rows, mapping)
-    generator = torch.Generator("cuda").manual_seed(0)
-    for turn in range(20):
-        if turn == 10:
-            cache.pool.grow(slots * heads + 100)
-        share = (1, 0.99, 0.5)[turn % 3]
-        is_odd = torch.rand(slots, heads, 1, device="cuda", generator=generator) < share
-        bits = torch.where(is_odd, odd.roll(turn, 0).view(torch.int16), usual.view(torch.int16))
-        rows.view(torch.int16).copy_(bits)
-        mapping.copy_(torch.randperm(slots, device="cuda", generator=generator))
-        graph.replay()
-        cache.pool.check()
-        assert_same_bits(read_all(cache).view(torch.int16)[mapping], bits)
-        assert_entries_in_use(cache.pool, int(is_odd.sum()))

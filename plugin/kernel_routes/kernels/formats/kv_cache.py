@@ -12,13 +12,11 @@ from torch import Tensor
 from kernel_routes.cuda import launch
 from kernel_routes.cuda.compiler import KernelSpec
 from kernel_routes.formats.kv_cache import PackedKVCache
-from kernel_routes.kernels.formats.kv_cache_cpu import last_slot_offset
 from kernel_routes.kernels.operands import address_of, pointers
 from kernel_routes.tiles import ceil_div
 
 _THREADS = 128
 _WARPS = _THREADS // 32
-_RECLAIM_BLOCKS = 256  # A fixed grid, since the pool may grow under a graph.
 
 
 class PagedCache(ctypes.Structure):
@@ -44,10 +42,6 @@ class _CopyArguments(ctypes.Structure):
         *pointers("pool", "sources", "destinations"),
         ("count", c_int),
     )
-
-
-class _ReclaimArguments(ctypes.Structure):
-    _fields_ = pointers("pool", "first_slot", "last_slot")
 
 
 def paged_cache(tensor: Tensor) -> PagedCache:
@@ -91,16 +85,3 @@ def prepare_copy(device: int, cache: PackedKVCache, count: int) -> Callable[...,
         run(*map(address_of, (cache.slots, cache.pool.state, sources, destinations)))
 
     return copy
-
-
-def prepare_reclaim(device: int, cache: PackedKVCache) -> Callable[..., None]:
-    spec = kernel_spec("kv_reclaim", cache.head_size)
-    fields = "pool", "first_slot", "last_slot"
-    run = launch.prepare(spec, device, (_RECLAIM_BLOCKS, 1), _ReclaimArguments(), *fields)
-    last_offset = last_slot_offset(cache.slots)
-
-    def reclaim(cache: PackedKVCache) -> None:
-        first_slot = cache.slots.data_ptr()
-        run(cache.pool.state.data_ptr(), first_slot, first_slot + last_offset)
-
-    return reclaim

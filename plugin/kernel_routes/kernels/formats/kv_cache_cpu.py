@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from kernel_routes.formats import kv_cache
-from kernel_routes.formats.kv_cache import NO_ENTRY, OverflowPool, PackedKVCache, PoolField
+from kernel_routes.formats.kv_cache import PackedKVCache
+from kernel_routes.formats.kv_entries import NO_ENTRY, Entries
 
 
 def _slot_offsets(slots: Tensor, pages: Tensor, tokens: Tensor) -> Tensor:
@@ -20,51 +21,37 @@ def _page_offsets(slots: Tensor, pages: Tensor) -> Tensor:
     return _slot_offsets(slots, pages.repeat_interleave(page_size), tokens)
 
 
-def last_slot_offset(slots: Tensor) -> int:
+def _last_slot_offset(slots: Tensor) -> int:
     return sum((slots.shape[i] - 1) * slots.stride(i) for i in range(3))
 
 
 def _slots_by_offset(slots: Tensor) -> Tensor:
     """A view whose row i is the slot at offset i."""
-    return slots.as_strided((last_slot_offset(slots) + 1, slots.shape[3]), (1, 1))
+    return slots.as_strided((_last_slot_offset(slots) + 1, slots.shape[3]), (1, 1))
 
 
-def _release(pool: OverflowPool, entries: Tensor) -> None:
-    cells = pool.state[PoolField.TAIL] + torch.arange(len(entries), device=entries.device)
-    pool.queue[cells % pool.capacity] = entries.int()
-    pool.owners[entries] = 0
-    pool.state[PoolField.TAIL] += len(entries)
-    pool.state[PoolField.FREE_ENTRIES] += len(entries)
-
-
-def _allocate(pool: OverflowPool, owners: Tensor) -> Tensor:
-    """Entries for as many of the first owners as there is room for."""
-    count = min(len(owners), pool.free_entries())
-    cells = (pool.state[PoolField.HEAD] + torch.arange(count, device=owners.device)) % pool.capacity
-    entries = pool.queue[cells].long()
-    pool.queue[cells] = NO_ENTRY
-    pool.owners[entries] = owners[:count]
-    pool.state[PoolField.HEAD] += count
-    pool.state[PoolField.FREE_ENTRIES] -= count
-    pool.state[PoolField.LOST_SLOTS] += len(owners) - count
-    return entries
+def _reassign(pool: Entries, old_slots: Tensor, addresses: Tensor, needs_entry: Tensor) -> Tensor:
+    """Each slot's entry from now on, or NO_ENTRY."""
+    entries = kv_cache.named_entries(old_slots, pool.capacity)
+    is_named = entries != NO_ENTRY
+    is_owned = torch.zeros_like(is_named)
+    is_owned[is_named] = pool.owners[entries[is_named]] == addresses[is_named]
+    pool.release(entries[is_owned & ~needs_entry].unique())
+    is_new = needs_entry & ~is_owned
+    entries[is_new] = pool.allocate(addresses[is_new])
+    return entries.where(needs_entry, NO_ENTRY)
 
 
 def _store(cache: PackedKVCache, offsets: Tensor, encoded: kv_cache.Encoded) -> None:
-    pool = cache.pool
+    pool = cache.pool.entries
     rows = _slots_by_offset(cache.slots)
-    addresses = cache.slots.data_ptr() + offsets
-    old_entries = kv_cache.named_entries(rows[offsets], pool)
-    is_named = old_entries != NO_ENTRY
-    is_owned = pool.owners[old_entries[is_named]] == addresses[is_named]
-    _release(pool, old_entries[is_named][is_owned].unique())
-
-    overflowing = torch.nonzero(kv_cache.has_overflowed(encoded.slots)).flatten()
-    entries = _allocate(pool, addresses[overflowing])
-    placed, lost = overflowing[: len(entries)], overflowing[len(entries) :]
-    pool.patches[entries] = encoded.patches[placed]
-    kv_cache.entry_field(encoded.slots)[placed] = entries.int()
-    encoded.slots[lost] = kv_cache.lost_slot(cache.head_size)
+    # The copy of a lost slot is lost too, as it is.
+    needs_entry = kv_cache.has_overflowed(encoded.slots) & ~kv_cache.is_lost(encoded.slots)
+    entries = _reassign(pool, rows[offsets], cache.slots.data_ptr() + offsets, needs_entry)
+    is_placed = entries != NO_ENTRY
+    pool.patches[entries[is_placed]] = encoded.patches[is_placed]
+    kv_cache.entry_field(encoded.slots)[is_placed] = entries[is_placed].int()
+    encoded.slots[needs_entry & ~is_placed] = kv_cache.lost_slot(cache.head_size, pool.lost_byte)
     rows[offsets] = encoded.slots
 
 
@@ -106,16 +93,8 @@ def copy(cache: PackedKVCache, sources: Tensor | None, destinations: Tensor) -> 
         slots = cache.slots.new_zeros((len(offsets), cache.slots.shape[3]))
     else:
         slots = _slots_by_offset(cache.slots)[_page_offsets(cache.slots, sources[is_real])]
-    entries = kv_cache.named_entries(slots, cache.pool)
+    entries = kv_cache.named_entries(slots, cache.pool.capacity)
     is_named = entries != NO_ENTRY
     patches = slots.new_zeros((len(slots), cache.head_size))
-    patches[is_named] = cache.pool.patches[entries[is_named]]
+    patches[is_named] = cache.pool.entries.patches[entries[is_named]]
     _store(cache, offsets, kv_cache.Encoded(slots, patches))
-
-
-def reclaim(cache: PackedKVCache) -> None:
-    rows = _slots_by_offset(cache.slots)
-    offsets = cache.pool.owners - cache.slots.data_ptr()
-    entries = torch.nonzero(_is_below(offsets, len(rows))).flatten()
-    is_orphan = kv_cache.named_entries(rows[offsets[entries]], cache.pool) != entries
-    _release(cache.pool, entries[is_orphan])
