@@ -6,7 +6,8 @@ import torch
 
 from kernel_routes.autotune import stock_attention, timer
 from kernel_routes.errors import ConfigError
-from kernel_routes.formats.kv_cache import HEAD_SIZES, OverflowPool, slot_bytes
+from kernel_routes.formats.kv_cache import HEAD_SIZES, slot_bytes
+from kernel_routes.formats.kv_pool import OverflowPool
 from kernel_routes.layers.attention.shape import AttentionShape
 from kernel_routes.ops.kv_cache import copy_kv_pages, zero_kv_pages
 from kernel_routes.routes.packed_kv.scratch_batch import (
@@ -51,7 +52,7 @@ def _keeps_every_bit(head_size: int, device: torch.device) -> tuple[bool, bool]:
         plain[sources] = 0
     in_copies = holds(cache, keys, values)
     zero_kv_pages(cache, destinations)
-    return as_written, in_copies and pool.free_entries() == pool.capacity
+    return as_written, in_copies and pool.current_stats().entries_in_use == 0
 
 
 def _check_attention(device: torch.device) -> Iterator[Finding]:

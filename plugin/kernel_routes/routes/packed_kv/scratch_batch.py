@@ -10,11 +10,11 @@ from kernel_routes.autotune import scratch, timer
 from kernel_routes.autotune.stock_attention import Attend, DecodeStep
 from kernel_routes.formats.kv_cache import (
     KVCache,
-    OverflowPool,
     PackedKVCache,
     PlainKVCache,
     slot_bytes,
 )
+from kernel_routes.formats.kv_pool import OverflowPool
 from kernel_routes.layers.attention.shape import AttentionShape
 from kernel_routes.ops.kv_cache import unpack_kv_cache, write_kv_cache
 from kernel_routes.ops.paged_attention import AttentionSchedule, paged_attention
