@@ -17,9 +17,15 @@ class Rollouts:
 
     @classmethod
     def sample(
-        cls, server: Any, prompts: list[list[int]], tokens: int, temperature: float, device: str
+        cls,
+        server: Any,
+        prompts: list[list[int]],
+        tokens: int,
+        temperature: float,
+        device: str,
+        **sampling: Any,
     ) -> Self:
-        answers = server.call("sample", prompts, tokens, temperature)
+        answers = server.call("sample", prompts, tokens, temperature, **sampling)
         rows = [
             p + [token for token, _ in steps] for p, steps in zip(prompts, answers, strict=True)
         ]

@@ -27,9 +27,9 @@ class Driver:
             **{"disable_radix_cache": True, "log_level": "info"} | arguments,
         )
 
-    def _run(self, tokens: int, temperature: float = 0, **request: Any) -> Any:
+    def _run(self, tokens: int, temperature: float = 0, extra: Any = (), **request: Any) -> Any:
         sampling = {"temperature": temperature, "max_new_tokens": tokens, "ignore_eos": True}
-        return self._engine.generate(sampling_params=sampling, **request)
+        return self._engine.generate(sampling_params=sampling | dict(extra), **request)
 
     def _wait_until_idle(self) -> None:
         """A request's answer can arrive before the scheduler has let go of it."""
@@ -66,10 +66,10 @@ class Driver:
         ]
 
     def sample(
-        self, prompts: list[list[int]], tokens: int, temperature: float = 1.0
+        self, prompts: list[list[int]], tokens: int, temperature: float = 1.0, **sampling: Any
     ) -> list[list[tuple[int, float]]]:
         """For each prompt, the sampled tokens and their log-probabilities."""
-        outputs = self._run(tokens, temperature, input_ids=prompts, return_logprob=True)
+        outputs = self._run(tokens, temperature, sampling, input_ids=prompts, return_logprob=True)
         steps = (output["meta_info"]["output_token_logprobs"] for output in outputs)
         return [[(token, value) for value, token, _ in each] for each in steps]
 

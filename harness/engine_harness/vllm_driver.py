@@ -50,10 +50,10 @@ class Driver:
         ]
 
     def sample(
-        self, prompts: list[list[int]], tokens: int, temperature: float = 1.0
+        self, prompts: list[list[int]], tokens: int, temperature: float = 1.0, **sampling: Any
     ) -> list[list[tuple[int, float]]]:
         """For each prompt, the sampled tokens and their log-probabilities."""
-        results = self._run(prompts, tokens, temperature=temperature, logprobs=0)
+        results = self._run(prompts, tokens, temperature=temperature, logprobs=0, **sampling)
         outputs = [result.outputs[0] for result in results]
         return [
             [
@@ -69,6 +69,10 @@ class Driver:
         return [
             step[t].logprob for t, step in zip(ids[1:], result.prompt_logprobs[1:], strict=True)
         ]
+
+    def chat_defaults(self) -> dict[str, Any]:
+        """What a chat request gets for the sampling settings that it leaves out."""
+        return self._llm.model_config.get_diff_sampling_param()
 
     def cached_tokens(self, prompt: list[int]) -> int:
         """How many of the prompt's tokens a request finds in the prefix cache."""

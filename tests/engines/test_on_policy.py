@@ -15,12 +15,12 @@ from engine_harness.http_server import HttpServer
 from engine_harness.launch import EngineStoppedError, find_python
 from engine_harness.rollouts import Rollouts
 from kernel_routes.layers import fingerprints
-from kernel_routes.transformers import first_difference, patch, token_logprobs
+from kernel_routes.transformers import first_difference, patch, server_weights, token_logprobs
 from support.tensors import assert_same_bits
 
 transformers = pytest.importorskip("transformers")
 
-from support.trainers import engines_with_attention, with_checkpointing
+from support.trainers import engines_with_attention, with_checkpointing, with_lora
 
 # Heads of 128, as a GPU needs.
 _SIZE = checkpoints.TINY | {"num_hidden_layers": 2, "num_attention_heads": 4, "head_dim": 128}
@@ -88,9 +88,9 @@ def prompts_of(*lengths):
     return [shared[: length - 3] + generator.choices(range(1000), k=3) for length in lengths]
 
 
-def assert_matches(server, model, prompts, tokens, temperature=1.0):
-    batch = Rollouts.sample(server, prompts, tokens, temperature, model.device)
-    scores = token_logprobs(model, batch.input_ids, batch.attention_mask, temperature)
+def assert_matches(server, model, prompts, tokens, temperature=1.0, **sampling):
+    batch = Rollouts.sample(server, prompts, tokens, temperature, model.device, **sampling)
+    scores = token_logprobs(model, batch.input_ids, batch.attention_mask, temperature, **sampling)
     assert (batch.differing(scores), len(batch.logprobs)) == (0, len(prompts) * tokens)
     return batch, scores
 
@@ -364,11 +364,16 @@ def test_experts_that_are_cut_across_ranks_stop_the_server(serve, engine, gpu, t
 
 
 @pytest.mark.full
-def test_fp32_logits_stop_the_server(serve, engine, tmp_path):
+def test_an_fp32_head_is_matched(serve, engine, place, tmp_path):
     options = {"hf_overrides": {"head_dtype": "float32"}}
     options = options if engine == "vllm" else {"enable_fp32_lm_head": True}
-    with serve(checkpoints.write_qwen(tmp_path, SIZES["qwen3"], 0), **options) as server:
-        assert_stops(server, "cannot match a server with")
+    folder = checkpoints.write_qwen(tmp_path, SIZES["qwen3"], 0)
+    model = patch(load(folder, place), engine, fp32_head=True)
+    with serve(folder, 2, **options) as server:
+        assert_matches(server, model, prompts_of(4, 41), 4, 0.7, top_p=0.9)
+        batch, _ = assert_matches(server, model, prompts_of(4, 41), 4)
+    patch(model, engine, fp32_head=False)
+    assert batch.differing(token_logprobs(model, batch.input_ids, batch.attention_mask)) == 8
 
 
 @pytest.mark.full
@@ -506,9 +511,23 @@ class TestOneServer:
         return patch(load(folder, place), engine)
 
     def test_no_default_of_the_model_changes_the_reported_scores(self, server, engine):
-        if engine == "vllm":
-            pytest.skip("by default, vLLM reports them before the temperature and penalties")
-        assert server.call("chat_defaults") == {"top_p": 0.8}
+        # SGLang reports them before top-p.
+        assert server.call("chat_defaults") == ({} if engine == "vllm" else {"top_p": 0.8})
+
+    def test_top_k_and_top_p(self, server, model, engine):
+        prompts = [self.PROMPTS[0][:length] for length in (3, 5)]
+        for sampling in ({"top_k": 20}, {"top_p": 0.8}, {"top_k": 50, "top_p": 0.6}):
+            batch, _ = assert_matches(server, model, prompts, 3, 0.7, **sampling)
+            whole = token_logprobs(model, batch.input_ids, batch.attention_mask, 0.7)
+            assert batch.differing(whole) == (6 if engine == "vllm" else 0)
+
+    def test_lora_on_every_layer_and_expert(self, server, model, tmp_path):
+        pytest.importorskip("peft")
+        adapted = with_lora(model, target_parameters=["experts.gate_up_proj", "experts.down_proj"])
+        server.call(
+            "push", write_tensors(tmp_path, model, dict(server_weights(adapted))), "tensors"
+        )
+        assert_matches(server, adapted, [self.PROMPTS[0][:8]], 3)
 
     def test_a_state_dict_changes_the_experts_by_every_path(self, server, model, engine, tmp_path):
         for path in _PATHS[engine]:

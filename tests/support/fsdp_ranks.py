@@ -4,10 +4,10 @@ import torch
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-from kernel_routes.transformers import patch, token_logprobs
+from kernel_routes.transformers import patch, server_weights, token_logprobs
 from support.ranks import join_group
 from support.tensors import assert_same_bits, relative_error
-from support.trainers import tiny_model, token_ids, with_checkpointing
+from support.trainers import tiny_model, token_ids, with_checkpointing, with_lora
 
 
 def check(family, rank, *, patches_first):
@@ -29,11 +29,22 @@ def check(family, rank, *, patches_first):
         assert relative_error(ours.grad.full_tensor(), theirs.grad.double()) < 2**-6
 
 
+def check_lora(rank):
+    model, ids = with_lora(tiny_model("qwen2").float()), token_ids(2, 9)[rank, None]
+    policy = MixedPrecisionPolicy(torch.bfloat16)
+    for module in (*model.get_base_model().model.layers, model):
+        fully_shard(module, mesh=init_device_mesh("cpu", (2,)), mp_policy=policy)
+    found, plain = token_logprobs(patch(model), ids), tiny_model("qwen2")
+    plain.load_state_dict(dict(server_weights(model)), strict=False)
+    assert_same_bits(found.detach(), token_logprobs(patch(plain), ids).detach())
+
+
 if __name__ == "__main__":
     (group,) = join_group()
     check("qwen3_moe", group.rank(), patches_first=True)
     check("qwen2", group.rank(), patches_first=False)
     check("llama", group.rank(), patches_first=False)
+    check_lora(group.rank())
     whole, ids = patch(tiny_model("qwen3")), token_ids(2, 9)
     found = token_logprobs(torch.nn.parallel.DistributedDataParallel(whole), ids)
     assert_same_bits(found.detach(), token_logprobs(whole, ids).detach())

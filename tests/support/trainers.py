@@ -45,5 +45,13 @@ def engines_with_attention():
     return [engine for engine, packages in needs.items() if all(map(find_spec, packages))]
 
 
+def with_lora(model, **settings):
+    """With an adapter that changes the scores from the start."""
+    import peft
+
+    usual = {"task_type": "CAUSAL_LM", "target_modules": "all-linear", "init_lora_weights": False}
+    return peft.get_peft_model(model, peft.LoraConfig(**usual | {"lora_alpha": 2} | settings))
+
+
 def token_ids(*shape, device="cpu"):
     return torch.randint(300, shape, generator=torch.Generator().manual_seed(1)).to(device)

@@ -60,22 +60,6 @@ class Quantized(torch.Tensor):
     pass
 
 
-def test_lora_after_the_patch_is_refused_until_it_is_merged():
-    peft = pytest.importorskip("peft")
-    model = patch(tiny_model("qwen3"))
-    config = peft.LoraConfig(
-        task_type="CAUSAL_LM", target_modules=["q_proj"], init_lora_weights=False
-    )
-    adapted = peft.get_peft_model(model, config)
-    assert_refused(model, r"layers\.0\.self_attn\.q_proj .* Linear from peft")
-    assert_refused(adapted, "(?i)peft")
-    with pytest.raises(RouteError, match="from peft"):
-        patch(adapted)
-    merged, fresh = adapted.merge_and_unload(), tiny_model("qwen3")
-    fresh.load_state_dict(merged.state_dict())
-    assert_same_bits(scores(merged), scores(patch(fresh)))
-
-
 def test_a_wrapper_that_changes_no_module_is_refused_too():
     peft = pytest.importorskip("peft")
     config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)

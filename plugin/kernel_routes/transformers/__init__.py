@@ -1,8 +1,18 @@
 """For Transformers' models, with no engine. Transformers itself is never imported."""
 
 from kernel_routes.transformers.difference import Difference, first_difference
-from kernel_routes.transformers.logprobs import token_logprobs
+from kernel_routes.transformers.logprobs import TokenScores, token_logprobs, token_scores
 from kernel_routes.transformers.packing import pack_model
 from kernel_routes.transformers.patching import patch
+from kernel_routes.transformers.weights import server_weights
 
-__all__ = ["Difference", "first_difference", "pack_model", "patch", "token_logprobs"]
+__all__ = [
+    "Difference",
+    "TokenScores",
+    "first_difference",
+    "pack_model",
+    "patch",
+    "server_weights",
+    "token_logprobs",
+    "token_scores",
+]

@@ -8,12 +8,15 @@ from typing import Any
 from torch import nn
 
 _CHECKPOINTING = "torch.distributed.algorithms._checkpoint.checkpoint_wrapper"
+_LORA_MODEL = "peft.tuners.lora.model.LoraModel"
 # A wrapper's class -> the attribute that holds the wrapped module.
-WRAPPERS = {
+_WRAPPERS = {
     "torch.nn.parallel.distributed.DistributedDataParallel": "module",
     f"{_CHECKPOINTING}.CheckpointWrapper": "_checkpoint_wrapped_module",
     f"{_CHECKPOINTING}.OffloadWrapper": "_checkpoint_wrapped_module",
+    _LORA_MODEL: "model",
 }
+_PEFT_MODELS = ("peft.peft_model.PeftModel", "peft.peft_model.PeftModelForCausalLM")
 # FSDP's shards are DTensors until their layer runs. One that stays a DTensor is refused there.
 TENSORS = ("torch.nn.parameter.Parameter", "torch.Tensor", "torch.distributed.tensor.DTensor")
 # Allowed hooks, by the starts of their full names.
@@ -37,6 +40,14 @@ def class_name(instance: object) -> str:
     if len(kind.__bases__) == 2 and mixin.__module__.startswith("torch.distributed.fsdp"):
         kind = kind.__bases__[1]
     return f"{kind.__module__}.{kind.__qualname__}"
+
+
+def wrapped_attribute(module: nn.Module) -> str | None:
+    """Where an allowed wrapper holds its module. PEFT's other methods change the model's input."""
+    kind = class_name(module)
+    if kind in _PEFT_MODELS and class_name(module.base_model) == _LORA_MODEL:
+        return "base_model"
+    return _WRAPPERS.get(kind)
 
 
 def unknown_hook(hooks: Iterable[Callable[..., Any]]) -> str | None:

@@ -12,7 +12,7 @@ from kernel_routes.errors import RouteError
 from kernel_routes.layers.attention import rotary
 from kernel_routes.models.common import matching, structure
 from kernel_routes.models.common.structure import Role
-from kernel_routes.transformers import allowed, forwards
+from kernel_routes.transformers import allowed, forwards, lora
 
 FORWARD = "_kernel_routes_forward"  # The attribute that remembers the forward that we installed.
 Forwards = dict[nn.Module, Callable[..., Any]]
@@ -27,6 +27,7 @@ _PATCHED: dict[Role, Callable[..., Any]] = {
     Role.ROUTER: forwards.router,
     Role.EXPERTS: forwards.experts,
 }
+_ADAPTABLE = (Role.LINEAR, Role.ROUTER, Role.EXPERTS)  # By LoRA.
 
 
 def refusal(name: str, reason: str) -> RouteError:
@@ -53,9 +54,10 @@ def _check_call(name: str, module: nn.Module) -> None:
 
 def unwrapped(name: str, module: nn.Module) -> nn.Module:
     """The module inside any allowed wrappers."""
-    while inner := allowed.WRAPPERS.get(allowed.class_name(module)):
+    while inner := allowed.wrapped_attribute(module):
         _check_call(name, module)
-        if "forward" in vars(module):
+        own = vars(module).get("forward")
+        if own is not None and not allowed.is_class_forward(module, own):
             raise refusal(name, "its wrapper's forward was replaced")
         module = module.get_submodule(inner)
     return module
@@ -113,8 +115,17 @@ class _Walk:
         if given is None or given.func is not forward or given.args != arguments:
             self.missing[module] = partial(forward, *arguments)
 
+    def _inside_adapters(self, name: str, module: nn.Module, role: Role) -> nn.Module:
+        while lora.is_layer(module) and role in _ADAPTABLE:
+            _check_call(name, module)
+            if reason := lora.unsupported_reason(module):
+                raise refusal(name, reason)
+            self._check_patched_forward(name, module, lora.FORWARDS[allowed.class_name(module)])
+            module = module.get_submodule("base_layer")
+        return module
+
     def visit(self, name: str, module: nn.Module, spec: structure.Module) -> None:
-        module = unwrapped(name, module)
+        module = self._inside_adapters(name, unwrapped(name, module), spec.role)
         _check_class(name, module, spec)
         _check_call(name, module)
         _check_parameters(name, module, spec)

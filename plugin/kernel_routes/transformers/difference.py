@@ -77,7 +77,7 @@ def first_difference(model: nn.Module, folder: str | os.PathLike[str]) -> Differ
 
     `folder` is the server's KERNEL_ROUTES_FINGERPRINTS. None means that every op agrees.
     """
-    require_patched(model)
+    inner = require_patched(model)
     requests = [_Request(Path(folder), 0)]
     requests += [_Request(Path(folder), rank) for rank in range(1, requests[0].ranks)]
     ids = requests[0].ids
@@ -86,13 +86,12 @@ def first_difference(model: nn.Module, folder: str | os.PathLike[str]) -> Differ
     def compare(name: str, values: Tensor) -> None:
         if found:  # An earlier op differs already.
             return
-        name = name.removeprefix("module.")  # DistributedDataParallel's.
         for rank, request in enumerate(requests):
             position = request.first_mismatch(name, values.reshape(len(ids), -1), rank)
             if position is not None:
                 found.append(Difference(name, position, rank))
 
-    stop = fingerprints.watch(model, compare)
+    stop = fingerprints.watch(inner, compare)
     try:
         with torch.no_grad():
             tokens = torch.tensor([ids], device=next(model.parameters()).device)

@@ -19,11 +19,13 @@ from kernel_routes.ops.rope import rope
 from kernel_routes.transformers import attention
 from kernel_routes.transformers.sequences import Sequences
 
-# If set, the head returns this function of its input and its weight. It must run inside the head's
-# forward, since FSDP gathers the weight only there.
-INSTEAD_OF_LOGITS = contextvars.ContextVar[Callable[[Tensor, Tensor], Tensor] | None](
+# If set, the head returns this function of its input, its weight and whether its logits are FP32.
+# It must run inside the head's forward, since FSDP gathers the weight only there.
+INSTEAD_OF_LOGITS = contextvars.ContextVar[Callable[[Tensor, Tensor, bool], Any] | None](
     "instead_of_logits", default=None
 )
+
+FP32_LOGITS = "_kernel_routes_fp32_logits"  # An attribute of the head.
 
 # What reaches the decoder. Transformers would pass any other keyword on, or drop it.
 _KEYWORDS = {
@@ -35,7 +37,7 @@ _KEYWORDS = {
 _ONLY_VALUES = {"is_causal": True, "output_attentions": False}
 
 
-def _whole(weight: Tensor) -> Tensor:
+def whole(weight: Tensor) -> Tensor:
     if hasattr(weight, "device_mesh"):
         raise RouteError(
             "A patched model cannot multiply a DTensor. Shard it with fully_shard, not a TP plan."
@@ -82,12 +84,17 @@ def embedding(module: nn.Embedding, ids: Tensor) -> Tensor:
 
 
 def linear(module: nn.Linear, x: Tensor) -> Tensor:
-    return ops.deterministic_linear(x, _whole(module.weight), module.bias)
+    return ops.deterministic_linear(x, whole(module.weight), module.bias)
 
 
-def head(module: nn.Linear, x: Tensor) -> Tensor:
-    instead = INSTEAD_OF_LOGITS.get()
-    return linear(module, x) if instead is None else instead(x, _whole(module.weight))
+def head(module: nn.Linear, x: Tensor) -> Any:
+    fp32 = vars(module).get(FP32_LOGITS, False)
+    weight = whole(module.weight)
+    if fp32:  # A server's weight has the model's type, even where the trainer's is FP32.
+        weight = weight.to(gradients.autocast(x).dtype)
+    if instead := INSTEAD_OF_LOGITS.get():
+        return instead(x, weight, fp32)
+    return ops.deterministic_linear(x, weight, out_dtype=torch.float32 if fp32 else None)
 
 
 def norm(module: Any, x: Tensor) -> Tensor:
@@ -100,12 +107,12 @@ def mlp(module: Any, x: Tensor) -> Any:
 
 
 def router(module: Any, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    logits = ops.deterministic_linear(x.flatten(0, -2), _whole(module.weight))
+    logits = ops.deterministic_linear(x.flatten(0, -2), whole(module.weight))
     return logits, *ops.deterministic_routing(logits, module.top_k, module.norm_topk_prob)
 
 
 def experts(module: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-    return ops.deterministic_experts(x, _whole(module.gate_up_proj), module.down_proj, weights, ids)
+    return ops.deterministic_experts(x, whole(module.gate_up_proj), module.down_proj, weights, ids)
 
 
 def self_attention(

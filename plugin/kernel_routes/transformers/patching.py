@@ -15,6 +15,21 @@ from kernel_routes.transformers import checks, forwards
 
 Model = TypeVar("Model", bound=nn.Module)
 _ENGINE = "_kernel_routes_engine"
+_FP32_HEAD = "_kernel_routes_fp32_head"
+
+
+def engine_of(model: nn.Module) -> str:
+    return str(vars(model)[_ENGINE])
+
+
+def has_fp32_head(model: nn.Module) -> bool:
+    """As `patch` was told, or else as its engine reads the config."""
+    if (chosen := vars(model).get(_FP32_HEAD)) is not None:
+        return bool(chosen)
+    if engine_of(model) == "vllm":
+        return getattr(model.config, "head_dtype", None) in ("float32", "float", torch.float32)
+    switches = "enable_lm_head_fp32", "enable_lm_head_output_fp32"
+    return any(getattr(model.config, switch, False) for switch in switches)
 
 
 def _install_forwards(model: nn.Module, engine: str) -> None:
@@ -39,6 +54,8 @@ def _before_decoder(
     _require_eager()
     engine = vars(model)[_ENGINE]
     _install_forwards(model, engine)
+    head = checks.unwrapped("lm_head", model.get_submodule("lm_head"))
+    vars(head)[forwards.FP32_LOGITS] = has_fp32_head(model)
     return forwards.before_decoder(engine, decoder, args, kwargs)
 
 
@@ -60,7 +77,7 @@ def _require_decoder_hook(model: nn.Module, _: object = None) -> None:
 
 
 def require_patched(model: nn.Module) -> nn.Module:
-    """The patched model itself, which may be inside DistributedDataParallel."""
+    """The patched model itself, which may be inside DistributedDataParallel or PEFT."""
     if not isinstance(model, nn.Module) or not any(_ENGINE in vars(m) for m in model.modules()):
         raise RouteError("This model would not match a server. Call patch(model) first.")
     inner = checks.unwrapped("", model)
@@ -70,17 +87,24 @@ def require_patched(model: nn.Module) -> nn.Module:
     return inner
 
 
-def patch(model: Model, engine: str = "vllm") -> Model:
+def patch(model: Model, engine: str = "vllm", *, fp32_head: bool | None = None) -> Model:
     """Has a causal language model compute what that engine does under KERNEL_ROUTES=on-policy.
 
     In place. Parameters and their names stay as they are, and Transformers' hub kernels are turned
     off. What cannot be matched raises RouteError, before any forward is patched. Every later pass
     checks the model again.
+
+    `fp32_head` says whether the server keeps its logits in FP32. By default, the config does.
     """
     if engine not in ENGINES:
         raise ValueError(f"Unknown engine {engine!r}. {text.suggestion(str(engine), ENGINES)}")
     if not isinstance(model, nn.Module) or not hasattr(model, "config"):
         raise TypeError(f"model must be a Transformers model, not a {type(model).__name__}.")
+    _patch(checks.unwrapped("", model), engine, fp32_head)
+    return model
+
+
+def _patch(model: nn.Module, engine: str, fp32_head: bool | None) -> None:
     earlier = vars(model).get(_ENGINE, engine)
     if earlier != engine:
         raise RouteError(f"This model is already patched for {earlier}.")
@@ -97,4 +121,5 @@ def patch(model: Model, engine: str = "vllm") -> Model:
     if _require_decoder_hook not in model._forward_pre_hooks.values():
         model.register_forward_pre_hook(_require_decoder_hook)
     vars(model)[_ENGINE] = engine
-    return model
+    if fp32_head is not None:
+        vars(model)[_FP32_HEAD] = fp32_head

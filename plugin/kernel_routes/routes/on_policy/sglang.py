@@ -12,7 +12,7 @@ from kernel_routes.engines.loaded_model import LoadedModel
 from kernel_routes.errors import RouteError
 from kernel_routes.kernels.attention import attention_cpu
 from kernel_routes.layers.attention import layer
-from kernel_routes.layers.linear.sglang import tp_transport, wants_fp32_logits
+from kernel_routes.layers.linear.sglang import tp_transport
 from kernel_routes.routes.on_policy import engine_model, model, sglang_updates
 
 Original = Callable[..., Any]
@@ -198,8 +198,6 @@ def _read_logits(processor: Any) -> engine_model.Logits:
 def attach(route: str, loaded: LoadedModel) -> model.OnPolicy:
     from sglang.srt.runtime_context import process_model_config
 
-    if wants_fp32_logits(loaded):
-        raise RouteError("A trainer cannot match a server with FP32 logits.")
     settings = process_model_config()
     length = settings.context_len + _SPARE_POSITIONS
     readers = engine_model.Readers(_read_attention, _read_experts, _read_logits)

@@ -14,7 +14,7 @@ from kernel_routes.errors import RouteError
 from kernel_routes.kernels.attention import attention_cpu
 from kernel_routes.layers.attention import layer
 from kernel_routes.layers.linear.vllm import tp_transport
-from kernel_routes.routes.on_policy import engine_model, model, vllm_updates
+from kernel_routes.routes.on_policy import engine_model, model, vllm_sampling, vllm_updates
 
 Original = Callable[..., Any]
 
@@ -128,7 +128,7 @@ _HOOKS_ON = {
         ),
     ),
 }
-HOOKS = (*_HOOKS_ON["cuda"], *_HOOKS_ON["cpu"], *vllm_updates.HOOKS)
+HOOKS = (*_HOOKS_ON["cuda"], *_HOOKS_ON["cpu"], *vllm_sampling.HOOKS, *vllm_updates.HOOKS)
 
 
 def check_settings(worker: Any) -> None:
@@ -136,10 +136,14 @@ def check_settings(worker: Any) -> None:
     settings = worker.model_config
     cache = config.cache_config.cache_dtype
     is_plain_cache = cache in ("auto", str(settings.dtype).removeprefix("torch."))
+    logit_types = settings.dtype, torch.float32
+    is_processed = vllm_sampling.reports_after_sampling(settings)
+    watermark = getattr(config, "watermark_config", None)
     refused = {
         "quantization": settings.quantization,
         f"--kv-cache-dtype {cache}": not is_plain_cache,
-        "a head_dtype of its own": settings.head_dtype != settings.dtype,
+        f"logits in {settings.head_dtype}": settings.head_dtype not in logit_types,
+        "a watermark in its processed log-probabilities": is_processed and watermark,
         "--masked-token-ids": getattr(settings, "masked_token_ids", None),
         "LoRA": config.lora_config,
         "a KV connector, whose cache outlives a weight update": config.kv_transfer_config,
@@ -150,6 +154,8 @@ def check_settings(worker: Any) -> None:
     model.check_fingerprints(None if settings.enforce_eager else "--enforce-eager")
     for hook in _HOOKS_ON[worker.device.type]:
         hooks.resolve(hook)
+    if is_processed:
+        hooks.resolve(vllm_sampling.SAMPLER_HOOKS[worker.device.type])
 
 
 def _describe(module: Any) -> tuple[Original, int, int]:
