@@ -55,12 +55,23 @@ __device__ inline void sync_cluster() {
 // A barrier for the two warps that give the same number, from 1 to 15.
 __device__ inline void sync_warp_pair(int number) { asm volatile("bar.sync %0, 64;" :: "r"(number) : "memory"); }
 
+// The same for kThreads threads, of which some may only arrive.
+template <int kThreads>
+__device__ inline void sync_threads(int number) { asm volatile("bar.sync %0, %1;" :: "r"(number), "n"(kThreads) : "memory"); }
+template <int kThreads>
+__device__ inline void arrive_threads(int number) { asm volatile("bar.arrive %0, %1;" :: "r"(number), "n"(kThreads) : "memory"); }
+
 __device__ inline void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" :: "l"(&map)); }
 
 // What lies outside the tensor reads as zeros.
 __device__ inline void load_box(void* shared, const TensorMap& map, int x, int y, Barrier& landed) {
   asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
                :: "r"(shared_address(shared)), "l"(&map), "r"(x), "r"(y), "r"(landed.address()) : "memory");
+}
+
+__device__ inline void load_box_3d(void* shared, const TensorMap& map, int x, int y, int z, Barrier& landed) {
+  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], [%5];"
+               :: "r"(shared_address(shared)), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(landed.address()) : "memory");
 }
 
 // Multicasts to the same place in each of `blocks`, a bit mask over the cluster.
@@ -157,35 +168,43 @@ __device__ inline void wgmma_64x128x16(float (&sum)[64], u64 a, u64 b) {
 
 // sum (64 x 2 kSums) += a (64 x 16) * b (2 kSums x 16).T, where each warp holds 16 rows of `a` as for mma.m16n8k16.
 // Calling `a` and `b` outputs gives them the first operand numbers, whatever the number of sums.
-template <bool kFp16, int kSums>
-__device__ inline void wgmma_from_registers(float (&sum)[kSums], Words& a, u64 b) {
+// Without `accumulate`, the sums are overwritten.
+template <bool kFp16, bool kTransposedB = false, int kSums>
+__device__ inline void wgmma_from_registers(float (&sum)[kSums], Words& a, u64 b, bool accumulate = true) {
 #define KERNEL_ROUTES_SUMS_16 "%5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20"
 #define KERNEL_ROUTES_SUMS_32 KERNEL_ROUTES_SUMS_16 \
   ", %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34, %35, %36"
-#define KERNEL_ROUTES_SUMS_64 KERNEL_ROUTES_SUMS_32 \
-  ", %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, %52" \
+#define KERNEL_ROUTES_SUMS_36 KERNEL_ROUTES_SUMS_32 ", %37, %38, %39, %40"
+#define KERNEL_ROUTES_SUMS_64 KERNEL_ROUTES_SUMS_36 \
+  ", %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, %52" \
   ", %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, %64, %65, %66, %67, %68"
-#define KERNEL_ROUTES_SUMS_80 KERNEL_ROUTES_SUMS_64 \
-  ", %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, %82, %83, %84"
+#define KERNEL_ROUTES_SUMS_68 KERNEL_ROUTES_SUMS_64 ", %69, %70, %71, %72"
+#define KERNEL_ROUTES_SUMS_80 KERNEL_ROUTES_SUMS_68 \
+  ", %73, %74, %75, %76, %77, %78, %79, %80, %81, %82, %83, %84"
 #define KERNEL_ROUTES_SUMS_96 KERNEL_ROUTES_SUMS_80 \
   ", %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, %98, %99, %100"
 #define KERNEL_ROUTES_SUMS_128 KERNEL_ROUTES_SUMS_96 \
   ", %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, %113, %114, %115, %116" \
   ", %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127, %128, %129, %130, %131, %132"
-#define KERNEL_ROUTES_TYPED(type, width, names, ...)                                                             \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" #width "k16.f32." type "." type " {" names "}, {%0, %1, %2, %3}, %4, 1, 1, 1, 0;" \
-               : "+r"(a[0]), "+r"(a[1]), "+r"(a[2]), "+r"(a[3]), "+l"(b), __VA_ARGS__)
+#define KERNEL_ROUTES_TYPED(type, width, flag, transposed, names, ...)                                          \
+  asm volatile("{ .reg .pred add; setp.ne.b32 add, " flag ", 0;"                                                \
+               "wgmma.mma_async.sync.aligned.m64n" #width "k16.f32." type "." type " {" names "}, "             \
+               "{%0, %1, %2, %3}, %4, add, 1, 1, " transposed "; }"                                             \
+               : "+r"(a[0]), "+r"(a[1]), "+r"(a[2]), "+r"(a[3]), "+l"(b), __VA_ARGS__                           \
+               : "r"(int(accumulate)), "n"(int(kTransposedB)))
 #define KERNEL_ROUTES_WGMMA(width, ...)                                           \
   if constexpr (2 * kSums == width) {                                             \
     if constexpr (kFp16) KERNEL_ROUTES_TYPED("f16", width, __VA_ARGS__);          \
     else KERNEL_ROUTES_TYPED("bf16", width, __VA_ARGS__);                         \
   }
-  KERNEL_ROUTES_WGMMA(32, KERNEL_ROUTES_SUMS_16, KERNEL_ROUTES_16(0))
-  KERNEL_ROUTES_WGMMA(64, KERNEL_ROUTES_SUMS_32, KERNEL_ROUTES_32(0))
-  KERNEL_ROUTES_WGMMA(128, KERNEL_ROUTES_SUMS_64, KERNEL_ROUTES_64(0))
-  KERNEL_ROUTES_WGMMA(160, KERNEL_ROUTES_SUMS_80, KERNEL_ROUTES_64(0), KERNEL_ROUTES_16(64))
-  KERNEL_ROUTES_WGMMA(192, KERNEL_ROUTES_SUMS_96, KERNEL_ROUTES_64(0), KERNEL_ROUTES_32(64))
-  KERNEL_ROUTES_WGMMA(256, KERNEL_ROUTES_SUMS_128, KERNEL_ROUTES_64(0), KERNEL_ROUTES_64(64))
+  KERNEL_ROUTES_WGMMA(32, "%21", "%22", KERNEL_ROUTES_SUMS_16, KERNEL_ROUTES_16(0))
+  KERNEL_ROUTES_WGMMA(64, "%37", "%38", KERNEL_ROUTES_SUMS_32, KERNEL_ROUTES_32(0))
+  KERNEL_ROUTES_WGMMA(72, "%41", "%42", KERNEL_ROUTES_SUMS_36, KERNEL_ROUTES_32(0), KERNEL_ROUTES_4(32))
+  KERNEL_ROUTES_WGMMA(128, "%69", "%70", KERNEL_ROUTES_SUMS_64, KERNEL_ROUTES_64(0))
+  KERNEL_ROUTES_WGMMA(136, "%73", "%74", KERNEL_ROUTES_SUMS_68, KERNEL_ROUTES_64(0), KERNEL_ROUTES_4(64))
+  KERNEL_ROUTES_WGMMA(160, "%85", "%86", KERNEL_ROUTES_SUMS_80, KERNEL_ROUTES_64(0), KERNEL_ROUTES_16(64))
+  KERNEL_ROUTES_WGMMA(192, "%101", "%102", KERNEL_ROUTES_SUMS_96, KERNEL_ROUTES_64(0), KERNEL_ROUTES_32(64))
+  KERNEL_ROUTES_WGMMA(256, "%133", "%134", KERNEL_ROUTES_SUMS_128, KERNEL_ROUTES_64(0), KERNEL_ROUTES_64(64))
 #undef KERNEL_ROUTES_WGMMA
 }
 

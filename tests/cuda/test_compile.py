@@ -18,7 +18,13 @@ from kernel_routes.errors import RouteError
 from kernel_routes.formats import kv_reclaim
 from kernel_routes.formats.kv_cache import HEAD_SIZES
 from kernel_routes.formats.stored import DTYPES
-from kernel_routes.kernels.attention import paged_attention, rope, rope_kv_write, topk
+from kernel_routes.kernels.attention import (
+    paged_attention,
+    prefill_attention,
+    rope,
+    rope_kv_write,
+    topk,
+)
 from kernel_routes.kernels.attention.heuristics import (
     MIN_ATTENTION_ARCH,
     choose_attention_block,
@@ -61,7 +67,8 @@ NVRTC_12 = ROOT / ".venvs" / "nvrtc12"
 GPUS = [row.example for row in tiles.TABLE.values()]
 FORMATS = (None, PackedWeight, Fp13Weight)
 EVERY_TILE_ON = (75, 80, 90)  # One for each way to copy and multiply that CUDA 13 compiles.
-SM80_KERNELS = {"sm80_packed_gemm.cu", "sm80_experts.cu"}  # Hopper has its own.
+# Hopper has its own.
+SM80_KERNELS = {"sm80_packed_gemm.cu", "sm80_experts.cu", "sm80_prefill_attention.cu"}
 KV_CACHE_KERNELS = ("kv_unpack", "kv_copy")
 EXPERT_KERNELS = {tiles.Tile: decode_experts, sm80_core.Block: sm80_experts}
 COMPILE = (
@@ -240,6 +247,16 @@ def gated_delta_net_specs(gpu, dtype=torch.bfloat16):
     return list(specs)
 
 
+def prefill_specs_for(gpu, head_sizes=(128,), variants=((torch.bfloat16, False),)):
+    """A variant is a type, and whether there is a soft cap."""
+    if gpu.arch < MIN_ATTENTION_ARCH:
+        return []
+    return [
+        prefill_attention.kernel_spec(gpu, head_size, dtype, softcap=softcap)
+        for head_size, (dtype, softcap) in itertools.product(head_sizes, variants)
+    ]
+
+
 def compile_all(specs, arch):
     """In another process for Volta, since NVRTC 12 cannot be loaded beside NVRTC 13."""
     if arch >= 75 or compiler.nvrtc_version() < (13, 0):
@@ -280,6 +297,7 @@ def test_every_kernel_compiles_fits_and_does_not_spill(gpu, every_tile):
     specs += [kernel.kernel_spec(torch.bfloat16) for kernel in (logsumexp, rope)]
     specs += kv_cache_specs_for(gpu)
     specs += gated_delta_net_specs(gpu)
+    specs += prefill_specs_for(gpu)
     if gpu.arch == 90:
         kernels = {name for name in compiler.sources() if name.endswith(".cu")}
         assert {f"{spec.name}.cu" for spec in specs} == kernels - SM80_KERNELS
@@ -298,6 +316,14 @@ def test_every_other_type_format_and_split(gpu):
     specs = set(linear_variants_for(gpu))
     for specs_for in (deterministic_specs_for, gated_specs_for, wgmma_specs_for):
         specs.update(specs_for(gpu, variants=True))
+    assert max(spec.shared_bytes for spec in specs) <= gpu.shared_bytes
+    assert_no_spills(specs, gpu)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("gpu", [g for g in GPUS if g.arch >= 80], ids=lambda g: f"sm_{g.arch}")
+def test_every_prefill_kernel(gpu):
+    specs = prefill_specs_for(gpu, HEAD_SIZES, [(torch.bfloat16, False), (torch.float16, True)])
     assert max(spec.shared_bytes for spec in specs) <= gpu.shared_bytes
     assert_no_spills(specs, gpu)
 

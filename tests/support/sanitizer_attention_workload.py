@@ -1,8 +1,9 @@
-"""The KV cache's and paged attention's kernels, on ragged batches with overflow."""
+"""The KV cache's and attention's kernels, on ragged batches with overflow."""
 
 import torch
 
 from kernel_routes.ops import kv_cache
+from support.dense_batches import prefill
 from support.kv_caches import Batch, random_sequences
 from support.tensors import assert_same_bits
 
@@ -13,6 +14,8 @@ for head_size, group, query_length in ((64, 7, 1), (128, 5, 9), (256, 3, 4)):
     batch = Batch(sequences)
     plain = Batch(sequences, packed=False, page_size=5, layout="token-major")
     assert_same_bits(batch.attend(window=200), plain.attend(window=200))
+    assert_same_bits(prefill(sequences, window=200), batch.attend(window=200))
+    prefill(random_sequences([(300, 400)] * 4, 2, group, head_size, "cuda"))
 
     keys, values = (torch.empty_like(sequences[0].keys[3:]) for _ in range(2))
     kv_cache.unpack_kv_cache(batch.cache, batch.block_table[0], 3, keys, values)

@@ -16,8 +16,17 @@ from kernel_routes.kernels.attention.paged_attention_cpu import CpuSchedule
 from kernel_routes.ops import library
 from kernel_routes.ops.kv_cache import check_heads, check_indices
 
-_MAX_ROWS = 1 << 30  # The kernels count a sequence's tokens times the group in 32 bits.
+MAX_ROWS = 1 << 30  # The kernels count a sequence's tokens times the group in 32 bits.
 _SERIAL_NUMBERS = itertools.count()
+
+
+def window_keys(window: int | None) -> int:
+    """The most keys that a query sees."""
+    if window is None:
+        return NO_WINDOW
+    if window < 1:
+        raise ValueError(f"A window must hold at least 1 key, not {window}. None is no window.")
+    return min(window, NO_WINDOW)
 
 
 class AttentionSchedule:
@@ -43,12 +52,10 @@ class AttentionSchedule:
         if min(max_sequences, max_query_length) < 1:
             raise ValueError("max_sequences and max_query_length must be at least 1.")
         group = query_heads // kv_heads
-        if not 1 <= max_length <= _MAX_ROWS // group:
+        if not 1 <= max_length <= MAX_ROWS // group:
             raise ValueError(
-                f"max_length must be from 1 to {_MAX_ROWS // group:,}, not {max_length:,}."
+                f"max_length must be from 1 to {MAX_ROWS // group:,}, not {max_length:,}."
             )
-        if window is not None and window < 1:
-            raise ValueError(f"A window must hold at least 1 key, not {window}. None is no window.")
         self.device = cache.tensors[0].device
         self.limits = BatchLimits(
             kv_heads=kv_heads,
@@ -57,7 +64,7 @@ class AttentionSchedule:
             max_sequences=max_sequences,
             max_query_length=max_query_length,
             max_length=max_length,
-            window=NO_WINDOW if window is None else min(window, NO_WINDOW),
+            window=window_keys(window),
         )
         index = devices.index_of(cache.tensors[0])
         self.backend = (
@@ -122,6 +129,15 @@ def _check_sinks(sinks: Tensor, query_heads: int, device: torch.device) -> None:
         raise ValueError(f"sinks must be a contiguous vector of {query_heads} on {device}.")
 
 
+def check_scores(q: Tensor, scale: float, softcap: float, sinks: Tensor | None) -> None:
+    if sinks is not None:
+        _check_sinks(sinks, q.shape[1], q.device)
+    if not (math.isfinite(scale) and math.isfinite(softcap) and softcap >= 0):
+        raise ValueError(
+            f"scale must be finite, and softcap finite and not negative: got {scale} and {softcap}."
+        )
+
+
 def _plan(
     out: Tensor,
     q: Tensor,
@@ -140,12 +156,7 @@ def _plan(
     if not out.is_contiguous():
         raise ValueError("out must be contiguous.")
     _check_cache(cache, block_table, schedule)
-    if sinks is not None:
-        _check_sinks(sinks, query_heads, schedule.device)
-    if not (math.isfinite(scale) and math.isfinite(softcap) and softcap >= 0):
-        raise ValueError(
-            f"scale must be finite, and softcap finite and not negative: got {scale} and {softcap}."
-        )
+    check_scores(q, scale, softcap, sinks)
     if len(q) == 0:
         return lambda *_: None
     return schedule.backend.prepare(q, cache, block_table, sinks, scale, softcap)

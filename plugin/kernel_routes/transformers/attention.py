@@ -43,7 +43,7 @@ class _Attention(torch.autograd.Function):
         if q.is_cuda:
             return flash.attend(engine, q, k, v, sequences.starts, max(sequences.lengths), scale)
         parts = zip(*(x.split(sequences.lengths) for x in (q, k, v)), strict=True)
-        return torch.cat([attention_cpu.attend(q, k, v, scale) for q, k, v in parts])
+        return torch.cat([attention_cpu.attend(q, k, v, scale)[0] for q, k, v in parts])
 
     @staticmethod
     @once_differentiable

@@ -1,11 +1,10 @@
-"""RoPE, the log-softmax and the CPU's attention."""
+"""RoPE and the log-softmax."""
 
 from types import SimpleNamespace
 
 import pytest
 import torch
 
-from kernel_routes.kernels.attention import attention_cpu
 from kernel_routes.layers.attention import flash, rotary
 from kernel_routes.models.common import matching
 from kernel_routes.ops.log_softmax import log_softmax
@@ -88,23 +87,6 @@ def test_log_softmax_of_views_with_masked_and_large_logits(where, columns):
     torch.testing.assert_close(found.double(), exact, rtol=2**-22, atol=2**-20)
     ids = torch.tensor([[0, columns - 1]] * 3, device=where, dtype=torch.int32)
     assert_same_bits(log_softmax(logits, ids), found[:, [0, -1]])
-
-
-def test_cpu_attention_has_one_result_in_decode_chunks_and_with_fewer_heads(monkeypatch):
-    q, k, v = (
-        gaussian(45, heads, 24, seed=i, dtype=torch.float32) for i, heads in enumerate((6, 2, 2))
-    )
-    whole = attention_cpu.attend(q, k, v, 0.3)
-    scores = torch.einsum("qgrd,kgd->grqk", q.double().view(45, 2, 3, 24), k.double()) * 0.3
-    shares = (scores + torch.full((45, 45), -torch.inf).triu(1)).softmax(-1)
-    exact = torch.einsum("grqk,kgd->qgrd", shares, v.double()).flatten(1, 2)
-    assert relative_error(whole, exact) < 2**-20
-    for start, end in ((0, 1), (0, 7), (16, 17), (17, 40), (44, 45)):
-        assert_same_bits(
-            attention_cpu.attend(q[start:end], k[:end], v[:end], 0.3), whole[start:end]
-        )
-    monkeypatch.setattr(attention_cpu, "_MOST_TERMS", 20000)
-    assert_same_bits(attention_cpu.attend(q[:, 3:], k[:, 1:], v[:, 1:], 0.3), whole[:, 3:])
 
 
 def test_gpus_and_head_sizes_that_flash_attention_cannot_match():

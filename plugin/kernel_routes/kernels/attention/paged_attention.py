@@ -46,7 +46,7 @@ class _Schedule(ctypes.Structure):
     _fields_ = pointers("counters", "first_items", "items", "merges")
 
 
-class _Output(ctypes.Structure):
+class Output(ctypes.Structure):
     _fields_ = (
         *pointers("data", "sinks"),
         *((name, c_int) for name in ("has_fp32_sinks", "tokens", "query_heads", "group")),
@@ -67,7 +67,7 @@ class _AttentionArguments(ctypes.Structure):
         ("cache", PagedCache),
         *pointers("values", "pool"),
         ("schedule", _Schedule),
-        ("output", _Output),
+        ("output", Output),
         *pointers("partials", "queries"),
         ("query_token_stride", c_int64),
         ("query_head_stride", c_int64),
@@ -82,12 +82,12 @@ class _AttentionArguments(ctypes.Structure):
 class _MergeArguments(ctypes.Structure):
     _fields_ = (
         ("schedule", _Schedule),
-        ("output", _Output),
+        ("output", Output),
         ("partials", c_void_p),
     )
 
 
-def _order_macros(order: AttentionOrder) -> dict[str, int]:
+def order_macros(order: AttentionOrder) -> dict[str, int]:
     return {
         "HEAD_SIZE": order.head_size,
         "STEP_TOKENS": order.step_tokens,
@@ -97,20 +97,20 @@ def _order_macros(order: AttentionOrder) -> dict[str, int]:
 
 
 def schedule_spec(order: AttentionOrder) -> KernelSpec:
-    macros = _order_macros(order) | {"THREADS": _SCHEDULE_THREADS}
+    macros = order_macros(order) | {"THREADS": _SCHEDULE_THREADS}
     shared_bytes = 16 + 8 * _MAX_BLOCKS
     return KernelSpec("attention_schedule", tuple(macros.items()), _SCHEDULE_THREADS, shared_bytes)
 
 
 def merge_spec(order: AttentionOrder, unit_rows: int) -> KernelSpec:
-    macros = _order_macros(order) | {"UNIT_ROWS": unit_rows, "THREADS": _MERGE_THREADS}
+    macros = order_macros(order) | {"UNIT_ROWS": unit_rows, "THREADS": _MERGE_THREADS}
     return KernelSpec("attention_merge", tuple(macros.items()), _MERGE_THREADS, 0)
 
 
 def attention_spec(
     gpu: Gpu, block: AttentionBlock, page_size: int, *, packed: bool, contiguous: bool
 ) -> KernelSpec:
-    macros = _order_macros(block.order) | {
+    macros = order_macros(block.order) | {
         "PACKED": packed,
         "PAGE_SIZE": page_size,
         "CONTIGUOUS": contiguous,
@@ -198,7 +198,7 @@ class DeviceSchedule:
         """The result takes the output and those four operands, which must have the same layouts."""
         tokens, query_heads, _ = q.shape
         has_fp32_sinks = sinks is not None and sinks.dtype == torch.float32
-        output = _Output(None, None, has_fp32_sinks, tokens, query_heads, self._limits.group)
+        output = Output(None, None, has_fp32_sinks, tokens, query_heads, self._limits.group)
         schedule = _Schedule(*self._addresses)
         arguments = _AttentionArguments(
             cache=paged_cache(cache.tensors[0]),

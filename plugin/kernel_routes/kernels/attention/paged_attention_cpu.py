@@ -1,4 +1,4 @@
-"""Paged attention on the CPU. Each query is computed alone, so its bits depend on nothing else."""
+"""Paged attention on the CPU: each sequence's keys and values are gathered for `attention_cpu`."""
 
 from collections.abc import Callable
 
@@ -6,10 +6,9 @@ import torch
 from torch import Tensor
 
 from kernel_routes.formats.kv_cache import KVCache, PackedKVCache
+from kernel_routes.kernels.attention import attention_cpu
 from kernel_routes.kernels.attention.paged_attention import BatchLimits
 from kernel_routes.kernels.formats import kv_cache_cpu
-from kernel_routes.kernels.gemm.summation import padded_tree_sum
-from kernel_routes.kernels.logits import cpu_exp
 
 
 def _gather(cache: KVCache, pages: Tensor, begin: int, end: int) -> tuple[Tensor, Tensor]:
@@ -28,22 +27,6 @@ def _gather(cache: KVCache, pages: Tensor, begin: int, end: int) -> tuple[Tensor
     keys[~exists] = 0
     values[~exists] = 0
     return keys, values
-
-
-def _attend(
-    query: Tensor, keys: Tensor, values: Tensor, sinks: Tensor | None, scale: float, softcap: float
-) -> Tensor:
-    """One token's [KV heads, group, head size], on the keys that it sees."""
-    products = keys[:, :, None].float() * query.float()
-    scores = padded_tree_sum(products.movedim(3, 0)) * scale
-    if softcap:
-        scores = (softcap * torch.tanh(scores.double() / softcap)).float()
-    if sinks is not None:  # A sink is one more key, whose value is zero.
-        scores = torch.cat((scores, sinks.float().view(1, *scores.shape[1:])))
-    weights = cpu_exp(scores - scores.amax(0))[..., None]
-    return padded_tree_sum(weights[: len(values)] * values[:, :, None].float()) / padded_tree_sum(
-        weights
-    )
 
 
 class CpuSchedule:
@@ -87,13 +70,10 @@ class CpuSchedule:
                     continue
                 first_key = max(length - len(tokens) + 1 - limits.window, 0)
                 keys, values = _gather(cache, block_table[sequence], first_key, length)
-                for token in range(tokens.start, min(tokens.stop, len(q))):
-                    end = length - (tokens.stop - 1 - token) - first_key
-                    if end <= 0:
-                        continue
-                    seen = slice(max(end - limits.window, 0), end)
-                    query = q[token].unflatten(0, (limits.kv_heads, limits.group))
-                    result = _attend(query, keys[seen], values[seen], sinks, scale, softcap)
-                    out[token] = result.flatten(0, 1)
+                queries = q[tokens.start : tokens.stop]
+                end = max(len(keys) - (len(tokens) - len(queries)), 0)  # q may be cut short.
+                options = scale, limits.window, softcap, sinks, first_key
+                result, _ = attention_cpu.attend(queries, keys[:end], values[:end], *options)
+                out[tokens.start : tokens.stop] = result
 
         return fill

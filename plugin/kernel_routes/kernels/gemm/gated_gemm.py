@@ -1,7 +1,6 @@
 """csrc/gemm/gated_down.cu, gated_mix.cu and gated_finish.cu. With no tile, a large-batch kernel."""
 
 import ctypes
-import threading
 from collections.abc import Callable
 from ctypes import c_int, c_uint32, c_void_p
 
@@ -11,6 +10,7 @@ from torch import Tensor
 from kernel_routes.cuda import device as devices
 from kernel_routes.cuda import launch
 from kernel_routes.cuda.compiler import KernelSpec
+from kernel_routes.cuda.counters import CounterRing
 from kernel_routes.formats.tiling import LANES
 from kernel_routes.kernels.gemm import heuristics, plain_gemm
 from kernel_routes.kernels.gemm.decode_gemm import core_macros
@@ -59,21 +59,7 @@ class FinishArguments(ctypes.Structure):
     )
 
 
-class _Counters:
-    """Hands out arrival counters in a circle, so that concurrent launches share none."""
-
-    def __init__(self) -> None:
-        self._next = 0
-        self._lock = threading.Lock()
-
-    def take(self, count: int) -> int:
-        with self._lock:
-            first = self._next
-            self._next = (first + count) % _COUNTERS
-        return first
-
-
-_counters = _Counters()
+_counters = CounterRing(_COUNTERS)
 
 
 def kernel_spec(kernel: str, tile: Tile, dtype: torch.dtype, *, aligned: bool) -> KernelSpec:

@@ -110,7 +110,7 @@ def _attend(original: Original, backend: Any, *args: Any, **kwargs: Any) -> Any:
     outputs = output[: sum(counts)].split(counts)
     for request, length, q, out in zip(requests, lengths, queries, outputs, strict=True):
         held = slots[request, :length]
-        out.copy_(attention_cpu.attend(q, keys[held], values[held], kwargs["scaling"]))
+        out.copy_(attention_cpu.attend(q, keys[held], values[held], kwargs["scaling"])[0])
     return output
 
 

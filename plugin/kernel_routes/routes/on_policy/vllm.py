@@ -89,7 +89,7 @@ def _attend(original: Original, impl: Any, *args: Any, output: Tensor, **kwargs:
             blocks = batch.block_table[request, positions // block_size]
             held = cache[blocks, :, positions % block_size]
             key, value = held.chunk(2, dim=2)
-            output[rows] = attention_cpu.attend(query[rows], key, value, impl.scale)
+            output[rows] = attention_cpu.attend(query[rows], key, value, impl.scale)[0]
     return output
 
 
