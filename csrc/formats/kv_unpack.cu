@@ -1,4 +1,4 @@
-// Unpacks a run of one sequence's tokens into dense keys and values. A thread writes 8 values.
+// Unpacks the last tokens of each sequence into dense keys and values, end to end. A thread writes 8 values.
 #include "kv_pool.cuh"
 #include "ptx.cuh"
 
@@ -6,12 +6,17 @@ using namespace kernel_routes;
 
 struct Arguments {
   PagedCache cache;
+  const char* plain_values;  // Of a plain cache, whose keys are in `cache`. They have the same strides.
   const OverflowPool* pool;
-  const int* pages;  // The sequence's row of the block table.
-  u16* keys;         // [tokens, heads, head size]
+  const int* block_table;
+  const int* lengths;
+  const int* key_starts;
+  u16* keys;  // [rows, heads, head size]
   u16* values;
-  int first_token;
-  int tokens;
+  i64 table_stride;
+  u32 table_width;
+  int sequences;
+  int rows;
 };
 
 constexpr int kSlotThreads = kHeadSize / 4;
@@ -50,19 +55,41 @@ __device__ Words decode_values(const OverflowPool& pool, const char* slot, int t
   return out;
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) kv_unpack(const __grid_constant__ Arguments arguments) {
+__device__ Words read_values(const Arguments& arguments, const char* slot, int thread) {
+  if (PACKED) return decode_values(*arguments.pool, slot, thread);
+  if (thread >= kHalfThreads) slot += arguments.plain_values - arguments.cache.data;
+  return reinterpret_cast<const Words*>(slot)[thread % kHalfThreads];
+}
+
+// Null if the row belongs to no sequence, or its page is outside the table or the cache.
+__device__ const char* find_slot(const Arguments& arguments, int row, int head) {
+  int sequence = 0;
+  for (int end = arguments.sequences; sequence + 1 < end;) {
+    const int middle = (sequence + end) / 2;
+    if (arguments.key_starts[middle] <= row)
+      sequence = middle;
+    else
+      end = middle;
+  }
+  const int end_row = arguments.key_starts[sequence + 1];
+  if (row < arguments.key_starts[sequence] || row >= end_row) return nullptr;
   const PagedCache& cache = arguments.cache;
+  const u32 position = arguments.lengths[sequence] - (end_row - row);
+  if (position / cache.page_size >= arguments.table_width) return nullptr;
+  const u32 page = arguments.block_table[sequence * arguments.table_stride + position / cache.page_size];
+  return page < cache.pages ? cache.slot(page, head, position % cache.page_size) : nullptr;
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS) kv_unpack(const __grid_constant__ Arguments arguments) {
   const int thread = threadIdx.x % kSlotThreads;
-  const int token = blockIdx.x * (THREADS / kSlotThreads) + threadIdx.x / kSlotThreads;
+  const int row = blockIdx.x * (THREADS / kSlotThreads) + threadIdx.x / kSlotThreads;
   const int head = blockIdx.y;
   ptx::wait_for_previous_kernel();
   ptx::let_next_kernel_start();
-  if (token >= arguments.tokens) return;
+  if (row >= arguments.rows) return;
 
-  const u32 position = arguments.first_token + token;
-  const u32 page = arguments.pages[position / cache.page_size];
-  Words values{};
-  if (page < cache.pages) values = decode_values(*arguments.pool, cache.slot(page, head, position % cache.page_size), thread);
+  const char* slot = find_slot(arguments, row, head);
+  const Words values = slot ? read_values(arguments, slot, thread) : Words{};
   u16* out = thread < kHalfThreads ? arguments.keys : arguments.values;
-  reinterpret_cast<Words*>(out + (i64(token) * cache.heads + head) * kHeadSize)[thread % kHalfThreads] = values;
+  reinterpret_cast<Words*>(out + (i64(row) * arguments.cache.heads + head) * kHeadSize)[thread % kHalfThreads] = values;
 }

@@ -7,6 +7,7 @@ from safetensors.torch import load_file
 from vllm import LLM, SamplingParams
 from vllm.config import KernelConfig
 from vllm.lora.request import LoRARequest
+from vllm.v1.metrics.reader import Counter
 
 
 def known_arguments(arguments: dict[str, Any]) -> dict[str, Any]:
@@ -94,6 +95,11 @@ class Driver:
         (output,) = results[-1].outputs
         steps = zip(output.token_ids, output.logprobs, strict=True)
         return [(token, step[token].logprob) for token, step in steps]
+
+    def counters(self) -> dict[str, int]:
+        """vLLM's own, which need `disable_log_stats=False`."""
+        metrics = self._llm.get_metrics()
+        return {metric.name: metric.value for metric in metrics if isinstance(metric, Counter)}
 
     def reports(self) -> list[dict[str, Any]]:
         return [report for rank in self._llm.collective_rpc("route_reports") for report in rank]

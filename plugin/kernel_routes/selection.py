@@ -151,6 +151,17 @@ ROUTES = (
         tiled_kernels=(),
     ),
     Route(
+        "packed-kv",
+        slots=("kv-cache",),
+        contract="every cached key and value bit for bit; FP32 accumulation",
+        min_arch=80,
+        batch_invariant=False,
+        is_calibrated=True,
+        is_all_or_none=True,
+        may_be_in_auto=False,
+        tiled_kernels=(),
+    ),
+    Route(
         "norm-activation",
         slots=("norm", "activation"),
         contract="RMSNorm and the gated activation, with the same bits for any batch",

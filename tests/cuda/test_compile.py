@@ -30,7 +30,7 @@ from kernel_routes.kernels.attention.heuristics import (
     choose_attention_block,
     topk_schedules,
 )
-from kernel_routes.kernels.formats import kv_cache, kv_write, lookup, pack, unpack
+from kernel_routes.kernels.formats import kv_cache, kv_unpack, kv_write, lookup, pack, unpack
 from kernel_routes.kernels.gdn import runtime as gdn
 from kernel_routes.kernels.gdn.heuristics import BLOCKS as GDN_BLOCKS
 from kernel_routes.kernels.gemm import (
@@ -69,7 +69,6 @@ FORMATS = (None, PackedWeight, Fp13Weight)
 EVERY_TILE_ON = (75, 80, 90)  # One for each way to copy and multiply that CUDA 13 compiles.
 # Hopper has its own.
 SM80_KERNELS = {"sm80_packed_gemm.cu", "sm80_experts.cu", "sm80_prefill_attention.cu"}
-KV_CACHE_KERNELS = ("kv_unpack", "kv_copy")
 EXPERT_KERNELS = {tiles.Tile: decode_experts, sm80_core.Block: sm80_experts}
 COMPILE = (
     "from kernel_routes.cuda.compiler import KernelSpec, cached_cubin; import hashlib;"
@@ -221,9 +220,10 @@ def kv_cache_specs_for(gpu, head_sizes=(128,), rows=(8,), caches=((16, True, Tru
     for head_size, count, cache in itertools.product(head_sizes, rows, caches):
         block = choose_attention_block(gpu, head_size, count)
         page_size, packed, contiguous = cache
-        specs |= {kv_cache.kernel_spec(name, head_size) for name in KV_CACHE_KERNELS}
+        specs.add(kv_cache.kernel_spec("kv_copy", head_size))
         specs.add(kv_reclaim.kernel_spec(head_size))
         specs |= {
+            kv_unpack.kernel_spec(head_size, packed=packed),
             kv_write.kernel_spec(head_size, packed=packed),
             rope_kv_write.kernel_spec(head_size, packed=packed),
             rope_kv_write.kernel_spec(

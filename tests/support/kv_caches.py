@@ -35,12 +35,14 @@ def read_all(cache):
     pages, heads, page_size, _ = cache.slots.shape
     shape = 2, pages * page_size, heads, cache.head_size
     both = cache.slots.new_full(shape, 7, dtype=torch.bfloat16)
-    unpack_kv_cache(cache, torch.arange(pages, device=both.device).int(), 0, *both)
+    table = torch.arange(pages, device=both.device).int()[None]
+    starts = table.new_tensor([0, pages * page_size])
+    unpack_kv_cache(cache, table, starts[1:], starts, *both)
     return torch.cat(tuple(both), dim=2)
 
 
 def write(cache, rows, slots, **options):
-    slots = torch.as_tensor(slots, dtype=torch.int64, device=cache.slots.device)
+    slots = torch.as_tensor(slots, dtype=torch.int64, device=cache.tensors[0].device)
     write_kv_cache(cache, *rows.to(slots.device).chunk(2, dim=2), slots, **options)
 
 

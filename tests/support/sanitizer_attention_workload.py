@@ -18,7 +18,10 @@ for head_size, group, query_length in ((64, 7, 1), (128, 5, 9), (256, 3, 4)):
     prefill(random_sequences([(300, 400)] * 4, 2, group, head_size, "cuda"))
 
     keys, values = (torch.empty_like(sequences[0].keys[3:]) for _ in range(2))
-    kv_cache.unpack_kv_cache(batch.cache, batch.block_table[0], 3, keys, values)
+    starts = batch.lengths.new_tensor([0, len(keys)])
+    for each in (plain, batch):
+        table = each.block_table[:1]
+        kv_cache.unpack_kv_cache(each.cache, table, each.lengths[:1], starts, keys, values)
     assert_same_bits(keys, sequences[0].keys[3:])
     used, unused = batch.block_table[:2, 1:].long()
     batch.cache.pool.reserve(batch.cache.slots[used].shape[:3].numel())

@@ -22,6 +22,8 @@ class RouteReport:
     kept: Mapping[str, str] = field(default_factory=dict)
     # The route only shards its layers' parameters, which saves memory. The engine runs the layers.
     only_shards: bool = False
+    # The route serves no weights, and `extra_bytes` is its scratch.
+    only_scratch: bool = False
 
     @property
     def layers_run(self) -> int:

@@ -92,7 +92,7 @@ class Reporter:
     def _coverage(self, reports: Mapping[str, RouteReport]) -> coverage.Coverage:
         serving = [found for found in reports.values() if not found.only_shards]
         served_layers = {layer for found in serving for layer in found.calls}
-        extra_bytes = sum(found.extra_bytes for found in serving)
+        extra_bytes = sum(found.extra_bytes for found in serving if not found.only_scratch)
         measured = coverage.measure(self._inventory, served_layers, extra_bytes)
         # The inventory saw sharded parameters at their new size, and stock holds them whole.
         saved_bytes = -sum(found.extra_bytes for found in reports.values() if found.only_shards)

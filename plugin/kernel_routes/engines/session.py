@@ -66,6 +66,7 @@ class Session:
         autotuner = Autotuner(engine, device, self.log)
         self._checks = StartUpChecks(self.routes, autotuner, lambda: len(_sessions) == 1)
         self._reporter = Reporter(engine, arch, rank, self.routes.left_out, self.log)
+        self._attention_routes: list[str] = []  # Those that have replaced the engine's backend.
         self._is_warmed_up = False
         self._weight_updates = 0  # Counted from the end of the warm-up.
         setattr(worker, _ATTRIBUTE, self)
@@ -88,7 +89,8 @@ class Session:
 
     def choices(self) -> str:
         """What start-up has decided that can change a compiled graph."""
-        return repr((sorted(self.routes.left_out), self._checks.declined_shapes()))
+        left_out = sorted(self.routes.left_out)
+        return repr((left_out, self._checks.declined_shapes(), self._attention_routes))
 
     def build(self, construct: Callable[[], nn.Module]) -> nn.Module:
         """Weights that a route preallocates get no plain storage, and are packed as they load."""
@@ -110,6 +112,17 @@ class Session:
         loading.restore_unless(model, lambda held: held.buffer)
         return model
 
+    def choose_attention(self, loaded: LoadedModel) -> None:
+        """The weights and any draft are loaded, and the engine has yet to lay out its cache."""
+        loaded.is_invariant = self._is_invariant
+        for route in self.routes.selected:
+            choose = self.routes.function(route, "choose_attention")
+            if choose and self.routes.is_chosen(route.name):
+                with self.routes.leaving_out_on_error(route):
+                    self.routes.install_hooks(route)
+                    if choose(loaded):
+                        self._attention_routes.append(route.name)
+
     def attach(self, loaded: LoadedModel) -> None:
         self.attached = True
         loaded.is_invariant = self._is_invariant
@@ -120,6 +133,12 @@ class Session:
             if self.routes.is_chosen(route.name):
                 with self.routes.leaving_out_on_error(route):
                     self._attach_route(route, loaded)
+        for name in self._attention_routes:
+            if reason := self.routes.left_out.get(name):
+                raise RouteError(
+                    f"{name} failed after the engine had laid its cache out for it. {reason} "
+                    f"Add -{name} to {envs.ROUTES.name}."
+                )
         activity.NOW.mispacked.clear()
         loading.restore_unless(loaded.model, lambda held: held.holder is values.Holder.ENGINE)
         for route in self.routes.selected:  # Also for one that has just been left out.

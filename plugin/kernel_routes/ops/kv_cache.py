@@ -13,7 +13,7 @@ from torch import Tensor
 from kernel_routes.cuda import device as devices
 from kernel_routes.formats.kv_cache import KVCache, PackedKVCache, check_aligned
 from kernel_routes.kernels.formats import kv_cache as kernels
-from kernel_routes.kernels.formats import kv_cache_cpu, kv_write
+from kernel_routes.kernels.formats import kv_cache_cpu, kv_unpack, kv_write
 from kernel_routes.ops import library
 
 
@@ -71,30 +71,55 @@ def write_kv_cache(
     write(*arguments)
 
 
-def unpack_kv_cache(
-    cache: PackedKVCache, pages: Tensor, first_token: int, keys: Tensor, values: Tensor
-) -> None:
-    """Fills dense keys and values with one sequence's tokens, from `first_token` on.
-
-    `pages` is the sequence's row of the block table. A page outside the cache reads as zeros.
-    """
-    check_indices("pages", pages, torch.int32, cache.slots.device)
-    tokens = len(keys)
-    _check_keys_and_values(cache, keys, values, tokens)
+def _plan_unpack(
+    cache: KVCache,
+    block_table: Tensor,
+    lengths: Tensor,
+    key_starts: Tensor,
+    keys: Tensor,
+    values: Tensor,
+) -> library.Run:
+    like = cache.tensors[0]
+    check_indices("lengths", lengths, torch.int32, like.device)
+    check_indices("key_starts", key_starts, torch.int32, like.device)
+    if block_table.ndim != 2 or not 0 < len(lengths) == len(block_table) == len(key_starts) - 1:
+        raise ValueError(
+            "Each sequence needs a row of block_table, a length and a key start, and key_starts "
+            f"ends with the total. Their shapes are {list(block_table.shape)}, "
+            f"{list(lengths.shape)} and {list(key_starts.shape)}."
+        )
+    check_indices("A row of block_table", block_table[0], torch.int32, like.device)
+    shape = len(keys), like.shape[1], cache.head_size
+    check_heads("keys", keys, shape, like.device)
+    check_heads("values", values, shape, like.device)
     if not (keys.is_contiguous() and values.is_contiguous()):
         raise ValueError("The keys and values to fill must be contiguous.")
-    held = len(pages) * cache.slots.shape[2]
-    if first_token < 0 or first_token + tokens > held:
-        raise ValueError(
-            f"Tokens {first_token} to {first_token + tokens} are not among the pages' {held}."
-        )
-    if tokens == 0:
-        return
-    device = devices.index_of(cache.slots)
-    unpack = kv_cache_cpu.unpack
-    if device is not None:
-        unpack = kernels.prepare_unpack(device, cache, first_token, tokens)
-    unpack(cache, pages, first_token, keys, values)
+    if len(keys) == 0:
+        return lambda *_: None
+    device = devices.index_of(like)
+    if device is None:
+        return kv_unpack.on_cpu
+    return kv_unpack.prepare(device, cache, block_table, len(keys))
+
+
+def unpack_kv_cache(
+    cache: KVCache,
+    block_table: Tensor,
+    lengths: Tensor,
+    key_starts: Tensor,
+    keys: Tensor,
+    values: Tensor,
+) -> None:
+    """Fills dense keys and values, each [rows, KV heads, head size], from either kind of cache.
+
+    Sequence i has rows `key_starts[i]` to `key_starts[i + 1]`. They get the last of its
+    `lengths[i]` cached tokens. Other rows, and tokens that have no page, get zeros.
+    """
+    arguments = cache, block_table, lengths, key_starts, keys, values
+    operands = cache.tensors, *arguments
+    unpack = library.find_plan(unpack_kv_cache, operands, _plan_unpack, arguments, is_eager=False)
+    assert unpack is not None
+    unpack(*arguments)
 
 
 def _copy_or_zero(cache: PackedKVCache, sources: Tensor | None, destinations: Tensor) -> None:

@@ -6,10 +6,11 @@ torch = pytest.importorskip("torch")
 
 from kernel_routes.formats.kv_cache import PlainKVCache
 from kernel_routes.formats.kv_pool import OverflowPool
-from kernel_routes.ops.kv_cache import unpack_kv_cache, write_kv_cache
+from kernel_routes.ops.kv_cache import write_kv_cache
 from kernel_routes.ops.norm import rms_norm
 from kernel_routes.ops.rope import rope
 from kernel_routes.ops.rope_kv_write import HeadNorms, Rotary, rope_and_write_kv_cache
+from support import kv_caches
 from support.kv_caches import any_bits, packed_cache, with_escapes
 from support.tensors import assert_same_bits, gaussian
 
@@ -28,11 +29,7 @@ def contents(cache):
     """[2, slots, heads, head size]"""
     if isinstance(cache, PlainKVCache):
         return torch.stack(cache.tensors).transpose(2, 3).flatten(1, 2)
-    pages, heads, _, _ = cache.slots.shape
-    shape = 2, pages * PAGE_SIZE, heads, cache.head_size
-    both = cache.slots.new_empty(shape, dtype=torch.bfloat16)
-    unpack_kv_cache(cache, torch.arange(pages, device=both.device).int(), 0, *both)
-    return both
+    return torch.stack(kv_caches.read_all(cache).chunk(2, dim=2))
 
 
 def new_rotary(head_size, device, size=None, dtype=torch.bfloat16, norms="usual", **options):

@@ -7,7 +7,7 @@ import pytest
 torch = pytest.importorskip("torch")
 
 from kernel_routes.formats import kv_cache
-from kernel_routes.formats.kv_cache import HEAD_SIZES, PackedKVCache
+from kernel_routes.formats.kv_cache import HEAD_SIZES, PackedKVCache, PlainKVCache
 from kernel_routes.formats.kv_pool import OverflowPool, OverflowPoolFullError
 from kernel_routes.ops.kv_cache import (
     copy_kv_pages,
@@ -192,14 +192,20 @@ def test_padding_and_pages_outside_the_cache_are_skipped(where):
     assert_entries_in_use(cache.pool, 2)
 
 
-def test_a_piece_of_a_prefix_is_unpacked_and_nothing_around_it_is_written(where):
+@pytest.mark.parametrize("packed", [True, False])
+def test_each_sequences_last_tokens_are_unpacked_and_nothing_around_them_is_written(where, packed):
     rows = with_escapes(40, 3, 256, seed=0, device=where)
     cache = packed_cache(5, 3, 8, OverflowPool(128, 120, where))
+    if not packed:
+        cache = PlainKVCache(*rows.new_zeros((5, 3, 8, 256)).chunk(2, dim=3))
     write(cache, rows, range(40))
-    pages = torch.tensor([3, 0, -1, 4], dtype=torch.int32, device=where)
-    scratch = rows.new_full((2, 23, 3, 128), 7)
-    unpack_kv_cache(cache, pages, 5, *scratch[:, 1:-1])
-    expected = torch.cat((rows[29:32], rows[:8], torch.zeros_like(rows[:8]), rows[32:34]))
+    table = torch.tensor([[3, 0, -1, 4], [0, 0, 0, 0], [0, 0, 0, 2]], device=where).int()
+    lengths = table.new_tensor([26, 9, 33])  # The last token is past the table's width.
+    scratch = rows.new_full((2, 28, 3, 128), 7)
+    unpack_kv_cache(cache, table, lengths, table.new_tensor([0, 21, 21, 24]), *scratch[:, 1:-1])
+    zeros = torch.zeros_like(rows)
+    first = rows[29:32], rows[:8], zeros[:8], rows[32:34]
+    expected = torch.cat((*first, rows[22:24], zeros[:3]))
     assert_same_bits(torch.cat(tuple(scratch[:, 1:-1]), dim=2), expected)
     assert (scratch[:, [0, -1]] == 7).all()
 
@@ -220,7 +226,7 @@ def test_bad_operands_are_refused():
         write_kv_cache(cache, rows, rows, slots.int())
     with pytest.raises(ValueError, match=r"\[2, 1, 64\] on cpu, not \[3, 1, 64\]"):
         write_kv_cache(cache, rows, rows, slots[:2])
-    with pytest.raises(ValueError, match="Tokens 2 to 5 are not among the pages' 4"):
-        unpack_kv_cache(cache, slots[:1].int(), 2, rows, rows.clone())
+    with pytest.raises(ValueError, match=r"Their shapes are \[1, 3\], \[3\] and \[3\]"):
+        unpack_kv_cache(cache, slots[None].int(), slots.int(), slots.int(), rows, rows.clone())
     with pytest.raises(ValueError, match="3 sources for 2 destinations"):
         copy_kv_pages(cache, slots, slots[:2])

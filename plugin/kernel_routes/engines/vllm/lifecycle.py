@@ -100,11 +100,16 @@ def _attach(worker: Any) -> None:
 
 
 def _load_model(original: Callable[..., Any], worker: Any, *args: Any, **kwargs: Any) -> Any:
+    from vllm.config import set_current_vllm_config
+
     session = Session(worker, "vllm", worker.device, worker.rank, envs.vllm_invariant_mode())
     session.place = _place(worker)
     session.describe = partial(_describe, worker, session.log)
     session.conclude_update = partial(updates.conclude, worker)
-    return original(worker, *args, **kwargs)
+    result = original(worker, *args, **kwargs)
+    with set_current_vllm_config(worker.vllm_config):
+        session.choose_attention(_describe(worker, session.log, worker.get_model()))
+    return result
 
 
 def _after_loading(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -5,28 +5,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from kernel_routes.formats.kv_cache import KVCache, PackedKVCache
+from kernel_routes.formats.kv_cache import KVCache
 from kernel_routes.kernels.attention import attention_cpu
 from kernel_routes.kernels.attention.paged_attention import BatchLimits
-from kernel_routes.kernels.formats import kv_cache_cpu
-
-
-def _gather(cache: KVCache, pages: Tensor, begin: int, end: int) -> tuple[Tensor, Tensor]:
-    """Keys and values, as [tokens, KV heads, head size]. Pages outside the cache are zeros."""
-    page_count, heads, page_size, _ = cache.tensors[0].shape
-    if isinstance(cache, PackedKVCache):
-        keys, values = pages.new_empty(
-            (2, end - begin, heads, cache.head_size), dtype=torch.bfloat16
-        )
-        kv_cache_cpu.unpack(cache, pages, begin, keys, values)
-        return keys, values
-    positions = torch.arange(begin, end, device=pages.device)
-    numbers = pages[positions // page_size]
-    exists = (numbers >= 0) & (numbers < page_count)
-    keys, values = (x[numbers * exists, :, positions % page_size] for x in cache.tensors)
-    keys[~exists] = 0
-    values[~exists] = 0
-    return keys, values
+from kernel_routes.kernels.formats.kv_unpack import read_tokens
 
 
 class CpuSchedule:
@@ -69,7 +51,7 @@ class CpuSchedule:
                 if sequence >= len(block_table):
                     continue
                 first_key = max(length - len(tokens) + 1 - limits.window, 0)
-                keys, values = _gather(cache, block_table[sequence], first_key, length)
+                keys, values = read_tokens(cache, block_table[sequence], first_key, length)
                 queries = q[tokens.start : tokens.stop]
                 end = max(len(keys) - (len(tokens) - len(queries)), 0)  # q may be cut short.
                 options = scale, limits.window, softcap, sinks, first_key

@@ -27,15 +27,6 @@ class PagedCache(ctypes.Structure):
     )
 
 
-class _UnpackArguments(ctypes.Structure):
-    _fields_ = (
-        ("cache", PagedCache),
-        *pointers("pool", "pages", "keys", "values"),
-        ("first_token", c_int),
-        ("tokens", c_int),
-    )
-
-
 class _CopyArguments(ctypes.Structure):
     _fields_ = (
         ("cache", PagedCache),
@@ -49,29 +40,9 @@ def paged_cache(tensor: Tensor) -> PagedCache:
     return PagedCache(None, *strides, *tensor.shape[:3])
 
 
-def _slots_per_block(head_size: int) -> int:
-    """A thread takes 8 of a slot's values."""
-    return _THREADS * 8 // (2 * head_size)
-
-
 def kernel_spec(name: str, head_size: int) -> KernelSpec:
     macros = ("HEAD_SIZE", head_size), ("THREADS", _THREADS)
     return KernelSpec(name, macros, _THREADS, 0)
-
-
-def prepare_unpack(
-    device: int, cache: PackedKVCache, first_token: int, tokens: int
-) -> Callable[..., None]:
-    arguments = _UnpackArguments(paged_cache(cache.slots), first_token=first_token, tokens=tokens)
-    grid = ceil_div(tokens, _slots_per_block(cache.head_size)), cache.slots.shape[1]
-    fields = "cache.data", "pool", "pages", "keys", "values"
-    spec = kernel_spec("kv_unpack", cache.head_size)
-    run = launch.prepare(spec, device, grid, arguments, *fields)
-
-    def unpack(cache: PackedKVCache, pages: Tensor, _: int, keys: Tensor, values: Tensor) -> None:
-        run(*map(Tensor.data_ptr, (cache.slots, cache.pool.state, pages, keys, values)))
-
-    return unpack
 
 
 def prepare_copy(device: int, cache: PackedKVCache, count: int) -> Callable[..., None]:

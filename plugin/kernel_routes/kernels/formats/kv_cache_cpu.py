@@ -70,20 +70,6 @@ def write(
     _store(cache, offsets, encoded)
 
 
-def unpack(
-    cache: PackedKVCache, pages: Tensor, first_token: int, keys: Tensor, values: Tensor
-) -> None:
-    page_count, _, page_size, _ = cache.slots.shape
-    positions = torch.arange(first_token, first_token + len(keys), device=pages.device)
-    numbers = pages[positions // page_size]
-    exists = _is_below(numbers, page_count)
-    slots = cache.slots[numbers * exists, :, positions % page_size]
-    slots[~exists] = 0
-    decoded = kv_cache.decode(slots.flatten(0, 1), cache.pool)
-    for out, found in zip((keys, values), decoded, strict=True):
-        out.copy_(found.view(out.shape))
-
-
 def copy(cache: PackedKVCache, sources: Tensor | None, destinations: Tensor) -> None:
     is_real = _is_below(destinations, len(cache.slots))
     if sources is not None:

@@ -8,7 +8,7 @@ from kernel_routes.cuda.compiler import KernelSpec
 from kernel_routes.formats import kv_reclaim
 from kernel_routes.formats.kv_cache import slot_bytes
 from kernel_routes.kernels.attention import heuristics, paged_attention
-from kernel_routes.kernels.formats import kv_cache, kv_write
+from kernel_routes.kernels.formats import kv_cache, kv_unpack, kv_write
 from kernel_routes.layers.attention import shape
 from kernel_routes.planning.caches import CacheKind, LayerCache
 from kernel_routes.planning.model import Estimate, PlannedModel
@@ -49,9 +49,9 @@ def preload(model: PlannedModel, found: Estimate) -> Iterator[KernelSpec]:
     served = (cache for cache in model.caches if cache.name in found.served)
     for group, head_size in {(c.query_heads // c.kv_heads, c.head_size) for c in served}:
         yield kv_write.kernel_spec(head_size)
+        yield kv_unpack.kernel_spec(head_size, packed=True)
+        yield kv_cache.kernel_spec("kv_copy", head_size)
         yield kv_reclaim.kernel_spec(head_size)
-        for name in ("kv_unpack", "kv_copy"):
-            yield kv_cache.kernel_spec(name, head_size)
         block = heuristics.choose_attention_block(model.gpu, head_size, group)
         yield paged_attention.schedule_spec(block.order)
         yield paged_attention.merge_spec(block.order, min(group, 8 * block.row_tiles))

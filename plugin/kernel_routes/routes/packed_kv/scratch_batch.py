@@ -39,7 +39,8 @@ def holds(cache: PackedKVCache, keys: Tensor, values: Tensor) -> bool:
     written = torch.stack((keys, values)).flatten(1, 2)
     found = torch.zeros_like(written)
     pages = torch.arange(len(keys), dtype=torch.int32, device=keys.device)
-    unpack_kv_cache(cache, pages, 0, found[0], found[1])
+    starts = pages.new_tensor([0, found.shape[1]])
+    unpack_kv_cache(cache, pages[None], starts[1:], starts, found[0], found[1])
     return torch.equal(found.view(torch.int16), written.view(torch.int16))
 
 

@@ -1,0 +1,230 @@
+"""vLLM's attention backend interface, on paged.py. Importing this imports vLLM."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.v1.attention import backend as interface
+from vllm.v1.attention.backends.registry import AttentionBackendEnum
+from vllm.v1.kv_cache_interface import KVCacheLayout
+
+from kernel_routes.errors import RouteError
+from kernel_routes.formats.kv_cache import (
+    KVCache,
+    PackedKVCache,
+    PlainKVCache,
+    slot_bytes,
+)
+from kernel_routes.formats.kv_pool import OverflowPool
+from kernel_routes.layers.attention.batch import Batch
+from kernel_routes.layers.attention.paged import PagedAttention, PagedLayer, Planner, Step
+from kernel_routes.layers.attention.prefill import DenseKernel, Piece, Softmax, dense_on_cpu
+from kernel_routes.layers.attention.vllm_layers import flash_attention_version, shape_of
+
+_CACHE_ATTRIBUTE = "_kernel_routes_cache"
+_TILE_TOKENS = 16
+
+
+def dense_kernel(device: torch.device, head_size: int, *, has_sinks: bool) -> DenseKernel:
+    if device.type == "cpu":
+        return dense_on_cpu
+    from vllm.vllm_flash_attn import flash_attn_varlen_func
+
+    version = flash_attention_version(head_size, has_sinks=has_sinks)
+
+    def attend(
+        q: Tensor, keys: Tensor, values: Tensor, out: Tensor, piece: Piece, softmax: Softmax
+    ) -> None:
+        flash_attn_varlen_func(
+            q,
+            keys,
+            values,
+            out=out,
+            cu_seqlens_q=piece.query_starts,
+            cu_seqlens_k=piece.key_starts,
+            max_seqlen_q=piece.max_query_length,
+            max_seqlen_k=piece.max_key_count,
+            softmax_scale=softmax.scale,
+            causal=True,
+            window_size=None if softmax.window is None else [softmax.window - 1, 0],
+            softcap=softmax.softcap,
+            s_aux=softmax.sinks,
+            fa_version=version,
+        )
+
+    return attend
+
+
+def cache_of(pools: Mapping[int, OverflowPool], module: Any) -> KVCache | None:
+    """The result lives on vLLM's tensor, so that it keeps no cache alive that vLLM has dropped."""
+    tensor: Tensor = module.kv_cache
+    cache: KVCache | None = getattr(tensor, _CACHE_ATTRIBUTE, None)
+    if cache is None and tensor.numel():
+        if module.attn_backend is PackedBackend:
+            cache = PackedKVCache(tensor.detach(), pools[module.head_size])
+        else:
+            cache = PlainKVCache(*tensor.detach().chunk(2, dim=3))
+        setattr(tensor, _CACHE_ATTRIBUTE, cache)
+    return cache
+
+
+@dataclass(frozen=True)
+class Metadata:
+    steps: dict[Planner, Step]  # A group of layers can mix windows, or a draft with its target.
+    slot_mapping: Tensor
+
+
+class MetadataBuilder(interface.AttentionMetadataBuilder):  # type: ignore[misc]
+    _cudagraph_support = interface.AttentionCGSupport.UNIFORM_BATCH
+    supports_draft_decode_metadata_update = True
+
+    def __init__(
+        self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device
+    ) -> None:
+        super().__init__(kv_cache_spec, layer_names, vllm_config, device)
+        modules = vllm_config.compilation_config.static_forward_context
+        layers = [modules[name].impl.paged for name in layer_names]
+        self._planners = list(dict.fromkeys(layer.planner for layer in layers))
+
+    def build(
+        self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False
+    ) -> Metadata:
+        common = common_attn_metadata
+        if common.causal is not True:
+            raise RouteError("The plugin's attention is causal, and this batch is not.")
+        batch = Batch(
+            common.query_start_loc[: common.num_reqs + 1],
+            common.seq_lens[: common.num_reqs],
+            common.block_table_tensor,
+            common.max_query_len,
+        )
+        if not self._planners[0].is_decode(common.max_query_len):
+            batch = replace(
+                batch,
+                host_query_starts=common.query_start_loc_cpu.tolist(),
+                host_lengths=common.seq_lens_cpu_upper_bound[: common.num_reqs].tolist(),
+            )
+        steps = {planner: planner.plan(batch) for planner in self._planners}
+        return Metadata(steps, common.slot_mapping)
+
+    def update_draft_decode_metadata(self, metadata: Metadata) -> None:
+        for step in metadata.steps.values():
+            step.update_schedules()
+
+
+class PagedAttentionImpl(interface.AttentionImpl):  # type: ignore[misc]
+    """Takes the place of the one that vLLM has built for a layer."""
+
+    paged: PagedLayer  # Set by `attach`, once vLLM has chosen the page size.
+
+    def __init__(self, module: Any) -> None:
+        stock = module.impl
+        self.num_heads = module.num_heads
+        self.num_kv_heads = module.num_kv_heads
+        self.head_size = module.head_size
+        self.kv_cache_dtype = module.kv_cache_dtype
+        self.scale = stock.scale
+        self.logits_soft_cap = stock.logits_soft_cap
+        self.sinks = stock.sinks
+        self.owns_cache = module.kv_sharing_target_layer_name is None
+
+    def forward(
+        self,
+        layer: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        kv_cache: Tensor,
+        attn_metadata: Metadata | None,
+        output: Tensor,
+        output_scale: Tensor | None = None,
+        output_block_scale: Tensor | None = None,
+    ) -> Tensor:
+        if attn_metadata is None:  # The memory profile, which has no cache.
+            return output.zero_()
+        paged = self.paged
+        cache = paged.find_cache()
+        assert cache is not None
+        step = attn_metadata.steps[paged.planner]
+        if not self.owns_cache:
+            paged.attend(cache, step, query, None, None, output)
+            return output
+        slot_mapping = attn_metadata.slot_mapping
+        tokens = slot_mapping.shape[0]
+        if tokens != key.shape[0]:  # Piecewise graphs pad the batch, but not its metadata.
+            key = key[:tokens]
+            value = value[:tokens]
+        paged.write(cache, key, value, slot_mapping)
+        paged.attend(cache, step, query, key, value, output)
+        return output
+
+
+class PlainBackend(interface.AttentionBackend):  # type: ignore[misc]
+    """It is never selected by name: `take_over` gives it to layers that vLLM has built."""
+
+    @staticmethod
+    def get_name() -> str:
+        return "CUSTOM"
+
+    @staticmethod
+    def get_impl_cls() -> type[PagedAttentionImpl]:
+        return PagedAttentionImpl
+
+    @staticmethod
+    def get_builder_cls() -> type[MetadataBuilder]:
+        return MetadataBuilder
+
+    @staticmethod
+    def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[Any]:
+        return [interface.MultipleOf(_TILE_TOKENS)]
+
+    @classmethod
+    def supported_kv_cache_layouts(cls) -> tuple[Any, ...]:
+        """All of them, but first those in which a head's tokens are adjacent."""
+        return tuple(sorted(KVCacheLayout, key=lambda layout: not layout.name.endswith("NC")))
+
+    @classmethod
+    def supports_device_cpu_query_lens_mismatch(cls) -> bool:
+        return False
+
+
+class PackedBackend(PlainBackend):
+    @classmethod
+    def customize_spec(cls, spec: Any) -> Any:
+        return replace(spec, dtype=torch.uint8, state_content_bytes=slot_bytes(spec.head_size))
+
+
+def take_over(modules: Iterable[Any], *, is_packed: bool) -> None:
+    """Call it after the weights are loaded, and before vLLM asks the layers for their pages."""
+    for module in modules:
+        module.impl = PagedAttentionImpl(module)
+        module.attn_backend = PackedBackend if is_packed else PlainBackend
+        module.backend = AttentionBackendEnum.CUSTOM
+
+
+def attach(config: Any, modules: Mapping[str, Any], device: torch.device) -> PagedAttention:
+    """Allocates what the layers that were taken over need, before vLLM sizes the cache."""
+    attention = PagedAttention(
+        device,
+        config.scheduler_config.max_num_seqs,
+        config.model_config.max_model_len,
+        is_packed=all(module.attn_backend is PackedBackend for module in modules.values()),
+    )
+    for name, module in modules.items():
+        impl = module.impl
+        softmax = Softmax(
+            impl.scale, module.sliding_window, impl.logits_soft_cap or 0.0, impl.sinks
+        )
+        impl.paged = attention.add_layer(
+            name,
+            shape_of(config, module),
+            softmax,
+            dense_kernel(device, module.head_size, has_sinks=impl.sinks is not None),
+            partial(cache_of, attention.pools, module),
+            is_draft=module.is_draft_layer,
+        )
+    attention.preallocate_overflow(config.scheduler_config.max_num_batched_tokens)
+    return attention

@@ -1,0 +1,78 @@
+"""packed-kv in vLLM."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from kernel_routes import selection
+from kernel_routes.autotune.benchmark import Benchmark
+from kernel_routes.autotune.self_check import SelfTest
+from kernel_routes.engines import hooks
+from kernel_routes.engines.loaded_model import LoadedModel
+from kernel_routes.errors import RouteError
+from kernel_routes.layers.attention import vllm_hooks, vllm_layers
+from kernel_routes.layers.attention.shape import AttentionShape
+from kernel_routes.routes.packed_kv import autotune
+from kernel_routes.routes.packed_kv import self_tests as tests
+from kernel_routes.routes.packed_kv.model import NAME, Declined, PackedKV
+
+HOOKS = vllm_hooks.HOOKS
+
+
+def _config() -> Any:
+    from vllm.config import get_current_vllm_config
+
+    return get_current_vllm_config()
+
+
+def _unsupported_reason(loaded: LoadedModel) -> str | None:
+    config = _config()
+    if vllm_layers.are_taken_over(config):
+        return None
+    if reason := vllm_layers.unsupported_reason(config, loaded.model, loaded.device):
+        return reason
+    settings = config.attention_config
+    if (settings.backend or settings.backend_per_kind) and selection.is_left_to_auto(NAME):
+        return f"the server names an attention backend; name {NAME} to use it instead"
+    return None
+
+
+def _shapes(loaded: LoadedModel) -> list[AttentionShape]:
+    if _unsupported_reason(loaded):
+        return []
+    config = _config()
+    modules = vllm_layers.find(config).values()
+    return list(dict.fromkeys(vllm_layers.shape_of(config, module) for module in modules))
+
+
+def benchmarks(route: str, loaded: LoadedModel) -> Iterator[Benchmark]:
+    return autotune.of("vllm", _shapes(loaded))
+
+
+def self_tests(route: str, loaded: LoadedModel) -> Iterator[SelfTest]:
+    return tests.of(_shapes(loaded))
+
+
+def choose_attention(loaded: LoadedModel) -> bool:
+    """Says whether it has replaced the engine's backend."""
+    if _unsupported_reason(loaded):
+        return False
+    from kernel_routes.layers.attention import vllm_backend
+
+    for hook in HOOKS:  # They are optional only in a release that is declined.
+        hooks.resolve(hook)
+    vllm_backend.take_over(vllm_layers.find(_config()).values(), is_packed=True)
+    return True
+
+
+def attach(route: str, loaded: LoadedModel) -> PackedKV | Declined:
+    config = _config()
+    modules = vllm_layers.find(config)
+    if reason := _unsupported_reason(loaded):
+        return Declined(tuple(modules), reason)
+    if not modules:
+        raise RouteError("the model has no KV cache")
+    from kernel_routes.layers.attention import vllm_backend
+
+    attention = vllm_backend.attach(config, modules, loaded.device)
+    vllm_hooks.register(config, attention)
+    return PackedKV(attention)

@@ -1,0 +1,175 @@
+"""packed-kv in real vLLM."""
+
+import re
+
+import pytest
+
+from engine_harness import agreement, checkpoints
+from support.packed_kv import (
+    ROUTE,
+    calls_of,
+    largest_error,
+    prompts_of,
+    write_family,
+    write_overflowing,
+)
+from transformers import AutoTokenizer
+
+pytestmark = pytest.mark.parametrize("engine", ["vllm"], indirect=True)
+FULL = pytest.mark.full
+CHUNKED = {"block_size": 16, "max_num_batched_tokens": 48, "enable_prefix_caching": True}
+TOLERANCE = 2**-4
+NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 2}
+STORY = (
+    "The lighthouse keeper counted the ships each evening, and wrote their names in a blue book. "
+    "One winter the fog stayed for nine days, so that he could only listen for their bells. "
+    "On the tenth morning the wind turned, and he climbed the stairs to see what had changed. "
+)
+
+
+@pytest.fixture
+def serve(start):
+    def start_server(model, routes=ROUTE, variables=(), **options):
+        return start(model, routes, variables, **{"skip_tokenizer_init": True} | options)
+
+    return start_server
+
+
+def cache_tokens(server):
+    return int(re.search(r"KV cache size: ([\d,]+) tokens", server.log)[1].replace(",", ""))
+
+
+def assert_serves(server, model, prompts, tokens=4, layers=2, tolerance=TOLERANCE):
+    before = calls_of(server)
+    run = server.call("log_probabilities", prompts, tokens)
+    assert largest_error(model, prompts, run) < tolerance
+    for old, new in zip(before, calls_of(server), strict=True):
+        assert len(new) == layers
+        assert all(new[name] > old[name] for name in new)
+    return run
+
+
+def test_smollm2_with_chunks_and_prefix_hits(serve, smollm2, gpu):
+    encode = AutoTokenizer.from_pretrained(smollm2).encode
+    first, second = encode(STORY + "He saw"), encode(STORY + "Far out on the water there was a")
+    with serve(smollm2, **CHUNKED) as server:
+        (before,) = calls_of(server)
+        assert_serves(server, smollm2, [first], 3, layers=30, tolerance=0.5)
+        (after,) = calls_of(server)
+        assert_serves(server, smollm2, [second], 2, layers=30, tolerance=0.5)
+        assert server.call("cached_tokens", second) >= 48
+        tokens = cache_tokens(server)
+    assert gpu or {after[name] - before[name] for name in after} == {4}  # Two chunks, two decodes.
+    assert tokens == (1 << 27) // (30 * 3 * 208 * 16) * 16
+
+
+def test_every_token_overflows_on_two_ranks(serve, size, gpu, tmp_path):
+    if gpu:
+        pytest.skip("NCCL needs a GPU for each rank")
+    model = write_overflowing(tmp_path, size)
+    with serve(model, tensor_parallel_size=2, **CHUNKED) as server:
+        assert len(calls_of(server)) == 2
+        assert_serves(server, model, prompts_of(90, 5, 61))
+
+
+@FULL
+def test_windows_and_soft_caps(serve, tmp_path):
+    settings = {"sliding_window": 20, "attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 16}
+    model = write_family(tmp_path, "gemma2", **settings)
+    with serve(model, **CHUNKED) as server:
+        assert_serves(server, model, prompts_of(110, 5, 61), tolerance=2**-3)
+
+
+@FULL
+def test_sinks(serve, gpu, tmp_path):
+    if not gpu:
+        pytest.skip("vLLM has no kernel for gpt-oss's experts on this CPU")
+    settings = {"sliding_window": 20, "num_local_experts": 2, "num_experts_per_tok": 2}
+    model = write_family(tmp_path, "gpt_oss", **settings)
+    with serve(model, **CHUNKED) as server:
+        assert_serves(server, model, prompts_of(110, 5, 61), tolerance=2**-3)
+
+
+@FULL
+def test_speculation_and_preemption_in_a_compiled_model(serve, size, gpu, tmp_path):
+    model = write_overflowing(tmp_path / "model", size)
+    variables = {"VLLM_CACHE_ROOT": str(tmp_path), "HARNESS_GPU_COMPILE_MODE": "1"}
+    options = {
+        "block_size": 16,
+        "speculative_config": NGRAM,
+        "num_gpu_blocks_override": 9,
+        "max_model_len": 96,
+    }
+    if not gpu:
+        compilation = {"mode": 3, "custom_ops": ["none"], "cudagraph_mode": "NONE"}
+        options |= {"enforce_eager": False, "compilation_config": compilation}
+    prompts = [3 * prompt for prompt in prompts_of(9, 9, 9, 9)]
+    with serve(model, ROUTE, variables, disable_log_stats=False, **options) as server:
+        assert_serves(server, model, prompts, 16)
+        counters = server.call("counters")
+    assert counters["vllm:num_preemptions"] > 0
+    assert counters["vllm:spec_decode_num_drafts"] > 0
+
+
+@FULL
+@pytest.mark.gpu  # vLLM has no gated delta net for this CPU.
+def test_a_partial_prefix_hit_in_a_hybrid_model_copies_the_overflow_too(serve, tmp_path):
+    """The copy is read after its source block has been reused."""
+    settings = {"layer_types": 2 * ["linear_attention", "full_attention"], "num_hidden_layers": 4}
+    settings |= {"head_dim": 256, "linear_num_key_heads": 2, "linear_num_value_heads": 2}
+    model = write_family(tmp_path, "qwen3_5_text", **settings)
+    options = {"prefix_match_unit": 16, "enable_prefix_caching": True, "max_model_len": 512}
+    options |= {"num_gpu_blocks_override": 24, "gdn_prefill_backend": "triton"}
+    shared, tail = prompts_of(48, 200)
+    with serve(model, **options) as server:
+        assert_serves(server, model, [shared], 1)
+        assert server.call("cached_tokens", shared + tail) == 48
+        for other in prompts_of(*8 * [200], seed=1):
+            assert_serves(server, model, [other], 1)
+            assert server.call("cached_tokens", shared + tail) > 48
+        assert_serves(server, model, [shared + tail])
+
+
+@FULL
+def test_lora_and_sleep(serve, size, gpu, tmp_path):
+    model = write_overflowing(tmp_path / "model", size)
+    adapter = str(checkpoints.write_lora(tmp_path / "adapter", size))
+    prompts = prompts_of(40)
+    options = {"enable_lora": True, "max_lora_rank": 8, "enable_sleep_mode": gpu}
+    with serve(model, **options) as server, serve(model, "off", **options) as stock:
+        base = assert_serves(server, model, prompts)
+        ours, theirs = (s.call("log_probabilities", prompts, 4, adapter) for s in (server, stock))
+        if gpu:
+            server.call("sleep_and_wake", 1)
+            assert agreement.as_integers(assert_serves(server, model, prompts)) == (
+                agreement.as_integers(base)
+            )
+    assert agreement.compare(ours, theirs).mean < agreement.compare(ours, base).mean / 4
+
+
+DECLINED = {
+    "its head size is 96": ("qwen3", {"head_dim": 96}, {}),
+    "its KV cache is in float16": ("qwen3", {}, {"dtype": "float16"}),
+    "a KV connector": (
+        "qwen3",
+        {},
+        {"kv_transfer_config": {"kv_connector": "ExampleConnector", "kv_role": "kv_both"}},
+    ),
+}
+
+
+@FULL
+@pytest.mark.parametrize("reason", DECLINED)
+def test_what_it_cannot_serve_keeps_the_engines_backend(serve, reason, tmp_path):
+    family, settings, options = DECLINED[reason]
+    model = write_family(tmp_path, family, **settings)
+    prompts = prompts_of(9)
+    with serve(model, **options) as server:
+        assert (
+            largest_error(model, prompts, server.call("log_probabilities", prompts, 2)) < TOLERANCE
+        )
+        (report,) = server.call("reports")
+    found = report["routes"][ROUTE]
+    assert found["calls"] == {}
+    assert len(found["declined"]) == 2
+    assert all(reason in given for given in found["declined"].values())
