@@ -1,6 +1,7 @@
 """The ops, for CPU and CUDA tensors. They need PyTorch and know no engine."""
 
 from kernel_routes.formats.fp13 import Fp13Weight
+from kernel_routes.formats.kv_pool import OverflowPoolFullError
 from kernel_routes.formats.packed import PackedWeight, PatchOverflowError
 from kernel_routes.formats.stored import UnfitWeightError
 from kernel_routes.ops.activation import gelu_tanh_and_mul, silu_and_mul
@@ -16,14 +17,18 @@ from kernel_routes.ops.gather import all_gather, all_gather_pair
 from kernel_routes.ops.linear import aux_gemv, packed_linear, plain_linear
 from kernel_routes.ops.norm import rms_norm
 from kernel_routes.ops.packing import pack, pack_fp13, repack, unpack
+from kernel_routes.ops.paged_kv import DecodeAttention, PagedKVCache
 from kernel_routes.ops.reduce_partials import join_partials
 from kernel_routes.ops.routing import deterministic_routing
 
 __all__ = [
+    "DecodeAttention",
     "DeltaNetStates",
     "DeterministicFFN",
     "Fp13Weight",
+    "OverflowPoolFullError",
     "PackedWeight",
+    "PagedKVCache",
     "PatchOverflowError",
     "UnfitWeightError",
     "advance_delta_net",

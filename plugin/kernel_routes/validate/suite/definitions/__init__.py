@@ -10,6 +10,7 @@ from kernel_routes.validate.suite.definitions import (
     moe_routing,
     movement,
     norm_activation,
+    paged_decode,
     sparse_attention,
     topk,
 )
@@ -18,6 +19,7 @@ from kernel_routes.validate.suite.family import Family
 FAMILIES: tuple[Family, ...] = (
     *linear.FAMILIES,
     *experts.FAMILIES,
+    *paged_decode.FAMILIES,
     *norm_activation.FAMILIES,
     *aux_projections.FAMILIES,
     *gated_residual.FAMILIES,

@@ -20,6 +20,21 @@ def audio(
     return torch.cat([_attend(q[c], k[c], v[c], softmax_scale) for c in clips]).to(q.dtype)
 
 
+def paged_decode(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    cache_seqlens: Tensor,
+    page_table: Tensor,
+    softmax_scale: float,
+) -> Tensor:
+    out = torch.empty_like(q)
+    for i, length in enumerate(cache_seqlens.tolist()):
+        keys, values = (x[page_table[i]].flatten(0, 1)[:length] for x in (k_cache, v_cache))
+        out[i] = _attend(q[i, None], keys, values, softmax_scale)[0]
+    return out
+
+
 def _sparse(
     q: Tensor, k: Tensor, v: Tensor, indices: Tensor, cu_q: Tensor, cu_k: Tensor, scale: float
 ) -> Tensor:
