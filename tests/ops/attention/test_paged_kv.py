@@ -67,7 +67,7 @@ def test_under_torch_compile_it_breaks_the_graph_and_keeps_its_bits(device):
     def doubled(q, keys, values):
         return 2 * served.step(q, 2 * keys, values)
 
-    with pytest.raises(torch._dynamo.exc.Unsupported, match="disable"):
+    with pytest.raises(torch._dynamo.exc.Unsupported, match=r"PagedKVCache\.write"):
         torch.compile(doubled, backend="aot_eager", fullgraph=True)(*served.operands)
     torch._dynamo.reset()
     compiled = torch.compile(doubled, backend="aot_eager")(*served.operands)
