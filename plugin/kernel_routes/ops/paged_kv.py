@@ -155,7 +155,9 @@ class PagedKVCache:
         shape = 2, length, self.kv_heads, self.head_size
         keys, values = pages.new_empty(shape, dtype=torch.bfloat16)
         if length:
-            kv_cache.unpack_kv_cache(cache, pages.int(), 0, keys, values)
+            key_starts = length * torch.arange(2, dtype=torch.int32, device=self.device)
+            table = pages.int()[None]
+            kv_cache.unpack_kv_cache(cache, table, key_starts[1:], key_starts, keys, values)
         return keys, values
 
     @_eager_inference
