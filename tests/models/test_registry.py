@@ -3,7 +3,6 @@
 import subprocess
 import sys
 from collections import Counter
-from types import SimpleNamespace
 
 import pytest
 
@@ -48,6 +47,7 @@ def test_a_spec_names_only_known_engines(family):
     if family.on_policy:
         assert family.model_types
         named |= {*family.on_policy.ignored_bias_settings, *family.on_policy.experts_in_every_layer}
+        named.update(family.on_policy.drops_window)
     assert named <= set(ENGINES)
 
 
@@ -74,5 +74,4 @@ def test_every_matched_rope_type_has_angles(rope_type):
     settings = {"rope_type": rope_type, "rope_theta": 1e4, "factor": 2.0}
     settings |= {"low_freq_factor": 1, "high_freq_factor": 4}
     settings |= {"original_max_position_embeddings": 64}
-    config = SimpleNamespace(rope_parameters=settings, head_dim=16)
-    assert len(Rotary.of(config).frequencies) == 8
+    assert len(Rotary.of(settings, 16).frequencies) == 8

@@ -16,12 +16,13 @@ LAST_NORM, HEAD = "model.norm", "lm_head"
 _NOTES = "_kernel_routes_notes"
 # By a module's own name: the points in its result. An engine's fused layer has two.
 _OF_OUTPUTS = {
-    "embed_tokens": ("embed_tokens",),
     "input_layernorm": ("input_layernorm",),
     "q_norm": ("q_norm",),
     "k_norm": ("k_norm",),
     "o_proj": ("o_proj",),
     "post_attention_layernorm": ("post_attention_layernorm",),
+    "pre_feedforward_layernorm": ("pre_feedforward_layernorm",),
+    "post_feedforward_layernorm": ("post_feedforward_layernorm",),
     "gate_up_proj": ("gate_proj", "up_proj"),
     "gate_proj": ("gate_proj",),
     "up_proj": ("up_proj",),
@@ -62,7 +63,10 @@ def watch(model: nn.Module, sink: Sink) -> Callable[[], None]:
     def before(parent: str, name: str, _: nn.Module, arguments: Any) -> None:
         send(parent, name, arguments)
 
-    undo: list[Callable[[], object]] = []
+    # At the first norm, since an engine may scale the embedding outside its module.
+    first_norm = model.get_submodule("model.layers.0.input_layernorm")
+    handle = first_norm.register_forward_pre_hook(partial(before, "model", "embed_tokens"))
+    undo: list[Callable[[], object]] = [handle.remove]
     for path, module in model.named_modules():
         parent, _, name = path.rpartition(".")
         if name in _OF_INPUTS:

@@ -1,7 +1,7 @@
 """Checks a trainer's model against its config's structure, before every pass."""
 
 import reprlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -9,7 +9,6 @@ from torch import nn
 from torch.nn.modules import module as torch_module
 
 from kernel_routes.errors import RouteError
-from kernel_routes.layers.attention import rotary
 from kernel_routes.models.common import matching, structure
 from kernel_routes.models.common.structure import Role
 from kernel_routes.transformers import allowed, forwards, lora
@@ -99,28 +98,29 @@ def _check_stock_forward(name: str, module: nn.Module) -> None:
 
 
 class _Walk:
-    def __init__(self, engine: str, angles: rotary.Rotary) -> None:
-        self._attention_settings = engine, angles
+    def __init__(self, engine: str) -> None:
+        self._engine = engine
         self.missing: Forwards = {}
 
     def _check_patched_forward(
-        self, name: str, module: nn.Module, forward: Callable[..., Any]
+        self, name: str, module: nn.Module, forward: Callable[..., Any], options: Mapping[str, Any]
     ) -> None:
         given = vars(module).get(FORWARD)
         if vars(module).get("forward") is not given:
             raise refusal(name, f"its forward was replaced{' after patch' if given else ''}")
-        settings = self._attention_settings if forward is forwards.self_attention else ()
-        arguments = *settings, module
-        # A module may be new, moved or a shallow copy, or the config's RoPE may have changed.
-        if given is None or given.func is not forward or given.args != arguments:
-            self.missing[module] = partial(forward, *arguments)
+        if forward is forwards.self_attention:
+            options = {**options, "engine": self._engine}
+        # A module may be new, moved or a shallow copy, or the config may have changed.
+        wanted = forward, (module,), options
+        if given is None or (given.func, given.args, given.keywords) != wanted:
+            self.missing[module] = partial(forward, module, **options)
 
     def _inside_adapters(self, name: str, module: nn.Module, role: Role) -> nn.Module:
         while lora.is_layer(module) and role in _ADAPTABLE:
             _check_call(name, module)
             if reason := lora.unsupported_reason(module):
                 raise refusal(name, reason)
-            self._check_patched_forward(name, module, lora.FORWARDS[allowed.class_name(module)])
+            self._check_patched_forward(name, module, lora.FORWARDS[allowed.class_name(module)], {})
             module = module.get_submodule("base_layer")
         return module
 
@@ -131,7 +131,7 @@ class _Walk:
         _check_parameters(name, module, spec)
         _check_attributes(name, module, spec)
         if forward := _PATCHED.get(spec.role):
-            self._check_patched_forward(name, module, forward)
+            self._check_patched_forward(name, module, forward, spec.options)
         elif spec.role is not Role.UNUSED:
             _check_stock_forward(name, module)
         children = module._modules
@@ -169,7 +169,7 @@ def missing_forwards(model: nn.Module, engine: str) -> Forwards:
     )
     if hook := allowed.unknown_hook(hooks):
         raise refusal("", f"every module has a forward hook, {hook}")
-    walk = _Walk(engine, rotary.Rotary.of(config))
+    walk = _Walk(engine)
     walk.visit("", model, structure.of(config))
     _check_tie(model)
     return walk.missing

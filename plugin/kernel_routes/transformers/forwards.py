@@ -72,7 +72,7 @@ def before_decoder(
     return (), kwargs | {"attention_mask": ready_mask, "use_cache": False}
 
 
-def embedding(module: nn.Embedding, ids: Tensor) -> Tensor:
+def embedding(module: nn.Embedding, ids: Tensor, *, scale: float | None = None) -> Tensor:
     """The residual stream has the server's type from the start."""
     out = gradients.autocast(nn.Embedding.forward(module, ids))
     if out.dtype not in DTYPES:
@@ -80,7 +80,7 @@ def embedding(module: nn.Embedding, ids: Tensor) -> Tensor:
             f"The server runs in bfloat16 or float16, and this model in {out.dtype}. Load it in "
             "the server's type, or call it under torch.autocast."
         )
-    return out
+    return out if scale is None else out * torch.tensor(scale, dtype=out.dtype, device="cpu")
 
 
 def linear(module: nn.Linear, x: Tensor) -> Tensor:
@@ -97,13 +97,14 @@ def head(module: nn.Linear, x: Tensor) -> Any:
     return ops.deterministic_linear(x, weight, out_dtype=torch.float32 if fp32 else None)
 
 
-def norm(module: Any, x: Tensor) -> Tensor:
-    return ops.rms_norm(x, module.weight, module.variance_epsilon)
+def norm(module: Any, x: Tensor, *, eps: float, zero_centered: bool) -> Tensor:
+    return ops.rms_norm(x, module.weight, eps, zero_centered=zero_centered)
 
 
-def mlp(module: Any, x: Tensor) -> Any:
+def mlp(module: Any, x: Tensor, *, gelu_tanh: bool) -> Any:
     halves = torch.cat((module.gate_proj(x), module.up_proj(x)), dim=-1)
-    return module.down_proj(ops.silu_and_mul(halves))
+    activate = ops.gelu_tanh_and_mul if gelu_tanh else ops.silu_and_mul
+    return module.down_proj(activate(halves))
 
 
 def router(module: Any, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -116,11 +117,12 @@ def experts(module: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
 
 
 def self_attention(
-    engine: str,
-    angles: rotary.Rotary,
     module: Any,
     hidden_states: Tensor,
     *,
+    engine: str,
+    window: int | None,
+    rope_settings: rotary.Settings,
     sequences: Sequences,
     **_: Any,
 ) -> tuple[Tensor, None]:
@@ -134,6 +136,7 @@ def self_attention(
         q = module.q_norm(q.unflatten(1, by_head)).flatten(1)
         k = module.k_norm(k.unflatten(1, by_head)).flatten(1)
     length = 1 << max(sequences.lengths).bit_length()  # Powers of two keep the tables few.
+    angles = rotary.angles_of(rope_settings, module.head_dim)
     q, k = rope(q, k, sequences.positions, rotary.table(angles, length, q.dtype, q.device))
     fingerprints.note(module, q_rope=q, k_rope=k)
     q, k, v = (rows.unflatten(1, by_head) for rows in (q, k, v))

@@ -1,7 +1,5 @@
 """RoPE and the log-softmax."""
 
-from types import SimpleNamespace
-
 import pytest
 import torch
 
@@ -64,9 +62,14 @@ def test_the_table_is_transformers_within_its_rounding(name):
     qwen3 = pytest.importorskip("transformers.models.qwen3.modeling_qwen3")
     settings = ROPES[name] | {"rope_type": name.partition(",")[0], "rope_theta": 1e5}
     config = qwen3.Qwen3Config(head_dim=64, max_position_embeddings=4096, rope_parameters=settings)
-    assert matching.unsupported_rope_reason(config) is None
+    assert matching.unsupported_rope_reason(config.rope_parameters) is None
     cosine, sine = qwen3.Qwen3RotaryEmbedding(config)(torch.zeros(1), torch.arange(4096)[None])
-    ours = rotary.table(rotary.Rotary.of(config), 4096, torch.float32, torch.device("cpu"))
+    ours = rotary.table(
+        rotary.Rotary.of(config.rope_parameters, config.head_dim),
+        4096,
+        torch.float32,
+        torch.device("cpu"),
+    )
     assert (ours - torch.cat((cosine[0, :, :32], sine[0, :, :32]), dim=1)).abs().max() < 1e-3
 
 
@@ -76,7 +79,7 @@ def test_ropes_that_are_not_matched_are_named():
         ({"rope_type": "longrope"}, "RoPE type is longrope"),
         ({"rope_type": "default", "partial_rotary_factor": 0.5}, "whole head"),
     ):
-        assert reason in matching.unsupported_rope_reason(SimpleNamespace(rope_parameters=settings))
+        assert reason in matching.unsupported_rope_reason(settings)
 
 
 @pytest.mark.parametrize("columns", [1, 1000, 2051])

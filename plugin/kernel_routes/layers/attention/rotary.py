@@ -1,6 +1,7 @@
 """The table of rotary angles, which server and trainer both make from the model's config."""
 
 import functools
+import json
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -9,9 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernel_routes.models.common.structure import head_size
-
-Settings = Mapping[str, Any]  # A config's rope_parameters.
+Settings = Mapping[str, Any]  # A layer's rope_parameters.
 
 
 def _llama3(settings: Settings, frequencies: Tensor) -> Tensor:
@@ -63,9 +62,7 @@ class Rotary:
     gain: float
 
     @classmethod
-    def of(cls, config: Any) -> "Rotary":
-        settings = config.rope_parameters
-        head = head_size(config)
+    def of(cls, settings: Settings, head: int) -> "Rotary":
         powers = [settings["rope_theta"] ** (-i / head) for i in range(0, head, 2)]
         plain = torch.tensor(powers, dtype=torch.float64, device="cpu")
         slowed = _SLOWED[settings["rope_type"]](settings, plain).clamp(0, 1)
@@ -73,7 +70,17 @@ class Rotary:
         return cls(tuple(frequencies.float().tolist()), _gain(settings))
 
 
-@functools.lru_cache(maxsize=4)
+@functools.lru_cache(maxsize=8)
+def _cached_angles(settings: str, head: int) -> Rotary:
+    return Rotary.of(json.loads(settings), head)
+
+
+def angles_of(settings: Settings, head: int) -> Rotary:
+    """`Rotary.of`, cheap enough for each layer of each pass."""
+    return _cached_angles(json.dumps(settings), head)
+
+
+@functools.lru_cache(maxsize=8)
 def table(rotary: Rotary, length: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     """Works on the CPU in float64, so that two machines' last bits are lost in the rounding."""
     with torch.inference_mode(False), torch.device("cpu"):

@@ -3,9 +3,10 @@
 from typing import Any
 
 from kernel_routes import models
-from kernel_routes.models.common.spec import Decoder
+from kernel_routes.models.common.spec import Decoder, Windows
 
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+_SLIDING = "sliding_attention"
 # As `Decoder.engine_only_settings`, for every family.
 _ENGINE_ONLY_SETTINGS: dict[str, object] = {
     "is_causal": True,
@@ -24,15 +25,33 @@ def decoder_of(config: Any) -> Decoder:
     return decoder
 
 
-def _has_sliding_window(config: Any, decoder: Decoder) -> bool:
-    if not getattr(config, "sliding_window", None):
+def rope_settings(config: Any, layer: int) -> Any:
+    """The part of `rope_parameters` that holds for that layer, if there is one."""
+    settings = getattr(config, "rope_parameters", None)
+    if settings and decoder_of(config).windows is Windows.BY_LAYER_TYPE:
+        return settings.get(config.layer_types[layer])
+    return settings
+
+
+def window(config: Any, layer: int) -> int | None:
+    """The keys that a query of that layer sees, its own included. None is all of them."""
+    windows = decoder_of(config).windows
+    if windows is Windows.REFUSED:
+        return None
+    if windows is Windows.BY_LAYER_TYPE and config.layer_types[layer] != _SLIDING:
+        return None
+    size: int | None = config.sliding_window
+    return size
+
+
+def _has_refused_window(config: Any, decoder: Decoder) -> bool:
+    if decoder.windows is not Windows.REFUSED or not getattr(config, "sliding_window", None):
         return False
     switch = decoder.sliding_window_switch
     return switch is None or bool(getattr(config, switch, True))
 
 
-def unsupported_rope_reason(config: Any) -> str | None:
-    settings = getattr(config, "rope_parameters", None)
+def unsupported_rope_reason(settings: Any) -> str | None:
     if not settings:
         return "its config has no rope_parameters, which take Transformers 5 or later"
     kind = settings.get("rope_type")
@@ -54,11 +73,14 @@ def unsupported_reason(config: Any) -> str | None:
         return f"its type is {model_type}, and the matched ones are {', '.join(matched)}"
     if getattr(config, "quantization_config", None):
         return "it is quantized"
-    if config.hidden_act != "silu":
-        return f"its activation is {config.hidden_act}, not silu"
-    if _has_sliding_window(config, decoder):
+    if (activation := getattr(config, decoder.activation_setting)) != decoder.activation:
+        return f"its activation is {activation}, not {decoder.activation}"
+    if _has_refused_window(config, decoder):
         return "its attention has a sliding window"
     for name, usual in {**_ENGINE_ONLY_SETTINGS, **decoder.engine_only_settings}.items():
         if getattr(config, name, usual) not in (usual, None):
             return f"its config sets {name}, which only the engines read"
-    return unsupported_rope_reason(config)
+    for layer in range(config.num_hidden_layers):
+        if reason := unsupported_rope_reason(rope_settings(config, layer)):
+            return reason
+    return None

@@ -1,10 +1,19 @@
 """The fields of a family's spec."""
 
+import enum
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 
 Engines = tuple[str, ...]  # Those in which a statement holds: "vllm", "sglang" or both.
 Bias = bool | str  # Always, never, or as the config's setting of this name says.
+
+
+class Windows(enum.Enum):
+    """Which layers a config's `sliding_window` applies to."""
+
+    REFUSED = enum.auto()
+    EVERY_LAYER = enum.auto()
+    BY_LAYER_TYPE = enum.auto()  # Its `layer_types` say, and each type has its own RoPE.
 
 
 @dataclass(frozen=True)
@@ -16,13 +25,21 @@ class Decoder:
     """
 
     class_prefix: str  # Of Transformers' classes: "Llama" for LlamaForCausalLM and LlamaMLP.
+    decoder_class: str = "Model"  # What follows the prefix in the class of the `model` module.
     qkv_bias: Bias = False
     o_proj_bias: Bias = False
     mlp_bias: Bias = False
     has_qk_norms: bool = False  # An RMSNorm over each head, ahead of RoPE.
     has_experts: bool = False  # Built and configured as Qwen3-MoE's are.
-    # The setting that can turn `sliding_window` off. With None, any window is refused.
-    sliding_window_switch: str | None = None
+    has_output_norms: bool = False  # Also after attention and the MLP, named as in Gemma.
+    zero_centered_norms: bool = False  # They multiply by 1 + weight, and call their epsilon `eps`.
+    scales_embedding: bool = False  # By the root of the hidden size, rounded to the model's type.
+    score_scale_setting: str | None = None  # Scores are divided by its root, not the head size's.
+    activation_setting: str = "hidden_act"
+    activation: str = "silu"  # Or "gelu_pytorch_tanh". That setting must name it.
+    windows: Windows = Windows.REFUSED
+    sliding_window_switch: str | None = None  # The setting that can turn a refused window off.
+    drops_window: Engines = ()  # They build attention without it, so the route puts it back.
 
     # Settings that only an engine reads -> the value at which it agrees with Transformers.
     engine_only_settings: Mapping[str, object] = field(default_factory=dict)

@@ -37,6 +37,7 @@ class Module:
     children: Mapping[str, "Module"] = field(default_factory=dict)
     parameters: Mapping[str, Shape] = field(default_factory=dict)
     attributes: Mapping[str, Any] = field(default_factory=dict)
+    options: Mapping[str, Any] = field(default_factory=dict)  # Keywords of its patched forward.
 
     def named_modules(self, path: str = "") -> Iterator[tuple[str, "Module"]]:
         yield path, self
@@ -47,6 +48,7 @@ class Module:
 _SILU = Module(
     Role.UNUSED, ("torch.nn.modules.activation.SiLU", "transformers.activations.SiLUActivation")
 )
+_GELU_TANH = Module(Role.UNUSED, ("transformers.activations.GELUTanh",))
 
 
 def head_size(config: Any) -> int:
@@ -70,15 +72,17 @@ def _linear(rows: int, columns: int, has_bias: bool, role: Role = Role.LINEAR) -
 
 
 def _norm(config: Any, width: int) -> Module:
+    zero_centered = matching.decoder_of(config).zero_centered_norms
     return Module(
         Role.NORM,
         _family_class(config, "RMSNorm"),
         parameters={"weight": (width,)},
-        attributes={"variance_epsilon": config.rms_norm_eps},
+        attributes={"eps" if zero_centered else "variance_epsilon": config.rms_norm_eps},
+        options={"eps": config.rms_norm_eps, "zero_centered": zero_centered},
     )
 
 
-def _attention(config: Any) -> Module:
+def _attention(config: Any, layer: int) -> Module:
     decoder = matching.decoder_of(config)
     hidden = config.hidden_size
     head = head_size(config)
@@ -93,21 +97,30 @@ def _attention(config: Any) -> Module:
     }
     if decoder.has_qk_norms:
         children["q_norm"] = children["k_norm"] = _norm(config, head)
-    attributes = {"head_dim": head, "scaling": head**-0.5, "is_causal": True}
+    divisor = getattr(config, decoder.score_scale_setting) if decoder.score_scale_setting else head
+    attributes = {"head_dim": head, "scaling": divisor**-0.5, "is_causal": True}
+    options = {
+        "window": matching.window(config, layer),
+        "rope_settings": dict(matching.rope_settings(config, layer)),
+    }
     classes = _family_class(config, "Attention")
-    return Module(Role.ATTENTION, classes, children, attributes=attributes)
+    return Module(Role.ATTENTION, classes, children, attributes=attributes, options=options)
 
 
 def _mlp(config: Any) -> Module:
     hidden, inner = config.hidden_size, config.intermediate_size
-    has_bias = _has_bias(config, matching.decoder_of(config).mlp_bias)
+    decoder = matching.decoder_of(config)
+    has_bias = _has_bias(config, decoder.mlp_bias)
+    gelu_tanh = decoder.activation != "silu"
     children = {
         "gate_proj": _linear(inner, hidden, has_bias),
         "up_proj": _linear(inner, hidden, has_bias),
         "down_proj": _linear(hidden, inner, has_bias),
-        "act_fn": _SILU,
+        "act_fn": _GELU_TANH if gelu_tanh else _SILU,
     }
-    return Module(Role.MLP, _family_class(config, "MLP"), children)
+    return Module(
+        Role.MLP, _family_class(config, "MLP"), children, options={"gelu_tanh": gelu_tanh}
+    )
 
 
 def _moe(config: Any) -> Module:
@@ -129,49 +142,60 @@ def _moe(config: Any) -> Module:
     return Module(Role.MOE, _family_class(config, "SparseMoeBlock"), children)
 
 
-def _layer(config: Any, mlp: Module) -> Module:
+def _has_experts(config: Any, layer: int) -> bool:
+    if not (matching.decoder_of(config).has_experts and config.num_experts):
+        return False
+    is_dense = layer in (config.mlp_only_layers or ())
+    return not is_dense and (layer + 1) % config.decoder_sparse_step == 0
+
+
+def _layer(config: Any, layer: int) -> Module:
     norm = _norm(config, config.hidden_size)
     children = {
-        "self_attn": _attention(config),
-        "mlp": mlp,
+        "self_attn": _attention(config, layer),
+        "mlp": _moe(config) if _has_experts(config, layer) else _mlp(config),
         "input_layernorm": norm,
         "post_attention_layernorm": norm,
     }
+    if matching.decoder_of(config).has_output_norms:
+        children["pre_feedforward_layernorm"] = children["post_feedforward_layernorm"] = norm
     return Module(Role.CONTAINER, _family_class(config, "DecoderLayer"), children)
 
 
 def _layers(config: Any) -> Module:
     """Layers of one kind share an object, since the trainer builds this tree for every pass."""
-    count = config.num_hidden_layers
-    dense = _layer(config, _mlp(config))
-    layers = {str(index): dense for index in range(count)}
-    if matching.decoder_of(config).has_experts and config.num_experts:
-        sparse = _layer(config, _moe(config))
-        step = config.decoder_sparse_step
-        for index in range(step - 1, count, step):
-            if index not in (config.mlp_only_layers or ()):
-                layers[str(index)] = sparse
+    layer_types = getattr(config, "layer_types", None)
+    by_kind: dict[tuple[object, bool], Module] = {}
+    layers = {}
+    for index in range(config.num_hidden_layers):
+        kind = layer_types[index] if layer_types else None, _has_experts(config, index)
+        if kind not in by_kind:
+            by_kind[kind] = _layer(config, index)
+        layers[str(index)] = by_kind[kind]
     return Module(Role.UNUSED, ("torch.nn.modules.container.ModuleList",), layers)
+
+
+def _embedding(config: Any) -> Module:
+    classes = ("torch.nn.modules.sparse.Embedding",)
+    options = {}
+    if matching.decoder_of(config).scales_embedding:
+        classes = _family_class(config, "TextScaledWordEmbedding")
+        options["scale"] = config.hidden_size**0.5
+    parameters = {"weight": (config.vocab_size, config.hidden_size)}
+    return Module(Role.EMBEDDING, classes, {}, parameters, {"max_norm": None}, options)
 
 
 def of(config: Any) -> Module:
     """The causal language model of a config that `matching.unsupported_reason` accepts."""
     vocabulary, hidden = config.vocab_size, config.hidden_size
-    embedding = Module(
-        Role.EMBEDDING,
-        ("torch.nn.modules.sparse.Embedding",),
-        parameters={"weight": (vocabulary, hidden)},
-        attributes={"max_norm": None},
-    )
     parts = {
-        "embed_tokens": embedding,
+        "embed_tokens": _embedding(config),
         "layers": _layers(config),
         "norm": _norm(config, hidden),
         "rotary_emb": Module(Role.UNUSED, _family_class(config, "RotaryEmbedding")),
     }
-    decoder = Module(
-        Role.CONTAINER, _family_class(config, "Model"), parts, attributes={"config": config}
-    )
+    classes = _family_class(config, matching.decoder_of(config).decoder_class)
+    decoder = Module(Role.CONTAINER, classes, parts, attributes={"config": config})
     children = {"model": decoder, "lm_head": _linear(vocabulary, hidden, False, Role.HEAD)}
     return Module(Role.CONTAINER, _family_class(config, "ForCausalLM"), children)
 

@@ -70,7 +70,8 @@ def _of_layer(path: str, layer: structure.Module, config: Any) -> Description:
     else:
         found[f"{path}.mlp"] = "dense"
     attention = layer.children["self_attn"].attributes
-    found[f"{path}.self_attn"] = Attention(attention["scaling"], attention["is_causal"])
+    window = layer.children["self_attn"].options["window"]
+    found[f"{path}.self_attn"] = Attention(attention["scaling"], attention["is_causal"], window)
     heads = config.num_attention_heads, config.num_key_value_heads, attention["head_dim"]
     found[f"the heads, KV heads and head size of {path}"] = heads
     return found
@@ -83,7 +84,7 @@ def _of_config(config: Any) -> Description:
         found |= _of_layer(f"model.layers.{index}", layer, config)
     for path, module in modules.items():
         if module.role is Role.NORM:
-            found[f"the epsilon of {path}"] = module.attributes["variance_epsilon"]
+            found[f"the epsilon of {path}"] = module.options["eps"]
     found["the head"] = "tied" if config.tie_word_embeddings else "untied"
     found["the logits processor"] = Logits(config.vocab_size)
     return found | _fused_shapes(config)
@@ -133,6 +134,8 @@ def _of_engine(model: Any, readers: Readers) -> Description:
             found[f"the heads, KV heads and head size of {parent}"] = heads
         elif hasattr(module, "variance_epsilon"):
             found[f"the epsilon of {path}"] = module.variance_epsilon
+        elif hasattr(module, "eps"):  # SGLang's norm for Gemma 3.
+            found[f"the epsilon of {path}"] = module.eps
     is_tied = model.get_parameter(HEAD) is model.get_parameter(EMBEDDING)
     found["the head"] = "tied" if is_tied else "untied"
     found["the logits processor"] = readers.logits(model.logits_processor)

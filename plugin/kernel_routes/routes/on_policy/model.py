@@ -56,6 +56,10 @@ def attention_blocks(loaded: LoadedModel) -> Iterator[tuple[str, Any]]:
             yield name, module
 
 
+def layer_index(block_name: str) -> int:
+    return int(block_name.split(".")[-2])
+
+
 def _require_every_layer(name: str, report: RouteReport) -> None:
     if report.declined:
         declined, reason = next(iter(report.declined.items()))
@@ -64,10 +68,10 @@ def _require_every_layer(name: str, report: RouteReport) -> None:
         raise RouteError(f"{name}: {report.notes[0]}.")
 
 
-def _compile_kernels(table: Tensor) -> None:
+def _compile_kernels(head_size: int, dtype: torch.dtype, device: torch.device) -> None:
     """Runs each op once, ahead of graph capture."""
-    row = table[:1]
-    rope(row, row, row.new_zeros(1, dtype=torch.int64), table)
+    row = torch.zeros((1, head_size), dtype=dtype, device=device)
+    rope(row, row, row.new_zeros(1, dtype=torch.int64), row)
     log_softmax(row)
     log_softmax(row.float())
 
@@ -98,18 +102,20 @@ class OnPolicy:
         self._versioned = [parameter for parameter in plain if not parameter.is_inference()]
         dtype = next(loaded.model.parameters()).dtype
         device = loaded.device
-        table = rotary.table(rotary.Rotary.of(config), length, dtype, device)
-        self._blocks = {
-            name: layer.serve(module, *describe(module), table) for name, module in blocks.items()
-        }
+        head_size = structure.head_size(config)
+        self._blocks = {}
+        for name, module in blocks.items():
+            angles = rotary.angles_of(matching.rope_settings(config, layer_index(name)), head_size)
+            table = rotary.table(angles, length, dtype, device)
+            self._blocks[name] = layer.serve(module, *describe(module), table)
         self.calls = {LOG_SOFTMAX: 0}
         if device.type == "cpu":
             self.calls[CPU_ATTENTION] = 0
         if device.type == "cuda":
             for heads in {(block.heads, block.kv_heads) for block in self._blocks.values()}:
                 flash.require_one_order(engine, *heads, table)
-        _compile_kernels(table)
-        self._self_test = SelfTest(self_tests.kernels, (table.shape[1], dtype))
+        _compile_kernels(head_size, dtype, device)
+        self._self_test = SelfTest(self_tests.kernels, (head_size, dtype))
         self._writer: fingerprints.Writer | None = None
         if folder := envs.FINGERPRINTS.get():
             self._writer = fingerprints.Writer(loaded.model, folder, ranks.rank, ranks.size)
