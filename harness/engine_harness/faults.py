@@ -2,7 +2,7 @@
 
 HARNESS_FAULTS       Some of the names in `_HOOKS`, with commas between them.
 HARNESS_FAULTY_RANK  The one rank that has them.
-HARNESS_LOSING_ROWS  With `given-times`, ours loses on layers that have so many outputs.
+HARNESS_LOSING_ROWS  With `given-times`, ours loses on layers that have so many outputs or heads.
 """
 
 import os
@@ -40,6 +40,11 @@ def _wrong_packing(repack: Original, packed: Any, *args: Any, **kwargs: Any) -> 
     return result
 
 
+def wrong_attention(prepare: Original, *args: Any) -> Original:
+    fill = prepare(*args)
+    return lambda out, *operands: (fill(out, *operands), out.mul_(1.1))
+
+
 def _slow_on_a_gpu(prepare: Original, *args: Any) -> Original:
     fill = prepare(*args)
     return lambda *operands: [fill(*operands) for _ in range(8)]
@@ -63,6 +68,10 @@ _FAULTS: dict[str, dict[str, Original]] = {
     "wrong-linear": {f"{_KERNELS}.gemm.runtime:prepare": wrong_linear},
     "wrong-experts": {f"{_KERNELS}.moe.runtime:prepare": wrong_experts},
     "wrong-norm": {f"{_KERNELS}.norm.rms_norm:fill_on_cpu": _wrong_norm},
+    "wrong-attention": {
+        f"{_KERNELS}.attention.paged_attention:DeviceSchedule.prepare": wrong_attention,
+        f"{_KERNELS}.attention.paged_attention_cpu:CpuSchedule.prepare": wrong_attention,
+    },
     "wrong-packing": {"kernel_routes.ops.packing:repack": _wrong_packing},
     "slow-linear": {
         f"{_KERNELS}.gemm.decode_gemm:prepare": _slow_on_a_gpu,

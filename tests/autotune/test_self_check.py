@@ -20,6 +20,7 @@ from kernel_routes.formats.packed import PackedWeight
 from kernel_routes.kernels.gemm import runtime
 from kernel_routes.kernels.moe import runtime as moe_runtime
 from kernel_routes.kernels.moe.expert_operands import Activation, Experts
+from kernel_routes.layers.attention.shape import AttentionShape
 from kernel_routes.layers.linear import self_tests as linear
 from kernel_routes.layers.moe import self_tests as experts
 from kernel_routes.layers.moe.layer import ExpertLayer
@@ -30,6 +31,7 @@ from kernel_routes.routes.exact_topk import self_tests as topk
 from kernel_routes.routes.gated_residual import self_tests as gated
 from kernel_routes.routes.norm_activation import self_tests as glue
 from kernel_routes.routes.on_policy import self_tests as on_policy
+from kernel_routes.routes.packed_kv import self_tests as kv
 from kernel_routes.weights import activity, freed_tensor, round_trip, values
 from support import gpus
 from support.packed_route import attach, blank_layer, layer_of, new_weight
@@ -57,6 +59,7 @@ SELF_TESTS = {
     "router": SelfTest(router.routings, (24, 4, False)),
     "aux": SelfTest(aux.launch, (((64, 256), (16, 256)), (True, False), FP16, Fp13Weight, 8)),
     "gated": SelfTest(gated.site, (((48, 512), (512, 40)), BF16, 4, True, (8,))),
+    "kv": SelfTest(kv.cache_and_attention, (AttentionShape(6, 2, 64, 16, 100, 3),)),
     "topk": SelfTest(topk.selections, (512,)),
     "norm": SelfTest(glue.norm, (200, BF16, True)),
     "activation": SelfTest(glue.activation, (FP16, True)),

@@ -43,6 +43,7 @@ class LayerCache:
     kv_heads: int = 0
     head_size: int = 0
     value_head_size: int = 0
+    has_sinks: bool = False
 
     def held_bytes(self, context: int) -> int:
         """For one request of `context` tokens."""
@@ -129,5 +130,6 @@ class CacheFinder:
             kv_heads=kv_heads,
             head_size=head_size,
             value_head_size=values // kv_heads,
+            has_sinks=getattr(block, "sinks", None) is not None,
         )
         self.found.append(cache)

@@ -29,7 +29,7 @@ from kernel_routes.layers.attention.shape import AttentionShape
 from kernel_routes.ops.kv_cache import copy_kv_pages, unpack_kv_cache, write_kv_cache
 from kernel_routes.ops.paged_attention import AttentionSchedule, paged_attention
 
-_POOL_ENTRIES_ON_DEVICE = 1 << 16
+POOL_ENTRIES_ON_DEVICE = 1 << 16
 # Up to this many rows of queries to a KV head, reading the cache in place beats unpacking it.
 _MOST_DECODE_ROWS = 64
 
@@ -65,16 +65,20 @@ def _runs_of(items: list[_Item]) -> Iterator[tuple[_Item, int, int]]:
         yield item, first, end
 
 
+def query_classes(shape: AttentionShape) -> list[int]:
+    """The most query tokens of each schedule. A kernel for more of them is slower on few."""
+    group = shape.query_heads // shape.kv_heads
+    longest = max(shape.max_query_length, _MOST_DECODE_ROWS // group)
+    return sorted({1, shape.max_query_length, longest})
+
+
 class Planner:
     """Plans the steps of all layers of one shape. Each plan replaces the one before it."""
 
     def __init__(self, attention: "PagedAttention", shape: AttentionShape) -> None:
         self._attention = attention
         self._shape = shape
-        group = shape.query_heads // shape.kv_heads
-        longest = max(shape.max_query_length, _MOST_DECODE_ROWS // group)
         example = attention.one_page(shape)
-        # A kernel for more query tokens is slower on few, so each class of query has a schedule.
         self.schedules = [
             AttentionSchedule(
                 example,
@@ -84,7 +88,7 @@ class Planner:
                 max_query_length=query_length,
                 window=shape.window,
             )
-            for query_length in sorted({1, shape.max_query_length, longest})
+            for query_length in query_classes(shape)
         ]
 
     def is_decode(self, max_query_length: int) -> bool:
@@ -232,7 +236,7 @@ class PagedAttention:
         """A draft has planners of its own, since its steps are not the target's."""
         device = self.scratch.device
         if self.is_packed and shape.head_size not in self.pools:
-            pool = OverflowPool(shape.head_size, _POOL_ENTRIES_ON_DEVICE, device)
+            pool = OverflowPool(shape.head_size, POOL_ENTRIES_ON_DEVICE, device)
             self.pools[shape.head_size] = pool
         values = prefill.scratch_values(shape, self.max_sequences, self.max_length)
         if values > self.scratch.shape[1]:
@@ -286,5 +290,5 @@ class PagedAttention:
     def nbytes(self) -> int:
         """On the device."""
         schedules = (each for planner in self._planners.values() for each in planner.schedules)
-        pools = (_POOL_ENTRIES_ON_DEVICE * entry_bytes(head_size) for head_size in self.pools)
+        pools = (POOL_ENTRIES_ON_DEVICE * entry_bytes(head_size) for head_size in self.pools)
         return self.scratch.nbytes + sum(each.backend.nbytes for each in schedules) + sum(pools)

@@ -6,7 +6,7 @@ import torch
 
 from kernel_routes.autotune import stock_attention, timer
 from kernel_routes.errors import ConfigError
-from kernel_routes.formats.kv_cache import HEAD_SIZES, slot_bytes
+from kernel_routes.formats.kv_cache import HEAD_SIZES, has_overflowed, slot_bytes
 from kernel_routes.formats.kv_pool import OverflowPool
 from kernel_routes.layers.attention.shape import AttentionShape
 from kernel_routes.ops.kv_cache import copy_kv_pages, zero_kv_pages
@@ -50,7 +50,8 @@ def _keeps_every_bit(head_size: int, device: torch.device) -> tuple[bool, bool]:
     for plain in (keys, values):
         plain[destinations] = plain[sources]
         plain[sources] = 0
-    in_copies = holds(cache, keys, values)
+    overflowed = int(has_overflowed(cache.slots).sum())
+    in_copies = holds(cache, keys, values) and pool.current_stats().entries_in_use == overflowed
     zero_kv_pages(cache, destinations)
     return as_written, in_copies and pool.current_stats().entries_in_use == 0
 

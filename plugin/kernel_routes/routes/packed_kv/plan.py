@@ -4,16 +4,27 @@ from collections.abc import Iterator
 
 import torch
 
+from kernel_routes.cuda import dry_run
 from kernel_routes.cuda.compiler import KernelSpec
 from kernel_routes.formats import kv_reclaim
-from kernel_routes.formats.kv_cache import slot_bytes
+from kernel_routes.formats.kv_cache import PlainKVCache, slot_bytes
+from kernel_routes.formats.kv_entries import entry_bytes
 from kernel_routes.kernels.attention import heuristics, paged_attention
 from kernel_routes.kernels.formats import kv_cache, kv_unpack, kv_write
-from kernel_routes.layers.attention import shape
+from kernel_routes.layers.attention import paged, prefill
+from kernel_routes.layers.attention import shape as shapes
+from kernel_routes.layers.attention.shape import AttentionShape
+from kernel_routes.models.common import kv_cache as model_types
+from kernel_routes.ops.paged_attention import AttentionSchedule
 from kernel_routes.planning.caches import CacheKind, LayerCache
 from kernel_routes.planning.model import Estimate, PlannedModel
 
+# The engines' defaults, or about those on a large GPU.
 _PAGE_SIZES = {"vllm": 16, "sglang": 1}
+_MAX_SEQUENCES = 1024
+_USUAL_MAX_LENGTH = 32768
+_VLLM_ARCHS_WITH_SINKS = range(90, 110)  # Those of FlashAttention 3 and 4.
+_TYPES_WITH_IMAGE_BLOCKS = ("gemma3", "paligemma", "shieldgemma2")
 
 
 def _attention_layers(model: PlannedModel) -> list[LayerCache]:
@@ -23,12 +34,56 @@ def _attention_layers(model: PlannedModel) -> list[LayerCache]:
 
 def _unsupported_reason(model: PlannedModel) -> str | None:
     dtype = torch.float8_e4m3fn if model.config.quantizes_kv_cache else model.dtype
+    is_vllm = model.engine == "vllm"
+    lacks_sinks = is_vllm and model.gpu and model.gpu.arch not in _VLLM_ARCHS_WITH_SINKS
     for cache in _attention_layers(model):
         is_mla = cache.kind is CacheKind.LATENTS
         sizes = cache.head_size, cache.value_head_size
-        if reason := shape.unsupported_reason(dtype, *sizes, is_mla=is_mla):
+        if reason := shapes.unsupported_reason(dtype, *sizes, is_mla=is_mla):
             return reason
-    return None
+        if cache.has_sinks and lacks_sinks:
+            return "vLLM's FlashAttention, which runs prefill, cannot serve it on this GPU"
+    if model.config.values["model_type"] in _TYPES_WITH_IMAGE_BLOCKS:
+        return "the server uses attention in both directions within an image"
+    return model_types.unsupported_reason(model.text_config.model_type)
+
+
+def _shapes(model: PlannedModel) -> set[AttentionShape]:
+    page_size = _PAGE_SIZES[model.engine]
+    return {
+        AttentionShape(each.query_heads, each.kv_heads, each.head_size, page_size, each.window)
+        for each in _attention_layers(model)
+    }
+
+
+def _schedule_bytes(model: PlannedModel, shape: AttentionShape, max_length: int) -> int:
+    if model.gpu is None:
+        return 0
+    page = model.plain((1, shape.kv_heads, shape.page_size, shape.head_size))
+    total = 0
+    with dry_run.on(model.gpu):
+        for query_length in paged.query_classes(shape):
+            schedule = AttentionSchedule(
+                PlainKVCache(page, page),
+                query_heads=shape.query_heads,
+                max_sequences=_MAX_SEQUENCES,
+                max_length=max_length,
+                max_query_length=query_length,
+                window=shape.window,
+            )
+            total += schedule.backend.nbytes
+    return total
+
+
+def _overhead_bytes(model: PlannedModel) -> int:
+    """The schedules, the scratch that prefill unpacks into, and the pool's part on the device."""
+    max_length = vars(model.text_config).get("max_position_embeddings") or _USUAL_MAX_LENGTH
+    found = _shapes(model)
+    schedules = sum(_schedule_bytes(model, shape, max_length) for shape in found)
+    values = max(prefill.scratch_values(shape, _MAX_SEQUENCES, max_length) for shape in found)
+    head_sizes = {shape.head_size for shape in found}
+    pools = paged.POOL_ENTRIES_ON_DEVICE * sum(map(entry_bytes, head_sizes))
+    return schedules + 2 * values * model.dtype.itemsize + pools
 
 
 def estimate(route: str, model: PlannedModel) -> Estimate:
@@ -36,25 +91,27 @@ def estimate(route: str, model: PlannedModel) -> Estimate:
     layers = _attention_layers(model)
     if reason := _unsupported_reason(model):
         found.declined = {cache.name: reason for cache in layers}
-        return found
-    for cache in layers:
-        found.served[cache.name] = 0  # It reads no weight.
-        found.cache_token_bytes[cache.name] = cache.kv_heads * slot_bytes(cache.head_size)
+    elif layers:
+        for cache in layers:
+            found.served[cache.name] = 0  # It reads no weight.
+            found.cache_token_bytes[cache.name] = cache.kv_heads * slot_bytes(cache.head_size)
+        found.cache_overhead_bytes = _overhead_bytes(model)
     return found
 
 
 def preload(model: PlannedModel, found: Estimate) -> Iterator[KernelSpec]:
     assert model.gpu is not None
-    page_size = _PAGE_SIZES[model.engine]
-    served = (cache for cache in model.caches if cache.name in found.served)
-    for group, head_size in {(c.query_heads // c.kv_heads, c.head_size) for c in served}:
+    for shape in _shapes(model) if found.served else ():
+        head_size = shape.head_size
         yield kv_write.kernel_spec(head_size)
         yield kv_unpack.kernel_spec(head_size, packed=True)
         yield kv_cache.kernel_spec("kv_copy", head_size)
         yield kv_reclaim.kernel_spec(head_size)
-        block = heuristics.choose_attention_block(model.gpu, head_size, group)
-        yield paged_attention.schedule_spec(block.order)
-        yield paged_attention.merge_spec(block.order, min(group, 8 * block.row_tiles))
-        yield paged_attention.attention_spec(
-            model.gpu, block, page_size, packed=True, contiguous=page_size > 1
-        )
+        for query_length in paged.query_classes(shape):
+            rows = query_length * shape.query_heads // shape.kv_heads
+            block = heuristics.choose_attention_block(model.gpu, head_size, rows)
+            yield paged_attention.schedule_spec(block.order)
+            yield paged_attention.merge_spec(block.order, min(rows, 8 * block.row_tiles))
+            yield paged_attention.attention_spec(
+                model.gpu, block, shape.page_size, packed=True, contiguous=shape.page_size > 1
+            )

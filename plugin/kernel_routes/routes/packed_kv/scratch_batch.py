@@ -21,6 +21,7 @@ from kernel_routes.ops.paged_attention import AttentionSchedule, paged_attention
 from kernel_routes.tiles import ceil_div
 
 _OVERFLOW_PERIOD = 7  # Tokens.
+_FEW_ENTRIES = 16
 _SPARE_ENTRIES = 1024  # Gaussian values all but never overflow.
 
 
@@ -42,6 +43,13 @@ def holds(cache: PackedKVCache, keys: Tensor, values: Tensor) -> bool:
     starts = pages.new_tensor([0, found.shape[1]])
     unpack_kv_cache(cache, pages[None], starts[1:], starts, found[0], found[1])
     return torch.equal(found.view(torch.int16), written.view(torch.int16))
+
+
+def _pool_mostly_on_the_host(head_size: int, entries: int, device: torch.device) -> OverflowPool:
+    """So that kernels are tried on both its parts, unless the host's is bounded too tightly."""
+    pool = OverflowPool(head_size, _FEW_ENTRIES, device)
+    pool.reserve(entries)
+    return OverflowPool(head_size, entries, device) if pool.shortages else pool
 
 
 class ScratchBatch:
@@ -70,14 +78,15 @@ class ScratchBatch:
 
         cache_shape = layers, pages, shape.page_size, shape.kv_heads, shape.head_size
         both = scratch.values(device, torch.bfloat16, 2, *cache_shape)
-        capacity = _SPARE_ENTRIES
         if overflows:
             tokens = both.flatten(2, 3)
             tokens[..., 1::3, :, 3] *= 2**-30  # An escape that stays in its slot.
             tokens[..., ::_OVERFLOW_PERIOD, :, ::5] *= 2**-20
-            capacity += layers * pages * shape.page_size * shape.kv_heads
+            slots = layers * pages * shape.page_size * shape.kv_heads
+            self.pool = _pool_mostly_on_the_host(shape.head_size, slots, device)
+        else:
+            self.pool = OverflowPool(shape.head_size, _SPARE_ENTRIES, device)
         self.keys, self.values = both
-        self.pool = OverflowPool(shape.head_size, capacity, device)
         self.packed = [packed_copy(*layer, self.pool) for layer in both.unbind(1)]
 
     def plain(self) -> PlainKVCache:
