@@ -2,6 +2,7 @@
 
     python benchmarks/serving.py vllm --json vllm.json
     python benchmarks/serving.py vllm --shape Llama-3.1-8B --fp8 --measure token first-token loads
+    python benchmarks/serving.py vllm --shape Qwen3-4B --kv-tokens 100000 --fp8-cache --measure long
     python benchmarks/serving.py vllm --shape Qwen3-0.6B --kv-tokens 9000 --turns 3 --measure token
     python benchmarks/serving.py vllm --shape OLMoE-1B-7B --kv-tokens 60000 --turns 3 --measure chat
 
@@ -15,17 +16,20 @@ import argparse
 import contextlib
 import fcntl
 import importlib.metadata
+import itertools
 import json
 import re
 import statistics
 import tempfile
+import zlib
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from memory import KV_TOKENS
 from serving_clients import FIGURES, Client, Load
+from serving_loads import SWEEPS, Sweep, gain
 from shapes import SHAPES
 from whole_model import random_prompts, setting
 
@@ -33,44 +37,6 @@ from engine_harness import agreement, seeded_weights
 from engine_harness.http_server import HttpServer
 from kernel_routes import __version__, text
 
-
-class Sweep(NamedTuple):
-    title: str
-    figure: str  # Among the client's results.
-    loads: tuple[Load, ...]
-
-    def gain(self, stock: float, other: float) -> float:
-        return stock / other if self.figure.endswith("_ms") else other / stock
-
-
-SWEEPS = {
-    "token": Sweep(
-        "ms a token", "median_itl_ms", tuple(Load(n, 2 * n, 64, 128) for n in (1, 8, 32))
-    ),
-    "first-token": Sweep(
-        "ms to the first token",
-        "median_ttft_ms",
-        tuple(
-            Load(1, 21 if length <= 1024 else 5, length, 1)
-            for length in (128, 512, 600, 1024, 2048, 4096, 8192)
-        ),
-    ),
-    "loads": Sweep(
-        "tokens a second",
-        "output_throughput",
-        (
-            Load(1, 3, 1024, 128),
-            Load(16, 32, 1024, 128),
-            Load(64, 128, 768, 128),
-            Load(256, 512, 128, 128),
-        ),
-    ),
-    "chat": Sweep(
-        "tokens a second", "output_throughput", tuple(Load(n, 2 * n, 700, 128) for n in (16, 64))
-    ),
-    # More than a stock Qwen3-30B-A3B's KV cache holds in 80 GB.
-    "full-cache": Sweep("tokens a second", "output_throughput", (Load(128, 128, 2048, 256),)),
-}
 NO_PREFIX_CACHE = {
     "vllm": {"no_enable_prefix_caching": True},
     "sglang": {"disable_radix_cache": True},
@@ -86,6 +52,8 @@ def kv_cache_of(engine: str, shape: Mapping[str, Any], tokens: int) -> dict[str,
         return {"max_total_tokens": tokens, "mem_fraction_static": 0.95}
     token_bytes = 4 * shape["num_hidden_layers"] * shape["num_key_value_heads"] * shape["head_dim"]
     memory = {"kv_cache_memory_bytes": tokens * token_bytes, "gpu_memory_utilization": 0.02}
+    if "linear_num_key_heads" not in shape and "sliding_window" not in shape:
+        memory["num_gpu_blocks_override"] = tokens // 16  # Packed and FP8 tokens are smaller.
     return memory | {"max_model_len": "auto"}  # It refuses a cache that is shorter than a context.
 
 
@@ -94,7 +62,7 @@ def waiting_server(
     engine: str, model: Path, routes: str, arguments: dict[str, Any]
 ) -> Iterator[Start]:
     """Imports the engine now. The server takes the GPU once the yielded function is called."""
-    arguments = {"load_format": "dummy", **NO_PREFIX_CACHE[engine], **arguments}
+    arguments = {"load_format": "dummy", **arguments}
     with tempfile.NamedTemporaryFile() as turn:
         fcntl.flock(turn, fcntl.LOCK_EX)
         variables = {"HARNESS_GPU_TURN": turn.name}
@@ -145,7 +113,10 @@ def describe(engine: str, server: HttpServer, model: Path) -> dict[str, Any]:
 def measure(
     servers: Mapping[str, HttpServer], client: Client, load: Load, turns: int, results: Results
 ) -> None:
-    rounds = [[client.measure(s.url, load) for s in servers.values()] for _ in range(turns)]
+    rounds = []
+    for turn in range(turns):
+        seed = zlib.crc32(f"{load}, turn {turn}".encode()) >> 1
+        rounds.append([client.measure(server.url, load, seed) for server in servers.values()])
     for name, runs in zip(servers, zip(*rounds, strict=True), strict=True):
         medians = {key: statistics.median(run[key] for run in runs) for key in runs[0]}
         results[name][str(load)] = medians | {"turns": runs}
@@ -157,16 +128,16 @@ def layers_run(log: str) -> dict[str, str]:
     return dict(re.findall(r"(\S+)  +(\d+ of \d+)  ", log))
 
 
-def summarize(results: Results, sweeps: list[Sweep]) -> str:
-    stock = results[STOCK]
-    others = {name: found for name, found in results.items() if name != STOCK}
-    rows = [["", f"stock, with {stock['backend']} experts", *others]]
+def summarize(results: Results, sweeps: list[Sweep], baseline: str) -> str:
+    stock = results[baseline]
+    others = {name: found for name, found in results.items() if name != baseline}
+    rows = [["", f"{baseline}, with {stock['backend']} experts", *others]]
     for sweep in sweeps:
-        for load in map(str, sweep.loads):
-            base = stock[load][sweep.figure]
-            values = [found[load][sweep.figure] for found in others.values()]
-            cells = [f"{value:.2f} ({sweep.gain(base, value):.3f}x)" for value in values]
-            rows.append([f"{sweep.title}, {load}", f"{base:.2f}", *cells])
+        for (figure, title), load in itertools.product(sweep.figures.items(), sweep.loads):
+            base = stock[str(load)][figure]
+            values = [found[str(load)][figure] for found in others.values()]
+            cells = [f"{value:.2f} ({gain(figure, base, value):.3f}x)" for value in values]
+            rows.append([f"{title}, {load}", f"{base:.2f}", *cells])
     base = stock["kv_tokens"]
     sizes = [found["kv_tokens"] for found in others.values()]
     rows.append(["tokens in the KV cache", str(base), *(f"{n} ({n / base:.2f}x)" for n in sizes)])
@@ -175,7 +146,7 @@ def summarize(results: Results, sweeps: list[Sweep]) -> str:
         by_route = layers_run(found["log"])
         if by_route:
             lines += [
-                f"\n{name}, against stock: {agreement.compare(stock['run'], found['run'])}",
+                f"\n{name}, against {baseline}: {agreement.compare(stock['run'], found['run'])}",
                 *(f"{route}: {run} layers ran" for route, run in by_route.items()),
                 *set(re.findall(r"routes serve [\d.]+% of the weight bytes", found["log"])),
             ]
@@ -200,7 +171,7 @@ def to_json(options: argparse.Namespace, results: Results) -> str:
     servers = {}
     for name, found in results.items():
         servers[name] = {
-            "routes": name if name in options.routes else "off",
+            "routes": name if name in (*options.routes, options.baseline) else "off",
             "layers_run": layers_run(found["log"]),
             "experts_backend": found["backend"],
             "kv_tokens": found["kv_tokens"],
@@ -237,6 +208,8 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--routes", nargs="+", default=["auto"], help="KERNEL_ROUTES, by server")
     parser.add_argument("--measure", nargs="+", choices=SWEEPS, default=["loads", "full-cache"])
     parser.add_argument("--fp8", action="store_true", help="add stock FP8, which is lossy")
+    parser.add_argument("--fp8-cache", action="store_true", help="add stock with an FP8 KV cache")
+    parser.add_argument("--baseline", metavar="ROUTES", help="compare with these, and not stock")
     parser.add_argument("--kv-tokens", type=int, metavar="N", help="of each server's KV cache")
     parser.add_argument("--turns", type=int, default=1, help="the median of so many runs")
     parser.add_argument("--arguments", type=json.loads, default={}, help="for all, as JSON")
@@ -271,7 +244,10 @@ def main() -> None:
     shape = SHAPES[options.shape]
     # Each server's KERNEL_ROUTES and its own arguments.
     setups = {routes: (routes, {}) for routes in options.routes}
-    setups[STOCK] = ("off", {})
+    baseline = options.baseline or STOCK
+    setups[baseline] = (options.baseline or "off", {})
+    if options.fp8_cache:
+        setups["stock, FP8 cache"] = ("off", {"kv_cache_dtype": "fp8_e4m3"})
     if options.fp8:
         setups["stock FP8"] = ("off", {"quantization": "fp8"})
     # The servers of one group are on the GPU together.
@@ -281,6 +257,8 @@ def main() -> None:
     else:
         groups = [[name] for name in setups]
         common = options.arguments
+    if "prefix-hit" not in options.measure:
+        common = NO_PREFIX_CACHE[engine] | common
 
     results: Results = {}
     with contextlib.ExitStack() as stack:
@@ -305,7 +283,7 @@ def main() -> None:
                     results[name] = describe(engine, server, model)
                 run_loads(options, servers, client, results)
     print(setting(engine))
-    print(summarize(results, [SWEEPS[name] for name in options.measure]))
+    print(summarize(results, [SWEEPS[name] for name in options.measure], baseline))
 
 
 if __name__ == "__main__":

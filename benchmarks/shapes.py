@@ -6,6 +6,7 @@ from engine_harness import checkpoints
 
 _SERVED = {"dtype": "bfloat16", "max_position_embeddings": 16384, "tie_word_embeddings": False}
 _TIED = {"tie_word_embeddings": True}
+_LONG = {"max_position_embeddings": 40960}
 _SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
 _SIZES += ("num_key_value_heads", "head_dim", "vocab_size")
 
@@ -37,8 +38,8 @@ _SHAPES = {
     "Qwen3.5-35B-A3B": _QWEN3_5_MOE,
     "Qwen3.5-9B": _QWEN3_5,
     "Qwen3-30B-A3B": checkpoints.QWEN3_30B_A3B,
-    "Qwen3-8B": checkpoints.QWEN3_8B,
-    "Qwen3-4B": checkpoints.QWEN3_4B,
+    "Qwen3-8B": checkpoints.QWEN3_8B | _LONG,
+    "Qwen3-4B": checkpoints.QWEN3_4B | _LONG,
     "Llama-3.1-8B": _dense("LlamaForCausalLM", "llama", 4096, 14336, 32, 32, 8, 128, 128256),
     "Qwen2.5-1.5B": _dense("Qwen2ForCausalLM", "qwen2", 1536, 8960, 28, 12, 2, 128, 151936) | _TIED,
     "Qwen3-0.6B": _dense("Qwen3ForCausalLM", "qwen3", 1024, 3072, 28, 16, 8, 128, 151936) | _TIED,
