@@ -3,6 +3,7 @@
 import torch
 
 from kernel_routes.ops import kv_cache
+from kernel_routes.ops.rope_kv_write import HeadNorms, Rotary, rope_and_write_kv_cache
 from support.dense_batches import prefill
 from support.kv_caches import Batch, random_sequences
 from support.tensors import assert_same_bits
@@ -16,6 +17,14 @@ for head_size, group, query_length in ((64, 7, 1), (128, 5, 9), (256, 3, 4)):
     assert_same_bits(batch.attend(window=200), plain.attend(window=200))
     assert_same_bits(prefill(sequences, window=200), batch.attend(window=200))
     prefill(random_sequences([(300, 400)] * 4, 2, group, head_size, "cuda"))
+
+    slots = torch.tensor([0, -1, 2], device="cuda")
+    positions = torch.tensor([4, 5, -1], device="cuda")
+    norms = HeadNorms(*(batch.q[0, head].clone() for head in range(2)), eps=1e-6)
+    for cache, interleaved in ((Batch(sequences).cache, False), (plain.cache, True)):
+        qkv = [x[:3].clone() for x in (batch.q, sequences[0].keys, sequences[0].values)]
+        rotary = Rotary(batch.q.new_ones(5, head_size // 2), interleaved, norms)
+        rope_and_write_kv_cache(cache, *qkv, slots, positions, rotary)
 
     keys, values = (torch.empty_like(sequences[0].keys[3:]) for _ in range(2))
     starts = batch.lengths.new_tensor([0, len(keys)])

@@ -35,6 +35,11 @@ def fusable_mlps() -> frozenset[str]:
 
 
 @functools.cache
+def fusable_attention() -> frozenset[str]:
+    return frozenset(name for family in families() for name in family.fusable_attention)
+
+
+@functools.cache
 def weight_reads() -> WeightReads:
     """Of all families, for the same reason."""
     return WeightReads.merged([family.weight_reads for family in families()])

@@ -6,6 +6,7 @@ FAMILY = Family(
     "Llama",
     model_types=("llama",),
     fusable_mlps=("LlamaMLP",),
+    fusable_attention=("llama.LlamaAttention",),
     on_policy=Decoder(
         class_prefix="Llama",
         qkv_bias="attention_bias",

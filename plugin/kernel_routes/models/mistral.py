@@ -6,6 +6,7 @@ FAMILY = Family(
     "Mistral",
     model_types=("mistral",),
     fusable_mlps=("MistralMLP",),
+    fusable_attention=("mistral.MistralAttention", "mixtral.MixtralAttention"),
     on_policy=Decoder(
         class_prefix="Mistral",
         # The engines build it from their Llama classes, which read more than Transformers' Mistral.

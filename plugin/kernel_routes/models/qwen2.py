@@ -6,6 +6,7 @@ FAMILY = Family(
     "Qwen2",
     model_types=("qwen2",),
     fusable_mlps=("Qwen2MLP",),
+    fusable_attention=("qwen2.Qwen2Attention", "qwen2_moe.Qwen2MoeAttention"),
     on_policy=Decoder(
         class_prefix="Qwen2",
         qkv_bias=True,

@@ -6,6 +6,7 @@ FAMILY = Family(
     "Qwen3",
     model_types=("qwen3",),
     fusable_mlps=("Qwen3MLP",),
+    fusable_attention=("qwen3.Qwen3Attention",),
     on_policy=Decoder(
         class_prefix="Qwen3",
         qkv_bias="attention_bias",

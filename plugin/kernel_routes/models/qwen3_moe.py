@@ -6,6 +6,7 @@ FAMILY = Family(
     "Qwen3-MoE",
     model_types=("qwen3_moe",),
     fusable_mlps=("Qwen3MoeMLP",),
+    fusable_attention=("qwen3_moe.Qwen3MoeAttention",),
     on_policy=Decoder(
         class_prefix="Qwen3Moe",
         qkv_bias="attention_bias",

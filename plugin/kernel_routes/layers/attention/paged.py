@@ -26,6 +26,7 @@ from kernel_routes.layers.attention import prefill
 from kernel_routes.layers.attention.batch import Batch
 from kernel_routes.layers.attention.prefill import DenseKernel, Piece, Softmax
 from kernel_routes.layers.attention.shape import AttentionShape
+from kernel_routes.layers.fusion.rope import FusedRope
 from kernel_routes.ops.kv_cache import copy_kv_pages, unpack_kv_cache, write_kv_cache
 from kernel_routes.ops.paged_attention import AttentionSchedule, paged_attention
 
@@ -146,7 +147,13 @@ class PagedLayer:
     dense_kernel: DenseKernel
     find_cache: Callable[[], KVCache | None]  # None until the engine has allocated it.
     planner: Planner
+    rope: FusedRope | None = None  # Set if the layer's block leaves its norms and RoPE to it.
     calls: int = 0
+
+    def _reserve_overflow(self, cache: KVCache, slot_mapping: Tensor) -> None:
+        is_capturing = slot_mapping.is_cuda and torch.cuda.is_current_stream_capturing()
+        if isinstance(cache, PackedKVCache) and not is_capturing:
+            cache.pool.reserve(slot_mapping.shape[0] * self.shape.kv_heads)
 
     def write(
         self,
@@ -157,10 +164,28 @@ class PagedLayer:
         padding_slot: int = -1,
     ) -> None:
         """A graph that captures this needs `reserve_overflow` before each replay."""
-        is_capturing = keys.is_cuda and torch.cuda.is_current_stream_capturing()
-        if isinstance(cache, PackedKVCache) and not is_capturing:
-            cache.pool.reserve(len(slot_mapping) * self.shape.kv_heads)
+        self._reserve_overflow(cache, slot_mapping)
         write_kv_cache(cache, keys, values, slot_mapping, padding_slot)
+
+    def rotate_and_write(
+        self,
+        cache: KVCache,
+        q: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        slot_mapping: Tensor,
+        positions: Tensor,
+        padding_slot: int = -1,
+    ) -> None:
+        """`write`, for q and keys that have yet to be normalized and rotated, in place."""
+        assert self.rope is not None
+        tokens = slot_mapping.shape[0]
+        if tokens != q.shape[0]:  # A graph may pad some operands and not others.
+            q = q[:tokens]
+        if tokens != positions.shape[0]:
+            positions = positions[:tokens]
+        self._reserve_overflow(cache, slot_mapping)
+        self.rope.run(cache, q, keys, values, slot_mapping, positions, padding_slot)
 
     def copy_pages(self, sources: Tensor, destinations: Tensor) -> None:
         """Of a packed cache, so that each copy has its own overflow."""

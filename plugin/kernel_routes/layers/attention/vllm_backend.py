@@ -142,6 +142,7 @@ class PagedAttentionImpl(interface.AttentionImpl):  # type: ignore[misc]
         output: Tensor,
         output_scale: Tensor | None = None,
         output_block_scale: Tensor | None = None,
+        positions: Tensor | None = None,  # From a block that leaves its RoPE to the write.
     ) -> Tensor:
         if attn_metadata is None:  # The memory profile, which has no cache.
             return output.zero_()
@@ -157,7 +158,10 @@ class PagedAttentionImpl(interface.AttentionImpl):  # type: ignore[misc]
         if tokens != key.shape[0]:  # Piecewise graphs pad the batch, but not its metadata.
             key = key[:tokens]
             value = value[:tokens]
-        paged.write(cache, key, value, slot_mapping)
+        if positions is None:
+            paged.write(cache, key, value, slot_mapping)
+        else:
+            paged.rotate_and_write(cache, query, key, value, slot_mapping, positions)
         paged.attend(cache, step, query, key, value, output)
         return output
 

@@ -77,11 +77,15 @@ class WeightReads:
 @dataclass(frozen=True)
 class Family:
     name: str  # As messages show it.
-    # The language model's `model_type`. The next two fields hold in any model, and need none.
+    # The language model's `model_type`. The next three fields hold in any model, and need none.
     model_types: tuple[str, ...] = ()
 
     # The engines' MLP classes that hand `gate_up_proj`'s result to the activation and nothing else.
     fusable_mlps: tuple[str, ...] = ()
+    # Attention blocks, as "file.Class", that run `qkv_proj`, any RMSNorm of each head of q and k,
+    # RoPE, attention and `o_proj`, and nothing else: in both engines, and in Transformers, where
+    # RoPE must turn the halves of the whole head.
+    fusable_attention: tuple[str, ...] = ()
     weight_reads: WeightReads = WeightReads()
 
     on_policy: Decoder | None = None  # With None, the server and the trainer refuse the family.

@@ -16,7 +16,7 @@ from kernel_routes.engines.report import RouteReport
 from kernel_routes.formats.stored import DTYPES
 from kernel_routes.kernels.norm.act_and_mul import Activation
 from kernel_routes.kernels.norm.rms_norm import MOST_COLUMNS
-from kernel_routes.layers.fusion import mlp
+from kernel_routes.layers.fusion import mlp, rope
 from kernel_routes.layers.fusion.activated_gemm import ActivatedGemm
 from kernel_routes.layers.linear import layer as linear
 from kernel_routes.layers.norm.layer import RoutedActivation, RoutedNorm, decline
@@ -224,10 +224,11 @@ class NormActivation:
             self._fusions.append(fusion)
 
     def report(self) -> RouteReport:
-        calls = {name: layer.calls for name, layer in self._served.items()}
         run = sum(fusion.has_run for fusion in self._fusions)
         note = f"{run} of {len(self._fusions)} activations have run fused with their packed GEMM"
-        declined = dict(self._declined)
+        in_rope = [name for name, layer in self._served.items() if rope.is_fused(layer.module)]
+        declined = self._declined | dict.fromkeys(in_rope, rope.IS_FUSED)
+        calls = {name: layer.calls for name, layer in self._served.items() if name not in in_rope}
         if any(calls.values()):  # A step has run, so it did not call the others.
             declined |= {name: NOT_CALLED for name, count in calls.items() if not count}
             calls = {name: count for name, count in calls.items() if count}

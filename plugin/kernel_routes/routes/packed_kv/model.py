@@ -7,6 +7,7 @@ from kernel_routes import text
 from kernel_routes.engines.report import RouteReport
 from kernel_routes.formats.kv_cache import slot_bytes
 from kernel_routes.layers.attention.paged import PagedAttention
+from kernel_routes.layers.fusion.rope import Fusions
 
 NAME = "packed-kv"
 
@@ -14,6 +15,7 @@ NAME = "packed-kv"
 @dataclass(frozen=True)
 class PackedKV:
     attention: PagedAttention
+    fusions: Fusions
 
     def report(self) -> RouteReport:
         layers = self.attention.layers
@@ -25,7 +27,8 @@ class PackedKV:
             f"so {plain / packed:.2f} times as many fit"
         )
         calls = {name: layer.calls for name, layer in layers.items()}
-        return RouteReport(calls, {}, self.attention.nbytes, (note,), only_scratch=True)
+        notes = note, *self.fusions.notes()
+        return RouteReport(calls, {}, self.attention.nbytes, notes, only_scratch=True)
 
 
 @dataclass(frozen=True)

@@ -72,7 +72,8 @@ def attach(route: str, loaded: LoadedModel) -> PackedKV | Declined:
     if not modules:
         raise RouteError("the model has no KV cache")
     from kernel_routes.layers.attention import vllm_backend
+    from kernel_routes.layers.fusion import vllm_rope
 
     attention = vllm_backend.attach(config, modules, loaded.device)
     vllm_hooks.register(config, attention)
-    return PackedKV(attention)
+    return PackedKV(attention, vllm_rope.fuse(config, loaded.model, modules))
