@@ -60,6 +60,7 @@ SELF_TESTS = {
     "aux": SelfTest(aux.launch, (((64, 256), (16, 256)), (True, False), FP16, Fp13Weight, 8)),
     "gated": SelfTest(gated.site, (((48, 512), (512, 40)), BF16, 4, True, (8,))),
     "kv": SelfTest(kv.cache_and_attention, (AttentionShape(6, 2, 64, 16, 100, 3),)),
+    "rope": SelfTest(kv.rope_and_write, (AttentionShape(3, 1, 64, 16), True, torch.float32)),
     "topk": SelfTest(topk.selections, (512,)),
     "norm": SelfTest(glue.norm, (200, BF16, True)),
     "activation": SelfTest(glue.activation, (FP16, True)),

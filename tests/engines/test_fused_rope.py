@@ -5,6 +5,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from engine_harness import agreement
+from support.estimates import assert_foreseen
 from support.packed_kv import ROUTE, largest_error, prompts_of, write_family
 
 pytestmark = pytest.mark.parametrize("engine", ["vllm"], indirect=True)
@@ -50,6 +51,7 @@ def test_qwen3_leaves_its_norms_to_the_write_and_follows_an_update(start, tmp_pa
     with start(first, f"{ROUTE},norm-activation", skip_tokenizer_init=True) as server:
         run, routes = assert_agrees(server, first)
         assert largest_error(other, PROMPTS, run) > 2 * TOLERANCE
+        assert_foreseen(server.call("reports")[0], first)
         server.call("update_from_disk", str(other))
         assert_agrees(server, other)
     declined = routes["norm-activation"]["declined"]

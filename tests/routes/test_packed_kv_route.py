@@ -83,6 +83,15 @@ def test_damage_is_caught(damage, self_test_says, check_says, device, monkeypatc
     assert broken[0].startswith(check_says)
 
 
+def test_a_fused_launch_that_writes_nothing_is_caught(monkeypatch):
+    monkeypatch.setattr("kernel_routes.ops.library._plans", {})
+    batch = scratch_batch.ScratchBatch(SHAPE, [37], torch.device("cpu"))
+    monkeypatch.setattr(self_tests, "ScratchBatch", lambda *_: batch)
+    monkeypatch.setattr("kernel_routes.kernels.formats.kv_write.prepare", lambda *_: lambda *_: 0)
+    with pytest.raises(RouteError, match="does not hold the rotated keys"):
+        self_tests.rope_and_write(torch.device("cpu"), SHAPE, True, torch.bfloat16)
+
+
 def test_the_contract_holds(device):
     assert [finding.passed for finding in check.check(torch.device(device))] == [True] * 5
 
@@ -155,6 +164,9 @@ def test_compile_lists_the_kernels_that_the_self_tests_load(
     monkeypatch.setattr(self_tests.self_check, "require_close", lambda *_: None)
     monkeypatch.setattr(self_tests, "has_overflowed", lambda _: torch.zeros(1))
     monkeypatch.setattr(OverflowPool, "current_stats", lambda _: SimpleNamespace(entries_in_use=0))
-    for test in self_tests.of([AttentionShape(6, 2, 128, page_size)]):
+    shape = AttentionShape(6, 2, 128, page_size)
+    for test in self_tests.of([shape]):
         test.run(torch.device("cpu"), *test.arguments)
+    table_dtype = torch.float32 if engine == "sglang" else torch.bfloat16
+    self_tests.rope_and_write(torch.device("cpu"), shape, False, table_dtype)
     assert loaded == listed

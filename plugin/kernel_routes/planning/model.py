@@ -49,6 +49,7 @@ class PlannedModel:
     # What the routes that came earlier have made of a linear layer's weight.
     stored: dict[str, StoredWeight] = field(default_factory=dict)
     packed_experts: dict[str, int] = field(default_factory=dict)  # Layer -> bytes.
+    fused_norms: set[str] = field(default_factory=set)  # Those that run in the cache write.
 
     @property
     def family(self) -> Family:

@@ -107,11 +107,14 @@ def engine_angles(block: nn.Module) -> Angles:
     return Angles(rope._buffers, not rope.is_neox_style)
 
 
+def is_listed(kind: type) -> bool:
+    file = kind.__module__.rpartition(".")[2].removeprefix("modeling_")
+    return f"{file}.{kind.__name__}" in models.fusable_attention()
+
+
 def _check_block(block: Any, packages: tuple[str, ...]) -> None:
     kind = type(block)
-    file = kind.__module__.rpartition(".")[2].removeprefix("modeling_")
-    is_listed = f"{file}.{kind.__name__}" in models.fusable_attention()
-    if not (is_listed and kind.__module__.startswith(packages)):
+    if not (is_listed(kind) and kind.__module__.startswith(packages)):
         raise UnfusableError(f"{kind.__name__} is not among the blocks whose steps are known")
     if block.forward.__module__.startswith("kernel_routes."):
         raise UnfusableError("another route runs its block")

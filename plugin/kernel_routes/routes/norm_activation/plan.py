@@ -8,6 +8,7 @@ from kernel_routes.kernels.gemm import runtime
 from kernel_routes.kernels.norm import act_and_mul, rms_norm
 from kernel_routes.kernels.norm.act_and_mul import Activation
 from kernel_routes.layers.fusion.mlp import GEMM
+from kernel_routes.layers.fusion.rope import IS_FUSED
 from kernel_routes.planning.layers import Kind, Layer
 from kernel_routes.planning.model import Estimate, PlannedModel
 from kernel_routes.routes.norm_activation.model import (
@@ -38,6 +39,8 @@ def _unsupported_reason(layer: Layer, model: PlannedModel, quantized: list[str])
     if layer.kind is Kind.ACTIVATION:
         is_known = layer.activation in ("silu", "swish", _GELU_TANH)
         return None if is_known else f"its activation is {layer.activation}"
+    if layer.name in model.fused_norms:
+        return IS_FUSED
     has_kernel = model.gpu is not None or model.engine == "sglang"
     is_in_rope = has_kernel and model.engine in model.family.qk_norms_in_rope
     if is_in_rope and layer.name.endswith(OF_QUERIES_AND_KEYS):

@@ -4,12 +4,13 @@ from collections.abc import Iterator
 
 import torch
 
+from kernel_routes import models
 from kernel_routes.cuda import dry_run
 from kernel_routes.cuda.compiler import KernelSpec
 from kernel_routes.formats import kv_reclaim
 from kernel_routes.formats.kv_cache import PlainKVCache, slot_bytes
 from kernel_routes.formats.kv_entries import entry_bytes
-from kernel_routes.kernels.attention import heuristics, paged_attention
+from kernel_routes.kernels.attention import heuristics, paged_attention, rope_kv_write
 from kernel_routes.kernels.formats import kv_cache, kv_unpack, kv_write
 from kernel_routes.layers.attention import paged, prefill
 from kernel_routes.layers.attention import shape as shapes
@@ -17,6 +18,7 @@ from kernel_routes.layers.attention.shape import AttentionShape
 from kernel_routes.models.common import kv_cache as model_types
 from kernel_routes.ops.paged_attention import AttentionSchedule
 from kernel_routes.planning.caches import CacheKind, LayerCache
+from kernel_routes.planning.layers import Kind
 from kernel_routes.planning.model import Estimate, PlannedModel
 
 # The engines' defaults, or about those on a large GPU.
@@ -86,6 +88,17 @@ def _overhead_bytes(model: PlannedModel) -> int:
     return schedules + 2 * values * model.dtype.itemsize + pools
 
 
+def _fuses_rope(model: PlannedModel) -> bool:
+    """A listed block's file is named after its model type."""
+    files = {name.partition(".")[0] for name in models.fusable_attention()}
+    return model.text_config.model_type in files
+
+
+def _head_norms(model: PlannedModel) -> set[str]:
+    norms = (layer.name for layer in model.of_kind(Kind.NORM))
+    return {name for name in norms if name.endswith((".q_norm", ".k_norm"))}
+
+
 def estimate(route: str, model: PlannedModel) -> Estimate:
     found = Estimate()
     layers = _attention_layers(model)
@@ -96,6 +109,8 @@ def estimate(route: str, model: PlannedModel) -> Estimate:
             found.served[cache.name] = 0  # It reads no weight.
             found.cache_token_bytes[cache.name] = cache.kv_heads * slot_bytes(cache.head_size)
         found.cache_overhead_bytes = _overhead_bytes(model)
+        if _fuses_rope(model):
+            model.fused_norms = _head_norms(model)
     return found
 
 
@@ -104,6 +119,10 @@ def preload(model: PlannedModel, found: Estimate) -> Iterator[KernelSpec]:
     for shape in _shapes(model) if found.served else ():
         head_size = shape.head_size
         yield kv_write.kernel_spec(head_size)
+        if _fuses_rope(model):
+            norms = bool(_head_norms(model))
+            fp32_table = model.engine == "sglang"
+            yield rope_kv_write.kernel_spec(head_size, norms=norms, fp32_table=fp32_table)
         yield kv_unpack.kernel_spec(head_size, packed=True)
         yield kv_cache.kernel_spec("kv_copy", head_size)
         yield kv_reclaim.kernel_spec(head_size)

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
+import torch
+
 from kernel_routes import selection
 from kernel_routes.autotune.benchmark import Benchmark
 from kernel_routes.autotune.self_check import SelfTest
@@ -49,7 +51,9 @@ def benchmarks(route: str, loaded: LoadedModel) -> Iterator[Benchmark]:
 
 
 def self_tests(route: str, loaded: LoadedModel) -> Iterator[SelfTest]:
-    return tests.of(_shapes(loaded))
+    shapes = _shapes(loaded)
+    yield from tests.of(shapes)
+    yield from tests.of_fused_rope(loaded.model, shapes, torch.bfloat16)
 
 
 def choose_attention(loaded: LoadedModel) -> bool:
