@@ -86,6 +86,10 @@ class Driver:
         """How many of the prompt's tokens a request finds in the prefix cache."""
         return self._run(1, input_ids=prompt)["meta_info"]["cached_tokens"]
 
+    def verifications(self, prompt: list[int], tokens: int) -> int:
+        """How many speculative steps it takes to generate that many tokens."""
+        return self._run(tokens, input_ids=prompt)["meta_info"]["spec_verify_ct"]
+
     def sample_across_update(
         self, prompt: list[int], tokens: int, folder: str
     ) -> list[tuple[int, float]]:

@@ -2,16 +2,19 @@
 
 import json
 import os
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 
-from engine_harness import probes
+from engine_harness import probes, sglang_probes
 from kernel_routes.engines.hooks import Hook, install_on_import
 
 _SAVE_BUFFERS = "sglang.srt.managers.scheduler_components.weight_updater:_export_static_state"
+_NATIVE_DRAFT_OPS = "sgl_kernel.speculative"
 
 
 def _write_reports(*_: Any, **__: Any) -> None:
@@ -43,6 +46,17 @@ def _seed_every_request() -> None:
     sampler.murmur_hash32 = hashed
 
 
+def _verify_drafts_with_triton() -> None:
+    """As on an XPU. With TRITON_INTERPRET, those kernels run on the CPU."""
+    from sglang.kernels.ops.speculative import cache_locs, spec_tree
+
+    sys.modules[_NATIVE_DRAFT_OPS] = mock.Mock()  # This import needs it, and no call does.
+    from sglang.kernels.ops.speculative import reconstruct_tree
+
+    for module in (cache_locs, reconstruct_tree, spec_tree):
+        module._is_xpu = True
+
+
 def _then_wait(original: Callable[..., Any], model: Any) -> Any:
     """SGLang unmaps the buffers while it is still copying them, which faults on a busy GPU."""
     copies = original(model)
@@ -52,6 +66,8 @@ def _then_wait(original: Callable[..., Any], model: Any) -> Any:
 
 def register() -> None:
     probes.register("sglang")
+    for hook in sglang_probes.hooks():
+        install_on_import(hook, required=True)
     if torch.cuda.is_available():
         install_on_import(Hook(_SAVE_BUFFERS, _then_wait), required=False)
     else:
@@ -62,6 +78,8 @@ def register() -> None:
             _ignore_pinning()
         if "HARNESS_SEEDED_SAMPLER" in os.environ:
             _seed_every_request()
+        if "HARNESS_NGRAM" in os.environ:
+            _verify_drafts_with_triton()
         if "HARNESS_EXPERT_PARALLEL" in os.environ:
             from sglang.srt.layers.moe.token_dispatcher import standard
 

@@ -25,6 +25,7 @@ class LoadedModel:
     kv_floor: int  # The bytes below which the engine would not start.
     weights_pool: Callable[[], AbstractContextManager[Any]]  # Memory that sleep mode releases.
     log: logging.Logger
+    runner: Any = None  # SGLang's, which holds what it has resolved for this model.
     can_sleep: bool = False
     storage_user: str | None = None  # A feature of the engine that needs the weights' storage.
     storage_owner: str | None = None  # Another process, which freeing them here would not reach.

@@ -55,6 +55,7 @@ def _describe(runner: Any, log: logging.Logger, model: torch.nn.Module) -> Loade
         # No CPU backup: waking repacks from the unpacked weights.
         weights_pool=partial(runner.memory_saver_adapter.region, GPU_MEMORY_TYPE_WEIGHTS),
         log=log,
+        runner=runner,
         can_sleep=runner.memory_saver_adapter.enabled,
         storage_user=_storage_user(runner),
         storage_owner="the weight cache" if has_cache else None,

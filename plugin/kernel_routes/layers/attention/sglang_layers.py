@@ -1,0 +1,171 @@
+"""Finds SGLang's attention layers, and says whether the plugin's backend can take them over."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from kernel_routes import packages
+from kernel_routes.layers.attention import sglang_flash, shape
+from kernel_routes.layers.attention.prefill import Softmax
+from kernel_routes.layers.attention.shape import AttentionShape
+from kernel_routes.models.common import kv_cache
+
+_FIRST_RELEASE = "1.0.1"
+# Their draft models keep a pool and a backend of their own.
+_CHAIN_DRAFTS = ("NGRAM", "EAGLE", "EAGLE3", "STANDALONE")
+# These read or lay out the pool's buffers themselves.
+_POOL_USERS = (
+    "enable_flexkv",
+    "enable_hierarchical_cache",
+    "enable_hisparse",
+    "enable_lmcache",
+    "enable_page_major_kv_layout",
+    "enable_unified_cache_external_linker",
+    "enable_unified_memory",
+    "radix_cache_backend",
+)
+_BACKEND_SETTINGS = ("attention_backend", "prefill_attention_backend", "decode_attention_backend")
+
+
+def find(model: nn.Module) -> dict[str, Any]:
+    """The layers that cache tokens, by name. A recurrent state is no such cache."""
+    from sglang.srt.layers.radix_attention import RadixAttention
+
+    return {name: each for name, each in model.named_modules() if isinstance(each, RadixAttention)}
+
+
+def _window_of(module: Any) -> int | None:
+    """SGLang's size leaves out the query's own token."""
+    return module.sliding_window_size + 1 if module.sliding_window_size > -1 else None
+
+
+def shape_of(runner: Any, module: Any) -> AttentionShape:
+    from sglang.srt.runtime_context import max_speculative_num_draft_tokens
+
+    return AttentionShape(
+        query_heads=module.tp_q_head_num,
+        kv_heads=module.tp_k_head_num,
+        head_size=module.head_dim,
+        page_size=runner.page_size,
+        window=_window_of(module),
+        max_query_length=max_speculative_num_draft_tokens() or 1,
+    )
+
+
+def softmax_of(module: Any) -> Softmax:
+    """A model passes its sinks with each call."""
+    return Softmax(module.scaling, _window_of(module), module.logit_cap or 0.0, sinks=None)
+
+
+def names_a_backend(runner: Any) -> bool:
+    from sglang.srt.arg_groups.overrides import caller_supplied
+
+    return any(caller_supplied(runner.server_args, setting) for setting in _BACKEND_SETTINGS)
+
+
+def _unsupported_setting(runner: Any) -> str | None:
+    from sglang.srt import runtime_context as context
+    from sglang.srt.arg_groups.overrides import post_capture_kv_sizing_plan
+    from sglang.srt.environ import envs
+
+    settings = context.get_exec()
+    parallel = context.get_parallel()
+    schedule = context.get_schedule()
+    disaggregation = context.get_disagg()
+    drafts = not runner.spec_algorithm.is_none()
+    method = context.get_spec().speculative_algorithm
+    branches = drafts and context.get_spec().speculative_eagle_topk != 1
+    breadth = "ngram-max-bfs-breadth" if method == "NGRAM" else "eagle-topk"
+    has_full_prefill_graphs = settings.graph.cuda_graph_config.prefill.backend == "full"
+    refused = {
+        **{
+            "--" + name.replace("_", "-"): getattr(context.get_memory(), name)
+            for name in _POOL_USERS
+        },
+        "disaggregation": disaggregation.disaggregation_mode != "null",
+        "context parallelism": parallel.attn_cp_size > 1 or parallel.attn_dcp_size > 1,
+        "data-parallel attention": parallel.attn_dp_size > 1,
+        "--enable-kv-cache-sharding": parallel.enable_kv_cache_sharding,
+        "--enable-two-batch-overlap": settings.overlap.enable_two_batch_overlap,
+        "--enable-nvidia-megakernel": settings.kernel.enable_nvidia_megakernel,
+        "--prefill-only-disable-kv-cache": schedule.prefill_only_disable_kv_cache,
+        "--kv-canary": context.get_observability().kv_canary != "none",
+        "multi-item scoring, which has masks of its own": settings.features.enable_mis,
+        "shared-context beam search": envs.SGLANG_ENABLE_BEAM_SHARED_CONTEXT_ATTENTION.get(),
+        "diffusion decoding": settings.dllm.dllm_algorithm,
+        "full prefill graphs, which capture attention": has_full_prefill_graphs,
+        "a KV cache that is sized after capture": post_capture_kv_sizing_plan(runner.server_args),
+        f"speculation by {method}": drafts and method not in _CHAIN_DRAFTS,
+        f"trees of draft tokens; --speculative-{breadth} 1 makes chains": branches,
+        # The host then does not know the lengths in a prefill batch.
+        "speculation with --enable-mixed-chunk": drafts and schedule.enable_mixed_chunk,
+    }
+    return next((f"the server uses {name}" for name, is_on in refused.items() if is_on), None)
+
+
+def _unsupported_layer(runner: Any, module: Any) -> str | None:
+    from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
+    from sglang.srt.runtime_context import get_model
+
+    if (named := get_model().kv_cache_dtype) not in ("auto", "bf16", "bfloat16"):
+        return f"its KV cache is in {named}, and only bfloat16 is packed"
+    # Once it is loaded, a quantized checkpoint may have chosen another.
+    dtype = getattr(runner, "kv_cache_dtype", runner.model_config.dtype)
+    sizes = module.head_dim, module.v_head_dim
+    if reason := shape.unsupported_reason(dtype, *sizes, is_mla=runner.use_mla_backend):
+        return reason
+    if type(module) is not RadixAttention:
+        return f"{type(module).__name__} is not SGLang's ordinary attention layer"
+    has_other_types = runner.model_config.dtype != torch.bfloat16 or module.out_dtype
+    refused = {
+        "it attends to an encoder": module.is_cross_attention,
+        "its attention is not causal": module.attn_type is not AttentionType.DECODER,
+        "its queries or its results are not in bfloat16": has_other_types,
+        "it attends within chunks": runner.attention_chunk_size,
+        "its window starts at a fixed token": module.window_anchor_at_start,
+        "its scores depend on the position": module.xai_temperature_len > 0,
+        "its soft cap is not a tanh": module.logit_capping_method != "tanh",
+        "prefill graphs capture it": not module.use_prefill_attention_wrapper,
+    }
+    return next((reason for reason, applies in refused.items() if applies), None)
+
+
+def _unsupported_model(runner: Any, model: nn.Module) -> str | None:
+    from sglang.srt.layers.attention.qsa.config import is_qwen_qsa
+    from sglang.srt.runtime_context import attention_backends
+
+    kind = type(model)
+    if not kind.__module__.startswith("sglang."):
+        return f"{kind.__name__} is not one of SGLang's own classes"
+    if is_qwen_qsa(runner.model_config.hf_config):
+        return "its attention is sparse"
+    # Only that backend follows these masks.
+    if hasattr(model, "prepare_attn_masks") and "triton" in attention_backends():
+        return "it attends in both directions within an image"
+    return kv_cache.unsupported_reason(runner.model_config.hf_text_config.model_type)
+
+
+def unsupported_prefill(runner: Any, device: torch.device) -> str | None:
+    """For a loaded model that is otherwise supported. This runs kernels."""
+    if device.type == "cpu":
+        return None
+    has_sinks = runner.model_config.has_attention_sinks
+    modules = find(runner.model).values()
+    for kind in {(shape_of(runner, each), softmax_of(each).softcap) for each in modules}:
+        if reason := sglang_flash.unsupported_reason(device, *kind, has_sinks=has_sinks):
+            return reason
+    return None
+
+
+def unsupported_reason(runner: Any, model: nn.Module) -> str | None:
+    """The model need only be built."""
+    from packaging.version import Version
+
+    release = packages.version("sglang") or "0"
+    if Version(release) < Version(_FIRST_RELEASE):
+        return f"it needs SGLang {_FIRST_RELEASE} or later, not {release}"
+    for module in find(model).values():
+        if reason := _unsupported_layer(runner, module):
+            return reason
+    return _unsupported_setting(runner) or _unsupported_model(runner, model)

@@ -1,0 +1,55 @@
+"""packed-kv in SGLang."""
+
+from collections.abc import Iterator
+
+from kernel_routes import selection
+from kernel_routes.autotune.benchmark import Benchmark
+from kernel_routes.autotune.self_check import SelfTest
+from kernel_routes.engines.loaded_model import LoadedModel
+from kernel_routes.errors import RouteError
+from kernel_routes.layers.attention import sglang_hooks, sglang_layers
+from kernel_routes.layers.attention.shape import AttentionShape
+from kernel_routes.layers.fusion.rope import Fusions
+from kernel_routes.routes.packed_kv import autotune
+from kernel_routes.routes.packed_kv import self_tests as tests
+from kernel_routes.routes.packed_kv.model import NAME, Declined, PackedKV
+
+HOOKS = sglang_hooks.HOOKS
+
+
+def _unsupported_reason(loaded: LoadedModel) -> str | None:
+    if reason := sglang_layers.unsupported_reason(loaded.runner, loaded.model):
+        return reason
+    if sglang_layers.names_a_backend(loaded.runner) and selection.is_left_to_auto(NAME):
+        return f"the server names an attention backend; name {NAME} to use it instead"
+    return None
+
+
+def _shapes(loaded: LoadedModel) -> list[AttentionShape]:
+    if _unsupported_reason(loaded):
+        return []
+    modules = sglang_layers.find(loaded.model).values()
+    return list(dict.fromkeys(sglang_layers.shape_of(loaded.runner, each) for each in modules))
+
+
+def benchmarks(route: str, loaded: LoadedModel) -> Iterator[Benchmark]:
+    return autotune.of("sglang", _shapes(loaded))
+
+
+def self_tests(route: str, loaded: LoadedModel) -> Iterator[SelfTest]:
+    return tests.of(_shapes(loaded))
+
+
+def attach(route: str, loaded: LoadedModel) -> PackedKV | Declined:
+    """SGLang has yet to size its pool and to build its backend."""
+    modules = sglang_layers.find(loaded.model)
+    if not modules:
+        raise RouteError("the model has no KV cache")
+    reason = _unsupported_reason(loaded)
+    reason = reason or sglang_layers.unsupported_prefill(loaded.runner, loaded.device)
+    if reason:
+        return Declined(tuple(modules), reason)
+    from kernel_routes.layers.attention import sglang_backend
+
+    attention = sglang_backend.take_over(loaded.runner, loaded.device, is_packed=True)
+    return PackedKV(attention, Fusions())

@@ -1,0 +1,215 @@
+"""packed-kv in real SGLang."""
+
+import json
+import re
+
+import pytest
+
+from engine_harness import agreement, checkpoints, sglang_probes
+from engine_harness.agreement import as_integers
+from support.packed_kv import (
+    ROUTE,
+    calls_of,
+    largest_error,
+    prompts_of,
+    write_family,
+    write_overflowing,
+)
+from transformers import AutoTokenizer
+
+pytestmark = pytest.mark.parametrize("engine", ["sglang"], indirect=True)
+FULL = pytest.mark.full
+CHUNKED = {"chunked_prefill_size": 48, "disable_radix_cache": False}
+ON_A_GPU = {"disable_prefill_cuda_graph": False, "cuda_graph_bs_prefill": [8, 48]}
+TOLERANCE = 2**-4
+STORY = (
+    "The lighthouse keeper counted the ships each evening, and wrote their names in a blue book. "
+    "One winter the fog stayed for nine days, so that he could only listen for their bells. "
+    "On the tenth morning the wind turned, and he climbed the stairs to see what had changed. "
+)
+
+
+@pytest.fixture(scope="module")
+def serve(start, gpu):
+    def start_server(model, routes=ROUTE, variables=(), cache_bytes=None, **options):
+        defaults = {"skip_tokenizer_init": True} | (ON_A_GPU if gpu else {})
+        if cache_bytes:
+            defaults["max_total_tokens"] = None
+            variables = {"HARNESS_KV_BYTES": str(cache_bytes), **dict(variables)}
+        return start(model, routes, variables, **defaults | options)
+
+    return start_server
+
+
+def cache_tokens(server):
+    return int(re.search(r"max_total_num_tokens=(\d+)", server.log)[1])
+
+
+def assert_serves(server, model, prompts, tokens=4, layers=2, tolerance=TOLERANCE):
+    """Prefill's attention is never in a graph, so every layer counts a call."""
+    before = calls_of(server)
+    run = server.call("log_probabilities", prompts, tokens)
+    assert largest_error(model, prompts, run) < tolerance
+    for old, new in zip(before, calls_of(server), strict=True):
+        assert len(new) == layers
+        assert all(new[name] > old[name] for name in new)
+    return run
+
+
+def test_smollm2_against_stock_with_chunks_and_prefix_hits(serve, smollm2, gpu):
+    encode = AutoTokenizer.from_pretrained(smollm2).encode
+    first, second = encode(STORY + "He saw"), encode(STORY + "Far out on the water there was a")
+    shared = len(encode(STORY.strip()))
+
+    def run(server):
+        steps = server.call("log_probabilities", [first], 3)
+        assert server.call("cached_tokens", second[:-3]) >= shared
+        return steps + server.call("log_probabilities", [second], 2)
+
+    options = CHUNKED | {"cache_bytes": 1 << 26}
+    with serve(smollm2, **options) as server, serve(smollm2, "off", **options) as stock:
+        (before,) = calls_of(server)
+        ours, theirs = run(server), run(stock)
+        (after,) = calls_of(server)
+        tokens = cache_tokens(server), cache_tokens(stock)
+    assert len(after) == 30
+    # Two chunks and two prefix hits. The three decode steps are replayed on a GPU.
+    assert {after[name] - before[name] for name in after} == {4 if gpu else 7}
+    errors = [largest_error(smollm2, [first, second], each) for each in (ours, theirs)]
+    assert errors[0] < max(2 * errors[1], 2**-2)
+    assert tokens == ((1 << 26) // (30 * 3 * 208), (1 << 26) // (30 * 3 * 256))
+
+
+NGRAM = [["runner", "spec_algorithm", "NGRAM"], ["spec", "speculative_algorithm", "NGRAM"]]
+CHAINS = [*NGRAM, ["spec", "speculative_eagle_topk", 1]]
+# The reason, for a server with these changes.
+REFUSALS = {
+    None: CHAINS,
+    "MLA": [["runner", "use_mla_backend", True]],
+    "cache is in fp8_e4m3": [["model", "kv_cache_dtype", "fp8_e4m3"]],
+    "head size is 96": [["layer", "head_dim", 96], ["layer", "v_head_dim", 96]],
+    "and its values 32": [["layer", "v_head_dim", 32]],
+    "an encoder": [["layer", "is_cross_attention", True]],
+    "not causal": [["layer", "attn_type", "ENCODER_ONLY"]],
+    "within chunks": [["runner", "attention_chunk_size", 64]],
+    "mimo_v2 models": [["runner.model_config.hf_text_config", "model_type", "mimo_v2"]],
+    "--enable-hierarchical-cache": [["memory", "enable_hierarchical_cache", True]],
+    "--enable-lmcache": [["memory", "enable_lmcache", True]],
+    "--enable-unified-memory": [["memory", "enable_unified_memory", True]],
+    "disaggregation": [["disagg", "disaggregation_mode", "decode"]],
+    "context parallelism": [["parallel", "attn_dcp_size", 2]],
+    "data-parallel attention": [["parallel", "attn_dp_size", 2]],
+    "masks of its own": [["exec.features", "enable_mis", True]],
+    "full prefill graphs": [["exec.graph.cuda_graph_config.prefill", "backend", "full"]],
+    "--speculative-ngram-max-bfs-breadth 1": [*NGRAM, ["spec", "speculative_eagle_topk", 10]],
+    "speculation by DFLASH": [*CHAINS, ["spec", "speculative_algorithm", "DFLASH"]],
+    "--enable-mixed-chunk": [*CHAINS, ["schedule", "enable_mixed_chunk", True]],
+}
+
+
+@pytest.fixture(scope="module")
+def overflowing(tmp_path_factory, size):
+    return write_overflowing(tmp_path_factory.mktemp("overflowing"), size)
+
+
+@pytest.fixture(scope="module")
+def server(serve, overflowing, gpu):
+    """On two ranks, unless NCCL would need a GPU for each."""
+    variables = {"HARNESS_KV_CHANGES": json.dumps(list(REFUSALS.values()))}
+    options = CHUNKED | {"tp_size": 1 if gpu else 2}
+    options |= {"enable_memory_saver": gpu, "enable_weights_cpu_backup": gpu}
+    with serve(overflowing, ROUTE, variables, **options) as process:
+        yield process
+
+
+def test_every_token_overflows_on_two_ranks(server, overflowing, gpu):
+    assert len(calls_of(server)) == (1 if gpu else 2)
+    assert_serves(server, overflowing, prompts_of(90, 5, 61))
+
+
+def test_it_serves_again_after_its_memory_is_released(server, overflowing):
+    prompts = prompts_of(70)
+    before = assert_serves(server, overflowing, prompts)
+    server.call("sleep_and_wake", 1)
+    assert as_integers(assert_serves(server, overflowing, prompts)) == as_integers(before)
+
+
+def test_each_refusal_gives_its_reason(server):
+    server.call("reports")
+    reasons = json.loads(re.search(sglang_probes.KV_REASONS, server.log)[1])
+    for expected, given in zip(REFUSALS, reasons, strict=True):
+        assert given is None if expected is None else expected in given
+
+
+@FULL
+@pytest.mark.parametrize("page_size", [1, 16])
+def test_windows_in_a_pool_of_their_own_and_soft_caps(serve, page_size, tmp_path):
+    settings = {"sliding_window": 20, "attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 16}
+    settings |= {"hidden_act": "gelu_pytorch_tanh", "final_logit_softcapping": None}
+    model = write_family(tmp_path, "gemma2", **settings)
+    options = CHUNKED | {"page_size": page_size, "swa_full_tokens_ratio": 0.5}
+    with serve(model, cache_bytes=1 << 19, **options) as server:
+        for seed in range(3):  # The windows' pool is reused.
+            assert_serves(server, model, prompts_of(110, 5, 61, seed=seed), tolerance=2**-3)
+        assert "SWAKVPool" in server.log
+        assert cache_tokens(server) == int((1 << 19) / (1.5 * 2 * 208)) // page_size * page_size
+
+
+@FULL
+def test_sinks(serve, gpu, tmp_path):
+    if not gpu:
+        pytest.skip("SGLang has no kernel for gpt-oss's experts on this CPU")
+    settings = {"sliding_window": 20, "num_local_experts": 2, "num_experts_per_tok": 2}
+    model = write_family(tmp_path, "gpt_oss", **settings)
+    with serve(model, **CHUNKED) as server:
+        assert_serves(server, model, prompts_of(110, 5, 61), tolerance=2**-3)
+
+
+@FULL
+def test_retraction_and_mixed_chunks(serve, overflowing):
+    variables = {"SGLANG_TEST_RETRACT": "1", "SGLANG_TEST_RETRACT_INTERVAL": "5"}
+    options = CHUNKED | {"enable_mixed_chunk": True, "forks": None}  # Imports read those.
+    with serve(overflowing, ROUTE, variables, **options) as server:
+        assert_serves(server, overflowing, prompts_of(5, 9, 100, 61), 12)
+        assert re.search(r"#retracted_reqs: [1-9]", server.log)
+
+
+@FULL
+def test_n_gram_speculation(serve, smollm2, gpu):
+    """After "the", the drafts branch: the shorter suffix was last followed by another word."""
+    encode = AutoTokenizer.from_pretrained(smollm2).encode
+    lines = "The cat sat on the mat. The dog sat on the rug. A bird flew over the house. "
+    prompts = [encode(3 * lines + "The cat"), encode(2 * lines + "The dog sat")]
+    options = {"speculative_algorithm": "NGRAM", "speculative_num_draft_tokens": 4}
+    options |= {"speculative_ngram_min_bfs_breadth": 1, "speculative_ngram_max_bfs_breadth": 1}
+    variables = {} if gpu else {"HARNESS_NGRAM": "1", "TRITON_INTERPRET": "1"}
+    with serve(smollm2, ROUTE, variables, forks=None, **options) as server:
+        assert_serves(server, smollm2, prompts, 12, layers=30, tolerance=0.5)
+        assert server.call("verifications", prompts[0], 12) < 8
+
+
+@FULL
+def test_lora(serve, overflowing, size, gpu, tmp_path):
+    adapter = str(checkpoints.write_lora(tmp_path, size))
+    options = {"enable_lora": True, "lora_paths": [f"adapter={adapter}"]}
+    options |= {"lora_backend": "triton" if gpu else "torch_native"}
+    prompts = prompts_of(40)
+    with serve(overflowing, **options) as server, serve(overflowing, "off", **options) as stock:
+        base = assert_serves(server, overflowing, prompts)
+        ours, theirs = (s.call("log_probabilities", prompts, 4, adapter) for s in (server, stock))
+    assert agreement.compare(ours, theirs).mean < agreement.compare(ours, base).mean / 4
+
+
+@FULL
+def test_a_float16_cache_keeps_the_engines_backend(serve, tmp_path):
+    model = write_family(tmp_path, "qwen3")
+    prompts = prompts_of(9)
+    with serve(model, dtype="float16") as server:
+        run = server.call("log_probabilities", prompts, 2)
+        (report,) = server.call("reports")
+    assert largest_error(model, prompts, run) < TOLERANCE
+    found = report["routes"][ROUTE]
+    assert found["calls"] == {}
+    assert ["its KV cache is in float16" in each for each in found["declined"].values()] == [
+        True
+    ] * 2
