@@ -3,6 +3,7 @@
 HARNESS_GPU_TURN   A file to lock. Workers then import side by side, and take the GPU in turns.
 HARNESS_GPU_BYTES  The most that torch may hold on the GPU.
 HARNESS_STARVE     A folder. While it holds a file named by a rank, no patch can grow on that rank.
+HARNESS_OVERFLOW_ENTRIES  For each rank, the overflow pool's entries on the device, as in `64,16`.
 HARNESS_SEEDED_WEIGHTS  Dummy weights are those of seeded_weights.py.
 HARNESS_COLLECTIVES  Reports count the calls of each kind of collective.
 HARNESS_FAULTS  See faults.py.
@@ -79,6 +80,11 @@ def _starve(original: Callable[..., None], packed: Any, found: Any) -> None:
     original(packed, found)
 
 
+def _size_pool(original: Callable[..., Any], head_size: int, _: int, device: Any) -> Any:
+    entries = os.environ["HARNESS_OVERFLOW_ENTRIES"].split(",")[torch.distributed.get_rank()]
+    return original(head_size, int(entries), device)
+
+
 def _count(kind: str, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     _collectives[kind] += 1
     return original(*args, **kwargs)
@@ -93,6 +99,8 @@ def register(engine: str) -> None:
         hooks += Hook(_TAKE_GPU[engine], _in_turn), Hook(_LOAD[engine], _measure_load)
     if "HARNESS_STARVE" in os.environ:
         hooks.append(Hook("kernel_routes.formats.packed:PackedWeight.make_room", _starve))
+    if "HARNESS_OVERFLOW_ENTRIES" in os.environ:
+        hooks.append(Hook("kernel_routes.layers.attention.paged:OverflowPool", _size_pool))
     if "HARNESS_SEEDED_WEIGHTS" in os.environ:
         hooks.append(seeded_weights.HOOKS[engine])
     if "HARNESS_COLLECTIVES" in os.environ:

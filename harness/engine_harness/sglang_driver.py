@@ -17,6 +17,14 @@ def _check(result: Any) -> None:
         raise RuntimeError(str(result))
 
 
+def _likeliest(info: dict[str, Any]) -> list[dict[int, float]]:
+    steps = info.get("output_token_logprobs", ()), info.get("output_top_logprobs", ())
+    return [
+        {token: value for value, token, _ in (chosen, *top)}
+        for chosen, top in zip(*steps, strict=True)
+    ]
+
+
 class Driver:
     def __init__(self, model: str, arguments: dict[str, Any]) -> None:
         if arguments.get("enable_lora"):
@@ -53,17 +61,13 @@ class Driver:
         for reason in (output["meta_info"]["finish_reason"] for output in outputs):
             if reason["type"] == "abort":
                 raise RuntimeError(reason["message"])
-        return [
-            [
-                {token: value for value, token, _ in (chosen, *top)}
-                for chosen, top in zip(
-                    output["meta_info"]["output_token_logprobs"],
-                    output["meta_info"]["output_top_logprobs"],
-                    strict=True,
-                )
-            ]
-            for output in outputs
-        ]
+        return [_likeliest(output["meta_info"]) for output in outputs]
+
+    def attempt(self, prompts: list[list[int]], tokens: int) -> list[tuple[str | None, Any]]:
+        """For each prompt, its error if it failed, and the log-probabilities that it got."""
+        outputs = self._run(tokens, input_ids=prompts, return_logprob=True, top_logprobs_num=5)
+        infos = [output["meta_info"] for output in outputs]
+        return [(info["finish_reason"].get("message"), _likeliest(info)) for info in infos]
 
     def sample(
         self, prompts: list[list[int]], tokens: int, temperature: float = 1.0, **sampling: Any

@@ -16,6 +16,13 @@ def known_arguments(arguments: dict[str, Any]) -> dict[str, Any]:
     return arguments | {"kernel_config": {k: v for k, v in kernels if hasattr(KernelConfig, k)}}
 
 
+def _likeliest(output: Any) -> list[dict[int, float]]:
+    return [
+        {chosen: step[chosen].logprob} | {t: p.logprob for t, p in step.items()}
+        for chosen, step in zip(output.token_ids, output.logprobs or (), strict=True)
+    ]
+
+
 class Driver:
     def __init__(self, model: str, arguments: dict[str, Any]) -> None:
         self._llm = LLM(
@@ -42,13 +49,12 @@ class Driver:
         outputs = [result.outputs[0] for result in self._run(prompts, tokens, lora, logprobs=5)]
         if failed := [o for o in outputs if o.finish_reason == "error" and not o.token_ids]:
             raise RuntimeError(failed[0].stop_reason)
-        return [
-            [
-                {chosen: step[chosen].logprob} | {t: p.logprob for t, p in step.items()}
-                for chosen, step in zip(output.token_ids, output.logprobs, strict=True)
-            ]
-            for output in outputs
-        ]
+        return [_likeliest(output) for output in outputs]
+
+    def attempt(self, prompts: list[list[int]], tokens: int) -> list[tuple[str | None, Any]]:
+        """For each prompt, its error if it failed, and the log-probabilities that it got."""
+        outputs = [result.outputs[0] for result in self._run(prompts, tokens, logprobs=5)]
+        return [(output.stop_reason, _likeliest(output)) for output in outputs]
 
     def sample(
         self, prompts: list[list[int]], tokens: int, temperature: float = 1.0, **sampling: Any

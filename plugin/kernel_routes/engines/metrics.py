@@ -1,4 +1,7 @@
-"""Prometheus gauges, set after warm-up and after a weight update, and so never in a step."""
+"""Prometheus gauges, set after warm-up and after a weight update, and never within a step.
+
+While a route with gauges of its own is on, they are also set every few seconds.
+"""
 
 import functools
 from collections.abc import Iterable, Mapping
@@ -16,6 +19,11 @@ _HELP = {
     "saved_bytes": "Memory that the route saves. Negative if it holds copies.",
     "weight_updates": "Weight update calls that succeeded while the route was on.",
     "served_share": "The share of the weight bytes read for one token that routes serve.",
+    "overflow_entries": "Slots of the packed KV cache that hold an entry of the overflow pool.",
+    "overflow_capacity": "Entries of the overflow pool, on the GPU and in host memory.",
+    "overflow_host_bytes": "Host memory that the overflow pool has pinned.",
+    "overflow_shortages": "Writes so far for which the overflow pool could not grow enough.",
+    "overflow_lost_slots": "Slots so far that found the overflow pool full. None was served.",
 }
 
 
@@ -32,9 +40,14 @@ def samples(
             "layers_declined": len(report.declined),
             "saved_bytes": -report.extra_bytes,
             "weight_updates": updates if report.calls else 0,
+            **report.gauges,
         }
         found += [(name, place | {"route": route.name}, float(n)) for name, n in values.items()]
     return found
+
+
+def change_while_serving(found: Iterable[Sample]) -> bool:
+    return any(name.startswith("overflow_") for name, _, _ in found)
 
 
 @functools.cache

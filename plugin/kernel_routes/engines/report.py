@@ -24,6 +24,8 @@ class RouteReport:
     only_shards: bool = False
     # The route serves no weights, and `extra_bytes` is its scratch.
     only_scratch: bool = False
+    # Metrics that change while the server runs, by their names in metrics.py.
+    gauges: Mapping[str, int] = field(default_factory=dict)
 
     @property
     def layers_run(self) -> int:

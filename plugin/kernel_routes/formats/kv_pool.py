@@ -48,7 +48,7 @@ class _Reading(NamedTuple):
 
     counters: Tensor
     copied: torch.cuda.Event | None
-    reserved: int  # The slots whose writes were in the stream ahead of it.
+    reserved: int | None  # The slots whose writes were in the stream ahead of it, if that is known.
     capacity: int
 
 
@@ -83,11 +83,10 @@ class OverflowPool:
         self.head_size = head_size
         self.entries = Entries(head_size, capacity, _segment_shift(head_size), device)
         self.state = self.entries.state
-        # Returns the least of a number over the ranks, which must all reserve alike. With it,
-        # they all see a shortage in the same call. It is called only when the allowance runs out.
         self.least_of_ranks: Callable[[int], int] = lambda count: count
         self.shortages = 0  # The calls of `reserve` that could not promise an entry to every slot.
 
+        self._shortages_taken = 0
         self._storages: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
         self._preallocated_segments = 0
         # These count slots from the pool's creation on.
@@ -99,7 +98,7 @@ class OverflowPool:
         self._readings: deque[_Reading] = deque()
         self._stats = PoolStats(0, capacity, 0, 0)
         self._lost_before_reset = 0
-        self._lost_at_last_check = 0
+        self._lost_slots_taken = 0
         _POOLS.add(self)
 
     @property
@@ -109,6 +108,15 @@ class OverflowPool:
     def track(self, slots: Tensor) -> None:
         """Lets `reclaim` read this cache for as long as its storage lives."""
         self._storages.add(slots.untyped_storage())
+
+    def agree_with_ranks(self, least_of_ranks: Callable[[int], int]) -> None:
+        """Ranks that reserve alike then see a shortage in the same call.
+
+        `least_of_ranks` is a collective. It is called only once the free entries that the ranks
+        last agreed on have all been reserved.
+        """
+        self.least_of_ranks = least_of_ranks
+        self._allowance = self._reserved
 
     def read_lost_slots_as_zeros(self) -> None:
         """For a server, which finds lost slots by their headers. NaNs could stop its sampler."""
@@ -134,7 +142,8 @@ class OverflowPool:
         if self.state.is_cuda and torch.cuda.is_current_stream_capturing():
             raise RuntimeError("Reserve overflow entries before each replay, not during capture.")
         if self._reserved >= self._next_reading:
-            self.start_reading()
+            self._start_reading(self._reserved)
+            self._next_reading = self._reserved + self.capacity // _READINGS_PER_CAPACITY
         needed = self._reserved + slots
         if needed > self._allowance:
             self._cover(needed)
@@ -143,15 +152,9 @@ class OverflowPool:
                 self.shortages += 1
         self._reserved = needed
 
-    def start_reading(self) -> None:
-        """Brings `stats` up to date once the device gets here. Reserved writes must be launched."""
-        self._collect_readings()
-        counters = self.state[: Field.LOST_SLOTS + 1].to("cpu", non_blocking=True, copy=True)
-        copied = None
-        if self.state.is_cuda:
-            copied = torch.cuda.current_stream(self.state.device).record_event()
-        self._readings.append(_Reading(counters, copied, self._reserved, self.capacity))
-        self._next_reading = self._reserved + self.capacity // _READINGS_PER_CAPACITY
+    def refresh_stats(self) -> None:
+        """Starts a reading, on any stream, that a later call of `stats` will show."""
+        self._start_reading(reserved=None)
 
     def stats(self) -> PoolStats:
         """As of the last reading that has arrived. It does not wait."""
@@ -159,16 +162,28 @@ class OverflowPool:
         return self._stats
 
     def current_stats(self) -> PoolStats:
-        """This waits for the device, as `check` and `reset` do."""
+        """This waits for the device, as `take_lost_slots`, `check` and `reset` do."""
         self._read_now()
         return self._stats
 
+    def take_shortage(self) -> bool:
+        """Whether there has been one since the last call. No slot is lost without one."""
+        is_new = self.shortages > self._shortages_taken
+        self._shortages_taken = self.shortages
+        return is_new
+
+    def take_lost_slots(self) -> int:
+        """How many were lost since the last call, or the last reset."""
+        if self.state.is_cuda:  # The writes may be on another stream.
+            torch.cuda.synchronize(self.state.device)
+        lost = self.current_stats().lost_slots - self._lost_slots_taken
+        self._lost_slots_taken += lost
+        return lost
+
     def check(self) -> None:
         """Raises if a slot was lost since the last check."""
-        stats = self.current_stats()
-        lost = stats.lost_slots - self._lost_at_last_check
-        self._lost_at_last_check = stats.lost_slots
-        if lost:
+        if lost := self.take_lost_slots():
+            stats = self._stats
             raise OverflowPoolFullError(
                 f"The KV cache's overflow pool ran out of its {stats.capacity:,} entries, with "
                 f"{size(stats.host_bytes)} of host memory, so {lost:,} slots were lost. Call "
@@ -190,6 +205,7 @@ class OverflowPool:
         if self.state.is_cuda:
             torch.cuda.synchronize(self.state.device)
         self._lost_before_reset = self.stats().lost_slots
+        self._lost_slots_taken = self._lost_before_reset
         self.entries.clear(self._preallocated_segments)
         self._covered = self._reserved
         self._allowance = self._reserved
@@ -225,8 +241,16 @@ class OverflowPool:
                 return added
         return count
 
+    def _start_reading(self, reserved: int | None) -> None:
+        self._collect_readings()
+        counters = self.state[: Field.LOST_SLOTS + 1].to("cpu", non_blocking=True, copy=True)
+        copied = None
+        if self.state.is_cuda:
+            copied = torch.cuda.current_stream(self.state.device).record_event()
+        self._readings.append(_Reading(counters, copied, reserved, self.capacity))
+
     def _read_now(self) -> None:
-        self.start_reading()
+        self._start_reading(self._reserved)
         while self._readings:
             self._finish_oldest_reading()
 
@@ -242,7 +266,8 @@ class OverflowPool:
         if reading.copied is not None:
             reading.copied.synchronize()
         device_free, host_free, host_released, lost_slots = reading.counters.tolist()
-        self._covered = reading.reserved + device_free + host_free
+        if reading.reserved is not None:
+            self._covered = reading.reserved + device_free + host_free
         self._stats = PoolStats(
             entries_in_use=reading.capacity - device_free - host_free - host_released,
             capacity=reading.capacity,

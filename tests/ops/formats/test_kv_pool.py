@@ -142,7 +142,7 @@ def test_pools_share_the_bound_and_none_takes_more_than_is_free(small_bound, mon
 def test_ranks_confer_only_when_the_least_allowance_runs_out():
     pool = OverflowPool(HEAD_SIZE, 1000, "cpu")
     answers = [90, 90, -1]
-    pool.least_of_ranks = lambda count: min(count, answers.pop(0))
+    pool.agree_with_ranks(lambda count: min(count, answers.pop(0)))
     for _ in range(20):
         pool.reserve(10)
     assert (answers, pool.shortages) == ([-1], 0)

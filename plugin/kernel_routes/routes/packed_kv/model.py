@@ -1,5 +1,6 @@
 """The packed-kv route's report, the same in both engines."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -27,8 +28,28 @@ class PackedKV:
             f"so {plain / packed:.2f} times as many fit"
         )
         calls = {name: layer.calls for name, layer in layers.items()}
-        notes = note, *self.fusions.notes()
-        return RouteReport(calls, {}, self.attention.nbytes, notes, only_scratch=True)
+        gauges = self._overflow_gauges()
+        overflow_note = (
+            f"{gauges['overflow_entries']:,} slots have overflowed, and "
+            f"{text.size(gauges['overflow_host_bytes'])} of host memory is pinned for such slots"
+        )
+        notes = note, overflow_note, *self.fusions.notes()
+        return RouteReport(
+            calls, {}, self.attention.nbytes, notes, only_scratch=True, gauges=gauges
+        )
+
+    def _overflow_gauges(self) -> dict[str, int]:
+        """On a GPU they are at least as new as the last call."""
+        gauges: Counter[str] = Counter()
+        for pool in self.attention.pools.values():
+            pool.refresh_stats()
+            stats = pool.stats()
+            gauges["overflow_entries"] += stats.entries_in_use
+            gauges["overflow_capacity"] += stats.capacity
+            gauges["overflow_host_bytes"] += stats.host_bytes
+            gauges["overflow_shortages"] += pool.shortages
+            gauges["overflow_lost_slots"] += stats.lost_slots
+        return dict(gauges)
 
 
 @dataclass(frozen=True)

@@ -13,11 +13,11 @@ from kernel_routes.engines.loaded_model import LoadedModel
 from kernel_routes.errors import RouteError
 from kernel_routes.layers.attention import vllm_hooks, vllm_layers
 from kernel_routes.layers.attention.shape import AttentionShape
-from kernel_routes.routes.packed_kv import autotune
+from kernel_routes.routes.packed_kv import autotune, vllm_exhaustion
 from kernel_routes.routes.packed_kv import self_tests as tests
 from kernel_routes.routes.packed_kv.model import NAME, Declined, PackedKV
 
-HOOKS = vllm_hooks.HOOKS
+HOOKS = (*vllm_hooks.HOOKS, *vllm_exhaustion.HOOKS)
 
 
 def _config() -> Any:
@@ -31,6 +31,8 @@ def _unsupported_reason(loaded: LoadedModel) -> str | None:
     if vllm_layers.are_taken_over(config):
         return None
     if reason := vllm_layers.unsupported_reason(config, loaded.model, loaded.device):
+        return reason
+    if reason := vllm_exhaustion.unsupported_reason(config):
         return reason
     settings = config.attention_config
     if (settings.backend or settings.backend_per_kind) and selection.is_left_to_auto(NAME):
@@ -80,4 +82,5 @@ def attach(route: str, loaded: LoadedModel) -> PackedKV | Declined:
 
     attention = vllm_backend.attach(config, modules, loaded.device)
     vllm_hooks.register(config, attention)
+    vllm_exhaustion.prepare(attention)
     return PackedKV(attention, vllm_rope.fuse(config, loaded.model, modules))
