@@ -65,9 +65,15 @@ class Driver:
 
     def attempt(self, prompts: list[list[int]], tokens: int) -> list[tuple[str | None, Any]]:
         """For each prompt, its error if it failed, and the log-probabilities that it got."""
-        outputs = self._run(tokens, input_ids=prompts, return_logprob=True, top_logprobs_num=5)
-        infos = [output["meta_info"] for output in outputs]
-        return [(info["finish_reason"].get("message"), _likeliest(info)) for info in infos]
+        errors: list[str | None] = [None] * len(prompts)
+        steps: list[Any] = [[]] * len(prompts)
+        # Without streaming, one failure is raised for the whole batch.
+        request = {"return_logprob": True, "top_logprobs_num": 5, "stream": True}
+        for chunk in self._run(tokens, input_ids=prompts, **request):
+            index, info = chunk["index"], chunk["meta_info"]
+            errors[index] = (info["finish_reason"] or {}).get("message")
+            steps[index] = _likeliest(info) or steps[index]
+        return list(zip(errors, steps, strict=True))
 
     def sample(
         self, prompts: list[list[int]], tokens: int, temperature: float = 1.0, **sampling: Any

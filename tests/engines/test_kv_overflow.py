@@ -26,6 +26,9 @@ SETUPS = {
     ("vllm", "two ranks"): ({"tensor_parallel_size": 2}, "9999,16"),
     ("vllm", "two stages"): ({"pipeline_parallel_size": 2}, "16,9999"),
     ("vllm", "speculation"): ({"speculative_config": NGRAM, "async_scheduling": False}, "16"),
+    ("sglang", "overlapped"): ({"disable_overlap_schedule": False}, "16"),
+    ("sglang", "one step at a time"): ({"disable_overlap_schedule": True}, "16"),
+    ("sglang", "two ranks"): ({"tp_size": 2}, "9999,16"),
 }
 
 
@@ -92,7 +95,6 @@ def test_without_host_memory_only_what_cannot_fit_fails(start, engine, setup, gp
 
 
 @FULL
-@pytest.mark.parametrize("engine", ["vllm"], indirect=True)
 def test_turning_the_cache_over_ten_times_leaks_no_entry(start, engine, model):
     cache_tokens = 192
     sized = {
@@ -114,7 +116,6 @@ def test_turning_the_cache_over_ten_times_leaks_no_entry(start, engine, model):
 
 
 @FULL
-@pytest.mark.parametrize("engine", ["vllm"], indirect=True)
 def test_a_client_reads_the_cause_and_the_metrics_follow(engine, gpu, forks, model):
     variables = small_pool() | {"VLLM_LOG_STATS_INTERVAL": "0.5"}
     options = {"skip_tokenizer_init": True} | {"sglang": {"enable_metrics": True}}.get(engine, {})

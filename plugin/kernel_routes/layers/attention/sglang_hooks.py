@@ -25,7 +25,7 @@ def attention_of(model: nn.Module) -> PagedAttention | None:
     return attention
 
 
-def _packed_attention_of(model: nn.Module) -> PagedAttention | None:
+def packed_attention_of(model: nn.Module) -> PagedAttention | None:
     attention = attention_of(model)
     return attention if attention and attention.is_packed else None
 
@@ -43,7 +43,7 @@ def _build_backend(original: Original, *, model_runner: Any, **kwargs: Any) -> A
 
 
 def _pool_class(original: Original, configurator: Any, *, kind: str, default: type) -> Any:
-    attention = _packed_attention_of(configurator.model)
+    attention = packed_attention_of(configurator.model)
     if attention is None or kind != "mha":
         return original(configurator, kind=kind, default=default)
     from kernel_routes.layers.attention.sglang_pool import PackedTokenToKVPool
@@ -58,7 +58,7 @@ def _packed_share(head_size: int) -> float:
 def _price_tokens(original: Original, sizer: Any, kvc: Any) -> None:
     """A token's price includes a draft model's layers, which are not packed."""
     original(sizer, kvc)
-    if _packed_attention_of(kvc.model):
+    if packed_attention_of(kvc.model):
         own_bytes = sizer._compute_cell_size(kvc, sizer._num_layers)
         sizer._cell_size -= round(own_bytes * (1 - _packed_share(kvc.model_config.head_dim)))
 
@@ -66,14 +66,14 @@ def _price_tokens(original: Original, sizer: Any, kvc: Any) -> None:
 def _price_tokens_with_windows(original: Original, sizer: Any, kvc: Any) -> None:
     """The bytes of a layer are a draft model's too, so a packed layer counts as a part of one."""
     original(sizer, kvc)
-    if _packed_attention_of(kvc.model):
+    if packed_attention_of(kvc.model):
         sizer._full_layers_num *= _packed_share(kvc.model_config.head_dim)
         sizer._swa_layers_num *= _packed_share(kvc.model_config.swa_head_dim)
         sizer._recompute_cell_size()
 
 
 def _replay(original: Original, graphs: Any, forward_batch: Any, *args: Any, **kwargs: Any) -> Any:
-    if attention := _packed_attention_of(graphs.model_runner.model):
+    if attention := packed_attention_of(graphs.model_runner.model):
         attention.reserve_overflow(forward_batch.batch_size * graphs.captured_req_width)
     return original(graphs, forward_batch, *args, **kwargs)
 
@@ -84,7 +84,7 @@ def _resume(original: Original, manager: Any, request: Any) -> Any:
 
     was_released = GPU_MEMORY_TYPE_KV_CACHE in manager.offload_tags
     result = original(manager, request)
-    attention = _packed_attention_of(manager.tp_worker.model_runner.model)
+    attention = packed_attention_of(manager.tp_worker.model_runner.model)
     if attention and was_released and GPU_MEMORY_TYPE_KV_CACHE not in manager.offload_tags:
         with torch.inference_mode():
             for layer in attention.layers.values():

@@ -10,15 +10,17 @@ from kernel_routes.errors import RouteError
 from kernel_routes.layers.attention import sglang_hooks, sglang_layers
 from kernel_routes.layers.attention.shape import AttentionShape
 from kernel_routes.layers.fusion.rope import Fusions
-from kernel_routes.routes.packed_kv import autotune
+from kernel_routes.routes.packed_kv import autotune, sglang_exhaustion, sglang_metrics
 from kernel_routes.routes.packed_kv import self_tests as tests
 from kernel_routes.routes.packed_kv.model import NAME, Declined, PackedKV
 
-HOOKS = sglang_hooks.HOOKS
+HOOKS = (*sglang_hooks.HOOKS, *sglang_exhaustion.HOOKS, *sglang_metrics.HOOKS)
 
 
 def _unsupported_reason(loaded: LoadedModel) -> str | None:
     if reason := sglang_layers.unsupported_reason(loaded.runner, loaded.model):
+        return reason
+    if reason := sglang_exhaustion.unsupported_reason():
         return reason
     if sglang_layers.names_a_backend(loaded.runner) and selection.is_left_to_auto(NAME):
         return f"the server names an attention backend; name {NAME} to use it instead"
@@ -52,4 +54,5 @@ def attach(route: str, loaded: LoadedModel) -> PackedKV | Declined:
     from kernel_routes.layers.attention import sglang_backend
 
     attention = sglang_backend.take_over(loaded.runner, loaded.device, is_packed=True)
+    sglang_exhaustion.prepare(attention)
     return PackedKV(attention, Fusions())

@@ -210,6 +210,7 @@ def _hook(target: str, wrapper: Original, *parameters: str) -> Hook:
 HOOKS = (
     _hook("v1.worker.gpu_worker:Worker.execute_model", _execute_model, "scheduler_output"),
     _hook("v1.worker.gpu_worker:Worker.sample_tokens", _sample_tokens),
+    _hook("v1.worker.gpu_worker:Worker.sleep", _release_memory),
     _hook("utils.extensible_tensor:ExtensibleTensor.release_physical", _release_memory),
     _hook("v1.engine.core:EngineCore._initialize_kv_caches", _start_core),
     _hook(
