@@ -42,6 +42,7 @@ NO_PREFIX_CACHE = {
     "sglang": {"disable_radix_cache": True},
 }
 STOCK = "stock"
+_VLLM_BLOCK_SIZE = 64  # Its default.
 Results = dict[str, dict[str, Any]]  # By server.
 Start = Callable[[], HttpServer]
 
@@ -53,7 +54,9 @@ def kv_cache_of(engine: str, shape: Mapping[str, Any], tokens: int) -> dict[str,
     token_bytes = 4 * shape["num_hidden_layers"] * shape["num_key_value_heads"] * shape["head_dim"]
     memory = {"kv_cache_memory_bytes": tokens * token_bytes, "gpu_memory_utilization": 0.02}
     if "linear_num_key_heads" not in shape and "sliding_window" not in shape:
-        memory["num_gpu_blocks_override"] = tokens // 16  # Packed and FP8 tokens are smaller.
+        # Packed and FP8 tokens are smaller, so bytes alone would give those servers more.
+        memory["block_size"] = _VLLM_BLOCK_SIZE
+        memory["num_gpu_blocks_override"] = tokens // _VLLM_BLOCK_SIZE
     return memory | {"max_model_len": "auto"}  # It refuses a cache that is shorter than a context.
 
 

@@ -120,7 +120,7 @@ def test_a_partial_prefix_hit_in_a_hybrid_model_copies_the_overflow_too(serve, t
     model = write_family(tmp_path, "qwen3_5_text", **settings)
     options = {"prefix_match_unit": 16, "enable_prefix_caching": True, "max_model_len": 512}
     options |= {"num_gpu_blocks_override": 24, "gdn_prefill_backend": "triton"}
-    shared, tail = prompts_of(48, 200)
+    shared, tail = prompts_of(49, 200)
     with serve(model, **options) as server:
         assert_serves(server, model, [shared], 1)
         assert server.call("cached_tokens", shared + tail) == 48
