@@ -1,6 +1,6 @@
 """Draws the README's chart of speed-up by load, from the files that `serving.py --json` writes.
 
-    python benchmarks/chart.py docs/results/{qwen,llama}*.json --output docs/speedup.png
+    python benchmarks/chart.py docs/results/qwen3-*.json --output docs/speedup.png
 
 It needs matplotlib, and no GPU.
 """
@@ -11,10 +11,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from matplotlib import colormaps
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 ENGINES = {"vllm": "vLLM", "sglang": "SGLang"}
-THROUGHPUT_SWEEPS = ("loads", "chat", "full-cache")
+THROUGHPUT_SWEEPS = ("long", "loads", "chat", "full-cache", "full-dense-cache")
+FP8_CACHE = "stock, FP8 cache"
 GROUP_WIDTH = 0.84  # The bars of one load, as a share of the distance between loads.
 
 Load = tuple[int, int, int]  # Requests at once, tokens in and tokens out.
@@ -30,81 +32,85 @@ class Series(NamedTuple):
     speedups: dict[Load, float]
 
 
-def throughputs(server: dict[str, Any], sweeps: list[str]) -> dict[Load, float]:
+def throughputs(server: dict[str, Any], sweep: str) -> dict[Load, float]:
     return {
         (load["at_once"], load["tokens_in"], load["tokens_out"]): load["output_throughput"]
         for load in server["loads"]
-        if load["sweep"] in sweeps
+        if load["sweep"] == sweep
     }
 
 
-def read(path: Path, sweeps: list[str], routes: list[str]) -> list[Series]:
+def read(path: Path, sweep: str, names: list[str]) -> list[Series]:
     record = json.loads(path.read_text())
     servers = record["servers"]
-    if "stock" not in servers:
-        raise SystemExit(f"{path} has no stock server to compare with.")
-    stock = throughputs(servers.pop("stock"), sweeps)
+    stock = throughputs(servers["stock"], sweep) if "stock" in servers else {}
     found = []
-    for name, server in servers.items():
-        if server["routes"] not in routes:
-            continue
-        own = throughputs(server, sweeps)
+    for name in names:
+        own = throughputs(servers[name], sweep) if name in servers else {}
         speedups = {load: own[load] / stock[load] for load in own if load in stock}
-        if not speedups:
-            raise SystemExit(f"{path} has no load of {' or '.join(sweeps)} for {name} and stock.")
-        engine = ENGINES[record["engine"]]
-        found.append(Series(record["shape"], name, engine, record["gpu"], speedups))
+        if speedups:
+            engine = ENGINES[record["engine"]]
+            found.append(Series(record["shape"], name, engine, record["gpu"], speedups))
     return found
 
 
 def label(series: Series, has_many_gpus: bool) -> str:
     parts = [series.shape, series.engine]
-    if series.server != "auto":
+    if series.server == FP8_CACHE:
+        parts.append("stock with an FP8 cache (lossy)")
+    elif series.server != "auto":
         parts.append(series.server)
     if has_many_gpus:
         parts.append(series.gpu)
     return ", ".join(parts)
 
 
-def draw(all_series: list[Series]) -> Figure:
-    loads = sorted({load for series in all_series for load in series.speedups})
-    gpus = sorted({series.gpu for series in all_series})
-    # Series that differ only in their engine are neighbours, in two shades of one hue.
-    by_hue: dict[tuple[str, str, str], list[Series]] = {}
-    for series in all_series:
-        by_hue.setdefault((series.shape, series.server, series.gpu), []).append(series)
+def style(series: Series, shapes: list[str]) -> dict[str, Any]:
+    """A shape has a hue, and an engine a shade of it."""
+    if series.server == FP8_CACHE:
+        return {"color": "white", "edgecolor": "gray", "hatch": "////"}
+    shade = 0 if series.engine == "vLLM" else 1
+    return {"color": colormaps["tab20"]((2 * shapes.index(series.shape) + shade) % 20)}
 
-    inches = max(8, 1 + 0.42 * len(loads) * len(all_series))
-    figure = Figure(figsize=(inches, 4.2), dpi=130, layout="constrained")
-    axes = figure.subplots()
-    width = GROUP_WIDTH / len(all_series)
+
+def draw_sweep(axes: Axes, panel: list[Series], shapes: list[str], has_many_gpus: bool) -> None:
+    loads = list(dict.fromkeys(load for series in panel for load in series.speedups))
+    width = GROUP_WIDTH / len(panel)
     offset = (width - GROUP_WIDTH) / 2
-    for hue, group in enumerate(by_hue.values()):
-        for series in sorted(group, key=lambda series: series.engine != "vLLM"):
-            shade = 0 if series.engine == "vLLM" else 1
-            bars = axes.bar(
-                [loads.index(load) + offset for load in series.speedups],
-                [speedup - 1 for speedup in series.speedups.values()],
-                width=0.92 * width,
-                bottom=1,
-                color=colormaps["tab20"]((2 * hue + shade) % 20),
-                label=label(series, len(gpus) > 1),
-            )
-            numbers = [f"{speedup:.2f}" for speedup in series.speedups.values()]
-            axes.bar_label(bars, numbers, padding=2, fontsize=9)
-            offset += width
+    for series in sorted(panel, key=lambda s: (s.server == FP8_CACHE, s.shape, s.engine != "vLLM")):
+        bars = axes.bar(
+            [loads.index(load) + offset for load in series.speedups],
+            [speedup - 1 for speedup in series.speedups.values()],
+            width=0.92 * width,
+            bottom=1,
+            label=label(series, has_many_gpus),
+            **style(series, shapes),
+        )
+        numbers = [f"{speedup:.2f}" for speedup in series.speedups.values()]
+        axes.bar_label(bars, numbers, padding=2, fontsize=9)
+        offset += width
 
     axes.axhline(1, color="black", linewidth=1)
     axes.use_sticky_edges = False
-    axes.margins(x=0.02, y=0.1)
-    ticks = [f"{n} at once\n{prompt} tokens in, {answer} out" for n, prompt, answer in loads]
+    axes.margins(x=0.02, y=0.12)
+    ticks = [f"{n} at once\n{prompt:,} tokens in, {answer:,} out" for n, prompt, answer in loads]
     axes.set_xticks(range(len(loads)), ticks)
     axes.tick_params(axis="x", length=0)
     axes.yaxis.set_major_formatter("{x:.2f}x")
-    axes.set(xlabel="Requests", ylabel="Speed-up over the stock engine")
-    axes.set_title(f"Output tokens a second, on {' and '.join(gpus)}")
+    axes.set_ylabel("Speed-up over stock")
     axes.spines[["top", "right", "bottom"]].set_visible(False)
-    figure.legend(loc="outside lower center", ncols=min(3, len(by_hue)), frameon=False)
+    axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=4, frameon=False, fontsize=9)
+
+
+def draw(panels: list[list[Series]]) -> Figure:
+    all_series = [series for panel in panels for series in panel]
+    shapes = sorted({series.shape for series in all_series})
+    gpus = sorted({series.gpu for series in all_series})
+    figure = Figure(figsize=(9, 3.2 * len(panels)), dpi=110, layout="constrained")
+    figure.suptitle(f"Output tokens a second, on {' and '.join(gpus)}")
+    rows = figure.subplots(len(panels), squeeze=False)[:, 0]
+    for axes, panel in zip(rows, panels, strict=True):
+        draw_sweep(axes, panel, shapes, len(gpus) > 1)
     return figure
 
 
@@ -112,15 +118,22 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("files", nargs="+", type=Path, metavar="FILE")
     parser.add_argument("--output", type=Path, required=True, metavar="PNG")
-    parser.add_argument("--sweeps", nargs="+", choices=THROUGHPUT_SWEEPS, default=["loads"])
-    parser.add_argument("--routes", nargs="+", default=["auto"], help="the servers to draw")
+    parser.add_argument(
+        "--sweeps",
+        nargs="+",
+        choices=THROUGHPUT_SWEEPS,
+        default=["long", "loads"],
+        help="a row each",
+    )
+    parser.add_argument("--servers", nargs="+", default=["auto", FP8_CACHE], help="those to draw")
     options = parser.parse_args()
-    all_series = []
-    for path in options.files:
-        all_series += read(path, options.sweeps, options.routes)
-    if not all_series:
-        parser.error(f"no file has a server with the routes {' or '.join(options.routes)}")
-    draw(all_series).savefig(options.output)
+    panels = []
+    for sweep in options.sweeps:
+        panel = [series for path in options.files for series in read(path, sweep, options.servers)]
+        if not panel:
+            parser.error(f"no file has the sweep {sweep} for stock and one of those servers")
+        panels.append(panel)
+    draw(panels).savefig(options.output)
 
 
 if __name__ == "__main__":
