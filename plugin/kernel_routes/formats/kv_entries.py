@@ -95,7 +95,10 @@ class Entries:
 
     @property
     def capacity(self) -> int:
-        return self.device_capacity + (self.segments << self.segment_shift)
+        return self.capacity_with(self.segments)
+
+    def capacity_with(self, segments: int) -> int:
+        return self.device_capacity + (segments << self.segment_shift)
 
     @property
     def segment_bytes(self) -> int:

@@ -147,7 +147,9 @@ class OverflowPool:
         needed = self._reserved + slots
         if needed > self._allowance:
             self._cover(needed)
-            self._allowance = needed + self.least_of_ranks(self._covered - needed)
+            # No more than a reset keeps, so that one rank can reset without the others.
+            kept = self.entries.capacity_with(self._preallocated_segments)
+            self._allowance = needed + self.least_of_ranks(min(self._covered - needed, kept))
             if needed > self._allowance:
                 self.shortages += 1
         self._reserved = needed
@@ -207,8 +209,6 @@ class OverflowPool:
         self._lost_before_reset = self.stats().lost_slots
         self._lost_slots_taken = self._lost_before_reset
         self.entries.clear(self._preallocated_segments)
-        self._covered = self._reserved
-        self._allowance = self._reserved
         self.reclaim()
         self._read_now()
 

@@ -150,6 +150,20 @@ def test_ranks_confer_only_when_the_least_allowance_runs_out():
     assert (answers, pool.shortages) == ([], 1)
 
 
+def test_a_rank_that_resets_alone_keeps_what_it_promised_and_confers_no_sooner(small_bound):
+    pool = OverflowPool(HEAD_SIZE, 8, "cpu")
+    cache = packed_cache(4, 1, 16, pool)
+    pool.reserve(64)
+    offers = []
+    pool.agree_with_ranks(lambda count: offers.append(count) or count)
+    pool.reserve(1)
+    pool.reset()
+    (offered,) = offers
+    reserve_and_write(cache, overflowing(offered))
+    pool.check()
+    assert offers == [offered]
+
+
 def test_a_reset_mends_wiped_device_memory_and_gives_host_memory_back(where, small_bound):
     pool = OverflowPool(HEAD_SIZE, 8, where)
     cache = packed_cache(4, 1, 16, pool)

@@ -106,12 +106,25 @@ def _sample_tokens(original: Original, worker: Any, *args: Any, **kwargs: Any) -
     return _marked(output, max(_workers[worker].outcome, of_draft))
 
 
-def _release_memory(original: Original, *args: Any, **kwargs: Any) -> Any:
+def _reset_pools(attention: PagedAttention) -> None:
+    for pool in attention.pools.values():
+        pool.reset()
+
+
+def _drop_cache(original: Original, worker: Any, *args: Any, **kwargs: Any) -> Any:
+    """Before sleep, and before the real cache replaces the one that vLLM profiled with."""
+    if attention := _packed_attention_of(worker):
+        _reset_pools(attention)
+    return original(worker, *args, **kwargs)
+
+
+def _unmap(original: Original, buffer: Any) -> Any:
     """The cache's tensors outlive their memory, so no entry may be left that points there."""
-    for attention in _attentions:
-        for pool in attention.pools.values():
-            pool.reset()
-    return original(*args, **kwargs)
+    addresses = range(buffer.base_ptr, buffer.base_ptr + buffer.capacity_bytes)
+    for attention in _attentions:  # The process may hold other engines.
+        if any(cache.slots.data_ptr() in addresses for cache in exhaustion.caches_of(attention)):
+            _reset_pools(attention)
+    return original(buffer)
 
 
 def _empty_worker(worker: Any) -> set[int]:
@@ -210,8 +223,9 @@ def _hook(target: str, wrapper: Original, *parameters: str) -> Hook:
 HOOKS = (
     _hook("v1.worker.gpu_worker:Worker.execute_model", _execute_model, "scheduler_output"),
     _hook("v1.worker.gpu_worker:Worker.sample_tokens", _sample_tokens),
-    _hook("v1.worker.gpu_worker:Worker.sleep", _release_memory),
-    _hook("utils.extensible_tensor:ExtensibleTensor.release_physical", _release_memory),
+    _hook("v1.worker.gpu_worker:Worker.sleep", _drop_cache),
+    _hook("v1.worker.gpu_worker:Worker.initialize_from_config", _drop_cache),
+    _hook("utils.extensible_tensor:ExtensibleTensor.release_physical", _unmap),
     _hook("v1.engine.core:EngineCore._initialize_kv_caches", _start_core),
     _hook(
         "v1.core.sched.scheduler:Scheduler.update_from_output",
