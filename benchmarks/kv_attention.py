@@ -23,7 +23,8 @@ from kernel_routes.ops.kv_cache import write_kv_cache
 from kernel_routes.ops.paged_attention import AttentionSchedule, paged_attention
 from kernel_routes.tiles import ceil_div
 
-PAGE_SIZE = 16
+# The order in memory of a packed cache's [pages, heads, tokens].
+LAYOUTS = {"page-major": (0, 1, 2), "token-major": (0, 2, 1), "head-major": (1, 0, 2)}
 FLASH_SPLITS = (0, 1, 32)  # Its own choice, none, and the most that vLLM allows in a graph.
 MAX_COPIES = 16
 CHECKED_SEQUENCES = 4
@@ -38,11 +39,18 @@ class Point:
     head_size: int = 128
     query_tokens: int = 1
     is_mixed: bool = False  # Lengths are then spread evenly in their logarithm, from length / 64.
+    page_size: int = 16
+    layout: str = "page-major"
 
     def __str__(self) -> str:
         heads = f"{self.kv_heads} x {self.group} x {self.head_size}"
         lengths = f"{self.batch} x {'up to ' * self.is_mixed}{self.length}"
-        return f"{heads}, {lengths}" + f", {self.query_tokens} tokens" * (self.query_tokens > 1)
+        parts = [heads, lengths]
+        if self.query_tokens > 1:
+            parts.append(f"{self.query_tokens} tokens")
+        if self.page_size != Point.page_size:
+            parts.append(f"{self.layout} pages of {self.page_size}")
+        return ", ".join(parts)
 
     def lengths(self) -> list[int]:
         if not self.is_mixed:
@@ -75,7 +83,7 @@ class Case:
         self.cached_tokens = sum(self.lengths)
         self.packed_bytes = self.cached_tokens * point.kv_heads * slot_bytes(point.head_size)
         self.copies = min(timer.copies_past_l2(self.packed_bytes), MAX_COPIES)
-        page_counts = torch.tensor([ceil_div(length, PAGE_SIZE) for length in self.lengths])
+        page_counts = torch.tensor([ceil_div(length, point.page_size) for length in self.lengths])
         pages = self.copies * int(page_counts.sum())
         is_used = torch.arange(int(page_counts.max())) < page_counts[:, None]
         self.tables = torch.zeros(self.copies, *is_used.shape, dtype=torch.int32)
@@ -84,7 +92,7 @@ class Case:
         self.device_lengths = torch.tensor(self.lengths, dtype=torch.int32)
 
         # Uneven channels and an outlier give the keys about as many escapes as real ones have.
-        shape = pages, PAGE_SIZE, point.kv_heads, point.head_size
+        shape = pages, point.page_size, point.kv_heads, point.head_size
         scales = torch.randn(shape[2:]).mul(0.5).exp()
         scales[:, 5] = 20
         self.keys = torch.randn(shape, dtype=torch.bfloat16).mul_(scales)
@@ -92,10 +100,12 @@ class Case:
         query_shape = point.batch * point.query_tokens, point.kv_heads * point.group, shape[3]
         self.q = torch.randn(query_shape).mul(0.3).bfloat16()
 
-        slots_shape = pages, point.kv_heads, PAGE_SIZE, slot_bytes(point.head_size)
+        slots_shape = pages, point.kv_heads, point.page_size, slot_bytes(point.head_size)
         pool = OverflowPool(point.head_size, 1 << 16, self.q.device)
-        self.cache = PackedKVCache(torch.zeros(slots_shape, dtype=torch.uint8), pool)
-        slot_mapping = torch.arange(pages * PAGE_SIZE)
+        order = *LAYOUTS[point.layout], 3  # Each is its own inverse.
+        slots = torch.zeros([slots_shape[i] for i in order], dtype=torch.uint8).permute(order)
+        self.cache = PackedKVCache(slots, pool)
+        slot_mapping = torch.arange(pages * point.page_size)
         write_kv_cache(self.cache, self.keys.flatten(0, 1), self.values.flatten(0, 1), slot_mapping)
         pool.check()
 
@@ -123,7 +133,7 @@ class Case:
             point.head_size,
             self.device_lengths,
             cu_seqlens_q=self.query_starts,
-            page_size=PAGE_SIZE,
+            page_size=point.page_size,
             causal=True,
             num_splits=splits,
         )

@@ -14,11 +14,6 @@ constexpr int kUnitRows = UNIT_ROWS;
 constexpr int kWarps = THREADS / kLanes;
 constexpr int kRun = 8;  // Partials that are handled with no branch between them.
 
-template <int kCount>
-struct alignas(4 * kCount) Floats {
-  float value[kCount];
-};
-
 // For each lane's partial, the maximum of all those before it.
 __device__ float maximum_before(float maximum_so_far, float lane_maximum) {
   const float previous = __shfl_sync(kAllLanes, lane_maximum, max(lane_id() - 1, 0));
@@ -77,7 +72,7 @@ __device__ __forceinline__ void merge_slice(const Arguments& arguments, const Me
   const float normalizer = output.normalizer(item.kv_head, item.first_row + row, maximum, weight_sum);
   u16* out = output.row_data(item.kv_head, item.first_row + row) + column;
 #pragma unroll
-  for (int c = 0; c < kLaneColumns; ++c) out[c] = output.round(sums.value[c], normalizer);
+  for (int c = 0; c < kLaneColumns; ++c) out[c] = output.round<Choose<FP16, Fp16, Bf16>>(sums.value[c], normalizer);
 }
 
 template <int kLaneColumns>

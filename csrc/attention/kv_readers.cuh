@@ -1,8 +1,9 @@
-// How paged_attention.cu reads a tile of 16 tokens from either kind of cache. A reader has:
+// How paged attention reads a tile of 16 tokens from either kind of cache. A reader has:
 //
-//   kRowBytes, kPlaneRowBytes   a token's bytes in a stage, and in scratch that all stages share
+//   kRowBytes, kPlaneRowBytes   a token's bytes in shared memory: as copied, and as scratch
 //   kChunks, source_offset      how many 16-byte chunks a token has, and where in the cache each is
-//   prepare(pool)               what one warp must do once the tile has landed, before any warp reads it
+//   clear(token)                what one thread must do for a token while it is copied
+//   prepare(token, pool)        and once it has landed. This may start further copies
 //   Columns<kValues>            the keys or the values, as 8 x 8 matrices. Values are transposed
 //
 // Rows are an odd number of chunks long, which keeps ldmatrix free of bank conflicts.
@@ -32,7 +33,8 @@ struct PlainReader {
     return chunk < kChunks / 2 ? 16 * chunk : 16 * (chunk - kChunks / 2) + values_offset;
   }
 
-  __device__ void prepare(const OverflowPool*) const {}
+  __device__ void clear(int) const {}
+  __device__ void prepare(int, const OverflowPool*) const {}
 
   template <bool kValues>
   struct Columns {
@@ -59,37 +61,32 @@ struct PackedReader {
 
   __device__ static i64 source_offset(int chunk, i64) { return 16 * chunk; }
 
-  // Two lanes share a token.
-  __device__ void prepare(const OverflowPool* pool) const {
-    constexpr int kChunksPerLane = kPatchBytes / 32;
-    const int token = lane_id() % kTileTokens;
-    const int half = lane_id() / kTileTokens;
+  __device__ void clear(int token) const {
+#pragma unroll
+    for (int i = 0; i < kPatchBytes / 16; ++i) reinterpret_cast<Words*>(plane + token * kPlaneRowBytes)[i] = {};
+  }
+
+  __device__ void prepare(int token, const OverflowPool* pool) const {
     const SlotHeader header = SlotHeader::of(tile + token * kRowBytes);
     char* row = plane + token * kPlaneRowBytes;
-    Words* chunks = reinterpret_cast<Words*>(row) + half * kChunksPerLane;
 #pragma unroll
-    for (int i = 0; i < kChunksPerLane; ++i) chunks[i] = {};
-    const u32 bases = header.base(half) * kEachByte;
-    reinterpret_cast<Words*>(row + kPatchBytes)[half] = {{bases, bases, bases, bases}};
-    __syncwarp();
-
-    if (header.has_overflowed()) {
-      if (const Words* patches = reinterpret_cast<const Words*>(pool->find_patches(header))) {
-        Words mine[kChunksPerLane];
-#pragma unroll
-        for (int i = 0; i < kChunksPerLane; ++i) mine[i] = patches[half * kChunksPerLane + i];
-#pragma unroll
-        for (int i = 0; i < kChunksPerLane; ++i) chunks[i] = mine[i];
-      }
-    } else if (half == 0) {
-#pragma unroll
-      for (int i = 0; i < kMaxEscapes; ++i) {
-        const Escape escape = header.escape(i);
-        if (!escape.exists()) break;
-        atomicOr(reinterpret_cast<u32*>(row) + escape.word(), escape.patch_in_word());  // It needs no load to wait for.
-      }
+    for (int of_value = 0; of_value < 2; ++of_value) {
+      const u32 bases = header.base(of_value) * kEachByte;
+      reinterpret_cast<Words*>(row + kPatchBytes)[of_value] = {{bases, bases, bases, bases}};
     }
-    __syncwarp();
+    if (header.has_overflowed()) {
+      const char* patches = pool->find_patches(header);
+      if (!patches) return;
+#pragma unroll
+      for (int offset = 0; offset < kPatchBytes; offset += 16) ptx::copy_async(row + offset, patches + offset);
+      return;
+    }
+#pragma unroll
+    for (int i = 0; i < kMaxEscapes; ++i) {
+      const Escape escape = header.escape(i);
+      if (!escape.exists()) break;
+      atomicOr(reinterpret_cast<u32*>(row) + escape.word(), escape.patch_in_word());  // It needs no load to wait for.
+    }
   }
 
   template <bool kValues>

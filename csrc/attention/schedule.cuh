@@ -35,8 +35,7 @@ struct alignas(16) MergeItem {
   Range partials;
 };
 
-struct ScheduleCounters {
-  u64 cursor;  // The units placed so far, above their cost.
+struct alignas(16) ScheduleCounters {
   u32 merges;
   u32 rejected_sequences;
 };

@@ -3,13 +3,13 @@
 // 1. Keys are cut into spans at fixed positions, and spans into steps of STEP_TOKENS.
 // 2. A score is one chain of mma.m16n8k16 along the head. It is scaled to base 2.
 // 3. A span starts from nothing. Each step raises the running maximum to that of its scores, rescales the sums, rounds
-//    its weights to BF16, and adds them and their products with the values in a chain of mma, 16 keys at a time.
+//    its weights to the values' type, and adds them and their products with the values in a chain of mma, 16 keys at a time.
 // 4. Spans are merged from first to last, each into the sum of those before it. A sink comes last.
 //
 // A step or a span in which a query sees no key changes nothing, so queries may share a tile.
 #pragma once
 
-#include "ptx.cuh"
+#include "elements.cuh"
 
 namespace kernel_routes {
 
@@ -20,10 +20,17 @@ constexpr float kNoMaximum = -3e38f;  // Finite, so that the difference of two i
 
 // Short spans let many blocks share a short sequence, and long ones keep a long sequence's partial sums few.
 // So a span is twice as long each time that the position quadruples. A window ends that growth.
-__device__ inline int span_end(int position, int window) {
-  int length = kShortestSpan;
-  for (int rest = min(position, window - 1) / SPAN_GROWTH_START; rest > 0; rest /= 4) length *= 2;
-  return (position | (length - 1)) + 1;
+__device__ inline int span_doublings(int position, int window) {
+  return (33 - __clz(u32(min(position, window - 1)) / SPAN_GROWTH_START)) / 2;
+}
+
+__device__ inline int span_length(int position, int window) { return kShortestSpan << span_doublings(position, window); }
+__device__ inline int span_end(int position, int window) { return (position | (span_length(position, window) - 1)) + 1; }
+
+// How many spans come before the one that holds this position. The second term is for those that are shorter than it.
+__device__ inline int span_number(int position, int window) {
+  const int doublings = span_doublings(position, window);
+  return (u32(position) / kShortestSpan >> doublings) + SPAN_GROWTH_START / kShortestSpan / 2 * ((1 << doublings) - 1);
 }
 
 // The factors that bring two partial sums to their common maximum.
@@ -70,7 +77,13 @@ struct AttentionOutput {
   }
 
   // Adding zero drops the sign of a zero, which an empty span can change.
-  __device__ static u16 round(float sum, float normalizer) { return ptx::round_to_bf16(sum * normalizer + 0.0f); }
+  template <class Element = Bf16>
+  __device__ static u16 round(float sum, float normalizer) { return Element::round(sum * normalizer + 0.0f); }
+};
+
+template <int kCount>
+struct alignas(4 * kCount) Floats {
+  float value[kCount];
 };
 
 // One row's sums over some spans, in scratch memory.

@@ -39,6 +39,64 @@ __device__ inline void wait_for_copies() {
   if constexpr (kVariant >= 80) asm volatile("cp.async.wait_group %0;" :: "n"(kPendingGroups) : "memory");
 }
 
+// An mbarrier, from sm_80 on. Counting bytes and arriving in another block need sm_90.
+class Barrier {
+ public:
+  __device__ void init(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" :: "r"(address()), "r"(arrivals));
+#if __CUDA_ARCH__ >= 900
+    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+#endif
+  }
+
+  __device__ void arrive() { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" :: "r"(address()) : "memory"); }
+
+  __device__ void arrive_and_expect(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" :: "r"(address()), "r"(bytes) : "memory");
+  }
+
+  // Arrives once this thread's copy_async calls so far have landed.
+  __device__ void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" :: "r"(address()) : "memory");
+  }
+
+  // Arrives at the same barrier in another block of the cluster.
+  __device__ void arrive_in(int block) {
+    asm volatile("{ .reg .b32 twin; mapa.shared::cluster.u32 twin, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [twin]; }"
+                 :: "r"(address()), "r"(block) : "memory");
+  }
+
+  // Waits until the phase of this parity is over. A new barrier counts as past a phase of parity 1.
+  __device__ void wait(int parity) {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("{ .reg .pred over; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 over, [%0], %1; @!over bra AGAIN; }"
+                 :: "r"(address()), "r"(parity) : "memory");
+#else
+    asm volatile("{ .reg .pred over; AGAIN: mbarrier.test_wait.parity.shared::cta.b64 over, [%0], %1;"
+                 "@!over nanosleep.u32 20; @!over bra AGAIN; }"
+                 :: "r"(address()), "r"(parity) : "memory");
+#endif
+  }
+
+  __device__ u32 address() const { return shared_address(&state_); }
+
+ private:
+  u64 state_;
+};
+
+// Bulk copies, from sm_90 on. Addresses and sizes are multiples of 16.
+__device__ inline void load_bytes(void* shared, const void* global, int bytes, Barrier& landed) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+               :: "r"(shared_address(shared)), "l"(global), "r"(bytes), "r"(landed.address()) : "memory");
+}
+
+__device__ inline void prefetch_bytes_to_l2(const void* global, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" :: "l"(global), "r"(bytes));
+}
+
+// Each thread that wrote shared memory calls this, before the barrier that precedes a bulk copy from or to that place.
+__device__ inline void publish_to_copy_engine() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
 // Programmatic dependent launch: the previous kernel may still be running until this returns.
 __device__ inline void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
@@ -62,6 +120,9 @@ __device__ inline Words load_from_l2(const void* global) {
                : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3]) : "l"(global));
   return out;
 }
+
+// Has the compiler keep a local variable on the stack, and not in registers.
+__device__ inline void keep_on_stack(void* local) { asm volatile("" :: "l"(local) : "memory"); }
 
 // A flag in memory that other GPUs map. Whoever acquires it sees the writes before its release.
 __device__ inline void release_to_peer(u64* flag, u64 value) {

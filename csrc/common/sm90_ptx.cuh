@@ -1,4 +1,4 @@
-// The inline PTX that only sm_90a has: bulk tensor copies, their barriers and wgmma.
+// The inline PTX that only sm_90a has: bulk tensor copies and wgmma.
 #pragma once
 
 #include "ptx.cuh"
@@ -8,42 +8,6 @@ namespace kernel_routes::ptx {
 // cuda/tensor_map.py fills it in.
 struct alignas(64) TensorMap {
   u64 opaque[16];
-};
-
-class Barrier {
- public:
-  __device__ void init(int arrivals) {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" :: "r"(address()), "r"(arrivals));
-    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
-  }
-
-  __device__ void arrive() { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" :: "r"(address()) : "memory"); }
-
-  __device__ void arrive_and_expect(int bytes) {
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" :: "r"(address()), "r"(bytes) : "memory");
-  }
-
-  // Arrives once this thread's copy_async calls so far have landed.
-  __device__ void arrive_after_copies() {
-    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" :: "r"(address()) : "memory");
-  }
-
-  // Arrives at the same barrier in another block of the cluster.
-  __device__ void arrive_in(int block) {
-    asm volatile("{ .reg .b32 twin; mapa.shared::cluster.u32 twin, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [twin]; }"
-                 :: "r"(address()), "r"(block) : "memory");
-  }
-
-  // Waits until the phase of this parity is over. A new barrier counts as past a phase of parity 1.
-  __device__ void wait(int parity) {
-    asm volatile("{ .reg .pred over; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 over, [%0], %1; @!over bra AGAIN; }"
-                 :: "r"(address()), "r"(parity) : "memory");
-  }
-
-  __device__ u32 address() const { return shared_address(&state_); }
-
- private:
-  u64 state_;
 };
 
 // Orders no memory but a barrier's initialisation.
@@ -81,11 +45,6 @@ __device__ inline void load_box(void* shared, const TensorMap& map, int x, int y
                :: "r"(shared_address(shared)), "l"(&map), "r"(x), "r"(y), "r"(landed.address()), "h"(blocks) : "memory");
 }
 
-__device__ inline void load_bytes(void* shared, const void* global, int bytes, Barrier& landed) {
-  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
-               :: "r"(shared_address(shared)), "l"(global), "r"(bytes), "r"(landed.address()) : "memory");
-}
-
 // Sends four values to the same place in a block of the cluster. That block's own `landed` counts them.
 __device__ inline void send_to_block(float4* shared, const float* values, Barrier& landed, int block) {
   asm volatile("{ .reg .b32 place, twin; mapa.shared::cluster.u32 place, %0, %2; mapa.shared::cluster.u32 twin, %1, %2;"
@@ -93,9 +52,6 @@ __device__ inline void send_to_block(float4* shared, const float* values, Barrie
                :: "r"(shared_address(shared)), "r"(landed.address()), "r"(block),
                   "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3]) : "memory");
 }
-
-// Each thread that wrote a box calls this, before the barrier that precedes store_box.
-__device__ inline void publish_to_copy_engine() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // What lies outside the tensor is dropped.
 __device__ inline void store_box(const void* shared, const TensorMap& map, int x, int y, int z) {

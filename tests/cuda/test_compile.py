@@ -212,14 +212,15 @@ def norm_activation_specs(widths, activations, dtype=torch.bfloat16, aligned=Tru
     ]
 
 
-def kv_cache_specs_for(gpu, head_sizes=(128,), rows=(8,), caches=((16, True, True),)):
-    """A cache is its page size, whether it is packed, and whether its tiles are contiguous."""
+def kv_cache_specs_for(gpu, head_sizes=(128,), rows=(8,), caches=((16, torch.uint8),)):
+    """A cache is its page size and the type of its tensors."""
     if gpu.arch < MIN_ATTENTION_ARCH:
         return []
     specs = set()
     for head_size, count, cache in itertools.product(head_sizes, rows, caches):
         block = choose_attention_block(gpu, head_size, count)
-        page_size, packed, contiguous = cache
+        page_size, dtype = cache
+        packed, fp16 = dtype == torch.uint8, dtype == torch.float16
         specs.add(kv_cache.kernel_spec("kv_copy", head_size))
         specs.add(kv_reclaim.kernel_spec(head_size))
         specs |= {
@@ -230,10 +231,8 @@ def kv_cache_specs_for(gpu, head_sizes=(128,), rows=(8,), caches=((16, True, Tru
                 head_size, packed=packed, norms=False, interleaved=True, fp32_table=True
             ),
             paged_attention.schedule_spec(block.order),
-            paged_attention.attention_spec(
-                gpu, block, page_size, packed=packed, contiguous=contiguous
-            ),
-            paged_attention.merge_spec(block.order, 8 * block.row_tiles),
+            paged_attention.attention_spec(gpu, block, page_size, packed=packed, fp16=fp16),
+            paged_attention.merge_spec(block.order, 8 * block.row_tiles, fp16=fp16),
         }
     return list(specs)
 
@@ -371,9 +370,9 @@ def test_every_kernel_for_norms_and_activations(gpu):
 @pytest.mark.full
 @pytest.mark.parametrize("gpu", [g for g in GPUS if g.arch >= 80], ids=lambda g: f"sm_{g.arch}")
 def test_every_kernel_for_the_kv_cache(gpu):
-    caches = (16, True, True), (1, True, False), (16, False, False)
+    caches = (16, torch.uint8), (1, torch.uint8), (16, torch.bfloat16), (528, torch.float16)
     specs = kv_cache_specs_for(gpu, HEAD_SIZES, (8, 16, 32), caches)
-    assert max(spec.shared_bytes for spec in specs) <= 99 * 1024
+    assert max(spec.shared_bytes for spec in specs) <= gpu.shared_bytes
     assert_no_spills(specs, gpu)
 
 

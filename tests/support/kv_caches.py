@@ -143,7 +143,7 @@ class Batch:
             write_kv_cache(self.cache, keys, values, slots)
         else:
             shape = len(pages), kv_heads, page_size, 2 * head_size
-            both = _allocate(shape, layout, torch.nan, torch.bfloat16, device)
+            both = _allocate(shape, layout, torch.nan, keys.dtype, device)
             both[slots // page_size, :, slots % page_size] = torch.cat((keys, values), dim=2)
             self.cache = PlainKVCache(*both.chunk(2, dim=3))
 

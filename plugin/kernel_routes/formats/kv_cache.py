@@ -66,21 +66,28 @@ class PackedKVCache:
         return self.pool.head_size
 
     @property
+    def dtype(self) -> torch.dtype:
+        """The type of the keys and values that it holds."""
+        return torch.bfloat16
+
+    @property
     def tensors(self) -> tuple[Tensor, ...]:
         return (self.slots,)
 
 
 @dataclass(frozen=True, eq=False)
 class PlainKVCache:
-    """Views of an engine's own cache, as BF16 [pages, KV heads, page size, head size]."""
+    """Views of an engine's own cache, as [pages, KV heads, page size, head size]."""
 
     keys: Tensor
     values: Tensor
 
     def __post_init__(self) -> None:
         keys, values = self.tensors
-        if keys.dtype != torch.bfloat16 or values.dtype != torch.bfloat16:
-            raise TypeError(f"A plain cache must be bfloat16, not {keys.dtype} and {values.dtype}.")
+        if keys.dtype not in (torch.bfloat16, torch.float16) or values.dtype != keys.dtype:
+            raise TypeError(
+                f"A plain cache must be bfloat16 or float16, not {keys.dtype} and {values.dtype}."
+            )
         if keys.ndim != 4 or keys.numel() == 0:
             raise ValueError(
                 "A plain cache must have shape [pages, KV heads, page size, head size], "
@@ -99,6 +106,10 @@ class PlainKVCache:
     @property
     def head_size(self) -> int:
         return self.keys.shape[3]
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.keys.dtype
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:

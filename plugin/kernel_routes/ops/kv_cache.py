@@ -24,9 +24,15 @@ def check_indices(name: str, indices: Tensor, dtype: torch.dtype, device: torch.
         raise ValueError(f"{name} must be a contiguous vector on {device}.")
 
 
-def check_heads(name: str, x: Tensor, shape: tuple[int, int, int], device: torch.device) -> None:
-    if x.dtype != torch.bfloat16:
-        raise TypeError(f"{name} must be bfloat16, not {x.dtype}.")
+def check_heads(
+    name: str,
+    x: Tensor,
+    shape: tuple[int, int, int],
+    device: torch.device,
+    dtype: torch.dtype = torch.bfloat16,
+) -> None:
+    if x.dtype != dtype:
+        raise TypeError(f"{name} must be {str(dtype).removeprefix('torch.')}, not {x.dtype}.")
     if x.shape != shape or x.device != device:
         raise ValueError(
             f"{name} must be [tokens, heads, head size] = {list(shape)} on {device}, "
@@ -43,6 +49,8 @@ def _check_keys_and_values(cache: KVCache, keys: Tensor, values: Tensor, tokens:
 
 
 def check_write(cache: KVCache, keys: Tensor, values: Tensor, slot_mapping: Tensor) -> None:
+    if cache.dtype != torch.bfloat16:
+        raise TypeError(f"Only a bfloat16 cache can be written, not one of {cache.dtype}.")
     check_indices("slot_mapping", slot_mapping, torch.int64, cache.tensors[0].device)
     _check_keys_and_values(cache, keys, values, len(slot_mapping))
 

@@ -105,7 +105,7 @@ class AttentionSchedule:
 
 def _check_cache(cache: KVCache, block_table: Tensor, schedule: AttentionSchedule) -> None:
     limits = schedule.limits
-    _, kv_heads, page_size, _ = cache.tensors[0].shape
+    kv_heads = cache.tensors[0].shape[1]
     found = kv_heads, cache.head_size, cache.tensors[0].device
     if found != (limits.kv_heads, limits.head_size, schedule.device):
         raise ValueError(
@@ -115,11 +115,6 @@ def _check_cache(cache: KVCache, block_table: Tensor, schedule: AttentionSchedul
     if block_table.ndim != 2 or len(block_table) == 0:
         raise ValueError(f"block_table must be [sequences, pages], not {list(block_table.shape)}.")
     check_indices("A row of block_table", block_table[0], torch.int32, schedule.device)
-    if block_table.shape[1] * page_size < limits.max_length:
-        raise ValueError(
-            f"block_table has {block_table.shape[1]} pages of {page_size} tokens for each "
-            f"sequence, which is less than the schedule's max_length of {limits.max_length}."
-        )
 
 
 def _check_sinks(sinks: Tensor, query_heads: int, device: torch.device) -> None:
@@ -151,8 +146,8 @@ def _plan(
     limits = schedule.limits
     query_heads = limits.kv_heads * limits.group
     shape = len(q), query_heads, limits.head_size
-    check_heads("q", q, shape, schedule.device)
-    check_heads("out", out, shape, schedule.device)
+    check_heads("q", q, shape, schedule.device, cache.dtype)
+    check_heads("out", out, shape, schedule.device, cache.dtype)
     if not out.is_contiguous():
         raise ValueError("out must be contiguous.")
     _check_cache(cache, block_table, schedule)
@@ -173,12 +168,13 @@ def paged_attention(
     sinks: Tensor | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    """q and the result are BF16 [tokens, query heads, head size]. It has no gradient.
+    """q and the result are [tokens, query heads, head size], in the cache's type, with no gradient.
 
     Scores are multiplied by `scale`, which is 1 / sqrt(head size) by default, and then limited to
     softcap * tanh(score / softcap) unless `softcap` is zero. A sink is a score for each query head
     that takes its share of the softmax and has no value. A query that sees no key gives zeros, and
-    a row that belongs to no sequence is not written.
+    a row that belongs to no sequence is not written. A page that is outside the cache, or past the
+    last column of `block_table`, reads as zeros.
     """
     if scale is None:
         scale = cache.head_size**-0.5

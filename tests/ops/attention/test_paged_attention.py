@@ -11,6 +11,7 @@ from kernel_routes import tiles
 from kernel_routes.cuda import device as devices
 from kernel_routes.errors import RouteError
 from kernel_routes.formats.kv_cache import HEAD_SIZES, PlainKVCache
+from kernel_routes.kernels.attention import paged_attention as launchers
 from kernel_routes.ops.kv_cache import write_kv_cache
 from kernel_routes.ops.paged_attention import paged_attention
 from support import gpus, graphs
@@ -86,6 +87,40 @@ def test_bits_do_not_depend_on_the_batch_or_the_split(where, monkeypatch, window
         assert_same_bits(batch.attend(**options), alone)
 
 
+def test_too_little_scratch_means_fewer_cuts_and_the_same_bits(where, monkeypatch):
+    sequences = random_sequences([(1, 1537), (1, 900)], 1, 4, 128, where)
+    batch = Batch(sequences)
+    use_multiprocessors(monkeypatch, where, 5)
+    out = batch.attend()
+    for partials_per_block in (0, 1, 2):
+        limit = 5 * partials_per_block * 4 * (128 + 8) * 4
+        monkeypatch.setattr(launchers, "MAX_SCRATCH_BYTES", limit)
+        schedule = batch.schedule()
+        assert schedule.backend.nbytes < limit + 1024
+        assert_same_bits(batch.attend(schedule=schedule), out)
+
+
+@pytest.mark.parametrize("layout", ["page-major", "token-major"])
+def test_bulk_copies_give_the_same_bits(monkeypatch, layout):
+    """Hopper's, in the emulator. Runs of slots end at pages, at the window and at the last key."""
+    gpus.emulate(monkeypatch)
+    batch = Batch(
+        random_sequences([(2, 400), (1, 37)], 2, 4, 128, "cpu"), page_size=48, layout=layout
+    )
+    gpus.pretend(monkeypatch, dataclasses.replace(tiles.TABLE[90].example, multiprocessors=2))
+    out = batch.attend(window=330)
+    gpus.pretend(monkeypatch, tiles.TABLE[86].example)
+    assert_same_bits(batch.attend(window=330), out)
+
+
+def test_a_plain_cache_may_be_fp16(where):
+    """Rounding the result alone gives 2.1e-4."""
+    sequences = random_sequences([(2, 300), (1, 37)], 1, 4, 128, where)
+    sequences = [Sequence(x.q.half(), x.keys.half(), x.values.half()) for x in sequences]
+    out = Batch(sequences, packed=False).attend()
+    assert relative_error(out, torch.cat([each.exact() for each in sequences])) < 3.3e-4
+
+
 def test_bits_do_not_depend_on_the_pages_or_the_other_heads(where):
     sequences = random_sequences([(2, 200), (1, 37)], 2, 4, 128, where)
     out = Batch(sequences).attend(window=90)
@@ -127,6 +162,17 @@ def test_pages_behind_the_window_are_not_read(where):
     batch = Batch(sequences)
     batch.block_table[:, :12] = -1
     assert_same_bits(batch.attend(window=100), out)
+
+
+def test_columns_that_the_block_table_lacks_are_pages_outside_the_cache(where):
+    batch = Batch(random_sequences([(1, 40), (1, 20)], 1, 4, 128, where))
+    whole_table = batch.block_table
+    batch.block_table = whole_table[:, :2]
+    out = batch.attend()
+    batch.block_table = whole_table
+    assert_same_bits(batch.attend()[1], out[1])
+    whole_table[:, 2] = -1
+    assert_same_bits(batch.attend(), out)
 
 
 def test_padding_gives_zeros_or_is_left_alone(where):
@@ -176,8 +222,11 @@ def test_bad_operands_are_refused():
         schedule.update(torch.arange(3).int(), torch.ones(2).int())
     with pytest.raises(TypeError, match="q must be bfloat16"):
         paged_attention(q.half(), cache, table, schedule)
-    with pytest.raises(ValueError, match="less than the schedule's max_length of 40"):
-        paged_attention(q, cache, table[:, :2], schedule)
+    fp16_cache = PlainKVCache(*gaussian(2, 3, 2, 16, 64, dtype=torch.float16))
+    with pytest.raises(TypeError, match="q must be float16"):
+        paged_attention(q, fp16_cache, table, schedule)
+    with pytest.raises(TypeError, match="Only a bfloat16 cache can be written"):
+        write_kv_cache(fp16_cache, q[:, :2], q[:, :2], torch.tensor([0]))
     with pytest.raises(TypeError, match=r"block_table must be torch\.int32"):
         paged_attention(q, cache, table.long(), schedule)
     with pytest.raises(ValueError, match=r"is for 2 KV heads of 64 on cpu.* has 1 of 64"):

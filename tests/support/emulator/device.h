@@ -9,6 +9,7 @@
 #include <cstring>
 #include <deque>
 #include <functional>
+#include <map>
 #include <numeric>
 #include <utility>
 #include <vector>
@@ -44,11 +45,24 @@ inline std::vector<char> shared;
 inline std::function<void()> body;
 inline int running;
 
+// What each fibre waits for, so that the scheduler need not switch to it to find out.
+struct Watch {
+  const int* word;
+  int value;
+};
+inline Watch watches[1024];
+
+inline void wait_for_change(const int& word, int value) {
+  watches[threadIdx.x] = {&word, value};
+  while (word == value)
+    if (!_setjmp(paused[threadIdx.x])) _longjmp(scheduler, 1);
+  watches[threadIdx.x] = {};
+}
+
 inline void arrive(Barrier& barrier, int threads) {
   const int generation = barrier.generation;
   if (++barrier.arrived == threads) barrier = {0, generation + 1};
-  while (barrier.generation == generation)
-    if (!_setjmp(paused[threadIdx.x])) _longjmp(scheduler, 1);
+  wait_for_change(barrier.generation, generation);
 }
 
 [[gnu::noinline]] inline void run_fibre(int i, bool has_started) {
@@ -71,6 +85,7 @@ inline void run_block(int threads, int shared_bytes) {
   running = threads;
   for (bool have_started = false; running; have_started = true)
     for (int i = 0; i < threads; ++i) {
+      if (watches[i].word && *watches[i].word == watches[i].value) continue;
       if (finished[i]) continue;
       const int before = running;
       threadIdx = {unsigned(i), 0};
@@ -140,6 +155,7 @@ template <class T> T atomicMax(T* word, T value) { return std::exchange(*word, m
 template <class T> T atomicExch(T* word, T value) { return std::exchange(*word, value); }
 template <class T> T atomicCAS(T* word, T expected, T value) { return std::exchange(*word, *word == expected ? value : *word); }
 inline float rsqrtf(float value) { return 1 / std::sqrt(value); }
+inline int __clz(unsigned value) { return value ? __builtin_clz(value) : 32; }
 inline int __ffs(unsigned value) { return __builtin_ffs(value); }
 inline int __popc(unsigned value) { return __builtin_popcount(value); }
 

@@ -37,10 +37,52 @@ void wait_for_copies() {
     for (const Copy& copy : groups.front()) std::memcpy(copy.shared, &copy.bytes, 16);
 }
 
+class Barrier {
+ public:
+  void init(int arrivals) {
+    expected_ = arrivals;
+    arrived_ = 0;
+    parity_ = 0;
+  }
+
+  void arrive() {
+    if (++arrived_ < expected_) return;
+    arrived_ = 0;
+    parity_ ^= 1;
+  }
+
+  // The bulk copies must have been started by now. They land here.
+  void arrive_and_expect(int bytes) {
+    if (bytes != 16 * bulk_copies[this].size()) std::abort();
+    for (const Copy& copy : bulk_copies[this]) std::memcpy(copy.shared, &copy.bytes, 16);
+    bulk_copies.erase(this);
+    arrive();
+  }
+
+  void wait(int parity) { emulator::wait_for_change(parity_, parity); }
+
+  static inline std::map<Barrier*, std::vector<Copy>> bulk_copies;
+
+ private:
+  u16 expected_;
+  u16 arrived_;
+  int parity_;
+};
+
+inline void load_bytes(void* shared, const void* global, int bytes, Barrier& landed) {
+  if ((u64(shared) | u64(global) | bytes) % 16) std::abort();
+  std::memset(shared, 0xff, bytes);
+  for (int i = 0; i < bytes / 16; ++i)
+    Barrier::bulk_copies[&landed].push_back({static_cast<Words*>(shared) + i, static_cast<const Words*>(global)[i]});
+}
+
+inline void prefetch_bytes_to_l2(const void*, int) {}
+inline void publish_to_copy_engine() {}
 inline void wait_for_previous_kernel() {}
 inline void let_next_kernel_start() {}
 inline void prefetch_to_l2(const void*) {}
 inline Words load_from_l2(const void* global) { return *static_cast<const Words*>(global); }
+inline void keep_on_stack(void*) {}
 
 // Blocks run in turn, so only the last of a cluster can receive, in memory that outlives the others.
 template <bool kPublish>

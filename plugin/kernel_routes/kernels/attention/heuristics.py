@@ -1,12 +1,13 @@
 """Chooses top-k's schedule and paged attention's blocks. Nothing here compiles or launches."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kernel_routes.kernels.attention import topk
 from kernel_routes.tiles import HOPPER, Gpu, ceil_div
 
 MIN_ATTENTION_ARCH = 80
 _BLACKWELL = 100
+_MAX_THREADS = 512  # Of paged attention, so that each has 128 registers.
 _RESERVED_SHARED_BYTES = 1024  # What CUDA keeps for each block.
 
 
@@ -62,40 +63,54 @@ ATTENTION_ORDERS = {
 
 @dataclass(frozen=True)
 class AttentionBlock:
+    """The pipeline of csrc/attention/paged_attention.cu. A multiprocessor runs one."""
+
     order: AttentionOrder
     row_tiles: int  # Of 8 rows of queries each.
-    warps: int
+    scorer_row_tiles: int  # How many of them one warp holds.
+    scorer_teams: int
+    accumulators: int
     stages: int
-    max_resident: int  # On one multiprocessor.
 
-    def shared_bytes(self, packed: bool) -> int:
-        """The size of paged_attention.cu's SharedMemory."""
+    @property
+    def threads(self) -> int:
+        team_warps = self.order.step_tokens // 16 * self.row_tiles // self.scorer_row_tiles
+        loaders, weighers = self.stages, self.row_tiles
+        return 32 * (loaders + self.scorer_teams * team_warps + weighers + self.accumulators)
+
+    def stage_bytes(self, packed: bool) -> int:
+        """The size of paged_pipeline.cuh's stages."""
         head_size, step_tokens = self.order.head_size, self.order.step_tokens
-        tiles = step_tokens // 16
-        token_bytes = (3 if packed else 4) * head_size + 16
-        stages = self.stages * step_tokens * token_bytes
-        planes = packed * step_tokens * (head_size + 48) + 16 * tiles
-        row_bytes = (2 * head_size + 16) + 2 * step_tokens + 4 * min(self.warps, tiles)
-        return stages + planes + 8 * self.row_tiles * row_bytes
-
-    def resident_blocks(self, gpu: Gpu, packed: bool) -> int:
-        available = gpu.shared_bytes + _RESERVED_SHARED_BYTES
-        fitting = available // (self.shared_bytes(packed) + _RESERVED_SHARED_BYTES)
-        return min(fitting, self.max_resident)
+        token_bytes = 4 * head_size + (64 if packed else 16)
+        row_bytes = 4 * step_tokens + 16
+        return self.stages * (step_tokens * token_bytes + 8 * self.row_tiles * row_bytes + 128)
 
     def launch_shared_bytes(self, gpu: Gpu, packed: bool) -> int:
-        """Enough that no further block fits. Shares are equal, so a crowded SM would end last."""
-        available = gpu.shared_bytes + _RESERVED_SHARED_BYTES
-        excluding = available // (self.resident_blocks(gpu, packed) + 1)
-        return max(self.shared_bytes(packed), excluding)
+        """With paged_accumulator.cuh's merged sums, if they fit."""
+        needed = self.stage_bytes(packed)
+        sums_bytes = 32 * self.row_tiles * (self.order.head_size + 16 * self.accumulators)
+        if needed + sums_bytes <= gpu.shared_bytes:
+            needed += sums_bytes
+        # Blocks have equal shares, so a multiprocessor that took two would end last.
+        return max(needed, (gpu.shared_bytes + _RESERVED_SHARED_BYTES) // 2)
 
 
 def choose_attention_block(gpu: Gpu, head_size: int, rows: int) -> AttentionBlock:
     """`rows` is a sequence's query tokens times the query heads of one KV head."""
     row_tiles = 1 if rows <= 8 else 2 if rows <= 16 else 4
-    if head_size == 256 and gpu.arch >= _BLACKWELL:
+    if gpu.arch >= _BLACKWELL and head_size == 256:
         row_tiles = min(row_tiles, 2)  # Four would spill there.
-    order = ATTENTION_ORDERS[head_size]
+    scorer_row_tiles = min(row_tiles, 512 // head_size)  # That is 64 registers.
+    block = AttentionBlock(
+        ATTENTION_ORDERS[head_size],
+        row_tiles,
+        scorer_row_tiles,
+        scorer_teams=2 if head_size == 256 and scorer_row_tiles == row_tiles else 1,
+        accumulators=min(head_size // 32, 4),
+        stages=4,
+    )
     if head_size == 64:
-        return AttentionBlock(order, row_tiles, warps=2, stages=2, max_resident=4)
-    return AttentionBlock(order, row_tiles, warps=4, stages=2, max_resident=2)
+        block = replace(block, stages=8)
+    while block.stage_bytes(packed=True) > gpu.shared_bytes or block.threads > _MAX_THREADS:
+        block = replace(block, stages=block.stages - block.scorer_teams)
+    return block

@@ -1,6 +1,7 @@
 """Launchers of csrc/attention/{attention_schedule,paged_attention,attention_merge}.cu."""
 
 import ctypes
+import math
 from collections.abc import Callable
 from ctypes import c_float, c_int, c_int64, c_void_p
 from typing import NamedTuple
@@ -17,19 +18,19 @@ from kernel_routes.kernels.attention import heuristics
 from kernel_routes.kernels.attention.heuristics import AttentionBlock, AttentionOrder
 from kernel_routes.kernels.formats.kv_cache import PagedCache, paged_cache
 from kernel_routes.kernels.operands import address_of, pointers
-from kernel_routes.tiles import Gpu, ceil_div
+from kernel_routes.tiles import HOPPER, Gpu, ceil_div
 
 NO_WINDOW = 2**31 - 1
-_TILE_TOKENS = 16
+MAX_SCRATCH_BYTES = 32 << 20  # For one schedule's partial sums.
 _SCHEDULE_THREADS = 512
-_MAX_BLOCKS = 2048
+_MAX_BLOCKS = 512
 _MERGE_THREADS = 128
 _MERGE_BLOCKS_PER_MULTIPROCESSOR = 4
 # The sizes of csrc/attention/schedule.cuh's structs, in 32-bit words.
 _COUNTER_WORDS = 4
 _WORK_ITEM_WORDS = 12
 _MERGE_ITEM_WORDS = 8
-_REJECTED_SEQUENCES_WORD = 3
+_REJECTED_SEQUENCES_WORD = 1
 
 
 class BatchLimits(NamedTuple):
@@ -59,6 +60,7 @@ class _ScheduleArguments(ctypes.Structure):
         *pointers("query_starts", "lengths"),
         *((name, c_int) for name in ("sequences", "kv_heads", "group", "unit_rows")),
         *((name, c_int) for name in ("max_query_length", "max_length", "window", "blocks")),
+        ("partials_per_block", c_int),
     )
 
 
@@ -73,7 +75,8 @@ class _AttentionArguments(ctypes.Structure):
         ("query_head_stride", c_int64),
         ("block_table", c_void_p),
         ("table_stride", c_int64),
-        *((name, c_int) for name in ("table_rows", "unit_rows", "window", "window_rows")),
+        *((name, c_int) for name in ("table_rows", "table_columns", "unit_rows")),
+        *((name, c_int) for name in ("window", "window_rows")),
         ("scale", c_float),
         ("softcap", c_float),
     )
@@ -97,37 +100,33 @@ def order_macros(order: AttentionOrder) -> dict[str, int]:
 
 
 def schedule_spec(order: AttentionOrder) -> KernelSpec:
-    macros = order_macros(order) | {"THREADS": _SCHEDULE_THREADS}
-    shared_bytes = 16 + 8 * _MAX_BLOCKS
+    macros = order_macros(order) | {"THREADS": _SCHEDULE_THREADS, "MAX_BLOCKS": _MAX_BLOCKS}
+    shared_bytes = 8 * (1 + _SCHEDULE_THREADS // 32 + _MAX_BLOCKS)
     return KernelSpec("attention_schedule", tuple(macros.items()), _SCHEDULE_THREADS, shared_bytes)
 
 
-def merge_spec(order: AttentionOrder, unit_rows: int) -> KernelSpec:
-    macros = order_macros(order) | {"UNIT_ROWS": unit_rows, "THREADS": _MERGE_THREADS}
+def merge_spec(order: AttentionOrder, unit_rows: int, *, fp16: bool = False) -> KernelSpec:
+    macros = order_macros(order) | {"FP16": fp16, "UNIT_ROWS": unit_rows, "THREADS": _MERGE_THREADS}
     return KernelSpec("attention_merge", tuple(macros.items()), _MERGE_THREADS, 0)
 
 
 def attention_spec(
-    gpu: Gpu, block: AttentionBlock, page_size: int, *, packed: bool, contiguous: bool
+    gpu: Gpu, block: AttentionBlock, page_size: int, *, packed: bool, fp16: bool = False
 ) -> KernelSpec:
     macros = order_macros(block.order) | {
         "PACKED": packed,
         "PAGE_SIZE": page_size,
-        "CONTIGUOUS": contiguous,
+        "FP16": fp16,
         "ROW_TILES": block.row_tiles,
-        "WARPS": block.warps,
+        "SCORER_ROW_TILES": block.scorer_row_tiles,
+        "SCORER_TEAMS": block.scorer_teams,
+        "ACCUMULATORS": block.accumulators,
         "STAGES": block.stages,
-        "RESIDENT_BLOCKS": block.resident_blocks(gpu, packed),
+        "THREADS": block.threads,
+        "BULK_COPIES": packed and gpu.arch >= HOPPER,
     }
     shared_bytes = block.launch_shared_bytes(gpu, packed)
-    return KernelSpec("paged_attention", tuple(macros.items()), 32 * block.warps, shared_bytes)
-
-
-def _has_contiguous_tiles(cache: KVCache) -> bool:
-    if not isinstance(cache, PackedKVCache):
-        return False
-    _, _, page_size, slot_bytes = cache.slots.shape
-    return page_size % _TILE_TOKENS == 0 and cache.slots.stride(2) == slot_bytes
+    return KernelSpec("paged_attention", tuple(macros.items()), block.threads, shared_bytes)
 
 
 class DeviceSchedule:
@@ -142,20 +141,22 @@ class DeviceSchedule:
         rows = limits.max_query_length * limits.group
         self._block = block = heuristics.choose_attention_block(gpu, limits.head_size, rows)
         self._unit_rows = min(rows, 8 * block.row_tiles)
-        resident = block.resident_blocks(gpu, isinstance(cache, PackedKVCache))
-        self._blocks = min(resident * gpu.multiprocessors, _MAX_BLOCKS)
+        self._blocks = min(gpu.multiprocessors, _MAX_BLOCKS)
 
         units = limits.max_sequences * limits.kv_heads * ceil_div(rows, self._unit_rows)
-        self._max_merges = min(units, self._blocks)
+        max_merges = min(units, self._blocks)
         spans = block.order.max_spans(limits.max_length, limits.max_query_length, limits.window)
+        partial_shape = self._unit_rows, limits.head_size + 8
+        fitting = MAX_SCRATCH_BYTES // (4 * math.prod(partial_shape) * self._blocks)
+        self._partials_per_block = min(spans, fitting)
+        partials = min(max_merges * spans, self._blocks * self._partials_per_block)
         like = cache.tensors[0]
-        partials_shape = self._max_merges * spans, self._unit_rows, limits.head_size + 8
-        self._partials = like.new_empty(partials_shape, dtype=torch.float32)
+        self._partials = like.new_empty((partials, *partial_shape), dtype=torch.float32)
         section_words = [
             _COUNTER_WORDS,
             _WORK_ITEM_WORDS * self._blocks,
             _WORK_ITEM_WORDS * (units + self._blocks),
-            _MERGE_ITEM_WORDS * self._max_merges,
+            _MERGE_ITEM_WORDS * max_merges,
         ]
         self._words = like.new_zeros(sum(section_words), dtype=torch.int32)  # No work at first.
         self._addresses = [section.data_ptr() for section in self._words.split(section_words)]
@@ -180,6 +181,7 @@ class DeviceSchedule:
             max_length=limits.max_length,
             window=limits.window,
             blocks=self._blocks,
+            partials_per_block=self._partials_per_block,
         )
         launch.load_kernel(schedule_spec(self._block.order), self._device).launch((1, 1), arguments)
         # Attention reads the schedule and the block table before it waits for its predecessor. An
@@ -209,6 +211,7 @@ class DeviceSchedule:
             query_head_stride=q.stride(1),
             table_stride=block_table.stride(0),
             table_rows=len(block_table),
+            table_columns=block_table.shape[1],
             unit_rows=self._unit_rows,
             window=self._limits.window,
             window_rows=min(self._limits.window * self._limits.group, NO_WINDOW),
@@ -216,11 +219,9 @@ class DeviceSchedule:
             softcap=softcap,
         )
         packed = isinstance(cache, PackedKVCache)
-        contiguous = _has_contiguous_tiles(cache)
+        fp16 = q.dtype == torch.float16
         page_size = cache.tensors[0].shape[2]
-        spec = attention_spec(
-            self._gpu, self._block, page_size, packed=packed, contiguous=contiguous
-        )
+        spec = attention_spec(self._gpu, self._block, page_size, packed=packed, fp16=fp16)
         output_fields = "output.data", "output.sinks"
         fields = (
             *output_fields,
@@ -232,7 +233,7 @@ class DeviceSchedule:
         attend = launch.prepare(spec, self._device, (self._blocks, 1), arguments, *fields)
 
         merge = launch.prepare(
-            merge_spec(self._block.order, self._unit_rows),
+            merge_spec(self._block.order, self._unit_rows, fp16=fp16),
             self._device,
             (_MERGE_BLOCKS_PER_MULTIPROCESSOR * self._gpu.multiprocessors, 1),
             _MergeArguments(schedule, output, self._partials.data_ptr()),

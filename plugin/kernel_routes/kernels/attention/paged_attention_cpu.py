@@ -9,6 +9,7 @@ from kernel_routes.formats.kv_cache import KVCache
 from kernel_routes.kernels.attention import attention_cpu
 from kernel_routes.kernels.attention.paged_attention import BatchLimits
 from kernel_routes.kernels.formats.kv_unpack import read_tokens
+from kernel_routes.tiles import ceil_div
 
 
 class CpuSchedule:
@@ -51,7 +52,9 @@ class CpuSchedule:
                 if sequence >= len(block_table):
                     continue
                 first_key = max(length - len(tokens) + 1 - limits.window, 0)
-                keys, values = read_tokens(cache, block_table[sequence], first_key, length)
+                missing = ceil_div(length, cache.tensors[0].shape[2]) - block_table.shape[1]
+                pages = torch.nn.functional.pad(block_table[sequence], (0, missing), value=-1)
+                keys, values = read_tokens(cache, pages, first_key, length)
                 queries = q[tokens.start : tokens.stop]
                 end = max(len(keys) - (len(tokens) - len(queries)), 0)  # q may be cut short.
                 options = scale, limits.window, softcap, sinks, first_key

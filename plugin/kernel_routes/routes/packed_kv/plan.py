@@ -131,6 +131,4 @@ def preload(model: PlannedModel, found: Estimate) -> Iterator[KernelSpec]:
             block = heuristics.choose_attention_block(model.gpu, head_size, rows)
             yield paged_attention.schedule_spec(block.order)
             yield paged_attention.merge_spec(block.order, min(rows, 8 * block.row_tiles))
-            yield paged_attention.attention_spec(
-                model.gpu, block, shape.page_size, packed=True, contiguous=shape.page_size > 1
-            )
+            yield paged_attention.attention_spec(model.gpu, block, shape.page_size, packed=True)
