@@ -8,7 +8,6 @@ from engine_harness import agreement
 from support.estimates import assert_foreseen
 from support.packed_kv import ROUTE, largest_error, prompts_of, write_family
 
-pytestmark = pytest.mark.parametrize("engine", ["vllm"], indirect=True)
 FULL = pytest.mark.full
 TOLERANCE = 2**-4
 PROMPTS = prompts_of(70, 5)
@@ -78,10 +77,9 @@ def test_a_block_that_is_not_known_keeps_its_own_steps(start, tmp_path):
 
 
 @FULL
+@pytest.mark.parametrize("engine", ["vllm"], indirect=True)
 @pytest.mark.parametrize("family", ["qwen3", "llama"])
-def test_compiled_by_vllm_it_replaces_the_attention_op(start, engine, family, tmp_path):
-    if engine != "vllm":
-        pytest.skip("SGLang does not compile it")
+def test_compiled_by_vllm_it_replaces_the_attention_op(start, family, tmp_path):
     model = write(tmp_path / "model", family)
     variables = {"VLLM_CACHE_ROOT": str(tmp_path / "cache"), "HARNESS_GPU_COMPILE_MODE": "1"}
     compilation = {"mode": 3, "custom_ops": ["none"], "cudagraph_mode": "NONE"}

@@ -61,14 +61,20 @@ class ServedLayer:
         values: Tensor,
         slots: Tensor,
         sinks: Tensor | None,
+        positions: Tensor | None,
         out: Tensor,
     ) -> Tensor:
+        """With positions, q and the keys are first normalized and rotated, in place."""
         paged = self.paged
         step = self.group.step
         assert step is not None
         if sinks is not paged.softmax.sinks:
             paged.softmax = paged.softmax._replace(sinks=sinks)
-        paged.write(self.cache, keys, values, self.own_slots(slots), PADDING_SLOT)
+        slots = self.own_slots(slots)
+        if positions is None:
+            paged.write(self.cache, keys, values, slots, PADDING_SLOT)
+        else:
+            paged.rotate_and_write(self.cache, q, keys, values, slots, positions, PADDING_SLOT)
         paged.attend(self.cache, step, q, keys, values, out)
         return out
 
@@ -79,16 +85,29 @@ def served_layer(module: Any) -> ServedLayer:
 
 
 def _output(
-    q: Tensor, keys: Tensor, values: Tensor, slots: Tensor, sinks: Tensor | None, key: Tensor
+    q: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    slots: Tensor,
+    sinks: Tensor | None,
+    positions: Tensor | None,
+    key: Tensor,
 ) -> Tensor:
     return q.new_empty(q.shape)
 
 
 def _run(
-    q: Tensor, keys: Tensor, values: Tensor, slots: Tensor, sinks: Tensor | None, key: Tensor
+    q: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    slots: Tensor,
+    sinks: Tensor | None,
+    positions: Tensor | None,
+    key: Tensor,
 ) -> Tensor:
+    """It may overwrite q and the keys without saying so: a fused block reads neither again."""
     served: ServedLayer = layer_of(key)
-    return served.run(q, keys, values, slots, sinks, q.new_empty(q.shape))
+    return served.run(q, keys, values, slots, sinks, positions, q.new_empty(q.shape))
 
 
 _OP = library.register("routed_sglang_attention", _run, _output)
@@ -221,6 +240,7 @@ class PagedBackend(AttentionBackend):  # type: ignore[misc]
         forward_batch: Any,
         save_kv_cache: bool = True,
         sinks: Tensor | None = None,
+        rope_positions: Tensor | None = None,  # From a block that leaves its RoPE to the write.
     ) -> Tensor:
         if k is None or v is None or not save_kv_cache:
             raise RouteError(f"Layer {layer.layer_id} does not let attention write its KV cache.")
@@ -228,11 +248,11 @@ class PagedBackend(AttentionBackend):  # type: ignore[misc]
         q = q.reshape(-1, layer.tp_q_head_num, layer.head_dim)
         slots = forward_batch.out_cache_loc
         if torch.compiler.is_compiling():
-            out: Tensor = _OP(q, k, v, slots, sinks, served.key)
+            out: Tensor = _OP(q, k, v, slots, sinks, rope_positions, served.key)
         else:
             given = forward_batch._attn_output  # What the next part of a prefill graph reads.
             out = q.new_empty(q.shape) if given is None else given.view(q.shape)
-            served.run(q, k, v, slots, sinks, out)
+            served.run(q, k, v, slots, sinks, rope_positions, out)
         return out.flatten(1)
 
     forward_decode = forward_extend

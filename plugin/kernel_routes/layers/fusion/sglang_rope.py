@@ -13,7 +13,7 @@ def _forward(block: Any, positions: Tensor, hidden_states: Tensor, forward_batch
     """The attention layer hands a keyword that it does not know to the backend."""
     qkv = output_of(block.qkv_proj(hidden_states))
     q, k, v = qkv.split_with_sizes((block.q_size, block.kv_size, block.kv_size), 1)
-    attended = block.attn(q, k, v, forward_batch, rope_positions=positions)
+    attended = block.attn(q, k, v, forward_batch, rope_positions=positions.long())
     return output_of(block.o_proj(attended))
 
 

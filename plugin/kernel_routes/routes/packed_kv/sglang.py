@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+import torch
+
 from kernel_routes import selection
 from kernel_routes.autotune.benchmark import Benchmark
 from kernel_routes.autotune.self_check import SelfTest
@@ -9,7 +11,7 @@ from kernel_routes.engines.loaded_model import LoadedModel
 from kernel_routes.errors import RouteError
 from kernel_routes.layers.attention import sglang_hooks, sglang_layers
 from kernel_routes.layers.attention.shape import AttentionShape
-from kernel_routes.layers.fusion.rope import Fusions
+from kernel_routes.layers.fusion import sglang_rope
 from kernel_routes.routes.packed_kv import autotune, sglang_exhaustion, sglang_metrics
 from kernel_routes.routes.packed_kv import self_tests as tests
 from kernel_routes.routes.packed_kv.model import NAME, Declined, PackedKV
@@ -39,7 +41,9 @@ def benchmarks(route: str, loaded: LoadedModel) -> Iterator[Benchmark]:
 
 
 def self_tests(route: str, loaded: LoadedModel) -> Iterator[SelfTest]:
-    return tests.of(_shapes(loaded))
+    shapes = _shapes(loaded)
+    yield from tests.of(shapes)
+    yield from tests.of_fused_rope(loaded.model, shapes, torch.float32)
 
 
 def attach(route: str, loaded: LoadedModel) -> PackedKV | Declined:
@@ -55,4 +59,5 @@ def attach(route: str, loaded: LoadedModel) -> PackedKV | Declined:
 
     attention = sglang_backend.take_over(loaded.runner, loaded.device, is_packed=True)
     sglang_exhaustion.prepare(attention)
-    return PackedKV(attention, Fusions())
+    layers = {name: (module, attention.layers[name]) for name, module in modules.items()}
+    return PackedKV(attention, sglang_rope.fuse(loaded.model, layers))
