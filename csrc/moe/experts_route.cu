@@ -1,5 +1,5 @@
 // A token's top k experts and their softmax weights, by one warp. Of two equal logits, the lower expert wins.
-#include "logits.cuh"
+#include "choosing.cuh"
 
 using namespace kernel_routes;
 
@@ -28,14 +28,7 @@ extern "C" __global__ void __launch_bounds__(kLanes) experts_route(const __grid_
   int id = 0;
 #pragma unroll 1
   for (int choice = 0; choice < arguments.top_k; ++choice) {
-    u32 key = 0, expert = 0;
-#pragma unroll
-    for (int i = 0; i < VALUES; ++i)
-      if (keys[i] > key) key = keys[i], expert = i * kLanes + lane_id();
-    const u32 best = largest_of_lanes(key), winner = ~largest_of_lanes(key == best ? ~expert : 0);
-#pragma unroll
-    for (int i = 0; i < VALUES; ++i)
-      if (i * kLanes + lane_id() == winner) keys[i] = 0;
+    const auto [best, winner] = take_largest(keys);
     if (choice == 0) largest = value_of(best);
     if (choice == lane_id()) id = winner, share = expf(value_of(best) - largest);
   }

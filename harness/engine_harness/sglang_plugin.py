@@ -15,6 +15,7 @@ from kernel_routes.engines.hooks import Hook, install_on_import
 
 _SAVE_BUFFERS = "sglang.srt.managers.scheduler_components.weight_updater:_export_static_state"
 _NATIVE_DRAFT_OPS = "sgl_kernel.speculative"
+_SAVES_STATES = "sglang.srt.arg_groups.mamba_hook:_platform_supports_mamba_cache_extra_buffer"
 
 
 def _write_reports(*_: Any, **__: Any) -> None:
@@ -28,7 +29,7 @@ def _without_pinning(factory: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _ignore_pinning() -> None:
-    """SGLang's LoRA layers pin memory, which takes a GPU."""
+    """SGLang's LoRA layers and saved states pin memory, which takes a GPU."""
     torch.Tensor.pin_memory = lambda tensor: tensor
     torch.tensor = _without_pinning(torch.tensor)
     torch.zeros = _without_pinning(torch.zeros)
@@ -84,6 +85,9 @@ def register() -> None:
             from sglang.srt.layers.moe.token_dispatcher import standard
 
             standard.get_device = lambda: "cpu"  # Where it builds the map to this rank's experts.
+        if "HARNESS_DELTA_NETS" in os.environ:  # It saves states for the prefix cache on GPUs only.
+            install_on_import(Hook(_SAVES_STATES, lambda _: True), required=True)
+            _ignore_pinning()
         if "HARNESS_MLA" in os.environ:
             from sglang.srt.models.deepseek_common import attention_backend_handler as handlers
 

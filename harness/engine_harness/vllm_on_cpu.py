@@ -102,6 +102,20 @@ def _qwen3_5_as_on_a_gpu() -> None:
     install_on_import(Hook(attention, _fuse_as_on_a_gpu), required=True)
 
 
+def _with_checkpoints(init: Callable[..., None], layer: Any, *args: Any, **kwargs: Any) -> None:
+    init(layer, *args, **kwargs)
+    if layer.cache_config.enable_prefix_caching:
+        layer._checkpoint_alignment = 16
+
+
+def _delta_nets_as_on_a_gpu() -> None:
+    """With plain convolution weights, and states that are saved in the middle of a prefill."""
+    torch.cpu._is_avx512_bf16_supported = lambda: False
+    module = "vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn"
+    hook = Hook(f"{module}:QwenGatedDeltaNetAttention.__init__", _with_checkpoints)
+    install_on_import(hook, required=True)
+
+
 def platform() -> str | None:
     """Older releases choose by how the wheel was built, whatever the variable says."""
     is_cpu = os.environ.get("VLLM_TARGET_DEVICE") == "cpu"
@@ -116,6 +130,8 @@ def register() -> None:
 
     torch.ops._C.init_cpu_memory_env = lambda _: None
     torch.cpu._is_amx_tile_supported = lambda: False  # Or vLLM would call its C++ GEMMs.
+    if os.environ.get("HARNESS_DELTA_NETS"):
+        _delta_nets_as_on_a_gpu()
     # Older releases need two more. They only look the activation up, and run torch's.
     torch.ops._C.compute_slot_mapping_kernel_impl = _map_slots
     torch.ops._C.silu_and_mul = None

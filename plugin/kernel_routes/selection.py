@@ -308,6 +308,11 @@ def _read_list(items: Sequence[str], table: Sequence[Route]) -> tuple[dict[Route
     return named, excluded
 
 
+def is_listed(name: str) -> bool:
+    named, _ = _read_list(envs.ROUTES.get(), ROUTES)
+    return find(name) in named
+
+
 def is_left_to_auto(name: str) -> bool:
     """Whether only `auto` asks for the route, which then keeps to the layers where it gains."""
     items = envs.ROUTES.get()

@@ -32,7 +32,6 @@ from kernel_routes.kernels.attention.heuristics import (
 )
 from kernel_routes.kernels.formats import kv_cache, kv_unpack, kv_write, lookup, pack, unpack
 from kernel_routes.kernels.gdn import runtime as gdn
-from kernel_routes.kernels.gdn.heuristics import BLOCKS as GDN_BLOCKS
 from kernel_routes.kernels.gemm import (
     decode_gemm,
     decode_gemm_activated,
@@ -48,6 +47,7 @@ from kernel_routes.kernels.moe import (
     decode_experts,
     experts_down_sum,
     experts_route,
+    experts_route_sigmoid,
     experts_sort,
     experts_spread,
     experts_sum,
@@ -57,7 +57,7 @@ from kernel_routes.kernels.moe import (
 )
 from kernel_routes.kernels.moe import heuristics as moe_heuristics
 from kernel_routes.kernels.moe.expert_operands import Activation, Experts, Projection
-from kernel_routes.kernels.norm import act_and_mul, gated_rms_norm, gated_silu, logsumexp, rms_norm
+from kernel_routes.kernels.norm import act_and_mul, gated_silu, logsumexp, rms_norm
 from kernel_routes.ops import Fp13Weight, PackedWeight
 
 pytest.importorskip("cuda.bindings.nvrtc", reason="needs cuda-bindings and NVRTC")
@@ -189,6 +189,7 @@ def expert_specs_for(gpu, batches=(1, 8192), formats=(PackedWeight,), activation
     specs |= {
         experts_tree.kernel_spec(torch.bfloat16),
         experts_route.kernel_spec(torch.float32, 512),
+        experts_route_sigmoid.kernel_spec(torch.float32, 160),
     }
     for tokens, weight_format in itertools.product(batches, formats):
         x = torch.empty(tokens, 2048, dtype=torch.bfloat16, device="meta")
@@ -234,15 +235,6 @@ def kv_cache_specs_for(gpu, head_sizes=(128,), rows=(8,), caches=((16, torch.uin
             paged_attention.attention_spec(gpu, block, page_size, packed=packed, fp16=fp16),
             paged_attention.merge_spec(block.order, 8 * block.row_tiles, fp16=fp16),
         }
-    return list(specs)
-
-
-def gated_delta_net_specs(gpu, dtype=torch.bfloat16):
-    if gpu.arch < gdn.MIN_ARCH:
-        return []
-    specs = {gated_rms_norm.kernel_spec(dtype)}
-    for block in GDN_BLOCKS:
-        specs |= {gdn.inputs_spec(dtype, block), gdn.recurrence_spec(dtype, block)}
     return list(specs)
 
 
@@ -295,7 +287,7 @@ def test_every_kernel_compiles_fits_and_does_not_spill(gpu, every_tile):
     specs += expert_specs_for(gpu) + norm_activation_specs([4096], [(False, False)])
     specs += [kernel.kernel_spec(torch.bfloat16) for kernel in (logsumexp, rope)]
     specs += kv_cache_specs_for(gpu)
-    specs += gated_delta_net_specs(gpu)
+    specs += gdn.all_specs(torch.bfloat16) if gpu.arch >= gdn.MIN_ARCH else ()
     specs += prefill_specs_for(gpu)
     if gpu.arch == 90:
         kernels = {name for name in compiler.sources() if name.endswith(".cu")}

@@ -37,11 +37,12 @@ def run(server, model, calls):
     return as_integers(found), " ".join(ours["notes"])
 
 
-def test_one_rank_and_two_agree_to_the_bit(serve, tmp_path):
-    model = moe_checkpoints.write(tmp_path, "qwen3_moe", 0)
+@pytest.mark.parametrize(("family", "calls"), [("qwen3_moe", 4), ("glm4_moe", 6)])
+def test_one_rank_and_two_agree_to_the_bit(serve, family, calls, tmp_path):
+    model = moe_checkpoints.write(tmp_path, family, 0)
     with serve(model) as one, serve(model, 2) as two:
-        found, notes = run(one, model, 4)
-        assert (run(two, model, 4), notes) == ((found, ""), "")
+        found, notes = run(one, model, calls)
+        assert (run(two, model, calls), notes) == ((found, ""), "")
         assert not one.call("reports")[0]["routes"]["deterministic-linear"]["notes"]
 
 
@@ -52,6 +53,6 @@ def test_the_report_names_experts_that_are_cut(serve, tmp_path):
 
 
 def test_the_report_names_a_router_of_another_kind(serve, tmp_path):
-    model = moe_checkpoints.write(tmp_path, "glm4_moe", 0)
+    model = moe_checkpoints.write(tmp_path, "glm4_moe", 0, n_routed_experts=128, n_group=64)
     with serve(model) as server:
-        assert "keep the engine's router" in run(server, model, 2)[1]
+        assert "keep the engine's router" in run(server, model, 4)[1]

@@ -15,7 +15,10 @@ MATCHED = [kind for family in models.families() if family.on_policy for kind in 
 _NEW_FAMILY = """
 from kernel_routes.models.common.spec import Decoder, Family, WeightReads
 
-FAMILY = Family("New", ("new",), ("NewMLP",), WeightReads(always=("new_proj",)), Decoder("New"))
+reads = WeightReads(always=("new_proj",))
+FAMILY = Family(
+    "New", ("new",), fusable_mlps=("NewMLP",), weight_reads=reads, on_policy=Decoder("New")
+)
 """
 _FIND_IT = """
 import sys

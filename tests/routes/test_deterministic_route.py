@@ -60,6 +60,7 @@ def attach():
     def start(layers, *others):
         model = nn.ModuleList([*(layer.module for layer in layers), *others])
         loaded = SimpleNamespace(model=model, owners={}, log=logging.getLogger("route"))
+        loaded.on_main_stream = set()
         return route.DeterministicLinear(
             loaded, layers, Row, SimpleNamespace(size=2, rank=0)
         ).report()

@@ -70,7 +70,7 @@ def test_a_layer_that_no_call_has_reached_stops_the_first_log_probability(monkey
     from kernel_routes.routes.on_policy.model import OnPolicy
 
     monkeypatch.setattr(engine_model, "unsupported_reason", lambda *_: None)  # No engine built it.
-    monkeypatch.setattr(pushed, "filter_loads", lambda *_: None)
+    monkeypatch.setattr(pushed, "filter_loads", lambda *_, **__: None)
 
     def start(report):
         rope = {"rope_type": "default", "rope_theta": 1e4}
@@ -79,7 +79,8 @@ def test_a_layer_that_no_call_has_reached_stops_the_first_log_probability(monkey
         reports = {"norm-activation": lambda: report}
         model = torch.nn.Linear(1, 1, dtype=torch.bfloat16)
         loaded = SimpleNamespace(model=model, device=torch.device("cpu"), reports=reports)
-        return OnPolicy(loaded, "vllm", config, 8, None, None, None)
+        loaded.owners = {}
+        return OnPolicy(loaded, "vllm", config, 8, SimpleNamespace(size=1), None, None)
 
     with pytest.raises(RouteError, match="leaves q_norm to the engine: it is fused"):
         start(RouteReport({}, {"q_norm": "it is fused"}, 0))

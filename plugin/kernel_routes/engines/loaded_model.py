@@ -36,6 +36,7 @@ class LoadedModel:
     verdicts: dict[str, dict[str, Verdict]] = field(default_factory=dict)
     # What the routes that came earlier have taken.
     owners: dict[nn.Module, str] = field(default_factory=dict)
+    on_main_stream: set[nn.Module] = field(default_factory=set)  # Layers of shared experts.
     reports: dict[str, Callable[[], RouteReport]] = field(default_factory=dict)
 
     @functools.cached_property

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from kernel_routes.errors import RouteError
+from kernel_routes.layers import naming
 
 Sink = Callable[[str, Tensor], None]  # Takes a point's name, and a row for each token.
 LAST_NORM, HEAD = "model.norm", "lm_head"
@@ -28,6 +29,8 @@ _OF_OUTPUTS = {
     "up_proj": ("up_proj",),
     "down_proj": ("down_proj",),
     "gate": ("gate",),
+    "shared_expert_gate": ("shared_expert_gate",),
+    "out_proj": ("out_proj",),
     "experts": ("experts",),
     "norm": ("norm",),
 }
@@ -67,8 +70,16 @@ def watch(model: nn.Module, sink: Sink) -> Callable[[], None]:
     first_norm = model.get_submodule("model.layers.0.input_layernorm")
     handle = first_norm.register_forward_pre_hook(partial(before, "model", "embed_tokens"))
     undo: list[Callable[[], object]] = [handle.remove]
-    for path, module in model.named_modules():
+    seen = set()
+    for path, module in naming.named_modules(model):
         parent, _, name = path.rpartition(".")
+        if module in seen and name != "self_attn":
+            continue
+        seen.add(module)
+        if name == "mlp" and any(key.startswith("shared_expert") for key in module._modules):
+            undo.append(module.register_forward_hook(partial(after, parent, (name,))).remove)
+        if name == "experts" and getattr(module, "shared_experts", None) is not None:
+            continue  # In vLLM, the result includes the shared expert's.
         if name in _OF_INPUTS:
             handle = module.register_forward_pre_hook(partial(before, parent, _OF_INPUTS[name]))
             undo.append(handle.remove)

@@ -1,6 +1,6 @@
 """Qwen3-MoE."""
 
-from kernel_routes.models.common.spec import Decoder, Family
+from kernel_routes.models.common.spec import Decoder, ExpertBlock, Family
 
 FAMILY = Family(
     "Qwen3-MoE",
@@ -12,7 +12,7 @@ FAMILY = Family(
         qkv_bias="attention_bias",
         o_proj_bias="attention_bias",
         has_qk_norms=True,
-        has_experts=True,
+        experts=ExpertBlock.QWEN3,
         sliding_window_switch="use_sliding_window",
         ignored_bias_settings={"vllm": "attention_bias"},
         experts_in_every_layer=("sglang",),

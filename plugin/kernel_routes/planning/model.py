@@ -50,6 +50,7 @@ class PlannedModel:
     stored: dict[str, StoredWeight] = field(default_factory=dict)
     packed_experts: dict[str, int] = field(default_factory=dict)  # Layer -> bytes.
     fused_norms: set[str] = field(default_factory=set)  # Those that run in the cache write.
+    has_shared_experts_on_main_stream: bool = False
 
     @property
     def family(self) -> Family:

@@ -5,13 +5,14 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
+import torch
 from torch import nn
 from torch.nn.modules import module as torch_module
 
 from kernel_routes.errors import RouteError
 from kernel_routes.models.common import matching, structure
 from kernel_routes.models.common.structure import Role
-from kernel_routes.transformers import allowed, forwards, lora
+from kernel_routes.transformers import allowed, forwards, hybrid, lora
 
 FORWARD = "_kernel_routes_forward"  # The attribute that remembers the forward that we installed.
 Forwards = dict[nn.Module, Callable[..., Any]]
@@ -25,8 +26,12 @@ _PATCHED: dict[Role, Callable[..., Any]] = {
     Role.MLP: forwards.mlp,
     Role.ROUTER: forwards.router,
     Role.EXPERTS: forwards.experts,
+    Role.DELTA_NET: hybrid.delta_net,
+    Role.GATED_NORM: hybrid.gated_norm,
+    Role.GATED_MOE: hybrid.gated_moe,
+    Role.SIGMOID_ROUTER: hybrid.sigmoid_router,
 }
-_ADAPTABLE = (Role.LINEAR, Role.ROUTER, Role.EXPERTS)  # By LoRA.
+_ADAPTABLE = (Role.LINEAR, Role.ROUTER, Role.SIGMOID_ROUTER, Role.EXPERTS)  # By LoRA.
 
 
 def refusal(name: str, reason: str) -> RouteError:
@@ -79,6 +84,9 @@ def _check_parameters(name: str, module: nn.Module, spec: structure.Module) -> N
         if parameter.shape != shape:
             found = list(parameter.shape)
             raise refusal(name, f"its {key} is {found}, and the config gives {list(shape)}")
+    for key in spec.fp32_buffers:
+        if getattr(module._buffers.get(key), "dtype", None) != torch.float32:
+            raise refusal(name, f"its {key} is not a buffer in float32, as a server's is")
 
 
 def _check_attributes(name: str, module: nn.Module, spec: structure.Module) -> None:

@@ -13,9 +13,10 @@ from kernel_routes.errors import RouteError
 from kernel_routes.formats.stored import DTYPES
 from kernel_routes.layers import fingerprints
 from kernel_routes.layers.attention import rotary
-from kernel_routes.models.common import structure
+from kernel_routes.models.common import matching, structure
 from kernel_routes.ops import gradients
 from kernel_routes.ops.rope import rope
+from kernel_routes.ops.sigmoid_gate import sigmoid_gate
 from kernel_routes.transformers import attention
 from kernel_routes.transformers.sequences import Sequences
 
@@ -69,6 +70,8 @@ def before_decoder(
         mask, positions = kwargs.get("attention_mask"), kwargs.get("position_ids")
         kwargs["sequences"] = Sequences(tokens, mask, positions, kwargs)
     ready_mask = tokens.new_empty((0, 0, 0, 0))  # With four dimensions, no mask is built.
+    if matching.decoder_of(module.config).delta_net:
+        ready_mask = dict.fromkeys(module.config.layer_types, ready_mask)
     return (), kwargs | {"attention_mask": ready_mask, "use_cache": False}
 
 
@@ -107,9 +110,11 @@ def mlp(module: Any, x: Tensor, *, gelu_tanh: bool) -> Any:
     return module.down_proj(activate(halves))
 
 
-def router(module: Any, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def router(
+    module: Any, x: Tensor, *, top_k: int, renormalize: bool
+) -> tuple[Tensor, Tensor, Tensor]:
     logits = ops.deterministic_linear(x.flatten(0, -2), whole(module.weight))
-    return logits, *ops.deterministic_routing(logits, module.top_k, module.norm_topk_prob)
+    return logits, *ops.deterministic_routing(logits, top_k, renormalize)
 
 
 def experts(module: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
@@ -121,6 +126,7 @@ def self_attention(
     hidden_states: Tensor,
     *,
     engine: str,
+    is_gated: bool,
     window: int | None,
     rope_settings: rotary.Settings,
     sequences: Sequences,
@@ -132,13 +138,18 @@ def self_attention(
     by_head = (-1, module.head_dim)
     q, k, v = module.q_proj(x), module.k_proj(x), module.v_proj(x)
     fingerprints.note(module, q_proj=q, k_proj=k, v_proj=v)
+    if is_gated:
+        q, gate = q.unflatten(1, (-1, 2, module.head_dim)).unbind(2)
     if hasattr(module, "q_norm"):
-        q = module.q_norm(q.unflatten(1, by_head)).flatten(1)
+        q = module.q_norm(q.view(len(x), *by_head)).flatten(1)
         k = module.k_norm(k.unflatten(1, by_head)).flatten(1)
     length = 1 << max(sequences.lengths).bit_length()  # Powers of two keep the tables few.
     angles = rotary.angles_of(rope_settings, module.head_dim)
-    q, k = rope(q, k, sequences.positions, rotary.table(angles, length, q.dtype, q.device))
+    table = rotary.table(angles, length, q.dtype, q.device)
+    q, k = rope(q, k, sequences.positions, table, module.head_dim)
     fingerprints.note(module, q_rope=q, k_rope=k)
     q, k, v = (rows.unflatten(1, by_head) for rows in (q, k, v))
     out = attention.attend(q, k, v, sequences, module.scaling, engine)
+    if is_gated:
+        out = sigmoid_gate(out, gate)
     return sequences.padded(module.o_proj(out.flatten(1)), hidden_states), None

@@ -34,6 +34,22 @@ def exact_rope(x, positions):
     return torch.cat((turned.real, turned.imag), dim=2).flatten(1)
 
 
+def test_a_narrow_table_turns_only_the_start_of_each_head(where):
+    heads = gaussian(3, 5, 64, device=where).requires_grad_()
+    positions = torch.tensor([0, 499, 17], device=where)
+    table = rotary.table(ANGLES, 500, heads.dtype, heads.device)
+
+    def turn(x):
+        q, k = rope(x[:, :4].flatten(1), x[:, 4], positions, table, x.shape[2])
+        return torch.cat((q, k), dim=1).view_as(x)
+
+    found = turn(heads)
+    expected = torch.cat((turn(heads[..., :48]), heads[..., 48:]), dim=2)
+    assert_same_bits(found.detach(), expected.detach())
+    pull = gaussian(3, 5, 64, seed=1, device=where)
+    assert_same_bits(*(torch.autograd.grad(x, heads, pull)[0] for x in (found, expected)))
+
+
 def test_rope_and_its_gradient_on_slices_of_a_wider_tensor(where):
     rows = inside_nans(gaussian(3, 13 * 48, device=where), 3, 2).requires_grad_()
     positions, pull = (

@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Callable
-from ctypes import c_float, c_void_p
+from ctypes import c_float, c_int, c_void_p
 
 import torch
 from torch import Tensor
@@ -23,6 +23,7 @@ class Arguments(ctypes.Structure):
         ("table", Matrix),
         *pointers("positions"),
         ("direction", c_float),
+        ("head_size", c_int),
     )
 
 
@@ -33,16 +34,23 @@ def kernel_spec(dtype: torch.dtype) -> KernelSpec:
 
 
 def fill_on_cpu(
-    outs: list[Tensor], q: Tensor, k: Tensor, positions: Tensor, table: Tensor, direction: float
+    outs: list[Tensor],
+    q: Tensor,
+    k: Tensor,
+    positions: Tensor,
+    table: Tensor,
+    head_size: int,
+    direction: float,
 ) -> None:
     is_inside = (positions >= 0) & (positions < len(table))
     angles = table[positions * is_inside].float().where(is_inside[:, None], torch.nan)
     cosine, sine = angles[:, None].chunk(2, dim=2)
     sine = direction * sine
     for out, x in zip(outs, (q, k), strict=True):
-        first, second = x.unflatten(1, (-1, table.shape[1])).chunk(2, dim=2)
+        turned, rest = x.unflatten(1, (-1, head_size)).tensor_split([table.shape[1]], dim=2)
+        first, second = turned.chunk(2, dim=2)
         halves = first * cosine - second * sine, second * cosine + first * sine
-        out.copy_(torch.cat(halves, dim=2).flatten(1))
+        out.copy_(torch.cat((*halves, rest), dim=2).flatten(1))
 
 
 def _readable(*tensors: Tensor) -> list[Tensor]:
@@ -50,19 +58,25 @@ def _readable(*tensors: Tensor) -> list[Tensor]:
 
 
 def prepare(
-    device: int | None, q: Tensor, k: Tensor, positions: Tensor, table: Tensor, direction: float
+    device: int | None,
+    q: Tensor,
+    k: Tensor,
+    positions: Tensor,
+    table: Tensor,
+    head_size: int,
+    direction: float,
 ) -> Callable[..., None]:
     """The result takes both outputs, and then these arguments but the device."""
     if device is None:
         return fill_on_cpu
     q, k, table = _readable(q, k, table)
     inputs = (Matrix * 2)(matrix(q), matrix(k))
-    arguments = Arguments(inputs, table=matrix(table), direction=direction)
+    arguments = Arguments(inputs, table=matrix(table), direction=direction, head_size=head_size)
     grid = len(q), ceil_div((q.shape[1] + k.shape[1]) // 2, _THREADS)
     run = launch.prepare(kernel_spec(q.dtype), device, grid, arguments, *_FIELDS)
 
     def fill(
-        outs: list[Tensor], q: Tensor, k: Tensor, positions: Tensor, table: Tensor, _: float
+        outs: list[Tensor], q: Tensor, k: Tensor, positions: Tensor, table: Tensor, *_: object
     ) -> None:
         tensors = _readable(q, k, positions.long(), table)
         run(*map(Tensor.data_ptr, tensors + outs))

@@ -22,9 +22,14 @@ class Block(NamedTuple):
 
 
 DECODE = Block(warps=4, columns=2, chunk=1, stages=2, unroll=1, min_blocks=4)
-PREFILL = Block(warps=4, columns=2, chunk=16, stages=2, unroll=4, min_blocks=1)
-BLOCKS = (DECODE, PREFILL)
+PREFILL = Block(warps=4, columns=2, chunk=24, stages=2, unroll=8, min_blocks=1)
+FEW_HEADS = Block(warps=4, columns=1, chunk=24, stages=2, unroll=8, min_blocks=1)
+BLOCKS = (DECODE, PREFILL, FEW_HEADS)
 
 
 def choose(gpu: Gpu, tokens: int, sequences: int, value_heads: int) -> Block:
-    return DECODE if tokens <= sequences else PREFILL
+    """The host does not know the lengths, so a prefill is cut for one long sequence."""
+    if tokens <= sequences:
+        return DECODE
+    narrow_blocks = value_heads * HEAD_SIZE // FEW_HEADS.block_columns
+    return FEW_HEADS if narrow_blocks <= gpu.multiprocessors else PREFILL

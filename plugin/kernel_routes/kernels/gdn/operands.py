@@ -90,7 +90,7 @@ def _check_states(call: Call, recurrent_states: Tensor) -> None:
     vectors = (
         ("slots", call.slots, _INTEGERS),
         ("has_initial_state", call.has_initial_state, (torch.bool, *_INTEGERS)),
-        ("checkpoint_offsets", call.checkpoint_offsets, _INTEGERS),
+        ("checkpoint_offsets", call.checkpoint_offsets, (torch.bool, *_INTEGERS)),
         ("checkpoint_slots", call.checkpoint_slots, _INTEGERS),
     )
     for name, vector, dtypes in vectors:

@@ -13,6 +13,7 @@ from kernel_routes.cuda.compiler import KernelSpec
 from kernel_routes.kernels.gdn import heuristics
 from kernel_routes.kernels.gdn.heuristics import HEAD_SIZE, Block
 from kernel_routes.kernels.gdn.operands import Call
+from kernel_routes.kernels.norm import gated_rms_norm
 from kernel_routes.kernels.operands import Matrix, address_of, is_aligned, matrix
 from kernel_routes.tiles import ceil_div
 
@@ -103,6 +104,14 @@ def recurrence_spec(dtype: torch.dtype, block: Block) -> KernelSpec:
     macros = {name.upper(): value for name, value in block._asdict().items()}
     macros |= {"FP16": dtype == torch.float16, "SHARED_SIZE": shared_bytes}
     return KernelSpec("gdn_recurrence", tuple(macros.items()), 32 * block.warps, shared_bytes)
+
+
+def all_specs(dtype: torch.dtype) -> set[KernelSpec]:
+    """The kernels of a whole layer, in any batch."""
+    specs = {gated_rms_norm.kernel_spec(dtype)}
+    for block in heuristics.BLOCKS:
+        specs |= {inputs_spec(dtype, block), recurrence_spec(dtype, block)}
+    return specs
 
 
 def unsupported_reason(arch: int, head_size: int, taps: int) -> str | None:

@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernel_routes.layers import fingerprints
+from kernel_routes.layers import fingerprints, naming
 from kernel_routes.layers.keys import layer_of, new_key
 from kernel_routes.ops import library
 from kernel_routes.ops.rope import rope
+from kernel_routes.ops.sigmoid_gate import sigmoid_gate
 
 _ATTRIBUTE = "_kernel_routes_attention"
 
@@ -23,10 +24,13 @@ def _value(result: Any) -> Tensor:
 class ServedAttention:
     """Always runs the same steps. The engines' own blocks fuse them by batch and by device."""
 
-    def __init__(self, module: Any, heads: int, kv_heads: int, table: Tensor) -> None:
+    def __init__(
+        self, module: Any, heads: int, kv_heads: int, head_size: int, table: Tensor
+    ) -> None:
         self.heads = heads
         self.kv_heads = kv_heads
-        self.head_size = table.shape[1]
+        self.head_size = head_size
+        self.is_gated = getattr(module, "attn_output_gate", False)
         self.calls = 0
         self._table = table
         self._key = new_key(self, table.device)
@@ -34,21 +38,29 @@ class ServedAttention:
 
     def rotate(self, q: Tensor, k: Tensor, positions: Tensor) -> list[Tensor]:
         self.calls += 1
-        return list(rope(q, k, positions, self._table))
+        return list(rope(q, k, positions, self._table, self.head_size))
 
     def run(self, module: Any, x: Tensor, positions: Tensor, *for_kernel: Any) -> Tensor:
-        widths = [n * self.head_size for n in (self.heads, self.kv_heads, self.kv_heads)]
+        if positions.ndim == 2:  # For text, the three positions of M-RoPE are equal.
+            positions = positions[0]
+        q_heads = 2 * self.heads if self.is_gated else self.heads
+        widths = [n * self.head_size for n in (q_heads, self.kv_heads, self.kv_heads)]
         q, k, v = _value(module.qkv_proj(x)).split(widths, dim=1)
         fingerprints.note(module, positions=positions, q_proj=q, k_proj=k, v_proj=v)
+        if self.is_gated:
+            q, gate = q.unflatten(1, (self.heads, 2, self.head_size)).unbind(2)
         if hasattr(module, "q_norm"):
-            q = module.q_norm(q.unflatten(1, (self.heads, self.head_size))).flatten(1)
+            q = module.q_norm(q.view(-1, self.heads, self.head_size)).flatten(1)
             k = module.k_norm(k.unflatten(1, (self.kv_heads, self.head_size))).flatten(1)
         if torch.compiler.is_compiling():
             q, k = _OP(q, k, positions, self._key)
         else:
             q, k = self.rotate(q, k, positions)
         fingerprints.note(module, q_rope=q, k_rope=k)
-        return _value(module.o_proj(module.attn(q, k, v, *for_kernel)))
+        out = module.attn(q, k, v, *for_kernel)
+        if self.is_gated:
+            out = sigmoid_gate(out.view(gate.shape), gate).flatten(1)
+        return _value(module.o_proj(out))
 
 
 def find(module: Any) -> ServedAttention:
@@ -56,9 +68,12 @@ def find(module: Any) -> ServedAttention:
     return served
 
 
-def serve(module: Any, forward: Any, heads: int, kv_heads: int, table: Tensor) -> ServedAttention:
-    module.forward = MethodType(forward, module)
-    return ServedAttention(module, heads, kv_heads, table)
+def serve(
+    module: Any, forward: Any, heads: int, kv_heads: int, head_size: int, table: Tensor
+) -> ServedAttention:
+    method = "self_attention" if naming.is_own_attention(module) else "forward"
+    setattr(module, method, MethodType(forward, module))
+    return ServedAttention(module, heads, kv_heads, head_size, table)
 
 
 def _outputs(q: Tensor, k: Tensor, positions: Tensor, key: Tensor) -> list[Tensor]:

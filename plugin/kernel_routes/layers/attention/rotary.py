@@ -63,7 +63,8 @@ class Rotary:
 
     @classmethod
     def of(cls, settings: Settings, head: int) -> "Rotary":
-        powers = [settings["rope_theta"] ** (-i / head) for i in range(0, head, 2)]
+        width = int(head * settings.get("partial_rotary_factor", 1))
+        powers = [settings["rope_theta"] ** (-i / width) for i in range(0, width, 2)]
         plain = torch.tensor(powers, dtype=torch.float64, device="cpu")
         slowed = _SLOWED[settings["rope_type"]](settings, plain).clamp(0, 1)
         frequencies = plain * (1 - slowed + slowed / (settings.get("factor") or 1))

@@ -37,11 +37,12 @@ class ServedExperts:
     def __init__(self, layer: ExpertLayer) -> None:
         self.layer = layer
         self.calls = 0
+        self.scale = layer.scale
         self.shards: int | None = None  # As for deterministic_experts. None sums in slot order.
         self.transport: EngineTransport | None = None  # Reduces the ranks' sums in a fixed order.
         self.gives_total = False  # On every rank. Otherwise the engine's all-reduce follows.
         self.entries = [FreedEntry(layer.name, layer.module, name) for name in PARAMETERS]
-        self._scalars: dict[str, Any] = layer.activation._asdict() | {"scale": layer.scale}
+        self._scalars: dict[str, Any] = layer.activation._asdict()
         self._scalars["activation"] = self._scalars.pop("name")
         self._key = new_key(self, self.entries[0].weight.device)
         setattr(layer.module, _ATTRIBUTE, self)
@@ -64,7 +65,7 @@ class ServedExperts:
     def run(self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Tensor:
         self.calls += 1
         operands = self._operands() | self._scalars
-        operands |= {"topk_weights": topk_weights, "topk_ids": topk_ids}
+        operands |= {"topk_weights": topk_weights, "topk_ids": topk_ids, "scale": self.scale}
         if self.transport is None:
             op = deterministic_experts if self.shards else fused_experts
             return op(x, **operands)

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 
 Engines = tuple[str, ...]  # Those in which a statement holds: "vllm", "sglang" or both.
-Bias = bool | str  # Always, never, or as the config's setting of this name says.
+Switch = bool | str  # Always, never, or as the config's setting of this name says.
 
 
 class Windows(enum.Enum):
@@ -14,6 +14,22 @@ class Windows(enum.Enum):
     REFUSED = enum.auto()
     EVERY_LAYER = enum.auto()
     BY_LAYER_TYPE = enum.auto()  # Its `layer_types` say, and each type has its own RoPE.
+
+
+class ExpertBlock(enum.Enum):
+    """A layer of experts, by the family that first built and configured it so."""
+
+    QWEN3 = enum.auto()  # A softmax router.
+    QWEN3_NEXT = enum.auto()  # With a shared expert behind a sigmoid gate.
+    QWEN3_5 = enum.auto()  # The same in every layer, and always renormalized.
+    GLM4 = enum.auto()  # A grouped, biased sigmoid router, and a shared expert with no gate.
+
+
+class DeltaNet(enum.Enum):
+    """The input projections of the gated delta nets that `layer_types` calls linear_attention."""
+
+    SEPARATE = enum.auto()
+    INTERLEAVED = enum.auto()  # Fused, and ordered by key head.
 
 
 @dataclass(frozen=True)
@@ -26,11 +42,15 @@ class Decoder:
 
     class_prefix: str  # Of Transformers' classes: "Llama" for LlamaForCausalLM and LlamaMLP.
     decoder_class: str = "Model"  # What follows the prefix in the class of the `model` module.
-    qkv_bias: Bias = False
-    o_proj_bias: Bias = False
-    mlp_bias: Bias = False
-    has_qk_norms: bool = False  # An RMSNorm over each head, ahead of RoPE.
-    has_experts: bool = False  # Built and configured as Qwen3-MoE's are.
+    rotary_class: str = "RotaryEmbedding"
+    qkv_bias: Switch = False
+    o_proj_bias: Switch = False
+    mlp_bias: Switch = False
+    has_qk_norms: Switch = False  # An RMSNorm over each head, ahead of RoPE.
+    rotary_share: float | None = None  # If RoPE may turn part of a head: the part by default.
+    gates_attention: bool = False  # Each head of q_proj is followed by its output's sigmoid gate.
+    delta_net: DeltaNet | None = None
+    experts: ExpertBlock | None = None
     has_output_norms: bool = False  # Also after attention and the MLP, named as in Gemma.
     zero_centered_norms: bool = False  # They multiply by 1 + weight, and call their epsilon `eps`.
     scales_embedding: bool = False  # By the root of the hidden size, rounded to the model's type.
@@ -40,6 +60,7 @@ class Decoder:
     windows: Windows = Windows.REFUSED
     sliding_window_switch: str | None = None  # The setting that can turn a refused window off.
     drops_window: Engines = ()  # They build attention without it, so the route puts it back.
+    unproven_on_gpus: Engines = ()  # They are refused there until a run has shown equal bits.
 
     # Settings that only an engine reads -> the value at which it agrees with Transformers.
     engine_only_settings: Mapping[str, object] = field(default_factory=dict)
@@ -77,8 +98,9 @@ class WeightReads:
 @dataclass(frozen=True)
 class Family:
     name: str  # As messages show it.
-    # The language model's `model_type`. The next three fields hold in any model, and need none.
+    # The language model's `model_type`. The next group of fields holds in any model.
     model_types: tuple[str, ...] = ()
+    wrapper_types: tuple[str, ...] = ()  # Of vision-language models whose text `on-policy` serves.
 
     # The engines' MLP classes that hand `gate_up_proj`'s result to the activation and nothing else.
     fusable_mlps: tuple[str, ...] = ()
@@ -87,6 +109,8 @@ class Family:
     # RoPE must turn the halves of the whole head.
     fusable_attention: tuple[str, ...] = ()
     weight_reads: WeightReads = WeightReads()
+    # The engines' MoE blocks whose shared expert and gates come inside the deterministic contract.
+    shared_expert_blocks: tuple[str, ...] = ()
 
     on_policy: Decoder | None = None  # With None, the server and the trainer refuse the family.
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kernel_routes.models.common import matching
-from kernel_routes.models.common.spec import Bias
+from kernel_routes.models.common.spec import DeltaNet, ExpertBlock, Switch
 
 Shape = tuple[int, ...]
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -22,9 +22,13 @@ class Role(enum.Enum):
     HEAD = enum.auto()
     NORM = enum.auto()
     ATTENTION = enum.auto()
+    DELTA_NET = enum.auto()
+    GATED_NORM = enum.auto()
     MLP = enum.auto()
     MOE = enum.auto()  # A router and its experts.
+    GATED_MOE = enum.auto()  # With a gate on its shared expert.
     ROUTER = enum.auto()
+    SIGMOID_ROUTER = enum.auto()
     EXPERTS = enum.auto()
     CONTAINER = enum.auto()  # It calls its children, and adds the residual.
     UNUSED = enum.auto()  # In a patched model, nothing reads its result, or it has none.
@@ -38,6 +42,7 @@ class Module:
     parameters: Mapping[str, Shape] = field(default_factory=dict)
     attributes: Mapping[str, Any] = field(default_factory=dict)
     options: Mapping[str, Any] = field(default_factory=dict)  # Keywords of its patched forward.
+    fp32_buffers: Mapping[str, Shape] = field(default_factory=dict)
 
     def named_modules(self, path: str = "") -> Iterator[tuple[str, "Module"]]:
         yield path, self
@@ -56,12 +61,13 @@ def head_size(config: Any) -> int:
 
 
 def _family_class(config: Any, ending: str) -> tuple[str]:
-    module = f"transformers.models.{config.model_type}.modeling_{config.model_type}"
+    package = config.model_type.removesuffix("_text")
+    module = f"transformers.models.{package}.modeling_{package}"
     return (f"{module}.{matching.decoder_of(config).class_prefix}{ending}",)
 
 
-def _has_bias(config: Any, bias: Bias) -> bool:
-    return bool(getattr(config, bias)) if isinstance(bias, str) else bias
+def _is_set(config: Any, switch: Switch) -> bool:
+    return bool(getattr(config, switch)) if isinstance(switch, str) else switch
 
 
 def _linear(rows: int, columns: int, has_bias: bool, role: Role = Role.LINEAR) -> Module:
@@ -88,18 +94,19 @@ def _attention(config: Any, layer: int) -> Module:
     head = head_size(config)
     queries = config.num_attention_heads * head
     keys = config.num_key_value_heads * head
-    has_qkv_bias = _has_bias(config, decoder.qkv_bias)
+    has_qkv_bias = _is_set(config, decoder.qkv_bias)
     children = {
-        "q_proj": _linear(queries, hidden, has_qkv_bias),
+        "q_proj": _linear(queries * (2 if decoder.gates_attention else 1), hidden, has_qkv_bias),
         "k_proj": _linear(keys, hidden, has_qkv_bias),
         "v_proj": _linear(keys, hidden, has_qkv_bias),
-        "o_proj": _linear(hidden, queries, _has_bias(config, decoder.o_proj_bias)),
+        "o_proj": _linear(hidden, queries, _is_set(config, decoder.o_proj_bias)),
     }
-    if decoder.has_qk_norms:
+    if _is_set(config, decoder.has_qk_norms):
         children["q_norm"] = children["k_norm"] = _norm(config, head)
     divisor = getattr(config, decoder.score_scale_setting) if decoder.score_scale_setting else head
     attributes = {"head_dim": head, "scaling": divisor**-0.5, "is_causal": True}
     options = {
+        "is_gated": decoder.gates_attention,
         "window": matching.window(config, layer),
         "rope_settings": dict(matching.rope_settings(config, layer)),
     }
@@ -107,10 +114,39 @@ def _attention(config: Any, layer: int) -> Module:
     return Module(Role.ATTENTION, classes, children, attributes=attributes, options=options)
 
 
-def _mlp(config: Any) -> Module:
-    hidden, inner = config.hidden_size, config.intermediate_size
+def _delta_net(config: Any) -> Module:
+    hidden, head = config.hidden_size, config.linear_value_head_dim
+    heads, taps = config.linear_num_value_heads, config.linear_conv_kernel_dim
+    channels = (2 * config.linear_num_key_heads + heads) * head
+    is_interleaved = matching.decoder_of(config).delta_net is DeltaNet.INTERLEAVED
+    rows = {"qkv": channels, "z": heads * head, "b": heads, "a": heads}
+    if is_interleaved:
+        rows = {"qkvz": channels + heads * head, "ba": 2 * heads}
+    children = {f"in_proj_{name}": _linear(count, hidden, False) for name, count in rows.items()}
+    children["conv1d"] = Module(
+        Role.UNUSED, ("torch.nn.modules.conv.Conv1d",), parameters={"weight": (channels, 1, taps)}
+    )
+    children["norm"] = Module(
+        Role.GATED_NORM,
+        _family_class(config, "RMSNormGated"),
+        parameters={"weight": (head,)},
+        attributes={"variance_epsilon": config.rms_norm_eps},
+    )
+    children["out_proj"] = _linear(hidden, heads * head, False)
+    return Module(
+        Role.DELTA_NET,
+        _family_class(config, "GatedDeltaNet"),
+        children,
+        parameters={"dt_bias": (heads,), "A_log": (heads,)},
+        attributes={"head_v_dim": head, "activation": "silu"},
+        options={"is_interleaved": is_interleaved},
+    )
+
+
+def _mlp(config: Any, inner: int) -> Module:
+    hidden = config.hidden_size
     decoder = matching.decoder_of(config)
-    has_bias = _has_bias(config, decoder.mlp_bias)
+    has_bias = _is_set(config, decoder.mlp_bias)
     gelu_tanh = decoder.activation != "silu"
     children = {
         "gate_proj": _linear(inner, hidden, has_bias),
@@ -123,27 +159,70 @@ def _mlp(config: Any) -> Module:
     )
 
 
-def _moe(config: Any) -> Module:
-    count = config.num_experts
+def _experts(config: Any, count: int) -> Module:
     hidden, inner = config.hidden_size, config.moe_intermediate_size
-    experts = Module(
+    return Module(
         Role.EXPERTS,
         _family_class(config, "Experts"),
         {"act_fn": _SILU},
         {"gate_up_proj": (count, 2 * inner, hidden), "down_proj": (count, hidden, inner)},
     )
+
+
+def _glm_moe(config: Any) -> Module:
+    count = config.n_routed_experts
+    options = {
+        "top_k": config.num_experts_per_tok,
+        "groups": config.n_group,
+        "top_groups": config.topk_group,
+        "renormalize": bool(config.norm_topk_prob),
+        "scale": float(config.routed_scaling_factor),
+    }
+    names = "top_k", "num_group", "topk_group", "norm_topk_prob", "routed_scaling_factor"
+    router = Module(
+        Role.SIGMOID_ROUTER,
+        _family_class(config, "TopkRouter"),
+        parameters={"weight": (count, config.hidden_size)},
+        attributes=dict(zip(names, options.values(), strict=True)),
+        options=options,
+        fp32_buffers={"e_score_correction_bias": (count,)},
+    )
+    shared = _mlp(config, config.moe_intermediate_size * config.n_shared_experts)
+    children = {"experts": _experts(config, count), "gate": router, "shared_experts": shared}
+    return Module(Role.MOE, _family_class(config, "MoE"), children)
+
+
+def _moe(config: Any) -> Module:
+    block = matching.decoder_of(config).experts
+    if block is ExpertBlock.GLM4:
+        return _glm_moe(config)
+    attributes = {"top_k": config.num_experts_per_tok}
+    if block is not ExpertBlock.QWEN3_5:
+        attributes["norm_topk_prob"] = config.norm_topk_prob
+    renormalize = bool(attributes.get("norm_topk_prob", True))
     router = Module(
         Role.ROUTER,
         _family_class(config, "TopKRouter"),
-        parameters={"weight": (count, hidden)},
-        attributes={"top_k": config.num_experts_per_tok, "norm_topk_prob": config.norm_topk_prob},
+        parameters={"weight": (config.num_experts, config.hidden_size)},
+        attributes=attributes,
+        options={"top_k": config.num_experts_per_tok, "renormalize": renormalize},
     )
-    children = {"experts": experts, "gate": router}
-    return Module(Role.MOE, _family_class(config, "SparseMoeBlock"), children)
+    children = {"experts": _experts(config, config.num_experts), "gate": router}
+    classes = _family_class(config, "SparseMoeBlock")
+    if block is ExpertBlock.QWEN3:
+        return Module(Role.MOE, classes, children)
+    children["shared_expert"] = _mlp(config, config.shared_expert_intermediate_size)
+    children["shared_expert_gate"] = _linear(1, config.hidden_size, False)
+    return Module(Role.GATED_MOE, classes, children)
 
 
 def _has_experts(config: Any, layer: int) -> bool:
-    if not (matching.decoder_of(config).has_experts and config.num_experts):
+    block = matching.decoder_of(config).experts
+    if block is ExpertBlock.GLM4:
+        return bool(layer >= config.first_k_dense_replace)
+    if block is ExpertBlock.QWEN3_5:
+        return True
+    if block is None or not config.num_experts:
         return False
     is_dense = layer in (config.mlp_only_layers or ())
     return not is_dense and (layer + 1) % config.decoder_sparse_step == 0
@@ -151,12 +230,13 @@ def _has_experts(config: Any, layer: int) -> bool:
 
 def _layer(config: Any, layer: int) -> Module:
     norm = _norm(config, config.hidden_size)
-    children = {
-        "self_attn": _attention(config, layer),
-        "mlp": _moe(config) if _has_experts(config, layer) else _mlp(config),
-        "input_layernorm": norm,
-        "post_attention_layernorm": norm,
-    }
+    if matching.is_delta_net(config, layer):
+        children = {"linear_attn": _delta_net(config)}
+    else:
+        children = {"self_attn": _attention(config, layer)}
+    is_sparse = _has_experts(config, layer)
+    children["mlp"] = _moe(config) if is_sparse else _mlp(config, config.intermediate_size)
+    children["input_layernorm"] = children["post_attention_layernorm"] = norm
     if matching.decoder_of(config).has_output_norms:
         children["pre_feedforward_layernorm"] = children["post_feedforward_layernorm"] = norm
     return Module(Role.CONTAINER, _family_class(config, "DecoderLayer"), children)
@@ -165,6 +245,8 @@ def _layer(config: Any, layer: int) -> Module:
 def _layers(config: Any) -> Module:
     """Layers of one kind share an object, since the trainer builds this tree for every pass."""
     layer_types = getattr(config, "layer_types", None)
+    if matching.decoder_of(config).delta_net:
+        layer_types = matching.hybrid_layer_types(config)
     by_kind: dict[tuple[object, bool], Module] = {}
     layers = {}
     for index in range(config.num_hidden_layers):
@@ -188,13 +270,14 @@ def _embedding(config: Any) -> Module:
 def of(config: Any) -> Module:
     """The causal language model of a config that `matching.unsupported_reason` accepts."""
     vocabulary, hidden = config.vocab_size, config.hidden_size
+    spec = matching.decoder_of(config)
     parts = {
         "embed_tokens": _embedding(config),
         "layers": _layers(config),
         "norm": _norm(config, hidden),
-        "rotary_emb": Module(Role.UNUSED, _family_class(config, "RotaryEmbedding")),
+        "rotary_emb": Module(Role.UNUSED, _family_class(config, spec.rotary_class)),
     }
-    classes = _family_class(config, matching.decoder_of(config).decoder_class)
+    classes = _family_class(config, spec.decoder_class)
     decoder = Module(Role.CONTAINER, classes, parts, attributes={"config": config})
     children = {"model": decoder, "lm_head": _linear(vocabulary, hidden, False, Role.HEAD)}
     return Module(Role.CONTAINER, _family_class(config, "ForCausalLM"), children)
@@ -204,6 +287,6 @@ def state_dict_shapes(config: Any) -> dict[str, Shape]:
     """The names and shapes in the trainer's `state_dict()`."""
     shapes = {}
     for path, module in of(config).named_modules():
-        for name, shape in module.parameters.items():
+        for name, shape in {**module.parameters, **module.fp32_buffers}.items():
             shapes[f"{path}.{name}"] = shape
     return shapes

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -15,22 +16,14 @@ from kernel_routes.layers.moe import self_tests
 from kernel_routes.layers.moe.layer import ExpertLayer, ServedExperts, find
 from kernel_routes.ops import join_partials, routing
 from kernel_routes.ops.experts import shape_unsupported_reason
-from kernel_routes.routes.deterministic_experts.router import ServedRouter
-from kernel_routes.routes.deterministic_experts.self_tests import routings
+from kernel_routes.routes.deterministic_experts.gate import ServedGate
+from kernel_routes.routes.deterministic_experts.router import Router, ServedRouter, Sigmoid
 from kernel_routes.tiles import SEGMENTS
 
 NAME = "deterministic-experts"
 UNEVEN = "are not held in equal, consecutive ranges, so their bits follow the number of ranks"
 OTHER_ROUTER = "keep the engine's router, which is no plain softmax and top k"
-
-
-@dataclass(frozen=True)
-class Router:
-    """A plain softmax and top k."""
-
-    experts: int
-    renormalize: bool
-    replace_by: Callable[[ServedRouter], object]
+_GATES = ("gate", "shared_expert_gate")
 
 
 @dataclass(frozen=True)
@@ -40,6 +33,7 @@ class Placement:
     router: Router | None
     why_uneven: str | None  # Unless each rank of the TP group holds its own range of whole experts.
     skips_all_reduce: bool = False  # A hook keeps the engine from summing the result again.
+    shared_block: str | None = None  # Its block's name, if the shared expert is on the main stream.
 
 
 def tp_caveat(cure: str) -> str:
@@ -70,7 +64,7 @@ class DeterministicExperts:
         place: Callable[[ExpertLayer], Placement],
         transport: EngineTransport,
     ) -> None:
-        self._served: dict[str, ServedExperts | ServedRouter] = {}
+        self._served: dict[str, ServedExperts | ServedRouter | ServedGate] = {}
         self._declined: dict[str, str] = {}
         self._self_tests: list[SelfTest] = []
         self._caveats = Counter[str]()  # With the number of layers that each applies to.
@@ -81,7 +75,9 @@ class DeterministicExperts:
                 continue
             placement = place(layer)
             served = self._serve_experts(layer, placement, transport)
-            self._serve_router(layer, placement.router)
+            self._serve_router(layer, served, placement.router)
+            if placement.shared_block is not None:
+                self._serve_block(loaded, placement.shared_block, layer.module.w2_weight.dtype)
             loaded.owners[layer.module] = NAME
             is_packed = served.entries[1].stored is not None
             one_of_each_kind[layer.module.w2_weight.shape, is_packed, layer.top_k] = served
@@ -105,15 +101,32 @@ class DeterministicExperts:
             self._caveats[placement.why_uneven] += 1
         return served
 
-    def _serve_router(self, layer: ExpertLayer, router: Router | None) -> None:
-        if router is None or routing.unsupported_reason(router.experts, layer.top_k):
+    def _serve_router(
+        self, layer: ExpertLayer, experts: ServedExperts, router: Router | None
+    ) -> None:
+        if router is None or router.rule.unsupported_reason():
             self._caveats[OTHER_ROUTER] += 1
             return
-        device = layer.module.w2_weight.device
-        served = ServedRouter(router.experts, layer.top_k, router.renormalize, device)
+        served = ServedRouter(router.rule, layer.top_k, layer.module.w2_weight.device)
         self._served[f"{layer.name}.router"] = served
         router.replace_by(served)
-        self._self_tests.append(SelfTest(routings, (router.experts, *served.settings)))
+        if isinstance(router.rule, Sigmoid):
+            experts.scale = 1.0
+        self._self_tests.append(router.rule.self_test())
+
+    def _serve_block(self, loaded: LoadedModel, name: str, dtype: torch.dtype) -> None:
+        """Leaves the shared expert to deterministic-linear, and takes the gates that it cannot."""
+        children: dict[str, Any] = dict(loaded.model.get_submodule(name).named_children())
+        for key, child in children.items():
+            if key.startswith("shared_expert"):
+                loaded.on_main_stream.update(child.modules())
+            if key not in _GATES:
+                continue
+            is_engines_linear = hasattr(child, "quant_method")
+            if not is_engines_linear or child.weight.dtype == torch.float32:
+                served = ServedGate(child, dtype, returns_bias=is_engines_linear)
+                self._served[f"{name}.{key}"] = served
+                loaded.owners[child] = NAME
 
     def _preload(self, served: ServedExperts, transport: EngineTransport) -> None:
         """Compiles the layer's kernels and the reduction's, and adds the layer's self-test."""

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable
 from functools import partial
+from types import MethodType
 from typing import Any
 
 from torch import Tensor
 
+from kernel_routes import models
 from kernel_routes.engines import session
 from kernel_routes.engines.hooks import Hook
 from kernel_routes.engines.loaded_model import LoadedModel
@@ -13,8 +15,10 @@ from kernel_routes.layers.linear.vllm import tp_transport
 from kernel_routes.layers.moe import vllm as experts
 from kernel_routes.layers.moe import vllm_backend
 from kernel_routes.layers.moe.layer import ExpertLayer, find
-from kernel_routes.ops import routing
+from kernel_routes.ops import routing, sigmoid_routing
+from kernel_routes.ops.sigmoid_gate import sigmoid_gate
 from kernel_routes.routes.deterministic_experts import model
+from kernel_routes.routes.deterministic_experts.router import Router, ServedRouter, Sigmoid, Softmax
 
 _PACKAGE = "vllm.model_executor.layers.fused_moe"
 _ATTRIBUTE = "_kernel_routes_router"
@@ -64,6 +68,7 @@ def _reduce(
 
 
 _SOFTMAX_ROUTERS = {"FusedTopKRouter": "fused_topk_router", "CPURouter": "cpu_router"}
+_SIGMOID_ROUTERS = ("GroupedTopKRouter", "FusedTopKBiasRouter", "CPURouter")
 HOOKS = (
     Hook(f"{_PACKAGE}.routed_experts:RoutedExperts._get_quant_method", _get_quant_method),
     experts.APPLY,
@@ -83,14 +88,59 @@ HOOKS = (
 )
 
 
-def _router(router: Any) -> model.Router | None:
+def _softmax_router(router: Any) -> Router | None:
     if type(router).__name__ not in _SOFTMAX_ROUTERS or router.scoring_func != "softmax":
         return None
     settings = (getattr(router, name, None) for name in _OTHER_ROUTING)
     if any(value is not None and value is not False for value in settings):
         return None
-    replace_by = partial(setattr, router, _ATTRIBUTE)
-    return model.Router(router.global_num_experts, router.renormalize, replace_by)
+    rule = Softmax(router.global_num_experts, router.top_k, router.renormalize)
+    return Router(rule, partial(setattr, router, _ATTRIBUTE))
+
+
+def _sigmoid_router(block: Any) -> Router | None:
+    runner = block.experts
+    router = runner.router
+    if type(router).__name__ not in _SIGMOID_ROUTERS or router.scoring_func != "sigmoid":
+        return None
+    settings = sigmoid_routing.Settings(
+        router.top_k,
+        getattr(router, "num_expert_group", 1),
+        getattr(router, "topk_group", 1),
+        router.renormalize,
+        float(block.routed_scaling_factor),
+    )
+
+    def replace_by(served: ServedRouter) -> None:
+        def compute_routing(
+            hidden_states: Tensor, router_logits: Tensor, *_: Any, **__: Any
+        ) -> Any:
+            return served(router_logits)
+
+        router._compute_routing = compute_routing
+        runner.routed_scaling_factor = 1.0
+
+    return Router(Sigmoid(router.global_num_experts, settings, block.gate), replace_by)
+
+
+def _gated_shared_expert(mlp: Any, x: Tensor) -> Tensor:
+    gate_up, _ = mlp.gate_up_proj(x)
+    out, _ = mlp.down_proj(mlp.act_fn(gate_up))
+    gate, _ = mlp.expert_gate(x)
+    return sigmoid_gate(out, gate)
+
+
+def _take_shared_expert(block: Any) -> bool:
+    """Moves it to the main stream, if the block is of a known kind."""
+    if type(block).__name__ not in models.shared_expert_blocks():
+        return False
+    shared = block.experts.shared_experts
+    if not hasattr(shared, "_stream"):
+        return False
+    shared._stream = None
+    if (gated := getattr(block, "shared_expert", None)) is not None:
+        gated.forward = MethodType(_gated_shared_expert, gated)
+    return True
 
 
 def _why_uneven(module: Any) -> str | None:
@@ -108,11 +158,18 @@ def _why_uneven(module: Any) -> str | None:
 
 
 def _place(loaded: LoadedModel, layer: ExpertLayer) -> model.Placement:
-    runner: Any = loaded.model.get_submodule(layer.name.rpartition(".")[0])
+    runner_name = layer.name.rpartition(".")[0]
+    block_name = runner_name.rpartition(".")[0]
+    runner: Any = loaded.model.get_submodule(runner_name)
+    block = loaded.model.get_submodule(block_name)
     # Otherwise the all-reduce also sums another part, or is the model's own.
     is_alone = runner.shared_experts is None and runner.routed_output_transform is None
     skips_all_reduce = is_alone and not runner.moe_config.skip_final_all_reduce
-    return model.Placement(_router(runner.router), _why_uneven(layer.module), skips_all_reduce)
+    router = _softmax_router(runner.router)
+    shared_block = block_name if _take_shared_expert(block) else None
+    if shared_block and router is None:
+        router = _sigmoid_router(block)
+    return model.Placement(router, _why_uneven(layer.module), skips_all_reduce, shared_block)
 
 
 def attach(route: str, loaded: LoadedModel) -> model.DeterministicExperts:

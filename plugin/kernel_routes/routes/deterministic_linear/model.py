@@ -12,6 +12,8 @@ from kernel_routes.engines.report import RouteReport
 from kernel_routes.errors import RouteError
 from kernel_routes.formats.stored import DTYPES, StoredWeight
 from kernel_routes.kernels.gemm import runtime, summation
+from kernel_routes.layers.gdn import self_tests as gdn_self_tests
+from kernel_routes.layers.gdn.layer import ServedDeltaNet
 from kernel_routes.layers.linear import self_tests
 from kernel_routes.layers.linear.finding import LinearLayer
 from kernel_routes.layers.linear.layer import RoutedLinear, routed
@@ -39,8 +41,10 @@ def moe_unsupported_reason(name: str) -> str | None:
     return "it belongs to a MoE layer" if "shared_expert" in name else None
 
 
-def _unsupported_reason(layer: LinearLayer) -> str | None:
-    if reason := layer.unsupported_reason or moe_unsupported_reason(layer.name):
+def _unsupported_reason(layer: LinearLayer, loaded: LoadedModel) -> str | None:
+    if layer.unsupported_reason:
+        return layer.unsupported_reason
+    if layer.module not in loaded.on_main_stream and (reason := moe_unsupported_reason(layer.name)):
         return reason
     weight = layer.module.weight
     if weight.dtype not in DTYPES:
@@ -84,14 +88,16 @@ class DeterministicLinear:
         layers: Iterable[LinearLayer],
         row_parallel: type[nn.Module],
         transport: EngineTransport,
+        delta_nets: Mapping[str, ServedDeltaNet | str] | None = None,
     ) -> None:
-        self._served: dict[str, RoutedLinear] = {}
+        """Of a gated delta net that is not served, `delta_nets` has the reason."""
+        self._served: dict[str, RoutedLinear | ServedDeltaNet] = {}
         self._declined: dict[str, str] = {}
         one_of_each_kind = {}
         for layer in layers:
             if layer.module in loaded.owners:  # Only an invariant route can run beside this one.
                 continue
-            if reason := _unsupported_reason(layer):
+            if reason := _unsupported_reason(layer, loaded):
                 self._declined[layer.name] = reason
                 continue
             weight = layer.module.weight
@@ -116,12 +122,22 @@ class DeterministicLinear:
             fp32 = gives_fp32 or shards > 1  # The ranks' partial sums are in FP32.
             _preload(served, shards, fp32=fp32)
             self._self_tests += _self_tests(served, shards, fp32=fp32)
+        for name, delta_net in (delta_nets or {}).items():
+            self._add_delta_net(loaded, name, delta_net)
 
         self._notes: tuple[str, ...] = ()
         if outside := _outside_contract(loaded, self._declined):
             note = f"outside its contract, and free to vary with batch or TP: {', '.join(outside)}"
             self._notes = (note,)
             loaded.log.warning("%s: %s.", DETERMINISTIC, note)
+
+    def _add_delta_net(self, loaded: LoadedModel, name: str, layer: ServedDeltaNet | str) -> None:
+        if isinstance(layer, str):
+            self._declined[name] = layer
+            return
+        self._served[name] = layer
+        loaded.owners[layer.module.norm] = DETERMINISTIC
+        self._self_tests.append(SelfTest(gdn_self_tests.kernels, (layer.dtype, layer.head_size)))
 
     def self_tests(self) -> list[SelfTest]:
         return self._self_tests

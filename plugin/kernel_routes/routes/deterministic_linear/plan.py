@@ -16,7 +16,10 @@ def estimate(route: str, model: PlannedModel) -> Estimate:
     check_settings(model.ranks, None, {})
     found = Estimate()
     for layer, unsupported_reason in find_layers(model):
-        if reason := unsupported_reason or moe_unsupported_reason(layer.name):
+        reason = unsupported_reason
+        if not reason and not model.has_shared_experts_on_main_stream:
+            reason = moe_unsupported_reason(layer.name)
+        if reason:
             found.declined[layer.name] = reason
             continue
         try:

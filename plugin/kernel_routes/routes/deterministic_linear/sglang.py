@@ -9,6 +9,7 @@ from torch import Tensor
 from kernel_routes.engines.hooks import Hook
 from kernel_routes.engines.loaded_model import LoadedModel
 from kernel_routes.formats.stored import DTYPES
+from kernel_routes.layers.gdn import sglang as delta_nets
 from kernel_routes.layers.linear import ranks
 from kernel_routes.layers.linear import sglang as linear
 from kernel_routes.routes.deterministic_linear import model, outer_product
@@ -77,4 +78,6 @@ def attach(route: str, loaded: LoadedModel) -> DeterministicLinear:
     transport = linear.tp_transport(loaded)
     has_adapters = get_lora().enable_lora or get_lora().lora_paths  # They add in place too.
     transport.remembers_sums = type(loaded.model).__name__ in _SUM_UNTOUCHED and not has_adapters
-    return DeterministicLinear(loaded, layers, RowParallelLinear, transport)
+    return DeterministicLinear(
+        loaded, layers, RowParallelLinear, transport, delta_nets.serve(loaded)
+    )

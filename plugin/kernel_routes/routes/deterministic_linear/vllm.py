@@ -9,6 +9,7 @@ from torch import Tensor
 from kernel_routes import envs, packages
 from kernel_routes.engines.hooks import Hook
 from kernel_routes.engines.loaded_model import LoadedModel
+from kernel_routes.layers.gdn import vllm as delta_nets
 from kernel_routes.layers.linear import vllm as linear
 from kernel_routes.layers.linear.layer import find
 from kernel_routes.routes.deterministic_linear import model, outer_product
@@ -74,6 +75,7 @@ def check_settings(worker: Any) -> None:
     }
     missing_mode = f"{envs.VLLM_BATCH_INVARIANT.name}=1" if lacks_mode else None
     model.check_settings(parallel.tensor_parallel_size, missing_mode, refused)
+    delta_nets.before_building(config)
 
 
 def attach(route: str, loaded: LoadedModel) -> DeterministicLinear:
@@ -81,5 +83,9 @@ def attach(route: str, loaded: LoadedModel) -> DeterministicLinear:
 
     outer_product.require_exact(loaded.device)
     return DeterministicLinear(
-        loaded, linear.find_layers(loaded), RowParallelLinear, linear.tp_transport(loaded)
+        loaded,
+        linear.find_layers(loaded),
+        RowParallelLinear,
+        linear.tp_transport(loaded),
+        delta_nets.serve(loaded),
     )

@@ -164,6 +164,8 @@ def _with_reasons(model: nn.Module, engine: Engine) -> Iterator[tuple[Found, str
         reason = _unsupported_reason(found, engine.classes, dtype)
         if not reason:
             reason = engine.unsupported_reason(found)
+        if reason == WITH_ROPE and selection.is_listed("on-policy"):  # Its attention calls them.
+            reason = None
         if not reason and needs_packed and not _has_packed_weights(found.parent):
             reason = NOTHING_PACKED
         yield found, reason

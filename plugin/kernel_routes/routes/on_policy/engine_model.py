@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from kernel_routes.layers import naming
 from kernel_routes.models.common import matching, structure
 from kernel_routes.models.common.structure import EMBEDDING, HEAD, Role, Shape
 
@@ -19,6 +20,10 @@ _FUSED_INTO = {
     "v_proj": "qkv_proj",
     "gate_proj": "gate_up_proj",
     "up_proj": "gate_up_proj",
+    "in_proj_qkv": "in_proj_qkvz",
+    "in_proj_z": "in_proj_qkvz",
+    "in_proj_b": "in_proj_ba",
+    "in_proj_a": "in_proj_ba",
 }
 
 
@@ -62,13 +67,16 @@ def _fused_shapes(config: Any) -> dict[str, Shape]:
 def _of_layer(path: str, layer: structure.Module, config: Any) -> Description:
     found: Description = {}
     mlp = layer.children["mlp"]
-    if mlp.role is Role.MOE:
+    if "experts" in mlp.children:
         router = mlp.children["gate"]
         count, _ = router.parameters["weight"]
-        renormalize = bool(router.attributes["norm_topk_prob"])
-        found[f"{path}.mlp"] = Experts(count, router.attributes["top_k"], renormalize)
+        found[f"{path}.mlp"] = Experts(
+            count, router.options["top_k"], router.options["renormalize"]
+        )
     else:
         found[f"{path}.mlp"] = "dense"
+    if "self_attn" not in layer.children:
+        return found
     attention = layer.children["self_attn"].attributes
     window = layer.children["self_attn"].options["window"]
     found[f"{path}.self_attn"] = Attention(attention["scaling"], attention["is_causal"], window)
@@ -85,12 +93,16 @@ def _of_config(config: Any) -> Description:
     for path, module in modules.items():
         if module.role is Role.NORM:
             found[f"the epsilon of {path}"] = module.options["eps"]
+        elif module.role is Role.GATED_NORM:
+            found[f"the epsilon of {path}"] = module.attributes["variance_epsilon"]
     found["the head"] = "tied" if config.tie_word_embeddings else "untied"
     found["the logits processor"] = Logits(config.vocab_size)
     return found | _fused_shapes(config)
 
 
-def _unsharded_shape(module: Any, name: str, shape: Shape) -> Shape:
+def _unsharded_shape(module: Any, name: str, shape: Shape, ranks: int) -> Shape:
+    if name in ("A_log", "dt_bias") or len(shape) == 3:  # A gated delta net's, cut by head.
+        return shape[0] * ranks, *shape[1:]
     if hasattr(module, "org_vocab_size"):
         return module.org_vocab_size, *shape[1:]
     if hasattr(module, "total_num_kv_heads"):  # Its output_size counts replicated KV heads.
@@ -102,26 +114,28 @@ def _unsharded_shape(module: Any, name: str, shape: Shape) -> Shape:
     return (rows, module.input_size) if name == "weight" else (rows,)
 
 
-def _built_shapes(model: nn.Module, experts: dict[str, Experts]) -> Iterator[tuple[str, Shape]]:
+def _built_shapes(
+    model: nn.Module, experts: dict[str, Experts], ranks: int
+) -> Iterator[tuple[str, Shape]]:
     seen = set()
-    for path, module in model.named_modules(remove_duplicate=False):
-        if module in seen and path != "lm_head":  # vLLM's experts hold their gate too.
-            continue
-        seen.add(module)
+    for path, module in naming.named_modules(model):
         mlp = path.partition(".experts")[0]
         for name, parameter in module.named_parameters(recurse=False):
+            if id(parameter) in seen and path != "lm_head":  # Experts hold their gate's too.
+                continue
+            seen.add(id(parameter))
             shape = tuple(parameter.shape)
             if mlp in experts and name in ("w13_weight", "w2_weight"):
                 fused = "gate_up_proj" if name == "w13_weight" else "down_proj"
                 yield f"{mlp}.experts.{fused}", (experts[mlp].number, *shape[1:])
             else:
-                yield f"{path}.{name}", _unsharded_shape(module, name, shape)
+                yield f"{path}.{name}", _unsharded_shape(module, name, shape, ranks)
 
 
-def _of_engine(model: Any, readers: Readers) -> Description:
+def _of_engine(model: Any, readers: Readers, ranks: int) -> Description:
     found: Description = {}
     experts = {}
-    for path, module in model.named_modules():
+    for path, module in naming.named_modules(model):
         parent, _, name = path.rpartition(".")
         if name == "mlp" and hasattr(module, "experts"):
             found[path] = experts[path] = readers.experts(module)
@@ -130,7 +144,8 @@ def _of_engine(model: Any, readers: Readers) -> Description:
         elif name == "self_attn":
             found[path] = readers.attention(module)
             qkv = module.qkv_proj
-            heads = qkv.total_num_heads, qkv.total_num_kv_heads, qkv.head_size
+            parts = 2 if getattr(module, "attn_output_gate", False) else 1
+            heads = qkv.total_num_heads // parts, qkv.total_num_kv_heads, qkv.head_size
             found[f"the heads, KV heads and head size of {parent}"] = heads
         elif hasattr(module, "variance_epsilon"):
             found[f"the epsilon of {path}"] = module.variance_epsilon
@@ -139,17 +154,20 @@ def _of_engine(model: Any, readers: Readers) -> Description:
     is_tied = model.get_parameter(HEAD) is model.get_parameter(EMBEDDING)
     found["the head"] = "tied" if is_tied else "untied"
     found["the logits processor"] = readers.logits(model.logits_processor)
-    return found | dict(_built_shapes(model, experts))
+    return found | dict(_built_shapes(model, experts, ranks))
 
 
-def unsupported_reason(config: Any, model: nn.Module, readers: Readers) -> str | None:
+def unsupported_reason(
+    config: Any, model: nn.Module, readers: Readers, ranks: int = 1
+) -> str | None:
     """The first difference between the two models. Ranks must hold whole experts."""
     kind = f"{matching.decoder_of(config).class_prefix}ForCausalLM"
     built_kind = type(model).__name__
-    if built_kind not in (kind, *_RUN_TRANSFORMERS_CODE):
+    wrapper_kind = kind.replace("CausalLM", "ConditionalGeneration")
+    if built_kind not in (kind, wrapper_kind, *_RUN_TRANSFORMERS_CODE):
         return f"the engine built a {built_kind}, and Transformers builds a {kind}"
     expected = _of_config(config)
-    built = _of_engine(model, readers)
+    built = _of_engine(model, readers, ranks)
     for name in expected | built:
         if name not in built:
             return f"{name} is in Transformers' model only"

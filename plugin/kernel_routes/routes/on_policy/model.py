@@ -15,8 +15,9 @@ from kernel_routes.engines.loaded_model import LoadedModel
 from kernel_routes.engines.report import RouteReport
 from kernel_routes.errors import RouteError
 from kernel_routes.formats.stored import DTYPES
-from kernel_routes.layers import fingerprints
+from kernel_routes.layers import fingerprints, naming
 from kernel_routes.layers.attention import flash, layer, rotary
+from kernel_routes.layers.gdn import layer as delta_nets
 from kernel_routes.models.common import matching, structure
 from kernel_routes.ops.log_softmax import log_softmax
 from kernel_routes.ops.rope import rope
@@ -29,10 +30,17 @@ _running: "weakref.WeakSet[OnPolicy]" = weakref.WeakSet()
 
 
 def check_settings(
-    config: Any, dtype: torch.dtype, device: torch.device, refused: Mapping[str, object]
+    config: Any,
+    dtype: torch.dtype,
+    device: torch.device,
+    refused: Mapping[str, object],
+    engine: str,
 ) -> None:
     """`refused` names each feature that a trainer has no part for, and says whether it is on."""
+    config = matching.text_config(config)
     reason = matching.unsupported_reason(config)
+    if not reason:
+        reason = matching.unproven_reason(config, engine, is_on_gpu=device.type == "cuda")
     if not reason and dtype not in DTYPES:
         reason = f"it runs in {str(dtype).removeprefix('torch.')}: add --dtype bfloat16"
     if not reason:
@@ -49,7 +57,7 @@ def check_fingerprints(missing_flag: str | None) -> None:
 
 
 def attention_blocks(loaded: LoadedModel) -> Iterator[tuple[str, Any]]:
-    for name, module in loaded.model.named_modules():
+    for name, module in naming.named_modules(naming.language_model(loaded.model)):
         if name.endswith(".self_attn"):
             if not all(hasattr(module, part) for part in ("qkv_proj", "attn", "o_proj")):
                 raise RouteError(f"{name} is a {type(module).__name__}, whose parts are unknown.")
@@ -60,10 +68,11 @@ def layer_index(block_name: str) -> int:
     return int(block_name.split(".")[-2])
 
 
-def _require_every_layer(name: str, report: RouteReport) -> None:
-    if report.declined:
-        declined, reason = next(iter(report.declined.items()))
-        raise RouteError(f"{name} leaves {declined} to the engine: {reason}.")
+def _require_every_layer(name: str, report: RouteReport, loaded: LoadedModel) -> None:
+    owned = {path for path, module in loaded.model.named_modules() if module in loaded.owners}
+    for declined, reason in report.declined.items():
+        if declined not in owned:
+            raise RouteError(f"{name} leaves {declined} to the engine: {reason}.")
     if report.notes and selection.find(name).fixes_order:
         raise RouteError(f"{name}: {report.notes[0]}.")
 
@@ -93,21 +102,26 @@ class OnPolicy:
             name: loaded.reports[name] for name in needs if name in loaded.reports
         }
         for name, report in self._needed_reports.items():
-            _require_every_layer(name, report())
+            _require_every_layer(name, report(), loaded)
         blocks = dict(attention_blocks(loaded))
-        if reason := engine_model.unsupported_reason(config, loaded.model, readers):
+        is_wrapper = matching.is_wrapper(config)
+        config = matching.text_config(config)
+        language_model = naming.language_model(loaded.model)
+        if reason := engine_model.unsupported_reason(config, language_model, readers, ranks.size):
             raise RouteError(f"A trainer cannot match this model: {reason}.")
-        pushed.filter_loads(loaded.model, config)
+        pushed.filter_loads(loaded.model, config, is_wrapper=is_wrapper)
         plain = (p for p in loaded.model.parameters() if not freed_tensor.values_of(p))
         self._versioned = [parameter for parameter in plain if not parameter.is_inference()]
         dtype = next(loaded.model.parameters()).dtype
+        for _, delta_net in delta_nets.modules(loaded.model):
+            delta_net.A_log.data = delta_net.A_log.data.to(dtype)  # As a 16-bit trainer holds it.
         device = loaded.device
         head_size = structure.head_size(config)
         self._blocks = {}
         for name, module in blocks.items():
             angles = rotary.angles_of(matching.rope_settings(config, layer_index(name)), head_size)
             table = rotary.table(angles, length, dtype, device)
-            self._blocks[name] = layer.serve(module, *describe(module), table)
+            self._blocks[name] = layer.serve(module, *describe(module), head_size, table)
         self.calls = {LOG_SOFTMAX: 0}
         if device.type == "cpu":
             self.calls[CPU_ATTENTION] = 0
@@ -118,7 +132,7 @@ class OnPolicy:
         self._self_test = SelfTest(self_tests.kernels, (head_size, dtype))
         self._writer: fingerprints.Writer | None = None
         if folder := envs.FINGERPRINTS.get():
-            self._writer = fingerprints.Writer(loaded.model, folder, ranks.rank, ranks.size)
+            self._writer = fingerprints.Writer(language_model, folder, ranks.rank, ranks.size)
         _running.add(self)
 
     def log_softmax(self, logits: Tensor, ids: Tensor | None = None) -> Tensor:

@@ -20,11 +20,15 @@ def _unsupported_reason(model: PlannedModel) -> str | None:
         return "it is quantized"
     if reason := matching.unsupported_reason(config):
         return reason
+    if reason := matching.unproven_reason(config, engine, is_on_gpu=model.gpu is not None):
+        return reason
     decoder = matching.decoder_of(config)
     ignored = decoder.ignored_bias_settings.get(engine)
     if ignored and getattr(config, ignored, False):
         return f"its config sets {ignored}, and {engine} drops such a bias"
-    has_both_kinds = any(model.of_kind(Kind.EXPERTS)) and any(model.of_kind(Kind.ACTIVATION))
+    has_both_kinds = any(model.of_kind(Kind.EXPERTS)) and any(
+        "shared_expert" not in layer.name for layer in model.of_kind(Kind.ACTIVATION)
+    )
     if has_both_kinds and engine in decoder.experts_in_every_layer:
         return f"some of its layers have no experts, and {engine} builds every layer with them"
     arch = f"sm_{model.gpu.arch}" if model.gpu else "cpu"

@@ -13,10 +13,12 @@ from kernel_routes.errors import RouteError
 from kernel_routes.kernels.attention import attention_cpu
 from kernel_routes.layers.attention import layer
 from kernel_routes.layers.linear.sglang import tp_transport
+from kernel_routes.models.common import matching
 from kernel_routes.routes.on_policy import engine_model, model, sglang_updates
 
 Original = Callable[..., Any]
 _SPARE_POSITIONS = 64  # The overlapped scheduler runs a step past a request's end.
+_WRAPPERS = ("Qwen3_5ForConditionalGeneration", "Qwen3_5MoeForConditionalGeneration")
 _OUTSIDE_CACHES = (
     "enable_flexkv",
     "enable_hierarchical_cache",
@@ -30,6 +32,9 @@ def _resolve_arguments(original: Original, arguments: Any) -> Any:
     """Turns deterministic inference on before SGLang derives other defaults. The CPU has none."""
     if arguments.device != "cpu" and not getattr(arguments, "_resolution_finished", False):
         arguments.enable_deterministic_inference = True
+    # Their class can leave its tower out, but SGLang does not list them for that flag.
+    listed = getattr(arguments, "LANGUAGE_MODEL_ONLY_ARCHITECTURES", ())
+    type(arguments).LANGUAGE_MODEL_ONLY_ARCHITECTURES = tuple(dict.fromkeys((*listed, *_WRAPPERS)))
     return original(arguments)
 
 
@@ -141,10 +146,22 @@ HOOKS = (
 )
 
 
+def _restore_rope_parameters(settings: Any) -> None:
+    """SGLang's own config class for Qwen3-Next loses them, so Transformers reads them again."""
+    config = settings.hf_config
+    if config.model_type != "qwen3_next" or config.rope_parameters:
+        return
+    from transformers import Qwen3NextConfig
+
+    saved, _ = Qwen3NextConfig.get_config_dict(settings.model_path, revision=settings.revision)
+    config.rope_parameters = Qwen3NextConfig(**saved | settings.model_override_args).rope_parameters
+
+
 def check_settings(runner: Any) -> None:
     from sglang.srt import runtime_context as context
     from sglang.srt.model_executor.cuda_graph_config import cuda_graph_fully_disabled
 
+    _restore_rope_parameters(runner.model_config)
     settings = context.get_exec()
     cache = context.get_model().kv_cache_dtype
     backend = "fa3" if runner.device == "cuda" else "torch_native"
@@ -152,7 +169,10 @@ def check_settings(runner: Any) -> None:
     is_plain_cache = cache == "auto" or (cache in ("bf16", "bfloat16") and dtype == torch.bfloat16)
     has_other_backend = set(context.attention_backends()) != {backend}
     memory = context.get_memory()
+    is_wrapper = matching.is_wrapper(runner.model_config.hf_config)
     refused = {
+        "image inputs: add --language-model-only": is_wrapper
+        and not runner.model_config.is_lm_only,
         "quantization": runner.model_config.quantization,
         f"--kv-cache-dtype {cache}": not is_plain_cache,
         f"another --attention-backend than {backend}": has_other_backend,
@@ -167,7 +187,9 @@ def check_settings(runner: Any) -> None:
             getattr(memory, setting) for setting in _OUTSIDE_CACHES
         ),
     }
-    model.check_settings(runner.model_config.hf_config, dtype, torch.device(runner.device), refused)
+    model.check_settings(
+        runner.model_config.hf_config, dtype, torch.device(runner.device), refused, "sglang"
+    )
     is_eager = runner.device != "cuda" or cuda_graph_fully_disabled()
     flags = "--disable-decode-cuda-graph --disable-prefill-cuda-graph"
     model.check_fingerprints(None if is_eager else flags)
@@ -199,6 +221,7 @@ def attach(route: str, loaded: LoadedModel) -> model.OnPolicy:
     from sglang.srt.runtime_context import process_model_config
 
     settings = process_model_config()
+    _restore_rope_parameters(settings)
     length = settings.context_len + _SPARE_POSITIONS
     readers = engine_model.Readers(_read_attention, _read_experts, _read_logits)
     return model.OnPolicy(

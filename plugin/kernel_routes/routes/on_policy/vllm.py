@@ -14,6 +14,7 @@ from kernel_routes.errors import RouteError
 from kernel_routes.kernels.attention import attention_cpu
 from kernel_routes.layers.attention import layer
 from kernel_routes.layers.linear.vllm import tp_transport
+from kernel_routes.models.common import matching
 from kernel_routes.routes.on_policy import engine_model, model, vllm_sampling, vllm_updates
 
 Original = Callable[..., Any]
@@ -139,7 +140,11 @@ def check_settings(worker: Any) -> None:
     logit_types = settings.dtype, torch.float32
     is_processed = vllm_sampling.reports_after_sampling(settings)
     watermark = getattr(config, "watermark_config", None)
+    takes_images = matching.is_wrapper(settings.hf_config) and not (
+        settings.multimodal_config is None or settings.multimodal_config.language_model_only
+    )
     refused = {
+        "image inputs: add --language-model-only": takes_images,
         "quantization": settings.quantization,
         f"--kv-cache-dtype {cache}": not is_plain_cache,
         f"logits in {settings.head_dtype}": settings.head_dtype not in logit_types,
@@ -150,7 +155,7 @@ def check_settings(worker: Any) -> None:
         "speculative decoding": config.speculative_config,
         "pipeline parallelism": config.parallel_config.pipeline_parallel_size > 1,
     }
-    model.check_settings(settings.hf_config, settings.dtype, worker.device, refused)
+    model.check_settings(settings.hf_config, settings.dtype, worker.device, refused, "vllm")
     model.check_fingerprints(None if settings.enforce_eager else "--enforce-eager")
     for hook in _HOOKS_ON[worker.device.type]:
         hooks.resolve(hook)

@@ -1,0 +1,142 @@
+"""on-policy for models with gated delta nets or shared experts, in the real engines."""
+
+import random
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from engine_harness.launch import EngineStoppedError
+from engine_harness.rollouts import Rollouts
+from kernel_routes.transformers import first_difference, patch, token_logprobs
+
+transformers = pytest.importorskip("transformers")
+
+from engine_harness import hybrid_checkpoints
+
+
+@pytest.fixture(scope="module")
+def serve(start, engine, gpu):
+    def start_server(model, ranks=1, routes="on-policy", variables=(), chunk=64, **options):
+        ranks = 1 if gpu else ranks
+        is_moe = options.pop("is_moe", False)
+        has_states = options.pop("has_states", True)
+        variables = {"HARNESS_EXPERT_PARALLEL": "1", "HARNESS_DELTA_NETS": "1", **dict(variables)}
+        if engine == "vllm":
+            usual = {"tensor_parallel_size": ranks, "enable_expert_parallel": is_moe}
+            usual |= {"enable_prefix_caching": True, "max_num_batched_tokens": chunk}
+            usual |= {"max_model_len": 1024}
+        else:
+            usual = {"tp_size": ranks, "ep_size": ranks if is_moe else 1}
+            usual |= {"chunked_prefill_size": chunk, "context_length": 1024}
+            usual |= {"max_mamba_cache_size": 24, "mamba_track_interval": 64}
+            if has_states:
+                usual |= {
+                    "disable_radix_cache": False,
+                    "mamba_radix_cache_strategy": "extra_buffer",
+                }
+        return start(model, routes, variables, skip_tokenizer_init=True, **usual | options)
+
+    return start_server
+
+
+def load(folder, gpu, dtype=torch.bfloat16):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+    return model.to("cuda" if gpu else "cpu")
+
+
+def prompts_of(*lengths):
+    generator = random.Random(0)
+    return [generator.choices(range(1000), k=length) for length in lengths]
+
+
+@torch.no_grad()
+def assert_matches(server, model, prompts, tokens):
+    batch = Rollouts.sample(server, prompts, tokens, 1.0, model.device)
+    scores = token_logprobs(model, batch.input_ids, batch.attention_mask)
+    assert (batch.differing(scores), len(batch.logprobs)) == (0, len(prompts) * tokens)
+    return batch
+
+
+@torch.no_grad()
+def assert_near_fp32(folder, batch, gpu):
+    logits = load(folder, gpu, torch.float32)(batch.input_ids).logits[:, :-1]
+    scores = logits.log_softmax(-1).gather(2, batch.input_ids[:, 1:, None])[..., 0]
+    assert (scores[batch.is_sampled] - batch.logprobs).abs().mean() < 0.01
+
+
+def perturb_and_push(server, model, folder, path):
+    for tensor in model.state_dict().values():
+        tensor.add_(torch.randn_like(tensor), alpha=5e-3)
+    if path == "disk":
+        model.save_pretrained(folder)
+    else:
+        model.config.save_pretrained(folder)
+        tensors = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+        save_file(tensors, folder / "model.safetensors")
+    server.call("push", str(folder), path)
+
+
+def calls_of(server, route):
+    """Rank 0's, once every layer of every route has run on every rank."""
+    reports = server.call("reports")
+    for report in reports:
+        for name, found in report["routes"].items():
+            assert all(found["calls"].values()), (name, found["calls"])
+    return reports[0]["routes"][route]["calls"]
+
+
+@pytest.mark.parametrize("family", hybrid_checkpoints.TINY)
+def test_a_server_on_two_ranks_equals_a_trainer_on_one(serve, engine, family, gpu, tmp_path):
+    folder = hybrid_checkpoints.write(tmp_path / "0", family)
+    variables = {} if gpu else {"KERNEL_ROUTES_FINGERPRINTS": str(tmp_path)}
+    with serve(
+        folder,
+        2,
+        variables=variables,
+        is_moe=family != "qwen3_5_text",
+        has_states=family != "glm4_moe",
+    ) as server:
+        model = patch(load(folder, gpu), engine)
+        if not gpu:
+            server.call("sample", prompts_of(6), 2)
+            assert first_difference(model, tmp_path) is None
+        prompts = prompts_of(1, 70, 5)
+        assert_near_fp32(folder, assert_matches(server, model, prompts, 4), gpu)
+        for path in ("disk", "tensors"):
+            perturb_and_push(server, model, tmp_path / path, path)
+            assert_matches(server, model, prompts[2:], 2)
+        names = " ".join(calls_of(server, "deterministic-linear"))
+    assert ("linear_attn " in f"{names} ") == (family != "glm4_moe")
+    assert ("shared_expert" in names) == (family != "qwen3_5_text")
+
+
+def assert_hits_match(server, model, prompt):
+    """The server has seen this prompt's start, and resumes from a state that it saved then."""
+    assert server.call("cached_tokens", [*prompt, 1]) >= 64
+    assert_matches(server, model, [[*prompt, 2, 3]], 2)
+
+
+def test_a_wrappers_text_from_the_prefix_cache(serve, engine, gpu, tmp_path):
+    """As published: with a vision tower, a tied head, and A_log in FP32."""
+    options = {"in_wrapper": True, "tie_word_embeddings": True}
+    folder = hybrid_checkpoints.write(tmp_path / "0", "qwen3_5_text", **options)
+    with serve(folder, chunk=512, language_model_only=True) as server:
+        model = patch(load(folder, gpu), engine)
+        long, short = prompts_of(310, 62)
+        batch = assert_matches(server, model, [long, short], 5)
+        assert_hits_match(server, model, long)
+        if engine == "sglang":  # It also saves a state on the way through decode.
+            assert_hits_match(server, model, batch.input_ids[1, :66].tolist())
+        server.call("push", folder, "disk")  # With the tower's weights.
+        perturb_and_push(server, model, tmp_path / "1", "tensors")
+        assert_matches(server, model, [long], 2)
+
+
+@pytest.mark.full
+def test_a_wrapper_that_would_take_images_is_refused(serve, gpu, tmp_path):
+    folder = hybrid_checkpoints.write(tmp_path, "qwen3_5_text", in_wrapper=True)
+    with serve(folder) as server:
+        with pytest.raises(EngineStoppedError):
+            server.call("reports")
+        assert "add --language-model-only" in server.log
