@@ -156,9 +156,10 @@ ROUTES = (
         contract="every cached key and value bit for bit; FP32 accumulation",
         min_arch=80,
         batch_invariant=False,
+        measured_ahead=_ON_HOPPER,
+        preferred_as="gqa_paged_decode-packed",
         is_calibrated=True,
         is_all_or_none=True,
-        may_be_in_auto=False,
         tiled_kernels=(),
     ),
     Route(

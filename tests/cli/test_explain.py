@@ -28,7 +28,7 @@ def test_the_packed_routes_are_candidates_on_unmeasured_gpus(arch, routes, capsy
     monkeypatch.setenv("KERNEL_ROUTES", routes)
     assert main(["explain", "--arch", arch]) == 0
     rows = [row for row in capsys.readouterr().out.splitlines() if "start-up will measure" in row]
-    assert [row.split()[0] for row in rows] == ["packed-linear", "packed-experts"]
+    assert [row.split()[0] for row in rows] == ["packed-linear", "packed-experts", "packed-kv"]
     assert all("candidate" in row for row in rows)
     assert not any(route["candidate"] for route in explain(capsys, "--arch", "sm_90")["routes"])
 

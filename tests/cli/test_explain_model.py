@@ -29,7 +29,8 @@ def write(tmp_path):
     return write_config
 
 
-def test_an_8b_model_is_foreseen_as_it_was_measured_on_an_h100(write):
+def test_an_8b_model_is_foreseen_as_it_was_measured_on_an_h100(write, monkeypatch):
+    monkeypatch.setenv("KERNEL_ROUTES", "auto,-packed-kv")
     found = explained(write(QWEN3_8B), "--gpu", "h100")
     assert len(found["routes"]["packed-linear"]["served"]) == 145
     assert found["weight_bytes"] == pytest.approx(2 * 8.19e9, rel=0.001)

@@ -58,25 +58,33 @@ def test_ranks_keep_the_shapes_that_won_and_a_later_start_repeats_them(serve, en
             before = server.call("reports")
             runs.append(assert_right(server, moe))
             for old, report in zip(before, server.call("reports"), strict=True):
-                assert report["routes"].keys() == {"packed-linear", "packed-experts"}
+                assert report["routes"].keys() == {"packed-linear", "packed-experts", "packed-kv"}
                 assert report["self_checks"].keys() == report["routes"].keys()
                 assert "0.90x" in report["routes"]["packed-linear"]["declined"]["lm_head"]
                 for name, found in report["routes"].items():
-                    assert (found["kept"], found["extra_bytes"] < 0) == ({}, True)
+                    assert found["kept"] == {}
+                    assert (found["extra_bytes"] < 0) == (name != "packed-kv")
                     calls = old["routes"][name]["calls"]
+                    assert calls
                     assert all(found["calls"][layer] > count for layer, count in calls.items())
             rows = [line.split() for line in server.log.splitlines() if "512 x 256" in line]
             assert [row[-5:] for row in rows] == [["100.0", "0.90", "default", "stock", timings]]
+            rows = [line.split() for line in server.log.splitlines() if " heads on " in line]
+            assert [row[-2:] for row in rows] == [["ours", timings]]
         variables.pop("HARNESS_LOSING_ROWS", None)
     assert runs[0] == runs[1]
 
 
 def test_a_dense_model_with_a_tied_head_is_served_whole(serve, tmp_path):
+    """Its attention is timed behind, so that stays with the engine."""
     size = checkpoints.TINY | {"tie_word_embeddings": True}
     model = checkpoints.write_qwen(tmp_path / "model", size, seed=0)
-    with serve(model, "auto", "given-times") as server:
+    variables = {"HARNESS_LOSING_ROWS": str(size["num_attention_heads"])}
+    with serve(model, "auto", "given-times", variables) as server:
         assert_right(server, model)
         (report,) = server.call("reports")
+    assert "packed-kv" not in report["routes"]
+    assert "timed it at 0.90x" in report["left_out"]["packed-kv"]
     found = report["routes"]["packed-linear"]
     assert (len(found["calls"]), found["declined"], found["kept"]) == (5, {}, {})
     assert min(found["calls"].values()) > 0
@@ -98,7 +106,7 @@ def test_a_head_that_is_torchs_own_embedding_is_timed_too(serve, tmp_path):
 
 
 def test_a_slow_kernel_is_dropped(serve, moe):
-    with serve(moe, "auto,-packed-experts", "slow-linear") as server:
+    with serve(moe, "auto,-packed-experts,-packed-kv", "slow-linear") as server:
         assert_right(server, moe)
         (report,) = server.call("reports")
         assert report["routes"] == {}
@@ -114,7 +122,7 @@ def test_a_fault_on_one_rank_takes_the_route_from_all(serve, engine, moe, fault,
     variables = {"HARNESS_FAULTY_RANK": "1", "KERNEL_ROUTES_CACHE_DIR": "off"}
     routes = "auto,-packed-experts"
     options = {split[engine]: 2}
-    faults = f"{fault},given-times"
+    faults = f"{fault},wrong-attention,given-times"
     with serve(moe, routes, faults, variables, **options) as server:
         assert_right(server, moe)
         reports = server.call("reports")
@@ -123,6 +131,8 @@ def test_a_fault_on_one_rank_takes_the_route_from_all(serve, engine, moe, fault,
             assert report["routes"] == {}
             assert report["left_out"]["packed-linear"].startswith("on rank 1, The self-check")
             assert words in report["left_out"]["packed-linear"]
+            reason = report["left_out"]["packed-kv"]
+            assert reason.startswith("on rank 1, The self-check failed for attention")
 
 
 @pytest.mark.parametrize(
@@ -131,6 +141,7 @@ def test_a_fault_on_one_rank_takes_the_route_from_all(serve, engine, moe, fault,
         ("packed-linear", "wrong-linear"),
         ("packed-linear", "wrong-packing"),
         ("packed-experts", "wrong-experts"),
+        ("packed-kv", "wrong-attention"),
         ("norm-activation", "wrong-norm"),
     ],
 )

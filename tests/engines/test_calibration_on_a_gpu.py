@@ -118,7 +118,8 @@ def test_a_start_of_an_8b_model_keeps_its_budget(serve, qwen3_8b, tmp_path):
     seconds = []
     turn = {"HARNESS_GPU_TURN": str(tmp_path / "turn")}
     unchecked = ("packed-linear", {"KERNEL_ROUTES_SELF_CHECK": "0"})
-    for routes, variables in (unchecked, unchecked, ("auto", {}), ("auto", {})):
+    calibrated = ("auto,-packed-kv", {})
+    for routes, variables in (unchecked, unchecked, calibrated, calibrated):
         with serve(qwen3_8b, routes, **variables, **turn) as server:
             assert server.call("reports")[0]["model"]["served_share"] > 0.95
             seconds.append(float(re.search(probes.LOADED, server.log)[1]))

@@ -25,7 +25,8 @@ def test_auto_leaves_them_out_and_runs_the_rest(layers):
     layers.call("start_auto")
     report = layers.call("report")
     assert set(report["routes"]) == {"aux-gemv-exact", "packed-linear", "norm-activation"}
-    assert set(report["left_out"]) == {"gated-residual", "exact-topk", "packed-experts"}
+    left_out = {"gated-residual", "exact-topk", "packed-experts", "packed-kv"}
+    assert set(report["left_out"]) == left_out
 
 
 @pytest.mark.parametrize("route", UNSUPPORTED)

@@ -79,7 +79,7 @@ def test_two_ranks_serve_and_an_update_equals_a_cold_start(serve, qwen, gpu):
 
 
 def test_expert_parallelism_and_what_the_workers_import(serve, qwen, engine, gpu, tmp_path):
-    """`auto` adds packed-linear, so that start-up runs calibration as well as the self-check."""
+    """`auto` adds candidates, so that start-up runs calibration as well as the self-check."""
     if gpu:
         pytest.skip("NCCL does not take two ranks on one GPU")
     variables = {
@@ -96,7 +96,7 @@ def test_expert_parallelism_and_what_the_workers_import(serve, qwen, engine, gpu
         assert "calibrated packed-linear" in server.log
     assert len(workers) == 2
     for worker in workers:
-        assert worker["self_checks"].keys() == {"packed-linear", "packed-experts"}
+        assert worker["self_checks"].keys() == {"packed-linear", "packed-experts", "packed-kv"}
         imported = {module.split(".")[1] for module in worker["modules"]}
         assert "autotune" in imported
         assert imported & {"validate", "compare"} == set()

@@ -62,7 +62,13 @@ def test_an_unsupported_reason_names_the_switch():
 def test_the_fork_keeps_its_own_switches():
     selection = choose("auto", [FUSED, FP13], FORK)
     names = [route.name for route in selection.active]
-    assert names == ["exact-topk", "packed-linear", "packed-experts", "norm-activation"]
+    assert names == [
+        "exact-topk",
+        "packed-linear",
+        "packed-experts",
+        "packed-kv",
+        "norm-activation",
+    ]
     assert f"defines {FUSED}, {FP13} itself" in selection.warnings[0]
     assert active("aux-gemv-exact", target=FORK) == ["aux-gemv-exact"]
     with pytest.raises(ConfigError, match="the engine's own"):

@@ -4,7 +4,7 @@ from kernel_routes.errors import ConfigError, RouteError
 from kernel_routes.selection import Route, Target, select
 
 CALIBRATE = "KERNEL_ROUTES_CALIBRATE"
-PACKED = ("packed-linear", "packed-experts")
+PACKED = ("packed-linear", "packed-experts", "packed-kv")
 HOPPER = Target("vllm", "sm_90")
 ON_HOPPER = (("vllm", "sm_90"),)
 TABLE = (
@@ -87,7 +87,7 @@ def test_a_named_route_runs_where_auto_would_not_pick_it(arch):
         (Target("vllm", "sm_80", "the mode"), {CALIBRATE: "on"}, ()),
         (Target("vllm", "sm_80"), {"KERNEL_ROUTES": "auto,deterministic-linear"}, ()),
         (Target("vllm", "sm_80"), {"KERNEL_ROUTES": "auto,packed-linear"}, PACKED[1:]),
-        (Target("vllm", "sm_80"), {"KERNEL_ROUTES": "auto,-packed-experts"}, PACKED[:1]),
+        (Target("vllm", "sm_80"), {"KERNEL_ROUTES": "auto,-packed-kv"}, PACKED[:2]),
     ],
 )
 def test_what_auto_leaves_to_calibration(target, variables, expected):
