@@ -61,7 +61,7 @@ def test_explain_foresees_a_start(start, engine, gpu, family, tmp_path):
         settings["num_experts_per_tok"] = 2
     config = AutoConfig.for_model(family, **settings)
     AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(tmp_path)
-    routes = f"{ROUTES},norm-activation"
+    routes = f"{ROUTES},packed-kv,norm-activation"
     with start(tmp_path, routes, WITHOUT_A_GPU, skip_tokenizer_init=True) as server:
         assert_foreseen(server.call("reports")[0], tmp_path)
 
