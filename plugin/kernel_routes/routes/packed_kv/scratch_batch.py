@@ -87,7 +87,7 @@ class ScratchBatch:
         else:
             self.pool = OverflowPool(shape.head_size, _SPARE_ENTRIES, device)
         self.keys, self.values = both
-        self.packed = [packed_copy(*layer, self.pool) for layer in both.unbind(1)]
+        self.packed = [packed_copy(keys, values, self.pool) for keys, values in both.unbind(1)]
 
     def plain(self) -> PlainKVCache:
         return PlainKVCache(self.keys[0].transpose(1, 2), self.values[0].transpose(1, 2))

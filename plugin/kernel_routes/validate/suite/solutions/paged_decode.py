@@ -33,8 +33,8 @@ def sdpa(q: Tensor, k: Tensor, v: Tensor, lengths: Tensor, page_table: Tensor, s
 
     def run(q: Tensor, *_: object) -> Tensor:
         outs = [
-            scaled_dot_product_attention(query[None, :, None], *kv, scale=scale, enable_gqa=True)
-            for query, kv in zip(q, sequences, strict=True)
+            scaled_dot_product_attention(query, keys, values, scale=scale, enable_gqa=True)
+            for query, (keys, values) in zip(q[:, None, :, None], sequences, strict=True)
         ]
         return torch.cat(outs)[:, :, 0]
 
