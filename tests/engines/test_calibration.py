@@ -26,10 +26,12 @@ def moe(tmp_path_factory):
 
 
 @pytest.fixture
-def serve(start, tmp_path):
+def serve(start, engine, tmp_path):
     def start_server(model, routes, faults, variables=(), **options):
         ours = {"HARNESS_FAULTS": faults, "KERNEL_ROUTES_CACHE_DIR": str(tmp_path / "cache")}
         variables = ON | ours | dict(variables)
+        if engine == "sglang":  # The harness names one, which `auto` would then leave in place.
+            options["attention_backend"] = None
         return start(model, routes, variables, skip_tokenizer_init=True, **options)
 
     return start_server
@@ -120,7 +122,8 @@ def test_a_slow_kernel_is_dropped(serve, moe):
 )
 def test_a_fault_on_one_rank_takes_the_route_from_all(serve, engine, moe, fault, split, words):
     variables = {"HARNESS_FAULTY_RANK": "1", "KERNEL_ROUTES_CACHE_DIR": "off"}
-    routes = "auto,-packed-experts"
+    has_attention = split is RANKS  # SGLang's pipelines keep their own attention anyway.
+    routes = "auto,-packed-experts" if has_attention else "auto,-packed-experts,-packed-kv"
     options = {split[engine]: 2}
     faults = f"{fault},wrong-attention,given-times"
     with serve(moe, routes, faults, variables, **options) as server:
@@ -131,8 +134,9 @@ def test_a_fault_on_one_rank_takes_the_route_from_all(serve, engine, moe, fault,
             assert report["routes"] == {}
             assert report["left_out"]["packed-linear"].startswith("on rank 1, The self-check")
             assert words in report["left_out"]["packed-linear"]
-            reason = report["left_out"]["packed-kv"]
-            assert reason.startswith("on rank 1, The self-check failed for attention")
+            if has_attention:
+                reason = report["left_out"]["packed-kv"]
+                assert reason.startswith("on rank 1, The self-check failed for attention")
 
 
 @pytest.mark.parametrize(

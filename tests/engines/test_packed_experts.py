@@ -79,7 +79,7 @@ def test_two_ranks_serve_and_an_update_equals_a_cold_start(serve, qwen, gpu):
 
 
 def test_expert_parallelism_and_what_the_workers_import(serve, qwen, engine, gpu, tmp_path):
-    """`auto` adds candidates, so that start-up runs calibration as well as the self-check."""
+    """`auto` adds packed-linear, so that start-up runs calibration as well as the self-check."""
     if gpu:
         pytest.skip("NCCL does not take two ranks on one GPU")
     variables = {
@@ -90,7 +90,7 @@ def test_expert_parallelism_and_what_the_workers_import(serve, qwen, engine, gpu
         "KERNEL_ROUTES_CACHE_DIR": str(tmp_path),
     }
     options = {"variables": variables, **EXPERT_PARALLEL[engine]}
-    with serve(qwen[0], 2, "auto,packed-experts", **options) as server:
+    with serve(qwen[0], 2, "auto,packed-experts,packed-kv", **options) as server:
         assert_serves(server, qwen[0])
         workers = server.call("reports")
         assert "calibrated packed-linear" in server.log

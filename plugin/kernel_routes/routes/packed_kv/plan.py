@@ -45,7 +45,7 @@ def _unsupported_reason(model: PlannedModel) -> str | None:
             return reason
         if cache.has_sinks and lacks_sinks:
             return "vLLM's FlashAttention, which runs prefill, cannot serve it on this GPU"
-    if model.config.values["model_type"] in _TYPES_WITH_IMAGE_BLOCKS:
+    if is_vllm and model.config.values["model_type"] in _TYPES_WITH_IMAGE_BLOCKS:
         return "the server uses attention in both directions within an image"
     return model_types.unsupported_reason(model.text_config.model_type)
 
