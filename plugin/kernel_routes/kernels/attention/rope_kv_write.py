@@ -102,7 +102,7 @@ def rotate_on_cpu(q: Tensor, k: Tensor, positions: Tensor, rotary: Rotary) -> No
     views = [_halves(x, rotary) for x in (q, k)]
     q_rows, k_rows = (view.flatten(1) for view in views)
     outs = [rows.new_empty(rows.shape) for rows in (q_rows, k_rows)]
-    rope.fill_on_cpu(outs, q_rows, k_rows, positions, rotary.table, 1.0)
+    rope.fill_on_cpu(outs, q_rows, k_rows, positions, rotary.table, rotary.table.shape[1], 1.0)
     for view, out in zip(views, outs, strict=True):
         view.copy_(out.view(view.shape))
 
