@@ -8,7 +8,7 @@ PYTEST := OMP_NUM_THREADS=1 $(DEV)/pytest -n $(if $(HAS_GPU),0,2) --dist loadgro
 PIP_INSTALL := pip install -q --no-compile
 # Several times faster than pip. It reads none of pip's settings: name a mirror in UV_DEFAULT_INDEX.
 UV_INSTALL = .venvs/base/bin/uv pip install -q --system-certs --python $(@D)/bin/python
-ENVIRONMENTS := $(patsubst %,.venvs/%/ready,vllm sglang dev nvrtc12)
+ENVIRONMENTS := $(patsubst %,.venvs/%/ready,vllm sglang trl verl dev nvrtc12)
 unexport PYTHONDONTWRITEBYTECODE
 .DELETE_ON_ERROR:
 
@@ -115,6 +115,15 @@ else
 		sed -i -E '/register_fake\("torchvision::q?nms"\)/d' {} +
 	touch $@
 endif
+
+# An RL framework's environment starts with hard links to vLLM's packages.
+.venvs/trl/ready .venvs/verl/ready: .venvs/%/ready: harness/requirements/%.txt .venvs/vllm/ready \
+		.venvs/base/ready
+	rm -rf $(@D)
+	$(PYTHON) -m venv --without-pip $(@D)
+	cp -aln .venvs/vllm/lib $(@D)
+	$(UV_INSTALL) --no-deps -r $<
+	touch $@
 
 $(INSTALL_DIR)/uv/ready: harness/requirements/base.txt
 	$(PYTHON) -m venv $(@D)

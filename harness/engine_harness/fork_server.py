@@ -34,6 +34,7 @@ _IMPORTS = {
         "sglang.srt.model_executor.model_runner",
     ),
 }
+_IMPORTS["trl"] = (*_IMPORTS["vllm"], "trl.trainer.grpo_trainer")
 
 
 def _import_engine(engine: str) -> None:
@@ -44,7 +45,7 @@ def _import_engine(engine: str) -> None:
     # Both engines insist on spawning their workers.
     contexts = multiprocessing.context
     contexts.SpawnProcess._Popen = staticmethod(contexts.ForkProcess._Popen)
-    if engine == "vllm":  # It would inspect each model class in one more interpreter.
+    if engine != "sglang":  # vLLM would inspect each model class in one more interpreter.
         sys.modules["vllm.model_executor.models.registry"]._run_in_subprocess = lambda run: run()
     gc.freeze()
 

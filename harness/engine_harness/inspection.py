@@ -12,7 +12,7 @@ from unittest import mock
 from torch import Tensor
 
 from engine_harness.layers.qsa import model as qsa
-from kernel_routes import cli
+from kernel_routes import cli, selection
 
 _LOADERS = {
     "vllm": ("vllm.plugins", "plugins_loaded", "load_general_plugins"),
@@ -28,6 +28,12 @@ def audit(new_parameters: Mapping[str, str]) -> tuple[int, dict[str, Any]]:
         printed = stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
         status = cli.main(["audit", "--json"])
     return status, json.loads(printed.getvalue())
+
+
+def audit_frameworks(new_parameters: Mapping[str, str]) -> tuple[int, dict[str, Any]]:
+    """The same without the engines, whose imports are slow."""
+    with mock.patch.object(selection, "ENGINES", ()):
+        return audit(new_parameters)
 
 
 def refusal(engine: str, variables: Mapping[str, str]) -> str:

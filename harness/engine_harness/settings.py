@@ -1,6 +1,7 @@
 """The variables and arguments with which each engine runs, with a GPU or without."""
 
 import os
+import secrets
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,15 @@ _VLLM_CPU = {
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "CUDA_VISIBLE_DEVICES": "",
     "TRITON_INTERPRET": "1",
+}
+_FRAMEWORKS = ("trl", "verl")  # Each has an environment of its own, with vLLM.
+_FRAMEWORKS_ON_LOOPBACK = {
+    "VLLM_HOST_IP": "127.0.0.1",
+    "MASTER_ADDR": "127.0.0.1",
+    "HF_HUB_OFFLINE": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On any system, Ray then takes the loopback address.
 }
 _SMALL_ON_CPU: dict[str, dict[str, Any]] = {
     "vllm": {
@@ -68,6 +78,12 @@ def environment(engine: str, scratch: Path, *, gpu: bool) -> dict[str, str]:
         f"{engine.upper()}_HOST_IP": "127.0.0.1",
         "PYTHONUNBUFFERED": "1",
     }
+    if engine == "verl":  # Ray would leave its logs in /tmp, and a new token in the home folder.
+        values |= {"RAY_TMPDIR": str(scratch), "RAY_AUTH_TOKEN": secrets.token_hex()}
+        values |= {} if gpu else {"VERL_USE_EXTERNAL_MODULES": "engine_harness.verl_on_cpu"}
+    if engine in _FRAMEWORKS:
+        engine = "vllm"
+        values |= _FRAMEWORKS_ON_LOOPBACK
     values.pop("PYTHONDONTWRITEBYTECODE", None)  # Uncached, the engines import far slower.
     if engine == "vllm":
         values["VLLM_NO_USAGE_STATS"] = "1"

@@ -360,6 +360,17 @@ def default_to_vllm_invariant_mode() -> None:
         os.environ[VLLM_BATCH_INVARIANT.name] = "1"
 
 
+def given() -> dict[str, str]:
+    """The plugin's variables that are set, for processes that would not inherit them."""
+    return {v.name: os.environ[v.name] for v in REGISTRY if v.name in os.environ}
+
+
+def add_route(name: str) -> None:
+    """For this process and those that it starts, beside the routes that the user has set."""
+    if name not in (items := ROUTES.get()):
+        os.environ[ROUTES.name] = ",".join((*items, name))
+
+
 def gather_max_tokens(environment: Environment | None = None) -> int:
     limit = GATHER_MAX_TOKENS.get(environment)
     return min(limit, DCP_MAX_TOKENS.get(environment) or limit)

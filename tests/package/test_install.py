@@ -65,6 +65,11 @@ def test_an_install_works_outside_the_checkout(source, copy, tmp_path):
 
     (distribution,) = importlib.metadata.distributions(path=[str(site)])
     groups = {entry.group for entry in distribution.entry_points}
-    assert groups == {"console_scripts", "vllm.general_plugins", "sglang.srt.plugins"}
+    assert groups == {
+        "console_scripts",
+        "vllm.general_plugins",
+        "sglang.srt.plugins",
+        "verl.plugins",
+    }
     pins = [r for r in distribution.requires if set(r.partition(";")[0]) & set("<=>~")]
     assert [pin.partition("[")[0] for pin in pins] == ["lm-eval"]  # No engine depends on it.

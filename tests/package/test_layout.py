@@ -11,6 +11,7 @@ LEVELS = [
     "__main__",
     "cli",
     "tools",
+    "trl verl",
     "routes transformers",
     "layers",
     "engines autotune validate compare planning",

@@ -7,6 +7,7 @@ import pytest
 torch = pytest.importorskip("torch")
 pytest.importorskip("peft")
 
+from kernel_routes import ops
 from kernel_routes.errors import RouteError
 from kernel_routes.transformers import patch, server_weights, token_logprobs
 from support.tensors import assert_same_bits, relative_error
@@ -62,6 +63,23 @@ def test_scores_and_gradients_are_those_of_peft_in_float64(family, settings):
         # The softmax cancels a bias on the keys, so its gradient is mostly noise.
         if ours.grad is not None and ours.ndim > 1:
             assert relative_error(ours.grad, truth.grad) < 2**-4
+
+
+@pytest.mark.parametrize("rank", [3, 16])
+def test_one_layer_on_each_device(rank, device):
+    model = patch(with_lora(tiny_model("qwen3"), r=rank).to(device))
+    layer = model.get_base_model().model.layers[0].mlp.up_proj
+    x = torch.randn(2, 70, 64, device=device).bfloat16().requires_grad_()
+    sent = dict(server_weights(model))["model.layers.0.mlp.up_proj.weight"]
+    out = layer(x)
+    assert_same_bits(out.detach(), ops.deterministic_linear(x.detach(), sent))
+    ours = x, layer.lora_B["default"].weight, layer.lora_A["default"].weight
+    rows, up, down = exact = [each.detach().double().requires_grad_() for each in ours]
+    expected = rows @ (layer.weight.double() + layer.scaling["default"] * up @ down).T
+    pull = torch.randn_like(out)
+    found = torch.autograd.grad(out, ours, pull)
+    truth = torch.autograd.grad(expected, exact, pull.double())
+    assert max(map(relative_error, found, truth)) < 2**-7
 
 
 def test_two_adapters_and_master_weights():

@@ -1,9 +1,10 @@
 """Wraps an engine's methods. A target is matched by its signature, not by the engine's version."""
 
+import contextlib
 import functools
 import importlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -34,6 +35,20 @@ class Hook:
 
 def if_present(*hooks: Hook) -> tuple[Hook, ...]:
     return tuple(replace(hook, optional=True) for hook in hooks)
+
+
+def of_override(target: str, method: Callable[..., Any]) -> Hook:
+    """Describes a method that a subclass overrides, so that it is resolved and audited too."""
+    signature = inspect.signature(method)
+    original = inspect.Parameter("original", inspect.Parameter.POSITIONAL_ONLY)
+    parameters = list(signature.parameters.values())
+
+    def wrapper(_: object, *args: Any, **kwargs: Any) -> Any:
+        return method(*args, **kwargs)
+
+    vars(wrapper)["__signature__"] = signature.replace(parameters=[original, *parameters])
+    named = [p.name for p in parameters[1:] if p.kind is p.POSITIONAL_OR_KEYWORD]
+    return Hook(target, wrapper, tuple(named))
 
 
 def resolve(hook: Hook) -> tuple[Any, str]:
@@ -80,6 +95,17 @@ def install(hook: Hook) -> None:
         hooked = _wrap(original, hook.wrapper)
         is_static = isinstance(inspect.getattr_static(owner, method), staticmethod)
         setattr(owner, method, staticmethod(hooked) if is_static else hooked)
+
+
+@contextlib.contextmanager
+def installed(*hooks: Hook) -> Iterator[None]:
+    """Wraps the targets for a while."""
+    with contextlib.ExitStack() as undo:
+        for hook in hooks:
+            owner, method = resolve(hook)
+            undo.callback(setattr, owner, method, inspect.getattr_static(owner, method))
+            install(hook)
+        yield
 
 
 def install_on_import(hook: Hook, *, required: bool) -> None:

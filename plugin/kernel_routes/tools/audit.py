@@ -92,6 +92,27 @@ def judge_site(inputs: Sequence[str], site: Site) -> tuple[str, str]:
     return (RESHAPE, site.reshape) if site.reshape else (NATIVE, "")
 
 
+def _hooks_of(framework: str) -> Sequence[hooks.Hook]:
+    if framework == "trl":
+        from kernel_routes.trl.trainer import HOOKS
+
+        return HOOKS
+    from kernel_routes.verl.hooks import all_hooks
+
+    return all_hooks()
+
+
+def audit_framework(framework: str) -> Iterator[Fit]:
+    try:
+        listed = _hooks_of(framework)
+    except Exception as error:  # The adapter subclasses the framework's own classes.
+        yield Fit("hook", "on-policy", None, MISSING, f"importing it raised {error!r}", True)
+        return
+    for hook in listed:
+        verdict, detail = judge_hook(hook)
+        yield Fit("hook", "on-policy", hook.target, verdict, detail, verdict != NATIVE)
+
+
 def audit(engine: str) -> Iterator[Fit]:
     groups = {
         "lifecycle": registration.hooks_of(engine, "lifecycle"),

@@ -1,5 +1,6 @@
 """Top-k and top-p under on-policy in vLLM, where it reports log-probabilities after them."""
 
+import functools
 import logging
 from collections.abc import Callable
 from typing import Any
@@ -55,6 +56,16 @@ def _sample_random(
     return original(*batch, None, None, False, False)
 
 
+@functools.cache  # Each of a server's endpoints asks for the defaults.
+def _warn_of_ignored(settings: str) -> None:
+    _log.warning(
+        "%s ignores the generation config's %s, which would change the reported "
+        "log-probabilities. Set what you want in each request, and in the trainer.",
+        model.NAME,
+        settings,
+    )
+
+
 def _sampling_defaults(original: Original, model_config: Any) -> dict[str, Any]:
     """A trainer knows only what its requests say, so the model's own defaults must not apply."""
     defaults: dict[str, Any] = original(model_config)
@@ -63,12 +74,7 @@ def _sampling_defaults(original: Original, model_config: Any) -> dict[str, Any]:
     allowed = (*_HARMLESS_DEFAULTS, *model_config.override_generation_config)
     kept = {name: value for name, value in defaults.items() if name in allowed}
     if ignored := {name: value for name, value in defaults.items() if name not in kept}:
-        _log.warning(
-            "%s ignores the generation config's %s, since they would change the reported "
-            "log-probabilities. Set them in each request, and in the trainer.",
-            model.NAME,
-            ignored,
-        )
+        _warn_of_ignored(str(ignored))
     return kept
 
 

@@ -1,0 +1,109 @@
+"""Real GRPO runs in TRL, for the tests. A process holds at most one colocated vLLM."""
+
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import trl
+from datasets import Dataset
+from peft import LoraConfig
+from safetensors.torch import save_file
+from trl.generation import vllm_client, vllm_generation
+
+import kernel_routes.trl
+from engine_harness import inspection
+from engine_harness.vllm_driver import known_arguments
+from kernel_routes.engines import hooks
+from kernel_routes.engines.hooks import Hook
+from kernel_routes.errors import RouteError
+
+_PROMPTS = ["w5 w6 w7", "w9", "w3 w1 w4 w1 w5", "w2 w7"]
+_USUAL = {
+    "use_vllm": True,
+    "num_generations": 2,
+    "per_device_train_batch_size": 4,
+    "max_completion_length": 6,
+    "max_steps": 3,
+    "learning_rate": 1e-3,
+    "logging_steps": 1,
+    "save_strategy": "no",
+    "report_to": "none",
+    "disable_tqdm": True,
+    "vllm_importance_sampling_mode": "token_mask",  # TRL then logs each token's ratio.
+    "vllm_server_host": "127.0.0.1",
+}
+
+
+def mean_id(completion_ids: list[list[int]], **_: Any) -> list[float]:
+    return [sum(ids) / len(ids) / 1000 for ids in completion_ids]
+
+
+def use_small_engine(arguments: dict[str, Any]) -> None:
+    """TRL has no setting for most of vLLM's arguments."""
+
+    def start(original: Any, **given: Any) -> Any:
+        return original(**given | known_arguments(arguments))
+
+    hooks.install(Hook("trl.generation.vllm_generation:LLM", start))
+
+
+class _FileTransfer:
+    """Stands in for NCCL, which needs a GPU for the trainer and another for the server."""
+
+    def __init__(self, generation: Any) -> None:
+        self._generation = generation
+
+    def _call(self, method: str, *args: Any) -> None:
+        client = self._generation.vllm_client
+        client._post(f"{client.base_url}/collective_rpc", json={"method": method, "args": args})
+
+    def send_weights(self) -> None:
+        named: Iterator[tuple[str, torch.Tensor]] = self._generation._iter_named_params()
+        with tempfile.TemporaryDirectory() as folder:
+            file = Path(folder, "model.safetensors")
+            save_file({name: tensor.contiguous().clone() for name, tensor in named}, file)
+            self._call("load_weights_by_model", str(file))
+
+
+class Driver:
+    def __init__(self, model: str, arguments: dict[str, Any]) -> None:
+        self._model = model
+        use_small_engine(arguments)
+        vllm_client.VLLMClient._check_weight_transfer = lambda _, device: device
+        vllm_generation.VLLMGeneration._init_weight_transfer_engine = lambda it: _FileTransfer(it)
+
+    def _trainer(self, *, stock: bool = False, lora: Any = None, **settings: Any) -> Any:
+        on_cpu = not torch.cuda.is_available()
+        return (trl.GRPOTrainer if stock else kernel_routes.trl.GRPOTrainer)(
+            self._model,
+            mean_id,
+            trl.GRPOConfig("out", use_cpu=on_cpu, **_USUAL | settings),
+            Dataset.from_dict({"prompt": _PROMPTS * 4}),
+            peft_config=lora and LoraConfig(**lora),
+        )
+
+    def train(self, **settings: Any) -> dict[str, Any]:
+        """TRL's own log of each step, and the names of the parameters that have changed."""
+        trainer = self._trainer(**settings)
+        before = {name: p.detach().clone() for name, p in trainer.model.named_parameters()}
+        trainer.train()
+        after = trainer.model.named_parameters()
+        return {
+            "steps": [entry for entry in trainer.state.log_history if "loss" in entry],
+            "changed": [name for name, p in after if not torch.equal(p, before[name])],
+        }
+
+    def audit(self, changes: dict[str, str]) -> Any:
+        return inspection.audit_frameworks(changes)
+
+    def refusal(self, **settings: Any) -> tuple[str, int | None]:
+        """The error, and the steps taken before it, or None if it came from the constructor."""
+        trainer = None
+        try:
+            trainer = self._trainer(**settings)
+            trainer.train()
+        except RouteError as error:
+            return str(error), trainer and trainer.state.global_step
+        raise AssertionError(f"Nothing was refused of {settings}.")
