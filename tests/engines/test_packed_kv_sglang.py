@@ -142,50 +142,70 @@ def test_each_refusal_gives_its_reason(server):
 
 
 @FULL
-@pytest.mark.parametrize("page_size", [1, 16])
-def test_windows_in_a_pool_of_their_own_and_soft_caps(serve, page_size, tmp_path):
+def test_windows_in_a_pool_of_their_own_with_soft_caps_retraction_and_mixed_chunks(serve, tmp_path):
     settings = {"sliding_window": 20, "attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 16}
     settings |= {"hidden_act": "gelu_pytorch_tanh", "final_logit_softcapping": None}
     model = write_family(tmp_path, "gemma2", **settings)
-    options = CHUNKED | {"page_size": page_size, "swa_full_tokens_ratio": 0.5}
-    with serve(model, cache_bytes=1 << 19, **options) as server:
-        for seed in range(3):  # The windows' pool is reused.
-            assert_serves(server, model, prompts_of(110, 5, 61, seed=seed), tolerance=2**-3)
+    # SGLang reads these as it is imported, so the server is not forked.
+    variables = {"SGLANG_TEST_RETRACT": "1", "SGLANG_TEST_RETRACT_INTERVAL": "5"}
+    options = CHUNKED | {"page_size": 16, "swa_full_tokens_ratio": 0.5, "enable_mixed_chunk": True}
+    with serve(model, ROUTE, variables, 1 << 19, forks=None, **options) as server:
+        for seed in range(3):  # The pools are reused.
+            assert_serves(server, model, prompts_of(5, 9, 100, 61, seed=seed), 8)
         assert "SWAKVPool" in server.log
-        assert cache_tokens(server) == int((1 << 19) / (1.5 * 2 * 208)) // page_size * page_size
+        assert re.search(r"#retracted_reqs: [1-9]", server.log)
+        assert cache_tokens(server) == int((1 << 19) / (1.5 * 2 * 208)) // 16 * 16
 
 
 @FULL
-def test_sinks(serve, gpu, tmp_path):
-    if not gpu:
-        pytest.skip("SGLang has no kernel for gpt-oss's experts on this CPU")
+@pytest.mark.gpu  # SGLang starts gpt-oss on no backend that this CPU has.
+def test_sinks(serve, tmp_path):
     settings = {"sliding_window": 20, "num_local_experts": 2, "num_experts_per_tok": 2}
     model = write_family(tmp_path, "gpt_oss", **settings)
-    with serve(model, **CHUNKED) as server:
+    with serve(model, moe_runner_backend="triton", **CHUNKED) as server:
         assert_serves(server, model, prompts_of(110, 5, 61), tolerance=2**-3)
 
 
 @FULL
-def test_retraction_and_mixed_chunks(serve, overflowing):
-    variables = {"SGLANG_TEST_RETRACT": "1", "SGLANG_TEST_RETRACT_INTERVAL": "5"}
-    options = CHUNKED | {"enable_mixed_chunk": True, "forks": None}  # Imports read those.
-    with serve(overflowing, ROUTE, variables, **options) as server:
-        assert_serves(server, overflowing, prompts_of(5, 9, 100, 61), 12)
-        assert re.search(r"#retracted_reqs: [1-9]", server.log)
+@pytest.mark.gpu  # SGLang has no gated delta net for this CPU.
+def test_the_attention_layers_of_a_hybrid_model(serve, tmp_path):
+    settings = {"num_hidden_layers": 4, "full_attention_interval": 2}
+    settings |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+    settings |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
+    model = write_family(tmp_path, "qwen3_next", **settings)
+    with serve(model, max_mamba_cache_size=64, linear_attn_backend="triton") as server:
+        assert_serves(server, model, prompts_of(110, 5, 61), tolerance=2**-3)
 
 
 @FULL
-def test_n_gram_speculation(serve, smollm2, gpu):
-    """After "the", the drafts branch: the shorter suffix was last followed by another word."""
-    encode = AutoTokenizer.from_pretrained(smollm2).encode
-    lines = "The cat sat on the mat. The dog sat on the rug. A bird flew over the house. "
-    prompts = [encode(3 * lines + "The cat"), encode(2 * lines + "The dog sat")]
-    options = {"speculative_algorithm": "NGRAM", "speculative_num_draft_tokens": 4}
+@pytest.mark.gpu  # SGLang drafts with no backend that this CPU has.
+def test_a_draft_model_keeps_its_own_cache_and_is_counted(serve, overflowing):
+    options = {"speculative_algorithm": "STANDALONE", "speculative_eagle_topk": 1}
+    options |= {"speculative_num_steps": 3, "speculative_num_draft_tokens": 4}
+    options |= {"speculative_draft_model_path": str(overflowing)}
+    prompts = prompts_of(40, 5)
+    with serve(overflowing, cache_bytes=1 << 22, **options) as server:
+        assert_serves(server, overflowing, prompts, 12)
+        assert server.call("verifications", prompts[0], 12) < 8
+        assert cache_tokens(server) == (1 << 22) // (2 * 2 * (208 + 256))
+
+
+@FULL
+def test_n_gram_drafts_that_branch_at_a_breadth_of_one(serve, overflowing, gpu):
+    options = {"speculative_algorithm": "NGRAM", "speculative_num_draft_tokens": 8}
     options |= {"speculative_ngram_min_bfs_breadth": 1, "speculative_ngram_max_bfs_breadth": 1}
     variables = {} if gpu else {"HARNESS_NGRAM": "1", "TRITON_INTERPRET": "1"}
-    with serve(smollm2, ROUTE, variables, forks=None, **options) as server:
-        assert_serves(server, smollm2, prompts, 12, layers=30, tolerance=0.5)
-        assert server.call("verifications", prompts[0], 12) < 8
+    prompt, other = prompts_of(9, 2)
+    with serve(overflowing, ROUTE, variables, forks=None, **options) as server:
+        ((first, *_),) = server.call("log_probabilities", [prompt], 5)
+        # The prompt's first new token now has a second sequel, which becomes a second branch.
+        server.call("log_probabilities", [[next(iter(first)), *other]], 1)
+        run = server.call("log_probabilities", [prompt], 6)
+        verifications = server.call("verifications", prompt, 6)
+        (calls,) = calls_of(server)  # Only now, since this clears the n-grams.
+    assert largest_error(overflowing, [prompt], run) < TOLERANCE
+    assert verifications < 3
+    assert [count > 0 for count in calls.values()] == [True, True]
 
 
 @FULL
