@@ -5,6 +5,7 @@ HARNESS_KV_CHANGES  JSON: cases, each a list of [owner, setting, value]. The log
     packed-kv would say of this server in each case. Few such servers can start without a GPU.
 """
 
+import enum
 import json
 import operator
 import os
@@ -22,21 +23,14 @@ _PROFILE = "sglang.srt.mem_cache.kv_cache_configurator:KVCacheConfigurator._prof
 
 
 def _changed(runner: Any, owner: str, setting: str, value: Any) -> AbstractContextManager[Any]:
-    """`owner` is a path from the runner, from its first attention layer, or from the settings."""
-    from sglang.srt import runtime_context
-
+    """`owner` is "settings", or a path from the runner or from its first attention layer."""
+    if owner == "settings":
+        return mock.patch.dict(runner.server_args._resolved_overrides[-1][1], {setting: value})
     layer, *_ = sglang_layers.find(runner.model).values()
-    roots = SimpleNamespace(runner=runner, layer=layer, parallel=runtime_context.get_parallel())
-    for name in ("exec", "memory", "model", "schedule", "spec", "disagg", "observability"):
-        setattr(roots, name, getattr(runtime_context, f"get_{name}")())
-    found = operator.attrgetter(owner)(roots)
-    old = getattr(found, setting)
-    if hasattr(type(old), "__members__"):
-        value = type(old)[value]
-    if owner == "parallel":  # Its own override checks the number of ranks.
-        return mock.patch.dict(found._overrides, {setting: value})
-    if hasattr(type(found), "override"):
-        return found.override(**{setting: value})
+    found = operator.attrgetter(owner)(SimpleNamespace(runner=runner, layer=layer))
+    kind = type(getattr(found, setting))
+    if issubclass(kind, enum.Enum):
+        value = kind[value]
     return mock.patch.object(found, setting, value)
 
 

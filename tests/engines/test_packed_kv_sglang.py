@@ -63,7 +63,7 @@ def test_smollm2_against_stock_with_chunks_and_prefix_hits(serve, smollm2, gpu):
 
     def run(server):
         steps = server.call("log_probabilities", [first], 3)
-        assert server.call("cached_tokens", second[:-3]) >= shared
+        assert server.call("cached_tokens", second[:-3]) >= shared // 16 * 16
         return steps + server.call("log_probabilities", [second], 2)
 
     options = CHUNKED | {"cache_bytes": 1 << 26}
@@ -77,33 +77,36 @@ def test_smollm2_against_stock_with_chunks_and_prefix_hits(serve, smollm2, gpu):
     assert {after[name] - before[name] for name in after} == {4 if gpu else 7}
     errors = [largest_error(smollm2, [first, second], each) for each in (ours, theirs)]
     assert errors[0] < max(2 * errors[1], 2**-2)
-    assert tokens == ((1 << 26) // (30 * 3 * 208), (1 << 26) // (30 * 3 * 256))
+    assert tokens == ((1 << 26) // (30 * 3 * 208) // 16 * 16, (1 << 26) // (30 * 3 * 256))
 
 
-NGRAM = [["runner", "spec_algorithm", "NGRAM"], ["spec", "speculative_algorithm", "NGRAM"]]
-CHAINS = [*NGRAM, ["spec", "speculative_eagle_topk", 1]]
+NGRAM = [["settings", "speculative_algorithm", "NGRAM"]]
+CHAINS = [*NGRAM, ["settings", "speculative_ngram_max_bfs_breadth", 1]]
 # The reason, for a server with these changes.
 REFUSALS = {
     None: CHAINS,
     "MLA": [["runner", "use_mla_backend", True]],
-    "cache is in fp8_e4m3": [["model", "kv_cache_dtype", "fp8_e4m3"]],
+    "cache is in fp8_e4m3": [["settings", "kv_cache_dtype", "fp8_e4m3"]],
     "head size is 96": [["layer", "head_dim", 96], ["layer", "v_head_dim", 96]],
     "and its values 32": [["layer", "v_head_dim", 32]],
     "an encoder": [["layer", "is_cross_attention", True]],
     "not causal": [["layer", "attn_type", "ENCODER_ONLY"]],
-    "within chunks": [["runner", "attention_chunk_size", 64]],
+    "within chunks": [["runner.model_config", "attention_chunk_size", 64]],
     "mimo_v2 models": [["runner.model_config.hf_text_config", "model_type", "mimo_v2"]],
-    "--enable-hierarchical-cache": [["memory", "enable_hierarchical_cache", True]],
-    "--enable-lmcache": [["memory", "enable_lmcache", True]],
-    "--enable-unified-memory": [["memory", "enable_unified_memory", True]],
-    "disaggregation": [["disagg", "disaggregation_mode", "decode"]],
-    "context parallelism": [["parallel", "attn_dcp_size", 2]],
-    "data-parallel attention": [["parallel", "attn_dp_size", 2]],
-    "masks of its own": [["exec.features", "enable_mis", True]],
-    "full prefill graphs": [["exec.graph.cuda_graph_config.prefill", "backend", "full"]],
-    "--speculative-ngram-max-bfs-breadth 1": [*NGRAM, ["spec", "speculative_eagle_topk", 10]],
-    "speculation by DFLASH": [*CHAINS, ["spec", "speculative_algorithm", "DFLASH"]],
-    "--enable-mixed-chunk": [*CHAINS, ["schedule", "enable_mixed_chunk", True]],
+    "--enable-hierarchical-cache": [["settings", "enable_hierarchical_cache", True]],
+    "--enable-lmcache": [["settings", "enable_lmcache", True]],
+    "--enable-unified-memory": [["settings", "enable_unified_memory", True]],
+    "disaggregation": [["settings", "disaggregation_mode", "decode"]],
+    "context parallelism": [["settings", "dcp_size", 2]],
+    "data-parallel attention": [["settings", "attn_dp_size", 2]],
+    "masks of its own": [["settings", "enable_mis", True]],
+    "--speculative-eagle-topk 1": [["settings", "speculative_algorithm", "EAGLE"]],
+    "--speculative-ngram-max-bfs-breadth 1": [
+        *NGRAM,
+        ["settings", "speculative_ngram_max_bfs_breadth", 10],
+    ],
+    "speculation by DFLASH": [*CHAINS, ["settings", "speculative_algorithm", "DFLASH"]],
+    "--enable-mixed-chunk": [*CHAINS, ["settings", "enable_mixed_chunk", True]],
 }
 
 
@@ -125,6 +128,8 @@ def server(serve, overflowing, gpu):
 def test_every_token_overflows_on_two_ranks(server, overflowing, gpu):
     assert len(calls_of(server)) == (1 if gpu else 2)
     assert_serves(server, overflowing, prompts_of(90, 5, 61))
+    for report in server.call("reports"):
+        assert any("pages hold 16 tokens" in note for note in report["routes"][ROUTE]["notes"])
 
 
 def test_it_serves_again_after_its_memory_is_released(server, overflowing):
@@ -148,7 +153,7 @@ def test_windows_in_a_pool_of_their_own_with_soft_caps_retraction_and_mixed_chun
     model = write_family(tmp_path, "gemma2", **settings)
     # SGLang reads these as it is imported, so the server is not forked.
     variables = {"SGLANG_TEST_RETRACT": "1", "SGLANG_TEST_RETRACT_INTERVAL": "5"}
-    options = CHUNKED | {"page_size": 16, "swa_full_tokens_ratio": 0.5, "enable_mixed_chunk": True}
+    options = CHUNKED | {"swa_full_tokens_ratio": 0.5, "enable_mixed_chunk": True}
     with serve(model, ROUTE, variables, 1 << 19, forks=None, **options) as server:
         for seed in range(3):  # The pools are reused.
             assert_serves(server, model, prompts_of(5, 9, 100, 61, seed=seed), 8)
@@ -187,7 +192,7 @@ def test_a_draft_model_keeps_its_own_cache_and_is_counted(serve, overflowing):
     with serve(overflowing, cache_bytes=1 << 22, **options) as server:
         assert_serves(server, overflowing, prompts, 12)
         assert server.call("verifications", prompts[0], 12) < 8
-        assert cache_tokens(server) == (1 << 22) // (2 * 2 * (208 + 256))
+        assert cache_tokens(server) == (1 << 22) // (2 * 2 * (208 + 256)) // 16 * 16
 
 
 @FULL
@@ -227,6 +232,7 @@ def test_a_float16_cache_keeps_the_engines_backend(serve, tmp_path):
     with serve(model, dtype="float16") as server:
         run = server.call("log_probabilities", prompts, 2)
         (report,) = server.call("reports")
+        assert "pages hold" not in server.log
     assert largest_error(model, prompts, run) < TOLERANCE
     found = report["routes"][ROUTE]
     assert found["calls"] == {}

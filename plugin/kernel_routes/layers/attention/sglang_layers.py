@@ -13,16 +13,20 @@ from kernel_routes.models.common import kv_cache
 
 _FIRST_RELEASE = "1.0.1"
 # Their draft models keep a pool and a backend of their own.
-_CHAIN_DRAFTS = ("NGRAM", "EAGLE", "EAGLE3", "STANDALONE")
-# These read or lay out the pool's buffers themselves.
-_POOL_USERS = (
+_CHAIN_DRAFTS = ("NGRAM", "EAGLE", "EAGLE3", "NEXTN", "STANDALONE")
+# These read or lay out the pool's buffers themselves, or run attention in their own way.
+_REFUSED_FLAGS = (
     "enable_flexkv",
     "enable_hierarchical_cache",
     "enable_hisparse",
+    "enable_kv_cache_sharding",
     "enable_lmcache",
+    "enable_nvidia_megakernel",
     "enable_page_major_kv_layout",
+    "enable_two_batch_overlap",
     "enable_unified_cache_external_linker",
     "enable_unified_memory",
+    "prefill_only_disable_kv_cache",
     "radix_cache_backend",
 )
 _BACKEND_SETTINGS = ("attention_backend", "prefill_attention_backend", "decode_attention_backend")
@@ -58,58 +62,66 @@ def softmax_of(module: Any) -> Softmax:
     return Softmax(module.scaling, _window_of(module), module.logit_cap or 0.0, sinks=None)
 
 
-def names_a_backend(runner: Any) -> bool:
+def names_a_backend(server_args: Any) -> bool:
     from sglang.srt.arg_groups.overrides import caller_supplied
 
-    return any(caller_supplied(runner.server_args, setting) for setting in _BACKEND_SETTINGS)
+    return any(caller_supplied(server_args, setting) for setting in _BACKEND_SETTINGS)
 
 
-def _unsupported_setting(runner: Any) -> str | None:
-    from sglang.srt import runtime_context as context
-    from sglang.srt.arg_groups.overrides import post_capture_kv_sizing_plan
+def unsupported_setting(server_args: Any) -> str | None:
+    """It may be asked while SGLang still resolves them. An unknown top k then counts as a tree."""
+    from sglang.srt.arg_groups.model_override_base import resolved_view
     from sglang.srt.environ import envs
 
-    settings = context.get_exec()
-    parallel = context.get_parallel()
-    schedule = context.get_schedule()
-    disaggregation = context.get_disagg()
-    drafts = not runner.spec_algorithm.is_none()
-    method = context.get_spec().speculative_algorithm
-    branches = drafts and context.get_spec().speculative_eagle_topk != 1
-    breadth = "ngram-max-bfs-breadth" if method == "NGRAM" else "eagle-topk"
-    has_full_prefill_graphs = settings.graph.cuda_graph_config.prefill.backend == "full"
+    settings = resolved_view(server_args)
+    if settings.kv_cache_dtype not in ("auto", "bf16", "bfloat16"):
+        return f"its KV cache is in {settings.kv_cache_dtype}, and only bfloat16 is packed"
+    method = (settings.speculative_algorithm or "").upper()
+    breadth = "speculative_ngram_max_bfs_breadth" if method == "NGRAM" else "speculative_eagle_topk"
+    has_trees = method and getattr(settings, breadth) != 1
+    context_ranks = (settings.attn_cp_size or 1) * (settings.dcp_size or 1)
+    has_full_prefill_graphs = settings.cuda_graph_config.prefill.backend == "full"
     refused = {
-        **{
-            "--" + name.replace("_", "-"): getattr(context.get_memory(), name)
-            for name in _POOL_USERS
-        },
-        "disaggregation": disaggregation.disaggregation_mode != "null",
-        "context parallelism": parallel.attn_cp_size > 1 or parallel.attn_dcp_size > 1,
-        "data-parallel attention": parallel.attn_dp_size > 1,
-        "--enable-kv-cache-sharding": parallel.enable_kv_cache_sharding,
-        "--enable-two-batch-overlap": settings.overlap.enable_two_batch_overlap,
-        "--enable-nvidia-megakernel": settings.kernel.enable_nvidia_megakernel,
-        "--prefill-only-disable-kv-cache": schedule.prefill_only_disable_kv_cache,
-        "--kv-canary": context.get_observability().kv_canary != "none",
-        "multi-item scoring, which has masks of its own": settings.features.enable_mis,
+        **{_flag(name): getattr(settings, name) for name in _REFUSED_FLAGS},
+        "disaggregation": settings.disaggregation_mode != "null",
+        "context parallelism": context_ranks > 1 or settings.enable_prefill_cp,
+        "data-parallel attention": (settings.attn_dp_size or 1) > 1,
+        "--kv-canary": settings.kv_canary != "none",
+        "multi-item scoring, which has masks of its own": settings.enable_mis,
         "shared-context beam search": envs.SGLANG_ENABLE_BEAM_SHARED_CONTEXT_ATTENTION.get(),
-        "diffusion decoding": settings.dllm.dllm_algorithm,
+        "diffusion decoding": settings.dllm_algorithm,
         "full prefill graphs, which capture attention": has_full_prefill_graphs,
-        "a KV cache that is sized after capture": post_capture_kv_sizing_plan(runner.server_args),
-        f"speculation by {method}": drafts and method not in _CHAIN_DRAFTS,
-        f"trees of draft tokens; --speculative-{breadth} 1 makes chains": branches,
+        "a KV cache that is sized after capture": envs.SGLANG_ENABLE_POST_CAPTURE_KV_SIZING.get(),
+        f"speculation by {method}": method and method not in _CHAIN_DRAFTS,
+        f"trees of draft tokens; {_flag(breadth)} 1 makes chains": has_trees,
         # The host then does not know the lengths in a prefill batch.
-        "speculation with --enable-mixed-chunk": drafts and schedule.enable_mixed_chunk,
+        "speculation with --enable-mixed-chunk": method and settings.enable_mixed_chunk,
     }
     return next((f"the server uses {name}" for name, is_on in refused.items() if is_on), None)
 
 
+def _flag(setting: str) -> str:
+    return "--" + setting.replace("_", "-")
+
+
+def unsupported_config(config: Any) -> str | None:
+    """By SGLang's ModelConfig alone."""
+    from sglang.srt.layers.attention.qsa.config import is_qwen_qsa
+
+    is_mla = config.attention_arch.name == "MLA"
+    sizes = config.head_dim, config.v_head_dim
+    if reason := shape.unsupported_reason(config.dtype, *sizes, is_mla=is_mla):
+        return reason
+    if config.attention_chunk_size:
+        return "it attends within chunks"
+    if is_qwen_qsa(config.hf_config):
+        return "its attention is sparse"
+    return kv_cache.unsupported_reason(config.hf_text_config.model_type)
+
+
 def _unsupported_layer(runner: Any, module: Any) -> str | None:
     from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
-    from sglang.srt.runtime_context import get_model
 
-    if (named := get_model().kv_cache_dtype) not in ("auto", "bf16", "bfloat16"):
-        return f"its KV cache is in {named}, and only bfloat16 is packed"
     # Once it is loaded, a quantized checkpoint may have chosen another.
     dtype = getattr(runner, "kv_cache_dtype", runner.model_config.dtype)
     sizes = module.head_dim, module.v_head_dim
@@ -117,12 +129,10 @@ def _unsupported_layer(runner: Any, module: Any) -> str | None:
         return reason
     if type(module) is not RadixAttention:
         return f"{type(module).__name__} is not SGLang's ordinary attention layer"
-    has_other_types = runner.model_config.dtype != torch.bfloat16 or module.out_dtype
     refused = {
         "it attends to an encoder": module.is_cross_attention,
         "its attention is not causal": module.attn_type is not AttentionType.DECODER,
-        "its queries or its results are not in bfloat16": has_other_types,
-        "it attends within chunks": runner.attention_chunk_size,
+        "its results have a type of their own": module.out_dtype,
         "its window starts at a fixed token": module.window_anchor_at_start,
         "its scores depend on the position": module.xai_temperature_len > 0,
         "its soft cap is not a tanh": module.logit_capping_method != "tanh",
@@ -132,18 +142,18 @@ def _unsupported_layer(runner: Any, module: Any) -> str | None:
 
 
 def _unsupported_model(runner: Any, model: nn.Module) -> str | None:
-    from sglang.srt.layers.attention.qsa.config import is_qwen_qsa
     from sglang.srt.runtime_context import attention_backends
 
     kind = type(model)
     if not kind.__module__.startswith("sglang."):
         return f"{kind.__name__} is not one of SGLang's own classes"
-    if is_qwen_qsa(runner.model_config.hf_config):
-        return "its attention is sparse"
-    # Only that backend follows these masks.
-    if hasattr(model, "prepare_attn_masks") and "triton" in attention_backends():
+    if "triton" not in attention_backends():  # Only that backend has the masks below.
+        return None
+    if hasattr(model, "prepare_attn_masks"):
         return "it attends in both directions within an image"
-    return kv_cache.unsupported_reason(runner.model_config.hf_text_config.model_type)
+    if runner.page_size == 1:
+        return "with Triton attention and pages of one token, a request may set bidir_prefix_len"
+    return None
 
 
 def unsupported_prefill(runner: Any, device: torch.device) -> str | None:
@@ -158,14 +168,22 @@ def unsupported_prefill(runner: Any, device: torch.device) -> str | None:
     return None
 
 
-def unsupported_reason(runner: Any, model: nn.Module) -> str | None:
-    """The model need only be built."""
+def unsupported_release() -> str | None:
     from packaging.version import Version
 
     release = packages.version("sglang") or "0"
     if Version(release) < Version(_FIRST_RELEASE):
         return f"it needs SGLang {_FIRST_RELEASE} or later, not {release}"
+    return None
+
+
+def unsupported_reason(runner: Any, model: nn.Module) -> str | None:
+    """The model need only be built."""
+    if reason := unsupported_release():
+        return reason
+    if reason := unsupported_config(runner.model_config) or unsupported_setting(runner.server_args):
+        return reason
     for module in find(model).values():
         if reason := _unsupported_layer(runner, module):
             return reason
-    return _unsupported_setting(runner) or _unsupported_model(runner, model)
+    return _unsupported_model(runner, model)

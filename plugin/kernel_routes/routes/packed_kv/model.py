@@ -17,6 +17,7 @@ NAME = "packed-kv"
 class PackedKV:
     attention: PagedAttention
     fusions: Fusions
+    engine_notes: tuple[str, ...] = ()
 
     def report(self) -> RouteReport:
         layers = self.attention.layers
@@ -33,7 +34,7 @@ class PackedKV:
             f"{gauges['overflow_entries']:,} slots have overflowed, and "
             f"{text.size(gauges['overflow_host_bytes'])} of host memory is pinned for such slots"
         )
-        notes = note, overflow_note, *self.fusions.notes()
+        notes = note, overflow_note, *self.engine_notes, *self.fusions.notes()
         return RouteReport(
             calls, {}, self.attention.nbytes, notes, only_scratch=True, gauges=gauges
         )

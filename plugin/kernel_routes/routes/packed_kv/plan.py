@@ -22,7 +22,7 @@ from kernel_routes.planning.layers import Kind
 from kernel_routes.planning.model import Estimate, PlannedModel
 
 # The engines' defaults, or about those on a large GPU.
-_PAGE_SIZES = {"vllm": 16, "sglang": 1}
+_PAGE_SIZES = {"vllm": 16, "sglang": 16}
 _MAX_SEQUENCES = 1024
 _USUAL_MAX_LENGTH = 32768
 _VLLM_ARCHS_WITH_SINKS = range(90, 110)  # Those of FlashAttention 3 and 4.

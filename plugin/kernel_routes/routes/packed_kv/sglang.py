@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 import torch
 
-from kernel_routes import selection
 from kernel_routes.autotune.benchmark import Benchmark
 from kernel_routes.autotune.self_check import SelfTest
 from kernel_routes.engines.loaded_model import LoadedModel
@@ -12,11 +11,12 @@ from kernel_routes.errors import RouteError
 from kernel_routes.layers.attention import sglang_hooks, sglang_layers
 from kernel_routes.layers.attention.shape import AttentionShape
 from kernel_routes.layers.fusion import sglang_rope
-from kernel_routes.routes.packed_kv import autotune, sglang_exhaustion, sglang_metrics
+from kernel_routes.routes.packed_kv import autotune, sglang_exhaustion, sglang_metrics, sglang_pages
 from kernel_routes.routes.packed_kv import self_tests as tests
-from kernel_routes.routes.packed_kv.model import NAME, Declined, PackedKV
+from kernel_routes.routes.packed_kv.model import Declined, PackedKV
 
 HOOKS = (*sglang_hooks.HOOKS, *sglang_exhaustion.HOOKS, *sglang_metrics.HOOKS)
+configure = sglang_pages.configure
 
 
 def _unsupported_reason(loaded: LoadedModel) -> str | None:
@@ -24,9 +24,7 @@ def _unsupported_reason(loaded: LoadedModel) -> str | None:
         return reason
     if reason := sglang_exhaustion.unsupported_reason():
         return reason
-    if sglang_layers.names_a_backend(loaded.runner) and selection.is_left_to_auto(NAME):
-        return f"the server names an attention backend; name {NAME} to use it instead"
-    return None
+    return sglang_pages.overruled_reason(loaded.runner.server_args)
 
 
 def _shapes(loaded: LoadedModel) -> list[AttentionShape]:
@@ -60,4 +58,5 @@ def attach(route: str, loaded: LoadedModel) -> PackedKV | Declined:
     attention = sglang_backend.take_over(loaded.runner, loaded.device, is_packed=True)
     sglang_exhaustion.prepare(attention)
     layers = {name: (module, attention.layers[name]) for name, module in modules.items()}
-    return PackedKV(attention, sglang_rope.fuse(loaded.model, layers))
+    fusions = sglang_rope.fuse(loaded.model, layers)
+    return PackedKV(attention, fusions, sglang_pages.notes(loaded.runner))
