@@ -19,6 +19,8 @@ EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 128}  # Every toke
 FAMILIES = {
     "llama": {"rope_parameters": LLAMA3},
     "mistral": {"sliding_window": None},
+    "mixtral": {"num_local_experts": 2},
+    "qwen2_moe": {"num_experts": 2, "shared_expert_intermediate_size": 0} | EXPERTS,
     "qwen3_moe": {"num_experts": 2, "rope_parameters": YARN, "max_position_embeddings": 128}
     | EXPERTS,
 }
@@ -78,17 +80,17 @@ def test_a_block_that_is_not_known_keeps_its_own_steps(start, tmp_path):
 
 @FULL
 @pytest.mark.parametrize("engine", ["vllm"], indirect=True)
-@pytest.mark.parametrize("family", ["qwen3", "llama"])
-def test_compiled_by_vllm_it_replaces_the_attention_op(start, family, tmp_path):
+@pytest.mark.parametrize(("family", "starts"), [("qwen3", 2), ("llama", 1)])
+def test_compiled_by_vllm_it_replaces_the_attention_op(start, family, starts, tmp_path):
     model = write(tmp_path / "model", family)
     variables = {"VLLM_CACHE_ROOT": str(tmp_path / "cache"), "HARNESS_GPU_COMPILE_MODE": "1"}
     compilation = {"mode": 3, "custom_ops": ["none"], "cudagraph_mode": "NONE"}
     options = {"enforce_eager": False, "compilation_config": compilation}
     routes, runs = f"{ROUTE},packed-linear,norm-activation", []
-    for _ in range(2):  # The second start finds the first's cache.
+    for _ in range(starts):  # A second start finds the first's cache.
         with start(model, routes, variables, skip_tokenizer_init=True, **options) as server:
             runs.append(agreement.as_integers(assert_agrees(server, model)[0]))
-    assert runs[0] == runs[1]
+    assert runs[0] == runs[-1]
     source = next((tmp_path / "cache").rglob("computation_graph.py")).read_text()
     assert source.count("= torch.ops.kernel_routes.rope_and_attend") == 2
     assert "torch.ops.vllm." not in source

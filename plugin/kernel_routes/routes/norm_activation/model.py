@@ -196,8 +196,11 @@ class NormActivation:
         self._served: dict[str, RoutedNorm | RoutedActivation] = {}
         self._declined: dict[str, str] = {}
         self._fusions: list[ActivatedGemm] = []
+        self._head_norms: dict[str, nn.Module] = {}
         dtype = _dtype_of(loaded.model)
         for found, reason in _with_reasons(loaded.model, engine):
+            if found.is_of_queries_or_keys:
+                self._head_norms[found.name] = found.module
             if reason:
                 self._declined[found.name] = reason
                 decline(found.module)
@@ -228,7 +231,7 @@ class NormActivation:
     def report(self) -> RouteReport:
         run = sum(fusion.has_run for fusion in self._fusions)
         note = f"{run} of {len(self._fusions)} activations have run fused with their packed GEMM"
-        in_rope = [name for name, layer in self._served.items() if rope.is_fused(layer.module)]
+        in_rope = [name for name, norm in self._head_norms.items() if rope.is_fused(norm)]
         declined = self._declined | dict.fromkeys(in_rope, rope.IS_FUSED)
         calls = {name: layer.calls for name, layer in self._served.items() if name not in in_rope}
         if any(calls.values()):  # A step has run, so it did not call the others.
