@@ -45,7 +45,7 @@ class Layers:
     def start_auto(self) -> None:
         """As on a device where every route that `auto` may pick was measured ahead."""
         with mock.patch.object(Route, "ahead_in", lambda _, target: ((self.engine, target.arch),)):
-            self.start("auto")
+            self.start("auto,-packed-kv")  # That one needs a whole engine.
 
     def build(self) -> list[Any]:
         raise NotImplementedError
