@@ -225,17 +225,25 @@ def test_lora(serve, overflowing, size, gpu, tmp_path):
     assert agreement.compare(ours, theirs).mean < agreement.compare(ours, base).mean / 4
 
 
+DECLINED = {
+    "its KV cache is in float16": (ROUTE, {"dtype": "float16"}),
+    "the server names an attention backend": ("auto", {}),  # As the harness always does.
+}
+
+
 @FULL
-def test_a_float16_cache_keeps_the_engines_backend(serve, tmp_path):
+@pytest.mark.parametrize("reason", DECLINED)
+def test_what_it_declines_keeps_the_engines_backend_and_pages(serve, reason, gpu, tmp_path):
+    routes, options = DECLINED[reason]
+    variables = {} if gpu else {"KERNEL_ROUTES_CALIBRATE": "1"}  # Or auto would not consider it.
     model = write_family(tmp_path, "qwen3")
     prompts = prompts_of(9)
-    with serve(model, dtype="float16") as server:
+    with serve(model, routes, variables, 1 << 20, **options) as server:
         run = server.call("log_probabilities", prompts, 2)
         (report,) = server.call("reports")
         assert "pages hold" not in server.log
+        assert cache_tokens(server) == (1 << 20) // (2 * 2 * 256)
     assert largest_error(model, prompts, run) < TOLERANCE
     found = report["routes"][ROUTE]
     assert found["calls"] == {}
-    assert ["its KV cache is in float16" in each for each in found["declined"].values()] == [
-        True
-    ] * 2
+    assert [reason in each for each in found["declined"].values()] == [True, True]

@@ -1,4 +1,4 @@
-"""Block tables, from SGLang's table of each request's slots. Importing this imports SGLang.
+"""Block tables, from SGLang's table of each request's slots.
 
 They are copies, since the scheduler may rewrite its table while a step is still running.
 """
@@ -6,7 +6,6 @@ They are copies, since the scheduler may rewrite its table while a step is still
 from typing import Any, NamedTuple
 
 import torch
-from sglang.srt.mem_cache.kv.alloc.id_space import IdSpaceKind
 from torch import Tensor
 
 from kernel_routes.tiles import ceil_div
@@ -21,6 +20,8 @@ class BlockTables(NamedTuple):
 
 class TableBuilder:
     def __init__(self, runner: Any) -> None:
+        from sglang.srt.mem_cache.kv.alloc.id_space import IdSpaceKind
+
         self._slots: Tensor = runner.req_to_token_pool.req_to_token
         self._page_size: int = runner.page_size
         self._columns = ceil_div(self._slots.shape[1], self._page_size)
@@ -32,18 +33,11 @@ class TableBuilder:
         return self._pool.full_to_swa_index_mapping[slots] if self._has_window_pool else None
 
     def up_to(self, requests: Tensor, max_length: int) -> BlockTables:
-        first_slots = self._slots[requests, : max_length : self._page_size]
+        width = 1 << max_length.bit_length()  # Each new width needs a new launch plan.
+        first_slots = self._slots[requests, : width : self._page_size]
         window_slots = self.window_slots(first_slots)
-        window = None if window_slots is None else self._pages(window_slots)
-        return BlockTables(self._pages(first_slots), window)
-
-    def _pages(self, first_slots: Tensor) -> Tensor:
-        """The rows overlap, so the table has its full width without the memory for it."""
-        rows, columns = first_slots.shape
-        table = self._slots.new_empty(rows * columns + self._columns)
-        pages = first_slots if self._page_size == 1 else first_slots // self._page_size
-        table[: rows * columns].view(rows, columns).copy_(pages)
-        return table.as_strided((rows, self._columns), (columns, 1))
+        window = None if window_slots is None else window_slots.int() // self._page_size
+        return BlockTables(first_slots // self._page_size, window)
 
     def for_lengths(self, requests: Tensor, lengths: Tensor) -> BlockTables:
         """The host need not know the lengths, so a graph may capture this."""
