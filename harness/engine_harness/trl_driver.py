@@ -95,6 +95,9 @@ class Driver:
             "changed": [name for name, p in after if not torch.equal(p, before[name])],
         }
 
+    def run_script(self, source: str) -> None:
+        exec(source, {})
+
     def audit(self, changes: dict[str, str]) -> Any:
         return inspection.audit_frameworks(changes)
 

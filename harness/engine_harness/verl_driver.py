@@ -5,6 +5,7 @@ from typing import Any
 import torch
 import verl
 from hydra import compose, initialize_config_module
+from omegaconf import OmegaConf
 from safetensors.torch import save_file
 from verl.utils import config as configs
 from verl.utils import tensordict_utils
@@ -57,11 +58,17 @@ class Driver:
         ]
         self._engines: dict[str, Any] = {}
 
-    def _config(self, overrides: list[str]) -> Any:
+    def _config(self, overrides: list[str], *, is_whole: bool = False) -> Any:
         with initialize_config_module(f"{verl.__name__}.trainer.config", version_base=None):
-            config = compose("ppo_trainer", [*self._usual, *overrides])
+            config = compose("ppo_trainer", overrides if is_whole else [*self._usual, *overrides])
         configs.validate_config(config, use_reference_policy=False, use_critic=False)
         return config
+
+    def changes(self, *overrides: str) -> dict[str, Any]:
+        """What Ray's workers and the server get from a whole command line."""
+        config = self._config(list(overrides), is_whole=True)
+        roles = OmegaConf.to_container(config.actor_rollout_ref)
+        return {"variables": dict(config.ray_kwargs.ray_init.runtime_env.env_vars), **roles}
 
     def audit(self, changes: dict[str, str]) -> Any:
         return inspection.audit_frameworks(changes)

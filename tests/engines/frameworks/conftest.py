@@ -59,6 +59,13 @@ def assert_audited():
 
 
 @pytest.fixture(scope="session")
+def recipe(pytestconfig):
+    """Finds the manual's block of code that holds some text."""
+    blocks = (pytestconfig.rootpath / "docs" / "rl-frameworks.md").read_text().split("```")[1::2]
+    return lambda text: next(block for block in blocks if text in block).partition("\n")[2]
+
+
+@pytest.fixture(scope="session")
 def models(tmp_path_factory):
     """Folders, by kind. As in Qwen's, the tokenizer has fewer ids than the model."""
     folders = {}

@@ -87,6 +87,15 @@ def test_a_moe_model_with_its_routers_loss(start, lora):
     assert any(".experts." in name for name in run["changed"])
 
 
+@pytest.mark.full
+def test_the_manuals_recipe(start, recipe, models, gpu):
+    source = recipe("GRPOTrainer(").replace("max_steps=30", f"max_steps=2, use_cpu={not gpu}")
+    source = source.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(models["dense"]))
+    with start() as trainer:
+        trainer.call("run_script", source)
+        assert trainer.log.count("'sampling/sampling_logp_difference/max': '0',") == 2
+
+
 def serve(model, routes, gpu, forks, **options):
     options |= {"worker_extension_cls": "engine_harness.vllm_worker.Extension"}
     options = {"logprobs_mode": "processed_logprobs"} | options

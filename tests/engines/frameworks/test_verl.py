@@ -104,6 +104,19 @@ def test_other_settings_are_named_before_ray_starts(trainer, engine, setting):
 
 
 @pytest.mark.parametrize("engine", ["vllm"], indirect=True)
+def test_the_manuals_command_sets_the_server_up(trainer, engine, recipe):
+    words = recipe("main_ppo").replace("\\", "").split()
+    flags = words[words.index("verl.trainer.main_ppo") + 1 :]
+    flags += [f"{_ROLES}.model.lora_rank=8", f"{_ROLES}.rollout.logprobs_mode=raw_logprobs"]
+    found = trainer.call("changes", *flags)
+    assert found["variables"]["KERNEL_ROUTES"] == "on-policy"
+    assert found["rollout"]["logprobs_mode"] == "processed_logprobs"
+    assert found["model"]["lora"]["merge"]
+    found = trainer.call("changes", *flags, f"{_ROLES}.rollout.name=sglang")
+    assert found["rollout"]["engine_kwargs"]["sglang"]["enable_deterministic_inference"]
+
+
+@pytest.mark.parametrize("engine", ["vllm"], indirect=True)
 def test_the_audit(trainer, engine, assert_audited):
     method = "verl.workers.engine.FSDPEngineWithLMHead.forward_step"
     assert_audited(trainer, "verl", method, "self, micro_batch, loss_function, forward_only, step")
