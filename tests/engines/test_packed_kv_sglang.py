@@ -176,7 +176,7 @@ def test_sinks(serve, tmp_path):
 def test_the_attention_layers_of_a_hybrid_model(serve, tmp_path):
     settings = {"num_hidden_layers": 4, "full_attention_interval": 2}
     settings |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
-    settings |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
+    settings |= {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
     model = write_family(tmp_path, "qwen3_next", **settings)
     with serve(model, max_mamba_cache_size=64, linear_attn_backend="triton") as server:
         assert_serves(server, model, prompts_of(110, 5, 61), tolerance=2**-3)

@@ -43,7 +43,7 @@ def _allows_larger_pages(settings: Any) -> bool:
     if not settings.uses_mamba_radix_cache:
         return True
     has_buffer = settings.mamba_radix_cache_strategy != "no_buffer"
-    return has_buffer and settings.mamba_track_interval % PAGE_SIZE == 0
+    return bool(has_buffer and settings.mamba_track_interval % PAGE_SIZE == 0)
 
 
 def _choose_page_size(server_args: Any, previous: Callable[[Any], None]) -> None:
