@@ -67,6 +67,11 @@ def test_a_small_scratch_takes_few_sequences_or_heads_at_a_time(softmax, monkeyp
     assert step.pieces[1].key_count > 32
 
 
+def test_decodes_at_the_end_of_a_batch_keep_their_kernel_after_a_prefill_of_one_token():
+    step = run_step([(1, 33), (20, 20), (1, 70), (1, 5), (1, 12)], PLAIN)
+    assert [len(run.lengths) for run in step.decode_runs] == [3]
+
+
 def test_a_layer_that_shares_a_cache_reads_even_a_first_chunk_from_it():
     step = run_step([(20, 20), (12, 12)], PLAIN, shares_cache=True)
     assert [piece.has_prefix for piece in step.pieces] == [False]

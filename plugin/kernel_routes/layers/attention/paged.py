@@ -115,14 +115,15 @@ class Planner:
         return None
 
     def _plan_mixed(self, batch: Batch) -> Step:
-        """A schedule holds one run of sequences. Its later runs are left to the dense kernel."""
+        """A schedule holds its longest run of sequences. Others are left to the dense kernel."""
         sequences = len(batch.host_lengths)
         while sequences and batch.query_length(sequences - 1) == 0:  # Padding.
             sequences -= 1
         wanted = [self._schedule_for(batch.query_length(i)) for i in range(sequences)]
         runs: dict[AttentionSchedule, DecodeRun] = {}
         is_dense = [True] * sequences
-        for schedule, first, end in _runs_of(wanted):
+        longest_first = sorted(_runs_of(wanted), key=lambda run: run[1] - run[2])
+        for schedule, first, end in longest_first:
             if schedule is not None and schedule not in runs:
                 query_starts = batch.query_starts[first : end + 1]
                 lengths = batch.lengths[first:end]
