@@ -23,6 +23,7 @@ struct Arguments {
   u32 tokens;
   u32 query_heads;
   u32 key_blocks;
+  u32 lets_next_start_early;  // While the previous kernel still runs.
   float eps;
   float weight_offset;
 };
@@ -146,6 +147,7 @@ __device__ void rotate_key_and_write(const Arguments& arguments) {
     destination.prefetch(task.token, head);
   }
   ptx::wait_for_previous_kernel();
+  ptx::let_next_kernel_start();
 
   const i64 position = arguments.positions[task.token];
   const i64 slot_number = destination.slot_mapping[task.token];
@@ -169,6 +171,7 @@ __device__ void rotate_queries(const Arguments& arguments) {
   Rotation rotation(arguments);
   if (NORMS && task.token == 0) ptx::prefetch_to_l2(arguments.query_weight + lane_in_group());
   ptx::wait_for_previous_kernel();
+  ptx::let_next_kernel_start();
 
   const i64 position = arguments.positions[task.token];
   Words queries[2] = {load_if(exists[0], chunks[0]), load_if(exists[1], chunks[1])};
@@ -184,7 +187,7 @@ __device__ void rotate_queries(const Arguments& arguments) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) rope_kv_write(const __grid_constant__ Arguments arguments) {
-  ptx::let_next_kernel_start();
+  if (arguments.lets_next_start_early) ptx::let_next_kernel_start();
   if (blockIdx.x < arguments.key_blocks)
     rotate_key_and_write(arguments);
   else

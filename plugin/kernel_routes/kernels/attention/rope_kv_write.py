@@ -17,6 +17,9 @@ from kernel_routes.kernels.norm import rms_norm
 from kernel_routes.kernels.operands import pointers
 from kernel_routes.tiles import ceil_div
 
+# Attention that starts while the QKV GEMM still runs saves a layer about 1 us at these batches.
+# At others it costs up to 6 us.
+_EARLY_START_TOKENS = range(4, 17)
 _FIELDS = (
     *kv_write.DESTINATION_FIELDS,
     *("queries.data", "keys.data", "values.data", "positions", "table"),
@@ -48,6 +51,7 @@ class _Arguments(ctypes.Structure):
         *pointers("positions", "table", "query_weight", "key_weight"),
         *((name, c_uint32) for name in ("table_rows", "rotary_size", "tokens", "query_heads")),
         ("key_blocks", c_uint32),
+        ("lets_next_start_early", c_uint32),
         ("eps", c_float),
         ("weight_offset", c_float),
     )
@@ -90,8 +94,8 @@ def _halves(x: Tensor, rotary: Rotary) -> Tensor:
     """A view of what turns, as [tokens, heads, 2, angles]."""
     turning = x[..., : rotary.table.shape[1]]
     if rotary.interleaved:
-        return turning.unflatten(2, (-1, 2)).transpose(2, 3)
-    return turning.unflatten(2, (2, -1))
+        return torch.unflatten(turning, 2, (-1, 2)).transpose(2, 3)
+    return torch.unflatten(turning, 2, (2, -1))
 
 
 @torch.no_grad()
@@ -148,6 +152,7 @@ def prepare(
         tokens=tokens,
         query_heads=query_heads,
         key_blocks=key_blocks,
+        lets_next_start_early=tokens in _EARLY_START_TOKENS,
     )
     if rotary.norms is not None:
         arguments.eps = rotary.norms.eps

@@ -99,7 +99,7 @@ def output_of(linear_result: Any) -> Tensor:
     return out
 
 
-def engine_angles(block: nn.Module) -> Angles:
+def engine_angles(block: Any) -> Angles:
     """For the engines' own blocks."""
     rope = block.rotary_emb
     if type(rope).__name__ not in _TABLE_CLASSES:
