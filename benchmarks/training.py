@@ -1,8 +1,9 @@
-"""Forward and backward on 4,096 tokens: a patched model against Transformers' own.
+"""Forward and backward: a patched model against Transformers' own.
 
-    python benchmarks/training.py vllm
+    python benchmarks/training.py [--shape NAME] [--layers N]
 
-Run it in that engine's environment, on a Hopper GPU, with this project and harness/ installed.
+It needs a GPU with 80 GiB, Transformers, and this project with harness/. The longest sequence runs
+with gradient checkpointing on both sides.
 """
 
 import argparse
@@ -13,10 +14,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from engine_harness import checkpoints
 from kernel_routes import text
-from kernel_routes.selection import ENGINES
 from kernel_routes.transformers import patch, token_logprobs
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -24,19 +25,36 @@ SHAPES = {
     "Qwen3-4B": checkpoints.QWEN3_4B,
     "Qwen3-30B-A3B, 4 layers": checkpoints.QWEN3_30B_A3B | {"num_hidden_layers": 4},
 }
-BATCHES = ((4, 1024), (1, 4096))
+BATCHES = ((4, 1024), (1, 4096), (1, 32768))
+MOST_UNCHECKPOINTED_TOKENS = 4096
 STOCK_EXPERTS = ("grouped_mm", "eager")  # batched_mm would copy an expert for each token.
 WARM_UPS, TURNS = 2, 5
 Score = Callable[[Any, Tensor], Tensor]
 
 
+def pick_logprobs(logits: Tensor, targets: Tensor) -> Tensor:
+    return logits.log_softmax(-1, dtype=torch.float32).gather(2, targets[..., None])
+
+
 def stock_logprobs(model: Any, ids: Tensor) -> Tensor:
     logits = model(ids, use_cache=False).logits[:, :-1]
-    return logits.log_softmax(-1, dtype=torch.float32).gather(2, ids[:, 1:, None])
+    if not model.is_gradient_checkpointing:
+        return pick_logprobs(logits, ids[:, 1:])
+    # All the FP32 log-probabilities at once would not fit.
+    chunks = (x.split(MOST_UNCHECKPOINTED_TOKENS, dim=1) for x in (logits, ids[:, 1:]))
+    picked = [
+        checkpoint(pick_logprobs, *chunk, use_reentrant=False)
+        for chunk in zip(*chunks, strict=True)
+    ]
+    return torch.cat(picked, dim=1)
 
 
 def measure(model: Any, score: Score, ids: Tensor) -> tuple[float, int]:
     """The median seconds, and the peak bytes."""
+    if ids.numel() > MOST_UNCHECKPOINTED_TOKENS:
+        model.gradient_checkpointing_enable()
+    else:
+        model.gradient_checkpointing_disable()
     seconds = []
     for turn in range(WARM_UPS + TURNS):
         model.zero_grad()
@@ -60,14 +78,15 @@ def fastest_stock(model: Any, ids: Tensor) -> tuple[float, int]:
     return min(found)
 
 
-def rows_of(name: str, engine: str) -> list[tuple[str, ...]]:
+def rows_of(name: str, layers: int | None) -> list[tuple[str, ...]]:
     torch.manual_seed(0)
     with torch.device("cuda"):
-        config = AutoConfig.for_model(**SHAPES[name])
+        changes = {"num_hidden_layers": layers} if layers else {}
+        config = AutoConfig.for_model(**SHAPES[name] | changes)
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).train()
         batches = [torch.randint(config.vocab_size, shape) for shape in BATCHES]
     stock = [fastest_stock(model, ids) for ids in batches]
-    patch(model, engine)
+    patch(model)
     rows = []
     for ids, (seconds, peak) in zip(batches, stock, strict=True):
         ours, our_peak = measure(model, token_logprobs, ids)
@@ -80,11 +99,14 @@ def rows_of(name: str, engine: str) -> list[tuple[str, ...]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("engine", choices=ENGINES)
-    engine = parser.parse_args().engine
+    parser.add_argument("--shape", choices=SHAPES, help="only this one")
+    parser.add_argument("--layers", type=int, help="in place of the shape's")
+    arguments = parser.parse_args()
+    names = [arguments.shape] if arguments.shape else SHAPES
+    rows = [row for name in names for row in rows_of(name, arguments.layers)]
     head = "", "batch", "stock ms", "patched ms", "ratio", "stock peak", "patched peak"
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
-    print(text.table([head, *(row for name in SHAPES for row in rows_of(name, engine))]))
+    print(text.table([head, *rows]))
 
 
 if __name__ == "__main__":

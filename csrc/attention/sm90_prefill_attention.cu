@@ -2,7 +2,7 @@
 //
 // Blocks are persistent, and draw tiles from a counter. One warpgroup fetches each tile's queries, and its first warp
 // then streams the keys and values through a ring. Two more warpgroups take 64 rows each. Each of those weighs one
-// step's scores while its previous step's values are summed, and they take turns on the tensor cores.
+// step's scores while its previous step's values are summed. Making the two take turns on the tensor cores gains nothing.
 #include "prefill.cuh"
 #include "sm90_ptx.cuh"
 #include "sm90_ring.cuh"
@@ -20,7 +20,6 @@ constexpr int kGroupThreads = 4 * kLanes;
 constexpr int kKeyBoxes = HEAD_SIZE / kBoxSide;
 constexpr int kValueBoxes = kValueColumns / kBoxSide;
 constexpr int kProducerBarrier = 1;
-constexpr int kFirstTurnBarrier = 2;
 using Ring = RingPosition<STAGES>;
 
 struct Stage {
@@ -127,18 +126,6 @@ __device__ void produce(const Arguments& arguments) {
   shared().queries_full.arrive();
 }
 
-// The right to start wgmmas, which the two warpgroups hand back and forth.
-struct Turn {
-  int group;
-
-  __device__ void wait() const {
-    if constexpr (TURNS) ptx::sync_threads<2 * kGroupThreads>(kFirstTurnBarrier + group);
-  }
-  __device__ void pass() const {
-    if constexpr (TURNS) ptx::arrive_threads<2 * kGroupThreads>(kFirstTurnBarrier + 1 - group);
-  }
-};
-
 __device__ __forceinline__ void start_scores(QueryWarp& warp, const Stage& stage) {
   const u64 keys = ptx::describe_operand(stage.keys, sizeof(StepBox));
   ptx::wgmma_fence();
@@ -174,11 +161,9 @@ __device__ __forceinline__ void round_weights(QueryWarp& warp) {
   for (int i = 0; i < kStepTokens / kStepColumns; ++i) ptx::pin(warp.weights[i]);
 }
 
-__device__ __forceinline__ void attend(QueryWarp& warp, Range steps, Ring& ring, Turn turn) {
+__device__ __forceinline__ void attend(QueryWarp& warp, Range steps, Ring& ring) {
   shared().full[ring.stage].wait(ring.parity);
-  turn.wait();
   start_scores(warp, shared().stages[ring.stage]);
-  turn.pass();
   ptx::wgmma_wait<0>();
   ptx::pin(warp.scores);
   warp.weigh_scores(steps.begin);
@@ -189,10 +174,8 @@ __device__ __forceinline__ void attend(QueryWarp& warp, Range steps, Ring& ring,
     const int previous = ring.stage;
     ring.advance();
     shared().full[ring.stage].wait(ring.parity);
-    turn.wait();
     start_scores(warp, shared().stages[ring.stage]);
     start_sums(warp, shared().stages[previous], continues_span);
-    turn.pass();
     ptx::wgmma_wait<1>();
     ptx::pin(warp.scores);
     warp.weigh_scores(position);
@@ -215,8 +198,6 @@ __device__ __forceinline__ void attend(QueryWarp& warp, Range steps, Ring& ring,
 
 __device__ void consume(const Arguments& arguments) {
   const int warp_number = warp_id() - kGroupThreads / kLanes;
-  const Turn turn = {warp_number / 4};
-  if (turn.group == 1) turn.pass();
   Ring ring;
 #pragma unroll 1
   for (int parity = 0;; parity ^= 1) {
@@ -224,13 +205,11 @@ __device__ void consume(const Arguments& arguments) {
     const QueryTile& tile = shared().tiles[parity];
     if (tile.is_empty()) break;
     QueryWarp warp(arguments.batch, tile, shared().queries, shared().parked[warp_number], warp_number);
-    __syncwarp();
-    if (lane_id() == 0) shared().queries_empty.arrive();
-    if (tile.steps.begin < tile.steps.end) attend(warp, tile.steps, ring, turn);
+    shared().queries_empty.arrive();
+    if (tile.steps.begin < tile.steps.end) attend(warp, tile.steps, ring);
     warp.write_output();
     __syncwarp();
   }
-  if (turn.group == 0) turn.wait();  // The last one was passed to it.
 }
 
 extern "C" __global__ void __launch_bounds__(3 * kGroupThreads, 1) sm90_prefill_attention(const __grid_constant__ Arguments arguments) {
@@ -239,7 +218,7 @@ extern "C" __global__ void __launch_bounds__(3 * kGroupThreads, 1) sm90_prefill_
     shared().empty[threadIdx.x].init(kQueryWarps);
   } else if (threadIdx.x == kLanes) {
     shared().queries_full.init(kGroupThreads + 1);
-    shared().queries_empty.init(kQueryWarps);
+    shared().queries_empty.init(kQueryWarps * kLanes);
     shared().edge_landed.init(1);
     ptx::prefetch_map(arguments.keys);
     ptx::prefetch_map(arguments.values);

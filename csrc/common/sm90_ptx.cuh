@@ -19,11 +19,9 @@ __device__ inline void sync_cluster() {
 // A barrier for the two warps that give the same number, from 1 to 15.
 __device__ inline void sync_warp_pair(int number) { asm volatile("bar.sync %0, 64;" :: "r"(number) : "memory"); }
 
-// The same for kThreads threads, of which some may only arrive.
+// The same for kThreads threads.
 template <int kThreads>
 __device__ inline void sync_threads(int number) { asm volatile("bar.sync %0, %1;" :: "r"(number), "n"(kThreads) : "memory"); }
-template <int kThreads>
-__device__ inline void arrive_threads(int number) { asm volatile("bar.arrive %0, %1;" :: "r"(number), "n"(kThreads) : "memory"); }
 
 __device__ inline void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" :: "l"(&map)); }
 

@@ -1,4 +1,4 @@
-"""Seeded Qwen and Llama checkpoints with Gaussian weights, which pack as trained ones do."""
+"""Seeded Qwen, Llama and Gemma checkpoints with Gaussian weights, which pack as trained ones do."""
 
 import json
 import random
@@ -84,7 +84,10 @@ def _shapes(size: dict[str, Any]) -> dict[str, tuple[int, ...]]:
     layer |= {f"self_attn.{name}_proj.bias": attention[name][:1] for name in biased}
     if size.get("mlp_bias"):
         layer |= {name.replace("weight", "bias"): shape[:1] for name, shape in mlp.items()}
-    if size["model_type"].startswith("qwen3"):
+    is_gemma = size["model_type"] == "gemma3_text"
+    if is_gemma:
+        layer |= {f"{name}_feedforward_layernorm.weight": (hidden,) for name in ("pre", "post")}
+    if is_gemma or size["model_type"].startswith("qwen3"):
         layer |= {f"self_attn.{name}_norm.weight": (head,) for name in "qk"}
     table = size["vocab_size"], hidden
     return {

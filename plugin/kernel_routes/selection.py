@@ -155,7 +155,7 @@ ROUTES = (
         slots=("kv-cache",),
         contract="every cached key and value bit for bit; FP32 accumulation",
         min_arch=80,
-        batch_invariant=False,
+        batch_invariant=True,  # Prefill then takes the plugin's kernel too.
         measured_ahead=_ON_HOPPER,
         preferred_as="gqa_paged_decode-packed",
         is_calibrated=True,
@@ -196,13 +196,13 @@ ROUTES = (
         "on-policy",
         slots=("attention", "log-softmax"),
         contract="the server's log-probabilities are a patched trainer's",
-        min_arch=90,
+        min_arch=80,
         batch_invariant=True,
         may_be_in_auto=False,
         tiled_kernels=(),
         fixes_order=True,
         needs=("norm-activation", "deterministic-experts", DETERMINISTIC),
-        prefers=("packed-linear", "packed-experts"),
+        prefers=("packed-linear", "packed-experts", "packed-kv"),
     ),
 )
 

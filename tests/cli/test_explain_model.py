@@ -265,7 +265,9 @@ def test_compile_covers_each_route_and_adds_only_what_is_missing(write, cache, c
     assert main([*command, "--tp=2"]) == 0
     experts = {"decode_experts", "sm90_experts", "experts_sort", "experts_sum"}
     experts |= {"experts_down_sum", "experts_spread"}
-    assert kernels_in(cache) == linear | experts | {"gather", "reduce_partials", "sm90_gemm"}
+    deterministic = {"reduce_partials", "sm90_gemm", "sm90_prefill_attention", "paged_attention"}
+    deterministic |= {"attention_schedule", "attention_merge", "kv_write", "kv_unpack"}
+    assert kernels_in(cache) == linear | experts | deterministic | {"gather"}
 
 
 @pytest.mark.full

@@ -6,11 +6,12 @@ import torch
 
 from kernel_routes.selection import ROUTES
 
+_NEEDS_A_WHOLE_WORKER = "packed-kv"
 SHARED = [r.name for r in ROUTES if r.batch_invariant and not r.fixes_order]
+SHARED.remove(_NEEDS_A_WHOLE_WORKER)
 # The one pair that cannot combine, so there are two largest sets.
-FAST, REPEATABLE = (
-    ",".join([*SHARED, last]) for last in ("aux-gemv-packed", "deterministic-linear")
-)
+FAST = ",".join([*SHARED, "aux-gemv-packed"])
+REPEATABLE = ",".join([*SHARED, _NEEDS_A_WHOLE_WORKER, "deterministic-linear"])
 
 
 def assert_same(found, expected):
@@ -67,6 +68,7 @@ def test_a_whole_model_agrees_with_transformers(start, engine, tiny, gpu):
         "packed-linear": 5,
         "deterministic-linear": 5,
         "norm-activation": 4,
+        "packed-kv": 1,
     }
     for step in steps:
         expected = model(torch.tensor([prompt])).logits[0, -1].log_softmax(-1)

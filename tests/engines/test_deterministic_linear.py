@@ -10,7 +10,8 @@ from engine_harness.agreement import as_integers
 from engine_harness.launch import EngineStoppedError, find_python, other_release
 
 ROUTE = "deterministic-linear"
-LAYERS = 9
+LINEAR_LAYERS = 9
+ATTENTION_LAYERS = 2
 NOISE = 2**-5
 
 
@@ -43,15 +44,23 @@ def one_at_a_time(server, prompts):
     return [server.call("log_probabilities", [prompt], 3)[0] for prompt in prompts]
 
 
-def assert_every_layer_ran(server, ranks, routes=(ROUTE,)):
+def assert_every_layer_ran(server, engine, ranks, routes=(ROUTE,)):
     reports = server.call("reports")
     assert len(reports) == ranks
     for report in reports:
         assert tuple(report["routes"]) == routes
-        if packed := report["routes"].get("packed-linear"):
-            assert (packed["calls"], packed["kept"]) == (report["routes"][ROUTE]["calls"], {})
         found = report["routes"][ROUTE]
-        assert (len(found["calls"]), found["declined"], list(found["notes"])) == (LAYERS, {}, [])
+        linear = {name: n for name, n in found["calls"].items() if not name.endswith("attn")}
+        if packed := report["routes"].get("packed-linear"):
+            assert (packed["calls"], packed["kept"]) == (linear, {})
+        assert (len(linear), found["declined"]) == (LINEAR_LAYERS, {})
+        if other_release(engine):
+            assert "attention stays the engine's" in found["notes"][0]
+        else:
+            assert (len(found["calls"]) - len(linear), list(found["notes"])) == (
+                ATTENTION_LAYERS,
+                [],
+            )
         assert min(found["calls"].values()) > 0
 
 
@@ -66,7 +75,7 @@ def test_the_invariant_modes_outer_gemms_are_exact(engine, gpu, pytestconfig, tm
     assert "exact" in printed.split()
 
 
-def test_tp_1_and_2_agree_to_the_bit_where_stock_differs(serve, gpu):
+def test_tp_1_and_2_agree_to_the_bit_where_stock_differs(serve, engine, gpu):
     if gpu:
         pytest.skip("NCCL does not take two ranks on one GPU")
     prompts = prompts_of(5, 70)
@@ -76,8 +85,8 @@ def test_tp_1_and_2_agree_to_the_bit_where_stock_differs(serve, gpu):
         with serve(routes, 1) as one, serve(sharded, 2) as two:
             runs[routes] = [one_at_a_time(server, prompts) for server in (one, two)]
             if routes != "off":
-                assert_every_layer_ran(one, 1)
-                assert_every_layer_ran(two, 2, ("packed-linear", ROUTE))
+                assert_every_layer_ran(one, engine, 1)
+                assert_every_layer_ran(two, engine, 2, ("packed-linear", ROUTE))
     stock, routed = runs.values()
     assert as_integers(stock[0]) != as_integers(stock[1])
     assert as_integers(routed[0]) == as_integers(routed[1])
@@ -108,7 +117,7 @@ def test_fp32_logits_are_served_unrounded(serve, engine):
         options = {"hf_overrides": {"head_dtype": "float32"}}
     with serve(ROUTE, **options) as server:
         ((step, *_),) = one_at_a_time(server, prompts_of(5))
-        assert_every_layer_ran(server, 1)
+        assert_every_layer_ran(server, engine, 1)
     # Rounded to BF16, logits of this size would lie whole multiples of 2^-8 apart.
     first, *others = step.values()
     assert any(0.01 < (first - other) * 2**8 % 1 < 0.99 for other in others)
@@ -144,7 +153,7 @@ def test_a_prompt_has_the_same_bits_alone_and_in_a_batch_of_32(serve, engine):
     with serve(ROUTE, **options) as server:
         together = server.call("log_probabilities", prompts, 3)
         assert as_integers(one_at_a_time(server, prompts)) == as_integers(together)
-        assert_every_layer_ran(server, 1)
+        assert_every_layer_ran(server, engine, 1)
 
 
 @pytest.mark.parametrize("engine", ["sglang"], indirect=True)

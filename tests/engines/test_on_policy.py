@@ -20,21 +20,22 @@ from support.tensors import assert_same_bits
 
 transformers = pytest.importorskip("transformers")
 
-from support.trainers import engines_with_attention, with_checkpointing, with_lora
+from support.trainers import with_checkpointing, with_lora
 
-# Heads of 128, as a GPU needs.
 _SIZE = checkpoints.TINY | {"num_hidden_layers": 2, "num_attention_heads": 4, "head_dim": 128}
 _LLAMA3_ROPE = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0, "low_freq_factor": 1.0}
 _LLAMA3_ROPE |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 64}
-_MISTRAL = {
-    "architectures": ["MistralForCausalLM"],
-    "model_type": "mistral",
-    "sliding_window": None,
-}
+_MISTRAL = {"architectures": ["MistralForCausalLM"], "model_type": "mistral", "sliding_window": 24}
+# The root of its hidden size is no BF16 number, and its two layers differ in window and RoPE.
+_GEMMA3 = {"architectures": ["Gemma3ForCausalLM"], "model_type": "gemma3_text", "hidden_size": 384}
+_GEMMA3 |= {"head_dim": 256, "query_pre_attn_scalar": 168, "tie_word_embeddings": True}
+_GEMMA3 |= {"sliding_window": 24, "layer_types": ["sliding_attention", "full_attention"]}
+_GEMMA3 |= {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}
 SIZES = {
-    "llama": _SIZE | checkpoints.LLAMA | {"hidden_size": 512, "rope_parameters": _LLAMA3_ROPE},
+    "gemma3": _SIZE | _GEMMA3,
+    "llama": _SIZE | checkpoints.LLAMA | {"head_dim": 64, "rope_parameters": _LLAMA3_ROPE},
     "mistral": _SIZE | _MISTRAL,
-    "qwen2": _SIZE | {"hidden_size": 512},
+    "qwen2": _SIZE | {"head_dim": 64},
     "qwen3": _SIZE | checkpoints.QWEN3 | {"tie_word_embeddings": True},
     "qwen3_moe": _SIZE | checkpoints.QWEN3_MOE | {"num_experts_per_tok": 4, "norm_topk_prob": True},
 }
@@ -44,12 +45,6 @@ WHOLE_SIZES = {
     "Qwen3-4B": checkpoints.QWEN3_4B,
     "Qwen3-30B-A3B": checkpoints.QWEN3_30B_A3B | {"num_hidden_layers": 4},
 }
-
-
-@pytest.fixture(scope="module", autouse=True)
-def needs_attention(engine, gpu):
-    if gpu and engine not in engines_with_attention():
-        pytest.skip("on a GPU, needs sm_90 and the engine's FlashAttention 3 in this environment")
 
 
 @pytest.fixture(scope="module")
@@ -70,7 +65,6 @@ def serve(start, engine, gpu):
         else:
             usual = {"tp_size": ranks, "ep_size": ranks if whole_experts else 1}
             usual |= {"disable_radix_cache": False, "chunked_prefill_size": chunk}
-            usual |= {"attention_backend": "fa3"} if gpu else {}
         return start(model, routes, variables, skip_tokenizer_init=True, **usual | options)
 
     return start_server
@@ -185,7 +179,7 @@ def write_tensors(folder, model, tensors=None):
         "qwen3",
         "qwen3_moe",
         pytest.param("llama", marks=pytest.mark.full),
-        pytest.param("qwen2", marks=pytest.mark.full),
+        pytest.param("gemma3", marks=pytest.mark.full),
     ],
 )
 def test_a_server_on_two_ranks_equals_a_trainer_on_one(serve, engine, family, place, gpu, tmp_path):
@@ -237,15 +231,12 @@ def test_differences_are_found_in_an_eager_server(serve, engine, tmp_path):
         assert_differences_are_found(server, patch(load(folder, "cuda"), engine), tmp_path)
 
 
-def test_smollm2(serve, engine, smollm2, gpu):
-    # Without packing, which would take the CPU most of the time.
+def test_smollm2(serve, engine, smollm2, place):
+    # Without packed weights, which would take the CPU most of the time.
     with serve(smollm2, routes="on-policy,-packed-linear") as server:
-        if gpu:
-            assert_stops(server, "its head size is 64")
-            return
         with torch.no_grad():
-            assert_matches(server, patch(load(smollm2, "cpu"), engine), [[504, 3575, 282]], 3)
-        assert_every_layer_ran(server, 1)
+            assert_matches(server, patch(load(smollm2, place), engine), [[504, 3575, 282]], 3)
+        assert_every_layer_ran(server, 1, "packed-kv")
 
 
 def assert_stops(server, reason):
@@ -254,24 +245,39 @@ def assert_stops(server, reason):
     assert reason in server.log
 
 
-def test_mistral_is_matched_before_and_after_an_update(serve, engine, place, tmp_path):
-    folder = checkpoints.write_qwen(tmp_path / "0", SIZES["mistral"], 0)
-    with serve(folder) as server:
-        model = patch(load(folder, place), engine)
-        assert type(model).__name__ == "MistralForCausalLM"
-        prompts = prompts_of(4, 41)
-        batch, scores = assert_matches(server, model, prompts, 4)
+@pytest.mark.parametrize(
+    ("family", "dtype", "is_packed"),
+    [
+        ("gemma3", "bfloat16", True),
+        ("llama", "bfloat16", False),
+        ("mistral", "bfloat16", True),
+        ("qwen2", "float16", False),  # packed-kv declines it.
+        pytest.param("gemma3", "bfloat16", False, marks=pytest.mark.full),
+    ],
+)
+def test_each_head_size_window_and_cache_is_matched_on_two_ranks(
+    serve, engine, family, dtype, is_packed, place, gpu, tmp_path
+):
+    """Qwen3 and its MoE have the longer test above. Prompts are longer than any window here."""
+    folder = checkpoints.write_qwen(tmp_path, SIZES[family], 0)
+    routes = "on-policy,-packed-linear"
+    if dtype == "bfloat16" and not is_packed:
+        routes += ",-packed-kv"
+    with serve(folder, 2, routes, dtype=dtype) as server, torch.no_grad():
+        model = patch(load(folder, place).to(getattr(torch, dtype)), engine)
+        prompts = prompts_of(4, 70)
+        batch, _ = assert_matches(server, model, prompts, 3)
+        assert_matches(server, model, prompts_of(45, 81), 2)  # Partly from the prefix cache.
         assert_stock_differs(folder, batch)
-        step_and_push(server, model, batch, scores, tmp_path / "1")
-        assert_matches(server, model, prompts, 2)
-        assert_every_layer_ran(server, 1, "packed-linear")
+        for report in assert_every_layer_ran(server, 1 if gpu else 2):
+            owner = report["routes"]["packed-kv" if is_packed else "deterministic-linear"]
+            assert sum(name.endswith("attn") for name in owner["calls"]) == 2
 
 
-def test_mistral_with_a_sliding_window_stops_the_server(serve, tmp_path):
-    """Mistral has no such switch, so Transformers applies the window all the same."""
-    window = {"sliding_window": 16, "use_sliding_window": False}
-    with serve(checkpoints.write_qwen(tmp_path, SIZES["mistral"] | window, 0)) as server:
-        assert_stops(server, "its attention has a sliding window")
+@pytest.mark.full
+def test_a_head_size_with_no_kernel_stops_the_server(serve, tmp_path):
+    with serve(checkpoints.write_qwen(tmp_path, SIZES["qwen3"] | {"head_dim": 96}, 0)) as server:
+        assert_stops(server, "its head size is 96")
 
 
 @pytest.mark.full
@@ -415,13 +421,10 @@ def write_with_a_tokenizer(folder):
 @pytest.mark.full
 def test_the_manuals_request_over_http(engine, gpu, forks, place, tmp_path):
     write_with_a_tokenizer(tmp_path)
-    prompt, options = (
-        [785, 226, 374],
-        {"attention_backend": "fa3"} if gpu and engine == "sglang" else {},
-    )
+    prompt = [785, 226, 374]
     request = {"model": str(tmp_path), "prompt": prompt, "max_tokens": 8, "temperature": 1.0}
     request |= {"logprobs": 0, "return_token_ids": True}
-    with HttpServer(engine, tmp_path, "on-policy", gpu=gpu, forks=forks, **options) as server:
+    with HttpServer(engine, tmp_path, "on-policy", gpu=gpu, forks=forks) as server:
         server.wait()
         (choice,) = server.post("/v1/completions", request)["choices"]
     ids = torch.tensor([prompt + choice["token_ids"]], device=place)
@@ -465,6 +468,29 @@ def test_4096_tokens_at_a_real_shape_through_three_updates(serve, engine, shape,
             if step < 3:
                 step_and_push(server, model, batch, scores, tmp_path / "next")
         assert_every_layer_ran(server, 1, "packed-linear")
+
+
+@pytest.mark.gpu
+@pytest.mark.full
+@pytest.mark.parametrize("arch", ["off", "sm_80", "sm_89"])
+def test_long_sequences_and_a_cache_that_runs_out(serve, engine, arch, tmp_path):
+    """The trainer keeps this GPU's own kernels, whichever the server is made to take."""
+    size = SIZES["qwen3"] | {"num_attention_heads": 8, "max_position_embeddings": 17408}
+    folder = checkpoints.write_qwen(tmp_path, size, 0)
+    variables = {"KERNEL_ROUTES_FORCE_ARCH": arch, "SGLANG_TEST_RETRACT": "1"}
+    options = {"context_length": 17408, "max_total_tokens": 19200}
+    if engine == "vllm":
+        options = {"max_model_len": 17408, "num_gpu_blocks_override": 19200 // 32}
+        options["disable_log_stats"] = False
+    with serve(folder, variables=variables, chunk=2000, **options) as server, torch.no_grad():
+        model = patch(load(folder, "cuda"), engine)
+        assert_matches(server, model, prompts_of(5, 16300, 16700), 128)
+        # These prompts fit in the cache together, and their answers do not.
+        prompts = [random.Random(seed).choices(range(1000), k=4700) for seed in range(4)]
+        assert_matches(server, model, prompts, 512)
+        if engine == "vllm":
+            assert server.call("counters")["vllm:num_preemptions"] > 0
+        assert_every_layer_ran(server, 1, "packed-kv")
 
 
 @pytest.mark.full

@@ -52,4 +52,4 @@ def test_deterministic_replays_have_the_bits_of_eager_prefill(engine, start, siz
         assert (prefills_by_graph(eager), prefills_by_graph(replayed)) == ({"False"}, {"True"})
         (report,) = replayed.call("reports")
         calls = report["routes"]["deterministic-linear"]["calls"]
-        assert [n > 0 for n in calls.values()] == [True] * 9
+        assert [n > 0 for n in calls.values()] == [True] * 11  # With two of attention.

@@ -4,7 +4,8 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
-from kernel_routes.layers.attention import prefill
+from kernel_routes.errors import RouteError
+from kernel_routes.layers.attention import prefill, self_tests
 from kernel_routes.layers.attention.batch import Batch
 from kernel_routes.layers.attention.paged import PagedAttention
 from kernel_routes.layers.attention.prefill import Softmax
@@ -23,7 +24,7 @@ def run_step(shapes, softmax, *, packed=True, slack=0, shares_cache=False):
     held = kv_caches.Batch(sequences, packed=packed)
     attention = PagedAttention(torch.device("cpu"), len(shapes), 96, is_packed=packed)
     shape = AttentionShape(KV_HEADS * GROUP, KV_HEADS, HEAD_SIZE, 16, softmax.window, 3)
-    layer = attention.add_layer("only", shape, softmax, prefill.dense_on_cpu, lambda: held.cache)
+    layer = attention.add_layer("only", shape, softmax, prefill.in_decode_order, lambda: held.cache)
     attention.scratch.fill_(torch.nan)
     host = held.query_starts.tolist(), [length + slack for _, length in shapes]
     longest = max(held.query_lengths)
@@ -75,3 +76,12 @@ def test_decodes_at_the_end_of_a_batch_keep_their_kernel_after_a_prefill_of_one_
 def test_a_layer_that_shares_a_cache_reads_even_a_first_chunk_from_it():
     step = run_step([(20, 20), (12, 12)], PLAIN, shares_cache=True)
     assert [piece.has_prefix for piece in step.pieces] == [False]
+
+
+def test_the_self_test_finds_a_decode_kernel_with_other_bits(device, monkeypatch):
+    arguments = torch.device(device), AttentionShape(8, 2, 64, 16, window=100), torch.float16
+    self_tests.one_order(*arguments)
+    decode = self_tests.paged_attention
+    monkeypatch.setattr(self_tests, "paged_attention", lambda *args: decode(*args, scale=0.1251))
+    with pytest.raises(RouteError, match="decode and prefill gave other bits"):
+        self_tests.one_order(*arguments)

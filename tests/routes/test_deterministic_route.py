@@ -61,6 +61,7 @@ def attach():
         model = nn.ModuleList([*(layer.module for layer in layers), *others])
         loaded = SimpleNamespace(model=model, owners={}, log=logging.getLogger("route"))
         loaded.on_main_stream = set()
+        loaded.attention = None
         return route.DeterministicLinear(
             loaded, layers, Row, SimpleNamespace(size=2, rank=0)
         ).report()

@@ -19,14 +19,15 @@ def active(routes, arch="sm_90"):
 
 
 def test_it_turns_on_what_it_needs_and_packing_unless_that_is_excluded():
-    assert active("on-policy") == NEEDED | {"packed-linear", "packed-experts"}
+    assert active("on-policy") == NEEDED | {"packed-linear", "packed-experts", "packed-kv"}
     assert active("on-policy,auto,-packed-linear,-packed-experts") >= NEEDED
-    assert active("on-policy,-packed-linear") == NEEDED | {"packed-experts"}
+    assert active("on-policy,-packed-linear,-packed-kv") == NEEDED | {"packed-experts"}
     assert active("deterministic-experts") == {"deterministic-experts", "deterministic-linear"}
     with pytest.raises(ConfigError, match="on-policy turns norm-activation on"):
         active("on-policy,-norm-activation")
-    with pytest.raises(RouteError, match=r"on-policy.*sm_90 or later"):
-        active("on-policy", "sm_80")
+    assert active("on-policy", "sm_80") == active("on-policy")
+    with pytest.raises(RouteError, match=r"on-policy.*sm_80 or later"):
+        active("on-policy", "sm_75")
 
 
 @pytest.mark.parametrize(("before", "after"), [("", "1"), ("0", "0")])
@@ -40,7 +41,8 @@ def test_vllms_invariant_mode_is_only_a_default(before, after, monkeypatch):
     ("engine", "changes", "reason"),
     [
         ("vllm", {}, None),
-        ("vllm", {"head_dim": 64}, "its head size is 64"),
+        ("vllm", {"head_dim": 64}, None),
+        ("vllm", {"head_dim": 96}, "its head size is 96"),
         ("vllm", {"attention_bias": True}, "attention_bias, and vllm drops such a bias"),
         ("sglang", {"attention_bias": True}, None),
         ("vllm", {"hidden_act": "gelu"}, "its activation is gelu"),
@@ -80,7 +82,7 @@ def test_a_layer_that_no_call_has_reached_stops_the_first_log_probability(monkey
         model = torch.nn.Linear(1, 1, dtype=torch.bfloat16)
         loaded = SimpleNamespace(model=model, device=torch.device("cpu"), reports=reports)
         loaded.owners = {}
-        return OnPolicy(loaded, "vllm", config, 8, SimpleNamespace(size=1), None, None)
+        return OnPolicy(loaded, config, 8, SimpleNamespace(size=1), None, None)
 
     with pytest.raises(RouteError, match="leaves q_norm to the engine: it is fused"):
         start(RouteReport({}, {"q_norm": "it is fused"}, 0))

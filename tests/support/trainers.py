@@ -1,7 +1,5 @@
 """Tiny Transformers models of the families that can be patched."""
 
-from importlib.util import find_spec
-
 import torch
 
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -13,8 +11,10 @@ _HYBRID |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
 _SHARED_EXPERT = {"num_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 32}
 _SHARED_EXPERT |= {"shared_expert_intermediate_size": 48}
 FAMILIES = {
+    "gemma3_text": {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
+    | {"hidden_size": 72, "query_pre_attn_scalar": 24},
     "llama": {"attention_bias": True, "mlp_bias": True},
-    "mistral": {"sliding_window": None},
+    "mistral": {"sliding_window": 5},
     "qwen2": {"tie_word_embeddings": True},
     "qwen3": {},
     # With every expert chosen, no rounding can send a token elsewhere.
@@ -46,14 +46,6 @@ def with_checkpointing(model):
     enable = getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)
     enable()
     return model.train()
-
-
-def engines_with_attention():
-    """Those whose FlashAttention 3 this process can call. SGLang's is a package of its own."""
-    if torch.cuda.get_device_capability() != (9, 0):
-        return []
-    needs = {"vllm": ["vllm"], "sglang": ["sglang", "sgl_fa3"]}
-    return [engine for engine, packages in needs.items() if all(map(find_spec, packages))]
 
 
 def with_lora(model, **settings):

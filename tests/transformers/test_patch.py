@@ -13,7 +13,6 @@ from support.ranks import run_ranks
 from support.tensors import assert_same_bits, relative_error
 from support.trainers import (
     FAMILIES,
-    engines_with_attention,
     tiny_model,
     token_ids,
     with_checkpointing,
@@ -22,11 +21,7 @@ from support.trainers import (
 
 @pytest.fixture
 def patched(device):
-    """On a GPU, attention is an engine's."""
-    found = engines_with_attention() if device == "cuda" else ["vllm"]
-    if not found:
-        pytest.skip("on a GPU, needs sm_90 and an engine's FlashAttention 3 in this environment")
-    return lambda family, **changes: patch(tiny_model(family, device, **changes), found[0])
+    return lambda family, **changes: patch(tiny_model(family, device, **changes))
 
 
 def stock_logprobs(model, ids, temperature=1.0):
@@ -168,8 +163,9 @@ def test_fsdp2_on_two_ranks(tmp_path):
     ("family", "changes", "reason"),
     [
         ("gemma", {}, "its type is gemma"),
-        ("mistral", {"sliding_window": 4096}, "sliding window"),
-        ("mistral", {"sliding_window": 4096, "use_sliding_window": False}, "sliding window"),
+        ("gemma3_text", {"use_bidirectional_attention": True}, "sets use_bidirectional_attention"),
+        ("gemma3_text", {"final_logit_softcapping": 30.0}, "sets final_logit_softcapping"),
+        ("gemma3_text", {"hidden_activation": "gelu"}, "is gelu, not gelu_pytorch_tanh"),
         ("mistral", {"llama_4_scaling": {"beta": 0.1}}, "sets llama_4_scaling"),
         ("mistral", {"attention_bias": True}, "sets attention_bias"),
         ("llama", {"hidden_act": "gelu"}, "its activation is gelu"),

@@ -38,6 +38,7 @@ class LoadedModel:
     owners: dict[nn.Module, str] = field(default_factory=dict)
     on_main_stream: set[nn.Module] = field(default_factory=set)  # Layers of shared experts.
     reports: dict[str, Callable[[], RouteReport]] = field(default_factory=dict)
+    attention: Any = None  # The `PagedAttention` that has replaced the engine's backend.
 
     @functools.cached_property
     def store(self) -> WeightStore:

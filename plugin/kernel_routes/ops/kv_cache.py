@@ -44,13 +44,11 @@ def check_heads(
 def _check_keys_and_values(cache: KVCache, keys: Tensor, values: Tensor, tokens: int) -> None:
     stored = cache.tensors[0]
     shape = tokens, stored.shape[1], cache.head_size
-    check_heads("keys", keys, shape, stored.device)
-    check_heads("values", values, shape, stored.device)
+    check_heads("keys", keys, shape, stored.device, cache.dtype)
+    check_heads("values", values, shape, stored.device, cache.dtype)
 
 
 def check_write(cache: KVCache, keys: Tensor, values: Tensor, slot_mapping: Tensor) -> None:
-    if cache.dtype != torch.bfloat16:
-        raise TypeError(f"Only a bfloat16 cache can be written, not one of {cache.dtype}.")
     check_indices("slot_mapping", slot_mapping, torch.int64, cache.tensors[0].device)
     _check_keys_and_values(cache, keys, values, len(slot_mapping))
 
@@ -98,8 +96,8 @@ def _plan_unpack(
         )
     check_indices("A row of block_table", block_table[0], torch.int32, like.device)
     shape = len(keys), like.shape[1], cache.head_size
-    check_heads("keys", keys, shape, like.device)
-    check_heads("values", values, shape, like.device)
+    check_heads("keys", keys, shape, like.device, cache.dtype)
+    check_heads("values", values, shape, like.device, cache.dtype)
     if not (keys.is_contiguous() and values.is_contiguous()):
         raise ValueError("The keys and values to fill must be contiguous.")
     if len(keys) == 0:

@@ -54,6 +54,8 @@ def plan(
     padding_slot: int,
 ) -> library.Run:
     """Checks the operands. The result takes any of these layouts, but no padding slot."""
+    if cache.dtype != torch.bfloat16:
+        raise TypeError(f"RoPE is fused only with a bfloat16 cache, not one of {cache.dtype}.")
     check_write(cache, k, v, slot_mapping)
     tokens = len(slot_mapping)
     query_heads = q.shape[1] if q.ndim > 1 else 1

@@ -106,8 +106,7 @@ def _check_stock_forward(name: str, module: nn.Module) -> None:
 
 
 class _Walk:
-    def __init__(self, engine: str) -> None:
-        self._engine = engine
+    def __init__(self) -> None:
         self.missing: Forwards = {}
 
     def _check_patched_forward(
@@ -116,8 +115,6 @@ class _Walk:
         given = vars(module).get(FORWARD)
         if vars(module).get("forward") is not given:
             raise refusal(name, f"its forward was replaced{' after patch' if given else ''}")
-        if forward is forwards.self_attention:
-            options = {**options, "engine": self._engine}
         # A module may be new, moved or a shallow copy, or the config may have changed.
         wanted = forward, (module,), options
         if given is None or (given.func, given.args, given.keywords) != wanted:
@@ -166,7 +163,7 @@ def _check_tie(model: Any) -> None:
         )
 
 
-def missing_forwards(model: nn.Module, engine: str) -> Forwards:
+def missing_forwards(model: nn.Module) -> Forwards:
     """The forwards to install so that the model matches a server. Raises if none would do."""
     config: Any = model.config
     if reason := matching.unsupported_reason(config):
@@ -177,7 +174,7 @@ def missing_forwards(model: nn.Module, engine: str) -> Forwards:
     )
     if hook := allowed.unknown_hook(hooks):
         raise refusal("", f"every module has a forward hook, {hook}")
-    walk = _Walk(engine)
+    walk = _Walk()
     walk.visit("", model, structure.of(config))
     _check_tie(model)
     return walk.missing

@@ -8,16 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from kernel_routes import ops
+from kernel_routes import ops, selection
+from kernel_routes.cuda.device import arch_name
 from kernel_routes.errors import RouteError
 from kernel_routes.formats.stored import DTYPES
 from kernel_routes.layers import fingerprints
-from kernel_routes.layers.attention import rotary
+from kernel_routes.layers.attention import rotary, shape
 from kernel_routes.models.common import matching, structure
 from kernel_routes.ops import gradients
+from kernel_routes.ops.prefill_attention import prefill_attention
 from kernel_routes.ops.rope import rope
 from kernel_routes.ops.sigmoid_gate import sigmoid_gate
-from kernel_routes.transformers import attention
 from kernel_routes.transformers.sequences import Sequences
 
 # If set, the head returns this function of its input, its weight and whether its logits are FP32.
@@ -54,8 +55,18 @@ def _check_keywords(kwargs: dict[str, Any]) -> None:
             raise RouteError(f"This call cannot match a server: it sets {name}. Leave that out.")
 
 
+def _require_kernels(device: torch.device, head_size: int) -> None:
+    if device.type == "cpu":
+        return
+    target = selection.Target(arch=arch_name(device))
+    if reason := selection.unsupported_reason(selection.find("on-policy"), target):
+        raise RouteError(f"This model cannot match a server: {reason}.")
+    if reason := shape.unsupported_reason(torch.bfloat16, head_size, head_size, is_packed=False):
+        raise RouteError(f"This model cannot match a server: {reason}.")
+
+
 def before_decoder(
-    engine: str, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """Finds the sequences once. Transformers hands the keyword on to each attention block."""
     names = list(inspect.signature(type(module).forward).parameters)[1:]
@@ -65,7 +76,7 @@ def before_decoder(
         kwargs["inputs_embeds"] = gradients.autocast(tokens)
     elif (tokens := kwargs.get("input_ids")) is None:
         return (), kwargs  # Transformers has the message for this.
-    attention.require_kernel(engine, tokens.device, structure.head_size(module.config))
+    _require_kernels(tokens.device, structure.head_size(module.config))
     if kwargs.get("sequences") is None:
         mask, positions = kwargs.get("attention_mask"), kwargs.get("position_ids")
         kwargs["sequences"] = Sequences(tokens, mask, positions, kwargs)
@@ -125,7 +136,6 @@ def self_attention(
     module: Any,
     hidden_states: Tensor,
     *,
-    engine: str,
     is_gated: bool,
     window: int | None,
     rope_settings: rotary.Settings,
@@ -149,7 +159,8 @@ def self_attention(
     q, k = rope(q, k, sequences.positions, table, module.head_dim)
     fingerprints.note(module, q_rope=q, k_rope=k)
     q, k, v = (rows.unflatten(1, by_head) for rows in (q, k, v))
-    out = attention.attend(q, k, v, sequences, module.scaling, engine)
+    starts = sequences.starts
+    out = prefill_attention(q, k, v, starts, starts, scale=module.scaling, window=window)
     if is_gated:
         out = sigmoid_gate(out, gate)
     return sequences.padded(module.o_proj(out.flatten(1)), hidden_states), None

@@ -32,8 +32,8 @@ def has_fp32_head(model: nn.Module) -> bool:
     return any(getattr(model.config, switch, False) for switch in switches)
 
 
-def _install_forwards(model: nn.Module, engine: str) -> None:
-    for module, forward in checks.missing_forwards(model, engine).items():
+def _install_forwards(model: nn.Module) -> None:
+    for module, forward in checks.missing_forwards(model).items():
         module.forward = vars(module)[checks.FORWARD] = forward
 
 
@@ -52,11 +52,10 @@ def _before_decoder(
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """Checks the whole model here, since trainers also call `model.forward` or the decoder."""
     _require_eager()
-    engine = vars(model)[_ENGINE]
-    _install_forwards(model, engine)
+    _install_forwards(model)
     head = checks.unwrapped("lm_head", model.get_submodule("lm_head"))
     vars(head)[forwards.FP32_LOGITS] = has_fp32_head(model)
-    return forwards.before_decoder(engine, decoder, args, kwargs)
+    return forwards.before_decoder(decoder, args, kwargs)
 
 
 def _decoder_of(model: nn.Module) -> nn.Module:
@@ -114,7 +113,7 @@ def _patch(model: nn.Module, engine: str, fp32_head: bool | None) -> None:
         raise RouteError(f"A {type(model).__name__} has no lm_head. Use AutoModelForCausalLM.")
     if getattr(model, "use_kernels", False):  # train() and eval() would put those kernels back.
         model.use_kernels = False  # type: ignore[assignment]
-    _install_forwards(model, engine)
+    _install_forwards(model)
     if not _has_decoder_hook(model):
         hook = partial(_before_decoder, model)
         _decoder_of(model).register_forward_pre_hook(hook, with_kwargs=True)

@@ -1,8 +1,6 @@
 """Where the sequences of a padded or packed batch lie."""
 
-import functools
 import itertools
-from collections import defaultdict
 from collections.abc import Mapping
 
 import torch
@@ -113,19 +111,3 @@ class Sequences:
             blank = rows.new_zeros((like.shape[:2].numel(), rows.shape[1]))
             rows = blank.index_put((self.places,), rows)
         return rows.reshape(*like.shape[:2], -1)
-
-    @functools.cached_property
-    def rectangles(self) -> list[Tensor]:
-        """Groups sequences of about one length, as [sequences, length] indices of tokens.
-
-        Padding has the index one past the last token.
-        """
-        groups = defaultdict[int, list[int]](list)
-        for number, length in enumerate(self.lengths):
-            groups[(length - 1).bit_length()].append(number)
-        found = []
-        for numbers in groups.values():
-            steps = torch.arange(max(self.lengths[n] for n in numbers), device=self.starts.device)
-            tokens = self.starts[numbers, None] + steps
-            found.append(tokens.where(tokens < self.starts[1:][numbers, None], len(self.places)))
-        return found

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from kernel_routes.formats.stored import DTYPES
 from kernel_routes.transformers import checks, lora
-from kernel_routes.transformers.patching import engine_of, require_patched
+from kernel_routes.transformers.patching import require_patched
 
 
 def _adapters_by_weight(model: nn.Module) -> dict[int, list[Any]]:
@@ -40,7 +40,7 @@ def server_weights(
     if dtype not in DTYPES:
         raise TypeError(f"A server runs in bfloat16 or float16, not {dtype}.")
     inner = require_patched(model)
-    checks.missing_forwards(inner, engine_of(inner))  # It raises for what cannot be merged.
+    checks.missing_forwards(inner)  # It raises for what cannot be merged.
     for module in model.modules():
         if reshard := getattr(type(module), "reshard", None):  # FSDP may hold a gathered copy.
             reshard(module)

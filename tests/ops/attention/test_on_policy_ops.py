@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from kernel_routes.layers.attention import flash, rotary
+from kernel_routes.layers.attention import rotary
 from kernel_routes.models.common import matching
 from kernel_routes.ops.log_softmax import log_softmax
 from kernel_routes.ops.rope import rope
@@ -106,15 +106,6 @@ def test_log_softmax_of_views_with_masked_and_large_logits(where, columns):
     torch.testing.assert_close(found.double(), exact, rtol=2**-22, atol=2**-20)
     ids = torch.tensor([[0, columns - 1]] * 3, device=where, dtype=torch.int32)
     assert_same_bits(log_softmax(logits, ids), found[:, [0, -1]])
-
-
-def test_gpus_and_head_sizes_that_flash_attention_cannot_match():
-    assert [flash.unsupported_reason(*case) for case in (("cpu", 64), ("sm_90", 128))] == [
-        None,
-        None,
-    ]
-    assert "head size is 64" in flash.unsupported_reason("sm_90", 64)
-    assert "not sm_100" in flash.unsupported_reason("sm_100", 128)
 
 
 @pytest.mark.gpu

@@ -225,7 +225,7 @@ def test_bad_operands_are_refused():
     fp16_cache = PlainKVCache(*gaussian(2, 3, 2, 16, 64, dtype=torch.float16))
     with pytest.raises(TypeError, match="q must be float16"):
         paged_attention(q, fp16_cache, table, schedule)
-    with pytest.raises(TypeError, match="Only a bfloat16 cache can be written"):
+    with pytest.raises(TypeError, match="keys must be float16"):
         write_kv_cache(fp16_cache, q[:, :2], q[:, :2], torch.tensor([0]))
     with pytest.raises(TypeError, match=r"block_table must be torch\.int32"):
         paged_attention(q, cache, table.long(), schedule)

@@ -64,10 +64,12 @@ def test_spans_of_two_lengths_have_the_bits_of_decode(where, window):
     assert_matches_float64_and_decode(random_sequences([(2, 1537)], 1, 4, 64, where), window=window)
 
 
-def test_float16_matches_float64(where):
-    sequences = random_sequences([(40, 150), (3, 3)], 1, 2, 64, where)
+def test_float16_matches_float64_with_the_bits_of_decode(where):
+    sequences = random_sequences([(4, 150), (3, 3)], 1, 2, 64, where)
     sequences = [converted(each, torch.Tensor.half) for each in sequences]
-    assert_close_to_float64(prefill(sequences), sequences, bound=2.6e-3 / 8)
+    out = prefill(sequences)
+    assert_close_to_float64(out, sequences, bound=2.6e-3 / 8)
+    assert_same_bits(out, Batch(sequences, packed=False).attend())
 
 
 @pytest.mark.parametrize("window", [None, 1, 45])

@@ -230,3 +230,13 @@ def test_bad_operands_are_refused():
         unpack_kv_cache(cache, slots[None].int(), slots.int(), slots.int(), rows, rows.clone())
     with pytest.raises(ValueError, match="3 sources for 2 destinations"):
         copy_kv_pages(cache, slots, slots[:2])
+
+
+def test_a_plain_float16_cache_keeps_every_bit(where):
+    keys, values = any_bits(2, 20, 2, 64, seed=0, device=where).view(torch.float16)
+    cache = PlainKVCache(*keys.new_zeros((2, 2, 2, 16, 64)))
+    write_kv_cache(cache, keys, values, torch.arange(20, device=where))
+    table, key_starts = torch.tensor([[0, 1], [0, 20]], dtype=torch.int32, device=where)
+    found = torch.empty_like(keys), torch.empty_like(values)
+    unpack_kv_cache(cache, table[None], key_starts[1:], key_starts, *found)
+    assert_same_bits(torch.stack(found), torch.stack((keys, values)))

@@ -102,6 +102,7 @@ def _size_kv_cache(original: Callable[..., Any], runner: Any, *args: Any, **kwar
     if session is not None and not session.attached:
         loaded = _describe(runner, session.log, runner.model)
         loaded.kv_room = _kv_room(runner)
+        session.choose_attention(loaded)
         session.attach(loaded)
     return original(runner, *args, **kwargs)
 

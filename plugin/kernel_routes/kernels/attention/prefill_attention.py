@@ -105,7 +105,7 @@ def kernel_spec(gpu: Gpu, head_size: int, dtype: torch.dtype, *, softcap: bool) 
         macros["STAGES"] = _SM80_STAGES
         shared_bytes = max(query_bytes, _SM80_STAGES * step_bytes) + _OTHER_BYTES
         return KernelSpec("sm80_prefill_attention", tuple(macros.items()), 256, shared_bytes)
-    macros |= {"STAGES": _SM90_STAGES, "COUNTERS": _COUNTERS, "TURNS": True}
+    macros |= {"STAGES": _SM90_STAGES, "COUNTERS": _COUNTERS}
     stage_bytes = step_bytes + 2 * order.step_tokens * _BOX_COLUMNS
     shared_bytes = _SM90_STAGES * stage_bytes + query_bytes + _OTHER_BYTES
     return KernelSpec(

@@ -7,18 +7,13 @@ import torch
 from torch import Tensor
 
 from kernel_routes.layers import fingerprints, naming
+from kernel_routes.layers.fusion.rope import output_of
 from kernel_routes.layers.keys import layer_of, new_key
 from kernel_routes.ops import library
 from kernel_routes.ops.rope import rope
 from kernel_routes.ops.sigmoid_gate import sigmoid_gate
 
 _ATTRIBUTE = "_kernel_routes_attention"
-
-
-def _value(result: Any) -> Tensor:
-    """Most of the engines' linear layers return their bias too."""
-    out: Tensor = result[0] if isinstance(result, tuple) else result
-    return out
 
 
 class ServedAttention:
@@ -41,11 +36,11 @@ class ServedAttention:
         return list(rope(q, k, positions, self._table, self.head_size))
 
     def run(self, module: Any, x: Tensor, positions: Tensor, *for_kernel: Any) -> Tensor:
-        if positions.ndim == 2:  # For text, the three positions of M-RoPE are equal.
+        if positions.ndim == 2:  # A batch of one, or the three rows of M-RoPE, equal for text.
             positions = positions[0]
         q_heads = 2 * self.heads if self.is_gated else self.heads
         widths = [n * self.head_size for n in (q_heads, self.kv_heads, self.kv_heads)]
-        q, k, v = _value(module.qkv_proj(x)).split(widths, dim=1)
+        q, k, v = output_of(module.qkv_proj(x)).split(widths, dim=1)
         fingerprints.note(module, positions=positions, q_proj=q, k_proj=k, v_proj=v)
         if self.is_gated:
             q, gate = q.unflatten(1, (self.heads, 2, self.head_size)).unbind(2)
@@ -60,7 +55,7 @@ class ServedAttention:
         out = module.attn(q, k, v, *for_kernel)
         if self.is_gated:
             out = sigmoid_gate(out.view(gate.shape), gate).flatten(1)
-        return _value(module.o_proj(out))
+        return output_of(module.o_proj(out))
 
 
 def find(module: Any) -> ServedAttention:

@@ -29,6 +29,7 @@ from kernel_routes.layers.attention.shape import AttentionShape
 from kernel_routes.layers.fusion.rope import FusedRope
 from kernel_routes.ops.kv_cache import copy_kv_pages, unpack_kv_cache, write_kv_cache
 from kernel_routes.ops.paged_attention import AttentionSchedule, paged_attention
+from kernel_routes.ops.prefill_attention import prefill_attention
 
 POOL_ENTRIES_ON_DEVICE = 1 << 16
 # Up to this many rows of queries to a KV head, reading the cache in place beats unpacking it.
@@ -140,7 +141,7 @@ class Planner:
 
 @dataclass(eq=False)
 class PagedLayer:
-    """Queries, keys, values and results are BF16 [tokens, heads, head size]."""
+    """Queries, keys, values and results are [tokens, heads, head size]."""
 
     attention: "PagedAttention"
     shape: AttentionShape
@@ -238,14 +239,21 @@ class PagedAttention:
     """
 
     def __init__(
-        self, device: torch.device, max_sequences: int, max_length: int, *, is_packed: bool
+        self,
+        device: torch.device,
+        max_sequences: int,
+        max_length: int,
+        *,
+        is_packed: bool,
+        dtype: torch.dtype = torch.bfloat16,
     ) -> None:
+        self.dtype = dtype
         self.max_sequences = max_sequences
         self.max_length = max_length
         self.is_packed = is_packed
         self.layers: dict[str, PagedLayer] = {}
         self.pools: dict[int, OverflowPool] = {}  # By head size.
-        self.scratch = torch.empty((2, 0), dtype=torch.bfloat16, device=device)  # Keys, values.
+        self.scratch = torch.empty((2, 0), dtype=dtype, device=device)  # Keys, values.
         self._slots_per_token: Counter[int] = Counter()
         self._planners: dict[tuple[AttentionShape, bool], Planner] = {}
 
@@ -298,6 +306,8 @@ class PagedAttention:
         block_table = starts.new_zeros((1, self.max_length))
         layer.write(cache, keys, values, starts[:1].long())
         unpack_kv_cache(cache, block_table, lengths, starts, keys, values)
+        if layer.dense_kernel is prefill.in_decode_order:
+            prefill_attention(q, keys, values, starts, starts, softcap=layer.softmax.softcap)
         for schedule in layer.planner.schedules:
             schedule.update(starts, lengths)
             paged_attention(q, cache, block_table, schedule)

@@ -15,6 +15,7 @@ from kernel_routes.formats.kv_cache import KVCache, PackedKVCache, PlainKVCache
 from kernel_routes.layers.attention.batch import Batch
 from kernel_routes.layers.attention.shape import AttentionShape
 from kernel_routes.ops.kv_cache import unpack_kv_cache
+from kernel_routes.ops.prefill_attention import prefill_attention
 
 _USUAL_SCRATCH_VALUES = 1 << 25  # For keys and for values: 32,768 tokens of 8 heads of 128.
 
@@ -39,6 +40,7 @@ class Piece:
     lengths: Tensor  # With the tokens that a window has left behind.
     block_table: Tensor
     has_prefix: bool  # Otherwise all its keys are this step's.
+    first_positions: Tensor | None = None  # Of each sequence's keys, if a window can drop some.
 
 
 # Causal attention of q on keys and values, into `out`. Queries are the last of their sequence.
@@ -61,8 +63,12 @@ def _make_piece(batch: Batch, first: int, key_counts: Sequence[int], window: int
     lengths = batch.lengths[first:end]
     has_prefix = sum(batch.host_lengths[first:end]) > starts[-1] - starts[0]
     key_starts = query_starts
+    first_positions = None
     if has_prefix:  # From the device's lengths, since the host may have only upper bounds.
-        counts = lengths if window is None else lengths.minimum(query_starts.diff() + (window - 1))
+        counts = lengths
+        if window is not None:
+            counts = lengths.minimum(query_starts.diff() + (window - 1))
+            first_positions = lengths - counts
         key_starts = torch.zeros_like(query_starts)
         torch.cumsum(counts, 0, out=key_starts[1:])
     return Piece(
@@ -75,6 +81,7 @@ def _make_piece(batch: Batch, first: int, key_counts: Sequence[int], window: int
         lengths=lengths,
         block_table=batch.block_table[first:end],
         has_prefix=has_prefix,
+        first_positions=first_positions,
     )
 
 
@@ -137,23 +144,20 @@ def attend_from_cache(
         attend_from_cache(kernel, q[:, heads], part, out[:, heads], piece, part_softmax, scratch)
 
 
-def dense_on_cpu(
+def in_decode_order(
     q: Tensor, keys: Tensor, values: Tensor, out: Tensor, piece: Piece, softmax: Softmax
 ) -> None:
-    query_starts = piece.query_starts.tolist()
-    key_starts = piece.key_starts.tolist()
-    group = q.shape[1] // keys.shape[1]
-    for sequence in range(len(piece.lengths)):
-        tokens = slice(*query_starts[sequence : sequence + 2])
-        seen = slice(*key_starts[sequence : sequence + 2])
-        k, v = (x[seen].float().repeat_interleave(group, dim=1) for x in (keys, values))
-        scores = torch.einsum("qhd,khd->hqk", q[tokens].float(), k) * softmax.scale
-        if softmax.softcap:
-            scores = softmax.softcap * torch.tanh(scores / softmax.softcap)
-        positions = torch.arange(len(k))
-        distances = positions[len(k) - scores.shape[1] :, None] - positions
-        scores.masked_fill_((distances < 0) | (distances >= (softmax.window or len(k))), -torch.inf)
-        if softmax.sinks is not None:
-            sinks = softmax.sinks.float()[:, None, None].expand(-1, scores.shape[1], 1)
-            scores = torch.cat((scores, sinks), dim=2)
-        out[tokens] = torch.einsum("hqk,khd->qhd", scores.softmax(2)[..., : len(k)], v)
+    """The dense kernel that has the decode kernel's bits."""
+    prefill_attention(
+        q,
+        keys,
+        values,
+        piece.query_starts,
+        piece.key_starts,
+        first_positions=piece.first_positions,
+        scale=softmax.scale,
+        window=softmax.window,
+        softcap=softmax.softcap,
+        sinks=softmax.sinks,
+        out=out,
+    )

@@ -14,10 +14,12 @@ from sglang.srt.runtime_context import get_parallel, get_schedule, max_speculati
 from torch import Tensor
 
 from kernel_routes.engines import hooks
+from kernel_routes.engines.loaded_model import LoadedModel
 from kernel_routes.errors import RouteError
 from kernel_routes.layers.attention import sglang_flash, sglang_hooks, sglang_layers, sglang_ngram
 from kernel_routes.layers.attention.batch import Batch
 from kernel_routes.layers.attention.paged import PagedAttention, PagedLayer, Planner, Step
+from kernel_routes.layers.attention.prefill import in_decode_order
 from kernel_routes.layers.attention.sglang_pool import cache_of
 from kernel_routes.layers.attention.sglang_tables import BlockTables, TableBuilder
 from kernel_routes.layers.keys import layer_of, new_key
@@ -258,8 +260,9 @@ class PagedBackend(AttentionBackend):  # type: ignore[misc]
     forward_decode = forward_extend
 
 
-def take_over(runner: Any, device: torch.device, *, is_packed: bool) -> PagedAttention:
+def take_over(loaded: LoadedModel, *, is_packed: bool) -> PagedAttention:
     """Call it before the pool is sized. The hooks then give the runner its pool and backend."""
+    runner, device = loaded.runner, loaded.device
     for hook in sglang_hooks.HOOKS:  # They are optional only in a release that is declined.
         hooks.resolve(hook)
     if runner.spec_algorithm.is_ngram():
@@ -267,12 +270,14 @@ def take_over(runner: Any, device: torch.device, *, is_packed: bool) -> PagedAtt
     requests = get_schedule().max_running_requests or _MAX_DEFAULT_REQUESTS
     max_sequences = requests + get_parallel().tp_size  # A batch may be padded to a multiple of it.
     max_length = get_req_to_token_row_width(runner.model_config.context_len)
-    attention = PagedAttention(device, max_sequences, max_length, is_packed=is_packed)
-    dense_kernel = sglang_flash.dense_kernel(device)
+    dtype = runner.model_config.dtype
+    attention = PagedAttention(device, max_sequences, max_length, is_packed=is_packed, dtype=dtype)
+    dense_kernel = in_decode_order if loaded.is_invariant else sglang_flash.dense_kernel(device)
     for name, module in sglang_layers.find(runner.model).items():
         module.allow_fused_kv_store = False  # RoPE would write BF16 into the pool's buffers.
         shape = sglang_layers.shape_of(runner, module)
         find_cache = partial(cache_of, runner, module.layer_id)
         attention.add_layer(name, shape, sglang_layers.softmax_of(module), dense_kernel, find_cache)
     sglang_hooks.register(runner.model, attention)
+    loaded.attention = attention
     return attention

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernel_routes.layers.attention.prefill import DenseKernel, Piece, Softmax, dense_on_cpu
+from kernel_routes.layers.attention.prefill import DenseKernel, Piece, Softmax, in_decode_order
 from kernel_routes.layers.attention.shape import AttentionShape
 
 _SELF_TEST_QUERIES = 40
@@ -54,7 +54,7 @@ def _attend(
 
 
 def dense_kernel(device: torch.device) -> DenseKernel:
-    return dense_on_cpu if device.type == "cpu" else partial(_attend, _load(device))
+    return in_decode_order if device.type == "cpu" else partial(_attend, _load(device))
 
 
 def _self_test_output(

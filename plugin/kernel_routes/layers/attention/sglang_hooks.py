@@ -106,8 +106,9 @@ _SIZERS = "model_executor.pool_configurator"
 _GRAPHS = "model_executor.runner.decode_cuda_graph_runner:DecodeCudaGraphRunner"
 _UPDATER = "managers.scheduler_components.weight_updater:SchedulerWeightUpdaterManager"
 _POOLS = "mem_cache.kv_cache_configurator:KVCacheConfigurator"
+BACKEND = _hook(f"{_SETUP}:_build_resolved_backend", _build_backend, "model_runner")
 HOOKS = (
-    _hook(f"{_SETUP}:_build_resolved_backend", _build_backend, "model_runner"),
+    BACKEND,  # A plain cache needs only this one.
     _hook(f"{_POOLS}._resolve_kv_pool_class", _pool_class, "kind", "default"),
     _hook(f"{_SIZERS}:DefaultPoolConfigurator.__init__", _price_tokens, "kvc"),
     _hook(f"{_SIZERS}:HybridSWAPoolConfigurator.__init__", _price_tokens_with_windows, "kvc"),

@@ -104,13 +104,13 @@ def _flag(setting: str) -> str:
     return "--" + setting.replace("_", "-")
 
 
-def unsupported_config(config: Any) -> str | None:
+def unsupported_config(config: Any, *, is_packed: bool = True) -> str | None:
     """By SGLang's ModelConfig alone."""
     from sglang.srt.layers.attention.qsa.config import is_qwen_qsa
 
     is_mla = config.attention_arch.name == "MLA"
     sizes = config.head_dim, config.v_head_dim
-    if reason := shape.unsupported_reason(config.dtype, *sizes, is_mla=is_mla):
+    if reason := shape.unsupported_reason(config.dtype, *sizes, is_mla=is_mla, is_packed=is_packed):
         return reason
     if config.attention_chunk_size:
         return "it attends within chunks"
@@ -119,13 +119,14 @@ def unsupported_config(config: Any) -> str | None:
     return kv_cache.unsupported_reason(config.hf_text_config.model_type)
 
 
-def _unsupported_layer(runner: Any, module: Any) -> str | None:
+def _unsupported_layer(runner: Any, module: Any, is_packed: bool) -> str | None:
     from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
 
     # Once it is loaded, a quantized checkpoint may have chosen another.
     dtype = getattr(runner, "kv_cache_dtype", runner.model_config.dtype)
     sizes = module.head_dim, module.v_head_dim
-    if reason := shape.unsupported_reason(dtype, *sizes, is_mla=runner.use_mla_backend):
+    is_mla = runner.use_mla_backend
+    if reason := shape.unsupported_reason(dtype, *sizes, is_mla=is_mla, is_packed=is_packed):
         return reason
     if type(module) is not RadixAttention:
         return f"{type(module).__name__} is not SGLang's ordinary attention layer"
@@ -177,13 +178,15 @@ def unsupported_release() -> str | None:
     return None
 
 
-def unsupported_reason(runner: Any, model: nn.Module) -> str | None:
+def unsupported_reason(runner: Any, model: nn.Module, *, is_packed: bool = True) -> str | None:
     """The model need only be built."""
     if reason := unsupported_release():
         return reason
-    if reason := unsupported_config(runner.model_config) or unsupported_setting(runner.server_args):
+    if reason := unsupported_config(runner.model_config, is_packed=is_packed):
+        return reason
+    if reason := unsupported_setting(runner.server_args):
         return reason
     for module in find(model).values():
-        if reason := _unsupported_layer(runner, module):
+        if reason := _unsupported_layer(runner, module, is_packed):
             return reason
     return _unsupported_model(runner, model)

@@ -11,6 +11,7 @@ from vllm.v1.attention import backend as interface
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 from vllm.v1.kv_cache_interface import KVCacheLayout
 
+from kernel_routes.engines.loaded_model import LoadedModel
 from kernel_routes.errors import RouteError
 from kernel_routes.formats.kv_cache import (
     KVCache,
@@ -21,16 +22,16 @@ from kernel_routes.formats.kv_cache import (
 from kernel_routes.formats.kv_pool import OverflowPool
 from kernel_routes.layers.attention.batch import Batch
 from kernel_routes.layers.attention.paged import PagedAttention, PagedLayer, Planner, Step
-from kernel_routes.layers.attention.prefill import DenseKernel, Piece, Softmax, dense_on_cpu
+from kernel_routes.layers.attention.prefill import DenseKernel, Piece, Softmax, in_decode_order
 from kernel_routes.layers.attention.vllm_layers import flash_attention_version, shape_of
 
 _CACHE_ATTRIBUTE = "_kernel_routes_cache"
 _TILE_TOKENS = 16
 
 
-def dense_kernel(device: torch.device, head_size: int, *, has_sinks: bool) -> DenseKernel:
-    if device.type == "cpu":
-        return dense_on_cpu
+def dense_kernel(loaded: LoadedModel, head_size: int, *, has_sinks: bool) -> DenseKernel:
+    if loaded.is_invariant or loaded.device.type == "cpu":
+        return in_decode_order
     from vllm.vllm_flash_attn import flash_attn_varlen_func
 
     version = flash_attention_version(head_size, has_sinks=has_sinks)
@@ -209,13 +210,14 @@ def take_over(modules: Iterable[Any], *, is_packed: bool) -> None:
         module.backend = AttentionBackendEnum.CUSTOM
 
 
-def attach(config: Any, modules: Mapping[str, Any], device: torch.device) -> PagedAttention:
+def attach(config: Any, modules: Mapping[str, Any], loaded: LoadedModel) -> PagedAttention:
     """Allocates what the layers that were taken over need, before vLLM sizes the cache."""
     attention = PagedAttention(
-        device,
+        loaded.device,
         config.scheduler_config.max_num_seqs,
         config.model_config.max_model_len,
         is_packed=all(module.attn_backend is PackedBackend for module in modules.values()),
+        dtype=config.model_config.dtype,
     )
     for name, module in modules.items():
         impl = module.impl
@@ -226,9 +228,10 @@ def attach(config: Any, modules: Mapping[str, Any], device: torch.device) -> Pag
             name,
             shape_of(config, module),
             softmax,
-            dense_kernel(device, module.head_size, has_sinks=impl.sinks is not None),
+            dense_kernel(loaded, module.head_size, has_sinks=impl.sinks is not None),
             partial(cache_of, attention.pools, module),
             is_draft=module.is_draft_layer,
         )
     attention.preallocate_overflow(config.scheduler_config.max_num_batched_tokens)
+    loaded.attention = attention
     return attention

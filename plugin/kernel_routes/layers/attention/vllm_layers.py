@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from kernel_routes.engines.loaded_model import LoadedModel
 from kernel_routes.layers.attention import shape
 from kernel_routes.layers.attention.shape import AttentionShape
 from kernel_routes.models.common import kv_cache
@@ -36,9 +37,21 @@ def find(config: Any) -> dict[str, Any]:
     }
 
 
-def are_taken_over(config: Any) -> bool:
+def _lets_backends_lay_out_pages() -> bool:
+    from vllm.v1.attention.backend import AttentionBackend
+
+    return hasattr(AttentionBackend, "customize_spec")
+
+
+def are_taken_over(config: Any, *, is_packed: bool) -> bool:
+    if not _lets_backends_lay_out_pages():
+        return False
+    name = "PackedBackend" if is_packed else "PlainBackend"
     backends = (module.get_attn_backend() for module in find(config).values())
-    return any(backend.__module__.startswith("kernel_routes.") for backend in backends)
+    return any(
+        backend.__module__.startswith("kernel_routes.") and backend.__name__ == name
+        for backend in backends
+    )
 
 
 def flash_attention_version(head_size: int, *, has_sinks: bool) -> int | None:
@@ -86,16 +99,18 @@ def _unsupported_setting(config: Any) -> str | None:
     return next((f"the server uses {name}" for name, is_on in settings.items() if is_on), None)
 
 
-def _unsupported_layer(module: Any, device: torch.device) -> str | None:
+def _unsupported_layer(module: Any, loaded: LoadedModel, is_packed: bool) -> str | None:
     from vllm.model_executor.layers.attention import Attention
 
     if module.get_attn_backend().is_mla():
         return shape.unsupported_reason(torch.bfloat16, 0, 0, is_mla=True)
     if type(module) is not Attention:
         return f"{type(module).__name__} is not vLLM's ordinary attention layer"
-    if module.kv_cache_dtype not in ("auto", "bfloat16"):
-        return f"its KV cache is in {module.kv_cache_dtype}, and only bfloat16 is packed"
-    if reason := shape.unsupported_reason(module.act_dtype, module.head_size, module.head_size_v):
+    if module.kv_cache_dtype not in ("auto", str(module.act_dtype).removeprefix("torch.")):
+        served = "bfloat16 is packed" if is_packed else "the model's type is served"
+        return f"its KV cache is in {module.kv_cache_dtype}, and only {served}"
+    sizes = module.head_size, module.head_size_v
+    if reason := shape.unsupported_reason(module.act_dtype, *sizes, is_packed=is_packed):
         return reason
     impl = module.impl
     if type(impl).__name__ not in _KNOWN_IMPLS:
@@ -107,7 +122,8 @@ def _unsupported_layer(module: Any, device: torch.device) -> str | None:
     if getattr(impl, "chunk_lookback", -1) != -1:
         return "it attends within chunks"
     has_sinks = impl.sinks is not None
-    if device.type == "cuda" and not flash_attention_version(module.head_size, has_sinks=has_sinks):
+    needs_flash = loaded.device.type == "cuda" and not loaded.is_invariant
+    if needs_flash and not flash_attention_version(module.head_size, has_sinks=has_sinks):
         return "vLLM's FlashAttention, which runs prefill, cannot serve it on this GPU"
     return None
 
@@ -121,17 +137,15 @@ def _unsupported_model(config: Any, model: nn.Module) -> str | None:
     return kv_cache.unsupported_reason(config.model_config.hf_text_config.model_type)
 
 
-def unsupported_reason(config: Any, model: nn.Module, device: torch.device) -> str | None:
-    from vllm.v1.attention.backend import AttentionBackend
-
-    if not hasattr(AttentionBackend, "customize_spec"):
+def unsupported_reason(config: Any, loaded: LoadedModel, *, is_packed: bool) -> str | None:
+    if not _lets_backends_lay_out_pages():
         return "this release of vLLM does not let a backend lay out its pages"
     for module in find(config).values():
-        if reason := _unsupported_layer(module, device):
+        if reason := _unsupported_layer(module, loaded, is_packed):
             return reason
     drafting = config.speculative_config
     if drafting and drafting.method == "draft_model":
         draft_type = drafting.draft_model_config.hf_text_config.model_type
         if reason := kv_cache.unsupported_reason(draft_type):
             return reason
-    return _unsupported_setting(config) or _unsupported_model(config, model)
+    return _unsupported_setting(config) or _unsupported_model(config, loaded.model)

@@ -54,6 +54,10 @@ class FusedRope:
         self._norm_parameters = [block._modules[name]._parameters for name in _norms_of(block)]
         self._eps = block.q_norm.variance_epsilon if self._norm_parameters else 0.0
 
+    def use_table(self, table: Tensor) -> None:
+        """In place of the engine's. A head's two halves turn together."""
+        self._angles = Angles({"cos_sin_cache": table}, interleaved=False)
+
     def rotary(self) -> Rotary:
         norms = None
         if self._norm_parameters:
@@ -87,9 +91,15 @@ def _norms_of(block: nn.Module) -> list[str]:
     return [name for name in _NORMS if name in block._modules]
 
 
+def find(module: nn.Module) -> FusedRope | None:
+    """Of a block, or of one of its q and k norms."""
+    rope: FusedRope | None = vars(module).get(_ATTRIBUTE)
+    return rope
+
+
 def is_fused(module: nn.Module) -> bool:
     """Whether this is a norm whose work the fused launch has done."""
-    rope: FusedRope | None = vars(module).get(_ATTRIBUTE)
+    rope = find(module)
     return rope is not None and rope.calls > 0
 
 
@@ -167,6 +177,7 @@ def _fuse_block(block: Any, head_size: int, engine: Engine) -> FusedRope:
     if device is not None:
         launch.load_kernel(spec_for(head_size, rotary), device)
     block.forward = MethodType(forward, block)
+    setattr(block, _ATTRIBUTE, rope)
     for name in _norms_of(block):
         setattr(block._modules[name], _ATTRIBUTE, rope)
     return rope

@@ -12,6 +12,8 @@ from kernel_routes.engines.report import RouteReport
 from kernel_routes.errors import RouteError
 from kernel_routes.formats.stored import DTYPES, StoredWeight
 from kernel_routes.kernels.gemm import runtime, summation
+from kernel_routes.layers.attention import self_tests as attention_tests
+from kernel_routes.layers.attention.paged import PagedAttention
 from kernel_routes.layers.gdn import self_tests as gdn_self_tests
 from kernel_routes.layers.gdn.layer import ServedDeltaNet
 from kernel_routes.layers.linear import self_tests
@@ -21,6 +23,7 @@ from kernel_routes.layers.linear.ranks import EngineTransport
 from kernel_routes.ops import join_partials
 from kernel_routes.selection import DETERMINISTIC
 
+ENGINES_ATTENTION = "attention stays the engine's, and free to vary with TP"
 _EXPERT_CLASSES = frozenset({"FusedMoE", "RoutedExperts"})
 
 
@@ -32,7 +35,7 @@ def check_settings(tp_size: int, missing_mode: str | None, refused: Mapping[str,
         raise RouteError(f"Its order of summation cannot be kept with {' or '.join(features)}.")
     if missing_mode:
         raise RouteError(
-            f"Attention and norms need the engine's invariant mode: add {missing_mode}."
+            f"Norms and other kernels need the engine's invariant mode: add {missing_mode}."
         )
 
 
@@ -89,8 +92,12 @@ class DeterministicLinear:
         row_parallel: type[nn.Module],
         transport: EngineTransport,
         delta_nets: Mapping[str, ServedDeltaNet | str] | None = None,
+        attention_declined: str | None = None,
     ) -> None:
-        """Of a gated delta net that is not served, `delta_nets` has the reason."""
+        """Of a gated delta net that is not served, `delta_nets` has the reason.
+
+        `attention_declined` is why attention stays the engine's, if it does.
+        """
         self._served: dict[str, RoutedLinear | ServedDeltaNet] = {}
         self._declined: dict[str, str] = {}
         one_of_each_kind = {}
@@ -125,10 +132,17 @@ class DeterministicLinear:
         for name, delta_net in (delta_nets or {}).items():
             self._add_delta_net(loaded, name, delta_net)
 
-        self._notes: tuple[str, ...] = ()
+        self._attention: PagedAttention | None = loaded.attention
+        if self._attention:
+            self._self_tests += attention_tests.of(self._attention)
+
+        self._notes: list[str] = []
+        if attention_declined:
+            self._notes.append(f"{ENGINES_ATTENTION}: {attention_declined}")
         if outside := _outside_contract(loaded, self._declined):
             note = f"outside its contract, and free to vary with batch or TP: {', '.join(outside)}"
-            self._notes = (note,)
+            self._notes.append(note)
+        for note in self._notes:
             loaded.log.warning("%s: %s.", DETERMINISTIC, note)
 
     def _add_delta_net(self, loaded: LoadedModel, name: str, layer: ServedDeltaNet | str) -> None:
@@ -144,4 +158,6 @@ class DeterministicLinear:
 
     def report(self) -> RouteReport:
         calls = {name: layer.calls for name, layer in self._served.items()}
-        return RouteReport(calls, dict(self._declined), 0, self._notes)
+        if self._attention and not self._attention.is_packed:  # Or else packed-kv reports it.
+            calls |= {name: layer.calls for name, layer in self._attention.layers.items()}
+        return RouteReport(calls, dict(self._declined), 0, tuple(self._notes))

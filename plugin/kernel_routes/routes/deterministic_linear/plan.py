@@ -6,7 +6,10 @@ import torch
 
 from kernel_routes.cuda.compiler import KernelSpec
 from kernel_routes.errors import RouteError
+from kernel_routes.kernels.attention import prefill_attention
 from kernel_routes.kernels.gemm import reduce_partials, runtime, summation
+from kernel_routes.layers.attention import shape as shapes
+from kernel_routes.layers.attention.plan import cache_specs, shapes_of
 from kernel_routes.layers.linear.plan import find_layers
 from kernel_routes.planning.model import Estimate, PlannedModel
 from kernel_routes.routes.deterministic_linear.model import check_settings, moe_unsupported_reason
@@ -31,7 +34,20 @@ def estimate(route: str, model: PlannedModel) -> Estimate:
     return found
 
 
+def _attention_specs(model: PlannedModel) -> Iterator[KernelSpec]:
+    """For a plain cache, which the self-test reads even if the server's is packed."""
+    assert model.gpu is not None
+    # SGLang's own pool has pages of one token.
+    own_pages = shapes_of(model, page_size=1) if model.engine == "sglang" else set()
+    for shape in shapes_of(model) | own_pages:
+        size = shape.head_size
+        if not shapes.unsupported_reason(model.dtype, size, size, is_packed=False):
+            yield prefill_attention.kernel_spec(model.gpu, size, model.dtype, softcap=False)
+            yield from cache_specs(model, shape, packed=False)
+
+
 def preload(model: PlannedModel, found: Estimate) -> Iterator[KernelSpec]:
+    yield from _attention_specs(model)
     kinds = {
         (layer.shapes[0], layer.shards, layer.name in model.stored): layer.name
         for layer in model.layers

@@ -6,9 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kernel_routes.engines import hooks
 from kernel_routes.engines.hooks import Hook
 from kernel_routes.engines.loaded_model import LoadedModel
 from kernel_routes.formats.stored import DTYPES
+from kernel_routes.layers.attention import sglang_hooks, sglang_layers
 from kernel_routes.layers.gdn import sglang as delta_nets
 from kernel_routes.layers.linear import ranks
 from kernel_routes.layers.linear import sglang as linear
@@ -67,6 +69,19 @@ def _close_bypasses(module: Any) -> None:
         module.finalize_fused_in_proj = lambda: None  # Each update would fuse them again.
 
 
+def _attach_attention(loaded: LoadedModel) -> str | None:
+    """On SGLang's own pool, unless packed-kv has it. Returns why it stays SGLang's, if it does."""
+    if loaded.attention or not sglang_layers.find(loaded.model):
+        return None
+    if reason := sglang_layers.unsupported_reason(loaded.runner, loaded.model, is_packed=False):
+        return reason
+    from kernel_routes.layers.attention import sglang_backend
+
+    hooks.install(sglang_hooks.BACKEND)  # Only now, since older releases build theirs otherwise.
+    sglang_backend.take_over(loaded, is_packed=False)
+    return None
+
+
 def attach(route: str, loaded: LoadedModel) -> DeterministicLinear:
     from sglang.srt.layers.linear import RowParallelLinear
     from sglang.srt.runtime_context import get_lora
@@ -79,5 +94,10 @@ def attach(route: str, loaded: LoadedModel) -> DeterministicLinear:
     has_adapters = get_lora().enable_lora or get_lora().lora_paths  # They add in place too.
     transport.remembers_sums = type(loaded.model).__name__ in _SUM_UNTOUCHED and not has_adapters
     return DeterministicLinear(
-        loaded, layers, RowParallelLinear, transport, delta_nets.serve(loaded)
+        loaded,
+        layers,
+        RowParallelLinear,
+        transport,
+        delta_nets.serve(loaded),
+        _attach_attention(loaded),
     )

@@ -9,6 +9,7 @@ from torch import Tensor
 from kernel_routes import envs, packages
 from kernel_routes.engines.hooks import Hook
 from kernel_routes.engines.loaded_model import LoadedModel
+from kernel_routes.layers.attention import vllm_layers
 from kernel_routes.layers.gdn import vllm as delta_nets
 from kernel_routes.layers.linear import vllm as linear
 from kernel_routes.layers.linear.layer import find
@@ -78,6 +79,37 @@ def check_settings(worker: Any) -> None:
     delta_nets.before_building(config)
 
 
+def choose_attention(loaded: LoadedModel) -> bool:
+    """Takes attention over on a plain cache, unless packed-kv has it already."""
+    from vllm.config import get_current_vllm_config
+
+    config = get_current_vllm_config()
+    if vllm_layers.are_taken_over(config, is_packed=True):
+        return False
+    if vllm_layers.unsupported_reason(config, loaded, is_packed=False):
+        return False
+    from kernel_routes.layers.attention import vllm_backend
+
+    modules = vllm_layers.find(config)
+    vllm_backend.take_over(modules.values(), is_packed=False)
+    return bool(modules)
+
+
+def _attach_attention(loaded: LoadedModel) -> str | None:
+    """Returns why attention stays the engine's, if it does."""
+    from vllm.config import get_current_vllm_config
+
+    config = get_current_vllm_config()
+    if loaded.attention:
+        return None
+    if not vllm_layers.are_taken_over(config, is_packed=False):
+        return vllm_layers.unsupported_reason(config, loaded, is_packed=False)
+    from kernel_routes.layers.attention import vllm_backend
+
+    vllm_backend.attach(config, vllm_layers.find(config), loaded)
+    return None
+
+
 def attach(route: str, loaded: LoadedModel) -> DeterministicLinear:
     from vllm.model_executor.layers.linear import RowParallelLinear
 
@@ -88,4 +120,5 @@ def attach(route: str, loaded: LoadedModel) -> DeterministicLinear:
         RowParallelLinear,
         linear.tp_transport(loaded),
         delta_nets.serve(loaded),
+        _attach_attention(loaded),
     )

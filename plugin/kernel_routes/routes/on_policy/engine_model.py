@@ -157,8 +157,17 @@ def _of_engine(model: Any, readers: Readers, ranks: int) -> Description:
     return found | dict(_built_shapes(model, experts, ranks))
 
 
+def _without_idle_windows(description: Description, max_length: int) -> Description:
+    """An engine may drop a window that no sequence can fill. Such a window changes no bit."""
+    found = dict(description)
+    for name, value in description.items():
+        if isinstance(value, Attention) and value.window and value.window >= max_length:
+            found[name] = value._replace(window=None)
+    return found
+
+
 def unsupported_reason(
-    config: Any, model: nn.Module, readers: Readers, ranks: int = 1
+    config: Any, model: nn.Module, readers: Readers, max_length: int, ranks: int = 1
 ) -> str | None:
     """The first difference between the two models. Ranks must hold whole experts."""
     kind = f"{matching.decoder_of(config).class_prefix}ForCausalLM"
@@ -166,8 +175,8 @@ def unsupported_reason(
     wrapper_kind = kind.replace("CausalLM", "ConditionalGeneration")
     if built_kind not in (kind, wrapper_kind, *_RUN_TRANSFORMERS_CODE):
         return f"the engine built a {built_kind}, and Transformers builds a {kind}"
-    expected = _of_config(config)
-    built = _of_engine(model, readers, ranks)
+    expected = _without_idle_windows(_of_config(config), max_length)
+    built = _without_idle_windows(_of_engine(model, readers, ranks), max_length)
     for name in expected | built:
         if name not in built:
             return f"{name} is in Transformers' model only"

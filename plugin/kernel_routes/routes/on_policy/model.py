@@ -10,13 +10,13 @@ from torch import Tensor
 from kernel_routes import envs, selection
 from kernel_routes.autotune.self_check import SelfTest
 from kernel_routes.comm.transport import Transport
-from kernel_routes.cuda.device import arch_name
 from kernel_routes.engines.loaded_model import LoadedModel
 from kernel_routes.engines.report import RouteReport
 from kernel_routes.errors import RouteError
 from kernel_routes.formats.stored import DTYPES
 from kernel_routes.layers import fingerprints, naming
-from kernel_routes.layers.attention import flash, layer, rotary
+from kernel_routes.layers.attention import layer, rotary, shape
+from kernel_routes.layers.fusion import rope as fused_rope
 from kernel_routes.layers.gdn import layer as delta_nets
 from kernel_routes.models.common import matching, structure
 from kernel_routes.ops.log_softmax import log_softmax
@@ -25,7 +25,7 @@ from kernel_routes.routes.on_policy import engine_model, pushed, self_tests
 from kernel_routes.weights import freed_tensor
 
 NAME = "on-policy"
-LOG_SOFTMAX, CPU_ATTENTION = "log-softmax", "attention on the CPU"
+LOG_SOFTMAX = "log-softmax"
 _running: "weakref.WeakSet[OnPolicy]" = weakref.WeakSet()
 
 
@@ -44,7 +44,8 @@ def check_settings(
     if not reason and dtype not in DTYPES:
         reason = f"it runs in {str(dtype).removeprefix('torch.')}: add --dtype bfloat16"
     if not reason:
-        reason = flash.unsupported_reason(arch_name(device), structure.head_size(config))
+        head_size = structure.head_size(config)
+        reason = shape.unsupported_reason(dtype, head_size, head_size, is_packed=False)
     if reason:
         raise RouteError(f"A trainer cannot match this model: {reason}.")
     if features := [name for name, is_on in refused.items() if is_on]:
@@ -89,7 +90,6 @@ class OnPolicy:
     def __init__(
         self,
         loaded: LoadedModel,
-        engine: str,
         config: Any,
         length: int,
         ranks: Transport,
@@ -107,7 +107,9 @@ class OnPolicy:
         is_wrapper = matching.is_wrapper(config)
         config = matching.text_config(config)
         language_model = naming.language_model(loaded.model)
-        if reason := engine_model.unsupported_reason(config, language_model, readers, ranks.size):
+        if reason := engine_model.unsupported_reason(
+            config, language_model, readers, length, ranks.size
+        ):
             raise RouteError(f"A trainer cannot match this model: {reason}.")
         pushed.filter_loads(loaded.model, config, is_wrapper=is_wrapper)
         plain = (p for p in loaded.model.parameters() if not freed_tensor.values_of(p))
@@ -117,21 +119,23 @@ class OnPolicy:
             delta_net.A_log.data = delta_net.A_log.data.to(dtype)  # As a 16-bit trainer holds it.
         device = loaded.device
         head_size = structure.head_size(config)
-        self._blocks = {}
+        folder = envs.FINGERPRINTS.get()
+        self._blocks: dict[str, layer.ServedAttention | fused_rope.FusedRope] = {}
         for name, module in blocks.items():
             angles = rotary.angles_of(matching.rope_settings(config, layer_index(name)), head_size)
             table = rotary.table(angles, length, dtype, device)
-            self._blocks[name] = layer.serve(module, *describe(module), head_size, table)
+            # The fused launch has the same bits, but leaves no result to take a fingerprint of.
+            fused = None if folder else fused_rope.find(module)
+            if fused:
+                fused.use_table(table)
+                self._blocks[name] = fused
+            else:
+                self._blocks[name] = layer.serve(module, *describe(module), head_size, table)
         self.calls = {LOG_SOFTMAX: 0}
-        if device.type == "cpu":
-            self.calls[CPU_ATTENTION] = 0
-        if device.type == "cuda":
-            for heads in {(block.heads, block.kv_heads) for block in self._blocks.values()}:
-                flash.require_one_order(engine, *heads, table)
         _compile_kernels(head_size, dtype, device)
         self._self_test = SelfTest(self_tests.kernels, (head_size, dtype))
         self._writer: fingerprints.Writer | None = None
-        if folder := envs.FINGERPRINTS.get():
+        if folder:
             self._writer = fingerprints.Writer(language_model, folder, ranks.rank, ranks.size)
         _running.add(self)
 

@@ -8,7 +8,7 @@ from kernel_routes.cuda.compiler import KernelSpec
 from kernel_routes.errors import RouteError
 from kernel_routes.kernels.attention import rope
 from kernel_routes.kernels.norm import logsumexp
-from kernel_routes.layers.attention import flash
+from kernel_routes.layers.attention import shape
 from kernel_routes.models.common import matching, structure
 from kernel_routes.planning.layers import Kind
 from kernel_routes.planning.model import Estimate, PlannedModel
@@ -31,8 +31,8 @@ def _unsupported_reason(model: PlannedModel) -> str | None:
     )
     if has_both_kinds and engine in decoder.experts_in_every_layer:
         return f"some of its layers have no experts, and {engine} builds every layer with them"
-    arch = f"sm_{model.gpu.arch}" if model.gpu else "cpu"
-    return flash.unsupported_reason(arch, structure.head_size(config))
+    head_size = structure.head_size(config)
+    return shape.unsupported_reason(model.dtype, head_size, head_size, is_packed=False)
 
 
 def estimate(route: str, model: PlannedModel) -> Estimate:

@@ -10,8 +10,7 @@ from torch.overrides import TorchFunctionMode
 from kernel_routes.engines.hooks import Hook
 from kernel_routes.engines.loaded_model import LoadedModel
 from kernel_routes.errors import RouteError
-from kernel_routes.kernels.attention import attention_cpu
-from kernel_routes.layers.attention import layer
+from kernel_routes.layers.attention import layer, sglang_layers
 from kernel_routes.layers.linear.sglang import tp_transport
 from kernel_routes.models.common import matching
 from kernel_routes.routes.on_policy import engine_model, model, sglang_updates
@@ -49,7 +48,10 @@ def _sampling_defaults(original: Original, model_config: Any) -> dict[str, Any]:
     return {name: defaults[name] for name in ("top_k", "top_p", "min_p") if name in defaults}
 
 
-def _forward(module: Any, positions: Tensor, hidden_states: Tensor, forward_batch: Any) -> Tensor:
+def _forward(
+    module: Any, positions: Tensor, hidden_states: Tensor, forward_batch: Any, **_: Any
+) -> Tensor:
+    """Gemma 3 passes its own angles too."""
     return layer.find(module).run(module, hidden_states, positions, forward_batch)
 
 
@@ -101,26 +103,6 @@ def _sample(
     return tokens
 
 
-def _attend(original: Original, backend: Any, *args: Any, **kwargs: Any) -> Any:
-    if (route := model.running()) is None:
-        return original(backend, *args, **kwargs)
-    route.calls[model.CPU_ATTENTION] += 1
-    query, output, keys, values, slots, requests, lengths, *rest = args
-    if original.__name__.endswith("decode"):
-        counts = [1] * len(lengths)
-    else:
-        extend_seq_lens = rest[1]
-        counts = extend_seq_lens.tolist()
-    queries = query[: sum(counts)].split(counts)
-    outputs = output[: sum(counts)].split(counts)
-    for request, length, q, out in zip(requests, lengths, queries, outputs, strict=True):
-        held = slots[request, :length]
-        out.copy_(attention_cpu.attend(q, keys[held], values[held], kwargs["scaling"])[0])
-    return output
-
-
-_CPU_BACKEND = "sglang.srt.layers.attention.torch_native_backend:TorchNativeAttnBackend"
-_PAGED = ("query", "output", "k_cache", "v_cache", "req_to_token", "req_pool_indices", "seq_lens")
 _SCORES = "sglang.srt.layers.logprob_processor"
 HOOKS = (
     Hook("sglang.srt.server_args:ServerArgs.resolve_once", _resolve_arguments),
@@ -136,12 +118,6 @@ HOOKS = (
     ),
     Hook(f"{_SCORES}:InputLogprobProcessor.forward", _score_prompt),
     Hook(f"{_SCORES}:OutputLogprobProcessor.compute_logprobs_only", _scoring),
-    Hook(f"{_CPU_BACKEND}._run_sdpa_forward_decode", _attend, _PAGED),
-    Hook(
-        f"{_CPU_BACKEND}._run_sdpa_forward_extend",
-        _attend,
-        (*_PAGED, "extend_prefix_lens", "extend_seq_lens"),
-    ),
     *sglang_updates.HOOKS,
 )
 
@@ -164,10 +140,8 @@ def check_settings(runner: Any) -> None:
     _restore_rope_parameters(runner.model_config)
     settings = context.get_exec()
     cache = context.get_model().kv_cache_dtype
-    backend = "fa3" if runner.device == "cuda" else "torch_native"
     dtype = runner.model_config.dtype
     is_plain_cache = cache == "auto" or (cache in ("bf16", "bfloat16") and dtype == torch.bfloat16)
-    has_other_backend = set(context.attention_backends()) != {backend}
     memory = context.get_memory()
     is_wrapper = matching.is_wrapper(runner.model_config.hf_config)
     refused = {
@@ -175,7 +149,6 @@ def check_settings(runner: Any) -> None:
         and not runner.model_config.is_lm_only,
         "quantization": runner.model_config.quantization,
         f"--kv-cache-dtype {cache}": not is_plain_cache,
-        f"another --attention-backend than {backend}": has_other_backend,
         "--rl-on-policy-target": settings.deterministic.rl_on_policy_target,
         "--enable-nvidia-megakernel": settings.kernel.enable_nvidia_megakernel,
         "--enable-torch-compile": settings.graph.enable_torch_compile,
@@ -195,13 +168,23 @@ def check_settings(runner: Any) -> None:
     model.check_fingerprints(None if is_eager else flags)
 
 
+def choose_attention(loaded: LoadedModel) -> bool:
+    """Gives back a window that SGLang's model drops. Another route then replaces the backend."""
+    config = matching.text_config(loaded.runner.model_config.hf_config)
+    if "sglang" in matching.decoder_of(config).drops_window:
+        for name, block in model.attention_blocks(loaded):
+            if window := matching.window(config, model.layer_index(name)):
+                block.attn.sliding_window_size = window - 1  # It leaves the query's own token out.
+    return False
+
+
 def _describe(module: Any) -> tuple[Original, int, int]:
     return _forward, module.attn.tp_q_head_num, module.attn.tp_k_head_num
 
 
 def _read_attention(block: Any) -> engine_model.Attention:
     attn = block.attn
-    window = attn.sliding_window_size if attn.sliding_window_size > 0 else None
+    window = sglang_layers.softmax_of(attn).window
     is_causal = attn.attn_type.value == "decoder"
     return engine_model.Attention(attn.scaling, is_causal, window, attn.logit_cap or None)
 
@@ -222,8 +205,13 @@ def attach(route: str, loaded: LoadedModel) -> model.OnPolicy:
 
     settings = process_model_config()
     _restore_rope_parameters(settings)
+    config = matching.text_config(settings.hf_config)
+    if matching.decoder_of(config).scales_embedding:
+        # Transformers rounds the scale to the model's type, and SGLang does not.
+        embedding: Any = loaded.model.get_submodule("model.embed_tokens")
+        embedding.embed_scale = float(torch.tensor(embedding.embed_scale, dtype=settings.dtype))
     length = settings.context_len + _SPARE_POSITIONS
     readers = engine_model.Readers(_read_attention, _read_experts, _read_logits)
     return model.OnPolicy(
-        loaded, "sglang", settings.hf_config, length, tp_transport(loaded), _describe, readers
+        loaded, settings.hf_config, length, tp_transport(loaded), _describe, readers
     )

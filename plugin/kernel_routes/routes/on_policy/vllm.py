@@ -10,8 +10,6 @@ from kernel_routes import envs
 from kernel_routes.engines import hooks
 from kernel_routes.engines.hooks import Hook
 from kernel_routes.engines.loaded_model import LoadedModel
-from kernel_routes.errors import RouteError
-from kernel_routes.kernels.attention import attention_cpu
 from kernel_routes.layers.attention import layer
 from kernel_routes.layers.linear.vllm import tp_transport
 from kernel_routes.models.common import matching
@@ -55,52 +53,12 @@ def _apply_temperature(
         logits.div_(of_rows.where(of_rows != 0, 1))
 
 
-def _write_cache(
-    original: Original,
-    impl: Any,
-    block: Any,
-    key: Tensor,
-    value: Tensor,
-    cache: Tensor,
-    slots: Tensor,
-) -> None:
-    """Writes [blocks, heads, tokens, key then value]. vLLM's layout depends on the processor."""
-    if model.running() is None:
-        original(impl, block, key, value, cache, slots)
-        return
-    block_size = cache.shape[2]
-    (real,) = (slots >= 0).nonzero(as_tuple=True)
-    rows = torch.cat((key[real], value[real]), dim=2)
-    cache[slots[real] // block_size, :, slots[real] % block_size] = rows
-
-
-def _attend(original: Original, impl: Any, *args: Any, output: Tensor, **kwargs: Any) -> Any:
-    if (route := model.running()) is None:
-        return original(impl, *args, output=output, **kwargs)
-    _, query, _, _, cache, batch = args
-    route.calls[model.CPU_ATTENTION] += 1
-    if batch is None:  # A warm-up.
-        return output.zero_()
-    starts = batch.query_start_loc.tolist()
-    block_size = cache.shape[2]
-    for request, length in enumerate(batch.seq_lens.tolist()):
-        rows = slice(starts[request], starts[request + 1])
-        if rows.start < rows.stop:
-            positions = torch.arange(length)
-            blocks = batch.block_table[request, positions // block_size]
-            held = cache[blocks, :, positions % block_size]
-            key, value = held.chunk(2, dim=2)
-            output[rows] = attention_cpu.attend(query[rows], key, value, impl.scale)[0]
-    return output
-
-
 def _on_one_device(target: str, wrapper: Original, parameters: tuple[str, ...]) -> Hook:
     """The hook is optional, but `check_settings` requires those of the device in use."""
     return Hook(f"vllm.v1.{target}", wrapper, parameters, optional=True, is_imported_late=True)
 
 
 _SCORED = ("logits", "token_ids")
-_CPU_BACKEND = "attention.backends.cpu_attn:CPUAttentionBackendImpl"
 _HOOKS_ON = {
     "cuda": (
         _on_one_device(
@@ -115,19 +73,7 @@ _HOOKS_ON = {
             ("logits", "expanded_idx_mapping", "temperature"),
         ),
     ),
-    "cpu": (
-        _on_one_device("worker.cpu.logprob:compute_token_logprobs", _token_logprobs, _SCORED),
-        _on_one_device(
-            f"{_CPU_BACKEND}.do_kv_cache_update",
-            _write_cache,
-            ("layer", "key", "value", "kv_cache", "slot_mapping"),
-        ),
-        _on_one_device(
-            f"{_CPU_BACKEND}.forward",
-            _attend,
-            ("layer", "query", "key", "value", "kv_cache", "attn_metadata", "output"),
-        ),
-    ),
+    "cpu": (_on_one_device("worker.cpu.logprob:compute_token_logprobs", _token_logprobs, _SCORED),),
 }
 HOOKS = (*_HOOKS_ON["cuda"], *_HOOKS_ON["cpu"], *vllm_sampling.HOOKS, *vllm_updates.HOOKS)
 
@@ -164,11 +110,6 @@ def check_settings(worker: Any) -> None:
 
 
 def _describe(module: Any) -> tuple[Original, int, int]:
-    kernel = module.attn.impl
-    device = module.o_proj.weight.device
-    version = getattr(kernel, "vllm_flash_attn_version", None)
-    if device.type == "cuda" and (type(kernel).__name__, version) != ("FlashAttentionImpl", 3):
-        raise RouteError("A trainer matches FlashAttention 3: add --attention-backend FLASH_ATTN.")
     is_vllms = type(module).__module__.startswith("vllm.")
     forward: Original = _forward if is_vllms else _forward_in_transformers
     return forward, module.attn.num_heads, module.attn.num_kv_heads
@@ -197,4 +138,4 @@ def attach(route: str, loaded: LoadedModel) -> model.OnPolicy:
     length = settings.max_model_len
     ranks = tp_transport(loaded)
     readers = engine_model.Readers(_read_attention, _read_experts, _read_logits)
-    return model.OnPolicy(loaded, "vllm", settings.hf_config, length, ranks, _describe, readers)
+    return model.OnPolicy(loaded, settings.hf_config, length, ranks, _describe, readers)

@@ -10,10 +10,11 @@ from kernel_routes.cuda.compiler import KernelSpec
 from kernel_routes.formats import kv_reclaim
 from kernel_routes.formats.kv_cache import PlainKVCache, slot_bytes
 from kernel_routes.formats.kv_entries import entry_bytes
-from kernel_routes.kernels.attention import heuristics, paged_attention, rope_kv_write
-from kernel_routes.kernels.formats import kv_cache, kv_unpack, kv_write
+from kernel_routes.kernels.attention import rope_kv_write
+from kernel_routes.kernels.formats import kv_cache
 from kernel_routes.layers.attention import paged, prefill
 from kernel_routes.layers.attention import shape as shapes
+from kernel_routes.layers.attention.plan import cache_specs, shapes_of
 from kernel_routes.layers.attention.shape import AttentionShape
 from kernel_routes.models.common import kv_cache as model_types
 from kernel_routes.ops.paged_attention import AttentionSchedule
@@ -22,7 +23,6 @@ from kernel_routes.planning.layers import Kind
 from kernel_routes.planning.model import Estimate, PlannedModel
 
 # The engines' defaults, or about those on a large GPU.
-_PAGE_SIZES = {"vllm": 16, "sglang": 16}
 _MAX_SEQUENCES = 1024
 _USUAL_MAX_LENGTH = 32768
 _VLLM_ARCHS_WITH_SINKS = range(90, 110)  # Those of FlashAttention 3 and 4.
@@ -50,14 +50,6 @@ def _unsupported_reason(model: PlannedModel) -> str | None:
     return model_types.unsupported_reason(model.text_config.model_type)
 
 
-def _shapes(model: PlannedModel) -> set[AttentionShape]:
-    page_size = _PAGE_SIZES[model.engine]
-    return {
-        AttentionShape(each.query_heads, each.kv_heads, each.head_size, page_size, each.window)
-        for each in _attention_layers(model)
-    }
-
-
 def _schedule_bytes(model: PlannedModel, shape: AttentionShape, max_length: int) -> int:
     if model.gpu is None:
         return 0
@@ -80,7 +72,7 @@ def _schedule_bytes(model: PlannedModel, shape: AttentionShape, max_length: int)
 def _overhead_bytes(model: PlannedModel) -> int:
     """The schedules, the scratch that prefill unpacks into, and the pool's part on the device."""
     max_length = vars(model.text_config).get("max_position_embeddings") or _USUAL_MAX_LENGTH
-    found = _shapes(model)
+    found = shapes_of(model)
     schedules = sum(_schedule_bytes(model, shape, max_length) for shape in found)
     values = max(prefill.scratch_values(shape, _MAX_SEQUENCES, max_length) for shape in found)
     head_sizes = {shape.head_size for shape in found}
@@ -116,19 +108,12 @@ def estimate(route: str, model: PlannedModel) -> Estimate:
 
 def preload(model: PlannedModel, found: Estimate) -> Iterator[KernelSpec]:
     assert model.gpu is not None
-    for shape in _shapes(model) if found.served else ():
+    for shape in shapes_of(model) if found.served else ():
         head_size = shape.head_size
-        yield kv_write.kernel_spec(head_size)
+        yield from cache_specs(model, shape, packed=True)
         if _fuses_rope(model):
             norms = bool(_head_norms(model))
             fp32_table = model.engine == "sglang"
             yield rope_kv_write.kernel_spec(head_size, norms=norms, fp32_table=fp32_table)
-        yield kv_unpack.kernel_spec(head_size, packed=True)
         yield kv_cache.kernel_spec("kv_copy", head_size)
         yield kv_reclaim.kernel_spec(head_size)
-        for query_length in paged.query_classes(shape):
-            rows = query_length * shape.query_heads // shape.kv_heads
-            block = heuristics.choose_attention_block(model.gpu, head_size, rows)
-            yield paged_attention.schedule_spec(block.order)
-            yield paged_attention.merge_spec(block.order, min(rows, 8 * block.row_tiles))
-            yield paged_attention.attention_spec(model.gpu, block, shape.page_size, packed=True)

@@ -50,12 +50,13 @@ def attach(route: str, loaded: LoadedModel) -> PackedKV | Declined:
     if not modules:
         raise RouteError("the model has no KV cache")
     reason = _unsupported_reason(loaded)
-    reason = reason or sglang_layers.unsupported_prefill(loaded.runner, loaded.device)
+    if not (reason or loaded.is_invariant):
+        reason = sglang_layers.unsupported_prefill(loaded.runner, loaded.device)
     if reason:
         return Declined(tuple(modules), reason)
     from kernel_routes.layers.attention import sglang_backend
 
-    attention = sglang_backend.take_over(loaded.runner, loaded.device, is_packed=True)
+    attention = sglang_backend.take_over(loaded, is_packed=True)
     sglang_exhaustion.prepare(attention)
     layers = {name: (module, attention.layers[name]) for name, module in modules.items()}
     fusions = sglang_rope.fuse(loaded.model, layers)

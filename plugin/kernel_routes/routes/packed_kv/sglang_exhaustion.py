@@ -9,7 +9,6 @@ from kernel_routes.engines import registration
 from kernel_routes.engines.hooks import Hook
 from kernel_routes.layers.attention.paged import PagedAttention
 from kernel_routes.layers.attention.sglang_hooks import packed_attention_of
-from kernel_routes.layers.attention.sglang_tables import TableBuilder
 from kernel_routes.routes.packed_kv import exhaustion
 from kernel_routes.routes.packed_kv.exhaustion import Outcome
 
@@ -56,6 +55,8 @@ def _packed_attention_of(scheduler: Any) -> PagedAttention | None:
 
 
 def _rows_that_lost_slots(scheduler: Any, attention: PagedAttention, batch: Any) -> set[int]:
+    from kernel_routes.layers.attention.sglang_tables import TableBuilder
+
     tables = TableBuilder(scheduler.tp_worker.model_runner)
     lost: set[int] = set()
     lost_in_windows: set[int] = set()

@@ -28,9 +28,9 @@ def _config() -> Any:
 
 def _unsupported_reason(loaded: LoadedModel) -> str | None:
     config = _config()
-    if vllm_layers.are_taken_over(config):
+    if vllm_layers.are_taken_over(config, is_packed=True):
         return None
-    if reason := vllm_layers.unsupported_reason(config, loaded.model, loaded.device):
+    if reason := vllm_layers.unsupported_reason(config, loaded, is_packed=True):
         return reason
     if reason := vllm_exhaustion.unsupported_reason(config):
         return reason
@@ -80,7 +80,7 @@ def attach(route: str, loaded: LoadedModel) -> PackedKV | Declined:
     from kernel_routes.layers.attention import vllm_backend
     from kernel_routes.layers.fusion import vllm_rope
 
-    attention = vllm_backend.attach(config, modules, loaded.device)
+    attention = vllm_backend.attach(config, modules, loaded)
     vllm_hooks.register(config, attention)
     vllm_exhaustion.prepare(attention)
     return PackedKV(attention, vllm_rope.fuse(config, loaded.model, modules))
