@@ -112,6 +112,25 @@ def test_speculation_and_preemption_in_a_compiled_model(serve, size, gpu, tmp_pa
 
 
 @FULL
+def test_a_draft_model_is_packed_too(serve, size, tmp_path):
+    """It is its own draft, so nearly every token is accepted unless the draft's cache is wrong."""
+    model = write_overflowing(tmp_path, size)
+    drafting = {"method": "draft_model", "model": str(model), "num_speculative_tokens": 3}
+    options = {"speculative_config": drafting, "disable_log_stats": False}
+    options["compilation_config"] = {"cudagraph_capture_sizes": [4, 8, 16]}
+    prompts = prompts_of(90, 5, 61)
+    with serve(model, **options, **CHUNKED) as server:
+        run = server.call("log_probabilities", prompts, 24)
+        (calls,) = calls_of(server)
+        counters = server.call("counters")
+    assert largest_error(model, prompts, run) < TOLERANCE
+    assert len(calls) == 4
+    assert min(calls.values()) > 0
+    accepted = counters["vllm:spec_decode_num_accepted_tokens"]
+    assert accepted > 0.8 * counters["vllm:spec_decode_num_draft_tokens"]
+
+
+@FULL
 @pytest.mark.gpu  # vLLM has no gated delta net for this CPU.
 def test_a_partial_prefix_hit_in_a_hybrid_model_copies_the_overflow_too(serve, tmp_path):
     """The copy is read after its source block has been reused."""
