@@ -147,3 +147,17 @@ def test_a_client_reads_the_cause_and_the_metrics_follow(engine, gpu, forks, mod
             time.sleep(0.25)
         assert gauge("lost_slots") > 0
         assert gauge("entries") == 10 * SLOTS_PER_TOKEN
+
+
+@FULL
+@pytest.mark.parametrize("engine", ["sglang"], indirect=True)
+def test_sglangs_pipeline_stages_keep_the_engines_backend(start, gpu, model):
+    if gpu:
+        pytest.skip("NCCL needs a GPU for each rank")
+    with start(model, ROUTE, skip_tokenizer_init=True, pp_size=2) as server:
+        assert errors_of(server, model, prompts_of(9), 2) == [None]
+        stages = [report["routes"][ROUTE] for report in server.call("reports")]
+    assert [stage["calls"] for stage in stages] == [{}, {}]
+    for stage in stages:
+        (reason,) = stage["declined"].values()
+        assert "pipeline parallelism" in reason
