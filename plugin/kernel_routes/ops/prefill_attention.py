@@ -80,7 +80,7 @@ def _prepare_batch(out: Tensor, batch: DenseBatch) -> kernel.Fill:
     device = devices.index_of(batch.q)
     if device is None:
         return prefill_attention_cpu.fill
-    for name, x in zip("qkv", batch, strict=False):
+    for name, x in (("q", batch.q), ("k", batch.k), ("v", batch.v)):
         check_aligned(name, x)
     return kernel.prepare(device, out, batch)
 

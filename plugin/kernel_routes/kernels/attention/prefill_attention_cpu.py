@@ -22,5 +22,5 @@ def fill(out: Tensor, logsumexp: Tensor, batch: DenseBatch) -> None:
         first_positions = batch.first_positions.clamp(min=0).tolist()
     options = batch.scale, batch.window, batch.softcap, batch.sinks
     for queries, keys, position in zip(query_slices, key_slices, first_positions, strict=True):
-        operands = batch.q[queries], batch.k[keys], batch.v[keys]
-        out[queries], logsumexp.T[queries] = attention_cpu.attend(*operands, *options, position)
+        q, k, v = batch.q[queries], batch.k[keys], batch.v[keys]
+        out[queries], logsumexp.T[queries] = attention_cpu.attend(q, k, v, *options, position)

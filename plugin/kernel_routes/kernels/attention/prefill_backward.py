@@ -26,7 +26,7 @@ def _lengths(slices: list[slice]) -> list[int]:
 
 def _as_rectangle(x: Tensor, sequences: int) -> Tensor:
     """[sequences, heads, length, ...]"""
-    return x.unflatten(0, (sequences, -1)).transpose(1, 2)
+    return torch.unflatten(x, 0, (sequences, -1)).transpose(1, 2)
 
 
 def _suits_cudnn(forward: Forward) -> bool:

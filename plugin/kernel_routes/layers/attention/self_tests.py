@@ -32,8 +32,8 @@ def one_order(device: torch.device, shape: AttentionShape, dtype: torch.dtype) -
     positions = torch.arange(tokens, device=device)
     distances = positions[-_QUERIES:, None] - positions
     is_seen = (distances >= 0) & (distances < (shape.window or tokens))
-    by_head = (x.float().transpose(0, 1) for x in (q, k, v))
-    stock = scaled_dot_product_attention(*by_head, is_seen, enable_gqa=True)
+    queries, keys, values = (x.float().transpose(0, 1) for x in (q, k, v))
+    stock = scaled_dot_product_attention(queries, keys, values, is_seen, enable_gqa=True)
     self_check.require_close(what, prefilled, stock.transpose(0, 1))
 
     cache = PlainKVCache(*(x.view(pages, 1, -1, shape.head_size) for x in (k, v)))
