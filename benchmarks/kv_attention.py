@@ -2,7 +2,7 @@
 
     python benchmarks/kv_attention.py [--json results.json]
 
-Run it on Hopper, in vLLM's environment. Pages hold 16 tokens and are shuffled, and an ordinary
+Run it on Hopper, in vLLM's environment. Pages are shuffled, and an ordinary
 kernel runs between calls. Both sides have their schedule made ahead, as in an engine, and
 FlashAttention has the best of three split counts.
 """
@@ -71,6 +71,9 @@ POINTS = [
     Point(4, 8, 64, 4096, query_tokens=4),
     *(Point(8, 4, *load, head_size=64) for load in FEWER_LOADS),
     *(Point(4, 4, *load, head_size=256) for load in FEWER_LOADS),
+    *(Point(8, 4, 1, 32768, query_tokens=count) for count in (8, 16, 32)),
+    Point(8, 4, 32, 4096, page_size=64),
+    Point(8, 4, 32, 4096, page_size=1, layout="head-major"),
 ]
 
 

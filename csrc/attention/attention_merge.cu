@@ -79,8 +79,9 @@ template <int kLaneColumns>
 __device__ __forceinline__ void merge_all(const Arguments& arguments, int merges) {
   constexpr int kSlices = HEAD_SIZE / (kLanes * kLaneColumns);
   const AttentionOutput& output = arguments.output;
+  // A few tasks go to as many blocks, since the first blocks to start crowd onto the multiprocessors that are idle.
 #pragma unroll 1
-  for (u32 task = blockIdx.x * kWarps + warp_id(); task < merges * kUnitRows * kSlices; task += gridDim.x * kWarps) {
+  for (u32 task = warp_id() * gridDim.x + blockIdx.x; task < merges * kUnitRows * kSlices; task += gridDim.x * kWarps) {
     const MergeItem item = arguments.schedule.merges[task / kSlices / kUnitRows];
     const int row = task / kSlices % kUnitRows;
     if (row >= item.rows || item.first_row + row >= output.tokens * output.group) continue;

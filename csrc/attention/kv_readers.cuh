@@ -44,9 +44,8 @@ struct PlainReader {
       row = reader.tile + lane_id() % kTileTokens * kRowBytes + lane_id() / kTileTokens * 16 + kValues * 2 * kHeadSize;
     }
 
-    __device__ Fragments load(int column) const {
-      return {{ptx::load_matrices<kValues>(row + 2 * column), ptx::load_matrices<kValues>(row + 2 * column + 32)}};
-    }
+    __device__ Words load_half(int column) const { return ptx::load_matrices<kValues>(row + 2 * column); }
+    __device__ Fragments load(int column) const { return {{load_half(column), load_half(column + 16)}}; }
   };
 };
 
@@ -107,20 +106,28 @@ struct PackedReader {
       bases[1] = both_bases[2 * kValues + 1];
     }
 
+    __device__ Words decode(u32 first_low, u32 second_low, const Words& rest, int half) const {
+      Words out;
+#pragma unroll
+      for (int tokens = 0; tokens < 2; ++tokens) {
+        const u32 low = tokens ? second_low : first_low;
+        const u32 high = decode_high_bytes(rest[tokens] >> 4 * half, rest[2 + tokens] >> 4 * half, bases[tokens]);
+        out[tokens] = __byte_perm(low, high, 0x6240);
+        out[2 + tokens] = __byte_perm(low, high, 0x7351);
+      }
+      return out;
+    }
+
+    __device__ Words load_half(int column) const {
+      const Words low = ptx::load_matrices<kValues>(low_bytes + column);
+      const Words rest = ptx::load_matrices<kValues>(nibbles_or_patches + column / 32 * 16);
+      return decode(low[0], low[1], rest, column / 16 % 2);
+    }
+
     __device__ Fragments load(int column) const {
       const Words low = ptx::load_matrices<kValues>(low_bytes + column);
       const Words rest = ptx::load_matrices<kValues>(nibbles_or_patches + column / 2);
-      Fragments out;
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-#pragma unroll
-        for (int tokens = 0; tokens < 2; ++tokens) {
-          const u32 high = decode_high_bytes(rest[tokens] >> 4 * half, rest[2 + tokens] >> 4 * half, bases[tokens]);
-          out.half[half][tokens] = __byte_perm(low[2 * half + tokens], high, 0x6240);
-          out.half[half][2 + tokens] = __byte_perm(low[2 * half + tokens], high, 0x7351);
-        }
-      }
-      return out;
+      return {{decode(low[0], low[1], rest, 0), decode(low[2], low[3], rest, 1)}};
     }
   };
 };

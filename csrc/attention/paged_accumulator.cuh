@@ -8,7 +8,7 @@ namespace kernel_routes::accumulator {
 constexpr int kWarps = ACCUMULATORS;
 constexpr int kWarpColumns = kHeadSize / kWarps;
 constexpr int kColumnTiles = kWarpColumns / 16;
-static_assert(kWarpColumns % 32 == 0);
+static_assert(kWarpColumns % 32 == 0 || kWarpColumns == 16);
 
 // A lane's share of the sums of one row tile, for its warp's columns.
 struct alignas(16) Sums {
@@ -44,14 +44,17 @@ struct alignas(16) Sums {
     }
   }
 
-  __device__ void write_output(const AttentionOutput& output, const WorkItem& item, u16* const (&rows)[2], int row_tile) {
+  // Lane i knows the number of the item's row i in the output.
+  __device__ void write_output(const AttentionOutput& output, const WorkItem& item, u32 lane_out_row, int row_tile, int warp) {
 #pragma unroll
     for (int which = 0; which < 2; ++which) {
+      const u32 out_row = __shfl_sync(kAllLanes, lane_out_row, lane_row(row_tile, which));
       if (lane_row(row_tile, which) >= item.rows) continue;
+      u16* out = output.data + u64(out_row) * kHeadSize + warp * kWarpColumns;
       const int row = item.first_row + lane_row(row_tile, which);
       const float normalizer = output.normalizer(item.kv_head, row, maximum[which], weight_sum[which]);
 #pragma unroll
-      for (int i = 0; i < 2 * kColumnTiles; ++i) rows[which][lane_line(i)] = output.round<Element>(column(which, i), normalizer);
+      for (int i = 0; i < 2 * kColumnTiles; ++i) out[lane_line(i)] = output.round<Element>(column(which, i), normalizer);
     }
   }
 };
@@ -82,18 +85,21 @@ struct StepValues {
   Words operands[kTiles][kColumnTiles];
 };
 
+__device__ inline Words as_operand(const Words& matrices) { return {{matrices[0], matrices[2], matrices[1], matrices[3]}}; }
+
 __device__ __forceinline__ StepValues load_values(Stage& stage, int warp) {
   StepValues values;
 #pragma unroll
   for (int tile = 0; tile < kTiles; ++tile) {
     const Reader::Columns<true> columns(stage.reader(tile));
+    if constexpr (kColumnTiles == 1) {
+      values.operands[tile][0] = as_operand(columns.load_half(warp * kWarpColumns));
+    } else {
 #pragma unroll
-    for (int c = 0; c < kColumnTiles; c += 2) {
-      const Fragments fragments = columns.load(warp * kWarpColumns + 16 * c);
+      for (int c = 0; c < kColumnTiles; c += 2) {
+        const Fragments fragments = columns.load(warp * kWarpColumns + 16 * c);
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const Words& matrices = fragments.half[half];
-        values.operands[tile][c + half] = {{matrices[0], matrices[2], matrices[1], matrices[3]}};
+        for (int half = 0; half < 2; ++half) values.operands[tile][c + half] = as_operand(fragments.half[half]);
       }
     }
   }
@@ -128,7 +134,10 @@ __device__ __forceinline__ void sum_span(Ring& ring, int steps, int warp, Sums (
   while (true) {
     Stage& stage = ring.stage();
     stage.loaded.wait(ring.parity);
-    const StepValues values = load_values(stage, warp);
+    StepValues values = load_values(stage, warp);
+    stage.released.arrive();
+#pragma unroll
+    for (int i = 0; i < kTiles * kColumnTiles * 4; ++i) ptx::pin(values.operands[i / 4 / kColumnTiles][i / 4 % kColumnTiles][i % 4]);
     stage.weighted.wait(ring.parity);
     add_step(stage, values, sums);
     if (--steps == 0) break;
@@ -148,14 +157,10 @@ __device__ __forceinline__ void sum_span(Ring& ring, int steps, int warp, Sums (
 
 __device__ __forceinline__ void run(const Arguments& arguments, const WorkItem& first_item, int warp) {
   Ring ring;
-  ptx::wait_for_previous_kernel();
   for_each_item(arguments, first_item, [&](const WorkItem& item) {
-    // These take divisions, which cost nothing while the first step is on its way.
-    u16* out_rows[kRowTiles][2];
-#pragma unroll
-    for (int i = 0; i < 2 * kRowTiles; ++i)
-      out_rows[i / 2][i % 2] = arguments.output.row_data(item.kv_head, item.first_row + lane_row(i / 2, i % 2)) + warp * kWarpColumns;
-    ptx::keep_on_stack(out_rows);
+    // It takes a division, which costs nothing while the first step is on its way.
+    u32 lane_out_row = arguments.output.row_number(item.kv_head, item.first_row + lane_id());
+    ptx::pin(lane_out_row);
     MergedSums merged;
     int partial = item.first_partial;
     int position = first_step_start(item);
@@ -174,10 +179,11 @@ __device__ __forceinline__ void run(const Arguments& arguments, const WorkItem& 
       position = end;
       ++partial;
     }
+    if (item.rows > 0) ptx::wait_for_previous_kernel();  // An item with no keys has not waited for it.
 #pragma unroll 1
     for (int r = 0; r < kRowTiles; ++r) {
       if (item.result == Result::kOnePartial) merged[r].write_partial(arguments, item, item.first_partial, r, warp);
-      if (item.result == Result::kOutput) merged[r].write_output(arguments.output, item, out_rows[r], r);
+      if (item.result == Result::kOutput) merged[r].write_output(arguments.output, item, lane_out_row, r, warp);
     }
   });
 }

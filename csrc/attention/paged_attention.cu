@@ -18,7 +18,7 @@ constexpr int kFirstWeigher = kFirstLoader + loader::kWarps;
 static_assert(THREADS == (kFirstWeigher + weigher::kWarps) * kLanes);
 
 // A higher bound means fewer registers, which leaves room for the merge kernel to wait beside this one.
-constexpr int kBoundThreads = kRowTiles == 1 ? 640 : THREADS;
+constexpr int kBoundThreads = kRowTiles <= 2 ? 640 : THREADS;
 
 extern "C" __global__ void __launch_bounds__(kBoundThreads, 1) paged_attention(const __grid_constant__ Arguments arguments) {
   ptx::let_next_kernel_start();
@@ -29,6 +29,7 @@ extern "C" __global__ void __launch_bounds__(kBoundThreads, 1) paged_attention(c
     stage.requested.init(1);
     stage.landed.init(1);
     stage.loaded.init(kLanes);
+    stage.released.init((scorer::kTeamWarps + accumulator::kWarps) * kLanes);
     stage.scored.init(scorer::kTeamWarps * kLanes);
     stage.weighted.init(weigher::kWarps * kLanes);
     stage.consumed.init(accumulator::kWarps * kLanes);
@@ -48,4 +49,5 @@ extern "C" __global__ void __launch_bounds__(kBoundThreads, 1) paged_attention(c
     loader::run(arguments, first_item, warp - kFirstLoader);
   else
     weigher::run(arguments, first_item, warp - kFirstWeigher);
+  ptx::wait_for_previous_kernel();
 }

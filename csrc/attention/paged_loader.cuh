@@ -7,7 +7,6 @@ namespace kernel_routes::loader {
 
 constexpr int kWarps = kStages;
 constexpr int kLaneTokens = kStepTokens / kLanes;
-constexpr int kPrefetchedSteps = 2;
 
 // Where a lane's tokens of one step are. Null for one that is not to be read.
 struct Slots {
@@ -25,7 +24,7 @@ __device__ inline Slots look_up(const Arguments& arguments, const WorkItem& item
   for (int i = 0; i < kLaneTokens; ++i) {
     const int position = step_start + i * kLanes + lane_id();
     const int column = u32(position) / PAGE_SIZE;
-    const bool is_wanted = position >= item.keys.begin && position < item.keys.end;
+    const bool is_wanted = item.rows > 0 && position >= item.keys.begin && position < item.keys.end;
     pages[i] = is_wanted && column < arguments.table_columns ? table[column] : ~0u;
   }
   Slots slots;
@@ -78,6 +77,18 @@ __device__ inline void copy_chunks(const Arguments& arguments, char* rows, const
   }
 }
 
+// The same in far fewer instructions, if each of the two tiles is one run of packed slots. It says whether they are.
+__device__ inline bool try_copy_tiles(char* rows, const char* lane_slot) {
+  constexpr int kTileBytes = kTileTokens * kSlotBytes;
+  const int token = lane_id() % kTileTokens;
+  const char* tile = slot_of_lane(lane_slot, lane_id() - token);
+  if (__ballot_sync(kAllLanes, !tile || lane_slot != tile + token * kSlotBytes)) return false;
+  char* target = rows + lane_id() / kTileTokens * kTileBytes + 16 * token;
+#pragma unroll
+  for (int offset = 0; offset < kTileBytes; offset += 16 * kTileTokens) ptx::copy_async(target + offset, tile + 16 * token + offset);
+  return true;
+}
+
 // The same, with a bulk copy for each run of packed slots. It returns how many bytes `landed` must expect.
 __device__ inline int copy_runs(char* rows, const char* slot, ptx::Barrier& landed) {
   char* row = rows + lane_id() * kSlotBytes;
@@ -97,7 +108,7 @@ __device__ __forceinline__ void request(const Arguments& arguments, const Slots&
   for (int i = 0; i < kLaneTokens; ++i) {
     if constexpr (BULK_COPIES)
       bulk_bytes += copy_runs(stage.slots[i * kLanes], slots.of_lane[i], stage.landed);
-    else
+    else if (!PACKED || !try_copy_tiles(stage.slots[i * kLanes], slots.of_lane[i]))
       copy_chunks(arguments, stage.slots[i * kLanes], slots.of_lane[i]);
   }
   if constexpr (BULK_COPIES) {
@@ -120,25 +131,27 @@ __device__ __forceinline__ void receive(const Arguments& arguments, Stage& stage
 
 __device__ __forceinline__ void run(const Arguments& arguments, const WorkItem& first_item, int warp) {
   Ring ring;
-  bool is_first = true;
+  bool has_requested = false;
   for_each_item(arguments, first_item, [&](const WorkItem& item) {
 #pragma unroll 1
     for (int position = first_step_start(item); position < item.keys.end; position += kStepTokens, ring.advance()) {
       if (ring.index != warp) continue;
       const Slots slots = look_up(arguments, item, position);
       Stage& stage = ring.stage();
+      const bool is_first = !has_requested && item.rows > 0;
       if (is_first) {
+        const bool is_short = item.keys.end - item.keys.begin <= kShortestSpan;
         if constexpr (BULK_COPIES) {
-          if (warp < kPrefetchedSteps) prefetch(slots);
+          if (warp == kWarmUpSteps || is_short) prefetch(slots);
         }
         ptx::wait_for_previous_kernel();
         // Requests that were mixed would all land late, and then be consumed with none in flight.
-        if (warp > 0) Ring{warp - 1}.stage().requested.wait(0);
+        if (warp != kWarmUpSteps) Ring{(warp + kStages - 1) % kStages}.stage().requested.wait(0);
+        has_requested = true;
       }
-      stage.consumed.wait(ring.parity ^ 1);
+      stage.released.wait(ring.parity ^ 1);
       request(arguments, slots, stage);
       if (is_first && lane_id() == 0) stage.requested.arrive();
-      is_first = false;
       receive(arguments, stage, ring.parity);
       stage.loaded.arrive();
     }

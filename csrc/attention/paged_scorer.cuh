@@ -86,8 +86,8 @@ __device__ __forceinline__ void run(const Arguments& arguments, const WorkItem& 
   const int tile = warp % kTiles;
   const int first_row = warp % kTeamWarps / kTiles * kWarpRowTiles * 8;
   Ring ring;
-  ptx::wait_for_previous_kernel();
   for_each_item(arguments, first_item, [&](const WorkItem& item) {
+    if (item.rows > 0) ptx::wait_for_previous_kernel();
     const Queries queries = load_queries(arguments, item, first_row);
 #pragma unroll 1
     for (int position = first_step_start(item); position < item.keys.end; position += kStepTokens, ring.advance()) {
@@ -95,8 +95,10 @@ __device__ __forceinline__ void run(const Arguments& arguments, const WorkItem& 
       Stage& stage = ring.stage();
       stage.loaded.wait(ring.parity);
       Scores scores = multiply(stage.reader(tile), queries);
+      stage.released.arrive();
       scale(arguments, scores);
       mask(arguments, item, first_row, position + tile * kTileTokens, scores);
+      stage.consumed.wait(ring.parity ^ 1);
 #pragma unroll
       for (int r = 0; r < kWarpRowTiles; ++r) {
 #pragma unroll

@@ -62,9 +62,8 @@ struct AttentionOutput {
 
   __device__ int token(int row) const { return u32(row) / group; }
   __device__ int query_head(int kv_head, int row) const { return kv_head * group + u32(row) % group; }
-  __device__ u16* row_data(int kv_head, int row) const {
-    return data + (i64(token(row)) * query_heads + query_head(kv_head, row)) * HEAD_SIZE;
-  }
+  __device__ u32 row_number(int kv_head, int row) const { return token(row) * query_heads + query_head(kv_head, row); }
+  __device__ u16* row_data(int kv_head, int row) const { return data + u64(row_number(kv_head, row)) * HEAD_SIZE; }
 
   // What a row's weighted sums are multiplied by. A row that saw no key gives zeros.
   __device__ float normalizer(int kv_head, int row, float maximum, float weight_sum) const {

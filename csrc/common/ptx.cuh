@@ -121,6 +121,9 @@ __device__ inline Words load_from_l2(const void* global) {
   return out;
 }
 
+// Has the compiler compute the value by this point.
+__device__ inline void pin(u32& value) { asm volatile("" : "+r"(value)); }
+
 // Has the compiler keep a local variable on the stack, and not in registers.
 __device__ inline void keep_on_stack(void* local) { asm volatile("" :: "l"(local) : "memory"); }
 

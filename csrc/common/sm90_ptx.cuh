@@ -79,8 +79,6 @@ __device__ inline void pin(float (&sums)[kCount]) {
   for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(sums[i]) :: "memory");
 }
 
-__device__ inline void pin(u32& value) { asm volatile("" : "+r"(value)); }
-
 __device__ inline void pin(Words& operand) {
   asm volatile("" : "+r"(operand[0]), "+r"(operand[1]), "+r"(operand[2]), "+r"(operand[3]) :: "memory");
 }

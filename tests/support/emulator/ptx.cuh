@@ -82,6 +82,7 @@ inline void wait_for_previous_kernel() {}
 inline void let_next_kernel_start() {}
 inline void prefetch_to_l2(const void*) {}
 inline Words load_from_l2(const void* global) { return *static_cast<const Words*>(global); }
+inline void pin(u32&) {}
 inline void keep_on_stack(void*) {}
 
 // Blocks run in turn, so only the last of a cluster can receive, in memory that outlives the others.

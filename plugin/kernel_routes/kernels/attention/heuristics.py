@@ -107,10 +107,8 @@ def choose_attention_block(gpu: Gpu, head_size: int, rows: int) -> AttentionBloc
         scorer_row_tiles,
         scorer_teams=2 if head_size == 256 and scorer_row_tiles == row_tiles else 1,
         accumulators=min(head_size // 32, 4),
-        stages=4,
+        stages={64: 8, 128: 5, 256: 4}[head_size],
     )
-    if head_size == 64:
-        block = replace(block, stages=8)
     while block.stage_bytes(packed=True) > gpu.shared_bytes or block.threads > _MAX_THREADS:
         block = replace(block, stages=block.stages - block.scorer_teams)
     return block
