@@ -1,4 +1,4 @@
-// What the two kernels of a gated delta net share: the batch, and the workspace between them.
+// What the kernels of a gated delta net share: the batch, and the workspace between them.
 //
 // For each token, a value head's state S [value column][key column] takes one step in FP32:
 //
@@ -13,6 +13,15 @@
 namespace kernel_routes::gdn {
 
 constexpr int kHeadSize = 128;
+constexpr int kTaps = 4;
+constexpr int kHistory = kTaps - 1;
+constexpr int kLaneChannels = kHeadSize / kLanes;  // Where a warp takes one head of a token.
+constexpr float kNormEps = 1e-6f;
+
+// Four values: a lane's channels of one token, or a channel's taps.
+struct alignas(8) Quad {
+  u16 value[4];
+};
 
 template <int kCount>
 struct alignas(4 * kCount) Floats {
@@ -98,6 +107,11 @@ struct Workspace {
   __device__ int heads() const { return 2 * key_heads + value_heads; }
   __device__ int row_floats() const { return heads() * kHeadSize + value_heads * kGateFloats; }
   __device__ float* row(int token) const { return data + i64(token) * row_floats(); }
+
+  // Where in a row a value head finds its operands.
+  __device__ int q_offset(int value_head) const { return value_head / (value_heads / key_heads) * kHeadSize; }
+  __device__ int k_offset(int value_head) const { return q_offset(value_head) + key_heads * kHeadSize; }
+  __device__ int v_offset(int value_head) const { return (2 * key_heads + value_head) * kHeadSize; }
   __device__ int gates_offset(int value_head) const { return heads() * kHeadSize + value_head * kGateFloats; }
 };
 

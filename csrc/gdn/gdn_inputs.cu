@@ -12,11 +12,6 @@ using namespace kernel_routes::gdn;
 
 using Element = Choose<FP16, Fp16, Bf16>;
 
-constexpr int kTaps = 4;
-constexpr int kHistory = kTaps - 1;
-constexpr int kLaneChannels = kHeadSize / kLanes;
-constexpr float kNormEps = 1e-6f;
-
 // A matrix in FP32 or in the model's type.
 struct Numbers {
   const void* data;
@@ -50,11 +45,6 @@ struct Arguments {
   ConvStates conv_states;
   u16* out;
   float scale;
-};
-
-// Four values: a lane's channels of one token, or a channel's taps.
-struct alignas(8) Quad {
-  u16 value[4];
 };
 
 class Head {

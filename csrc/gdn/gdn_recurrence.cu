@@ -1,12 +1,11 @@
 // The gated delta rule, token by token, with the state in registers. gdn_batch.cuh gives the step.
 //
-// A block takes some value columns of one head of one sequence. kParts lanes share a column: part p holds
-// keys 4p to 4p + 3 of every 4 * kParts. A dot product sums each part in ascending order, and then the parts by a
-// balanced tree. No macro changes that order.
+// A block takes some value columns of one head of one sequence. gdn_lanes.cuh gives the order of summation,
+// which no macro changes.
 //
 // A step's latency sets the speed: S k must cross the lanes before S can change. So the previous token's S q
 // is computed during those shuffles, and its parts meet in shared memory, once for a chunk of tokens.
-#include "gdn_batch.cuh"
+#include "gdn_lanes.cuh"
 #include "segments.cuh"
 
 using namespace kernel_routes;
@@ -14,9 +13,6 @@ using namespace kernel_routes::gdn;
 
 using Element = Choose<FP16, Fp16, Bf16>;
 
-constexpr int kParts = 8;
-constexpr int kPartKeys = kHeadSize / kParts;
-constexpr int kGroups = kLanes / kParts;  // A group of lanes shares COLUMNS columns.
 constexpr int kWarpColumns = kGroups * COLUMNS;
 constexpr int kBlockColumns = WARPS * kWarpColumns;
 constexpr int kHeadBlocks = kHeadSize / kBlockColumns;
@@ -30,7 +26,6 @@ struct Arguments {
 };
 
 using Columns = Floats<COLUMNS>;
-using Four = Floats<4>;
 
 // What a block needs of one token.
 struct Token {
@@ -52,12 +47,6 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= SHARED_SIZE);
 
-struct Keys {
-  Four four[kPartKeys / 4];
-  __device__ float& operator[](int i) { return four[i / 4][i % 4]; }
-  __device__ float operator[](int i) const { return four[i / 4][i % 4]; }
-};
-
 struct alignas(2 * COLUMNS) Outputs {
   u16 value[COLUMNS];
 };
@@ -70,14 +59,13 @@ class Recurrence {
         head_(head),
         first_column_(first_column),
         warp_(warp_id()),
-        part_(lane_id() / kGroups),  // Neighbours read the same keys, which halves the cycles of a read.
-        group_(warp_ * kGroups + lane_id() % kGroups) {}
+        group_(warp_ * kGroups + group_of_lane()) {}
 
   __device__ void load(i64 slot) {
 #pragma unroll
     for (int c = 0; c < COLUMNS; ++c)
 #pragma unroll
-      for (int i = 0; i < kPartKeys / 4; ++i)
+      for (int i = 0; i < kPartSize / 4; ++i)
         state_[c].four[i] = __builtin_bit_cast(Four, ptx::load_from_l2(stored(slot, c) + i * kParts));
   }
 
@@ -85,7 +73,7 @@ class Recurrence {
 #pragma unroll
     for (int c = 0; c < COLUMNS; ++c)
 #pragma unroll
-      for (int i = 0; i < kPartKeys / 4; ++i) stored(slot, c)[i * kParts] = state_[c].four[i];
+      for (int i = 0; i < kPartSize / 4; ++i) stored(slot, c)[i * kParts] = state_[c].four[i];
   }
 
   __device__ void run(Range tokens) {
@@ -107,7 +95,7 @@ class Recurrence {
  private:
   __device__ Four* stored(i64 slot, int c) const {
     const int row = head_ * kHeadSize + first_column_ + group_ * COLUMNS + c;
-    return reinterpret_cast<Four*>(arguments_.states + slot * arguments_.slot_stride + row * kHeadSize) + part_;
+    return reinterpret_cast<Four*>(arguments_.states + slot * arguments_.slot_stride + row * kHeadSize) + part_of_lane();
   }
 
   // Each warp copies whole tokens.
@@ -116,9 +104,9 @@ class Recurrence {
     constexpr int kValuePieces = kBlockColumns / 4;
     static_assert(kValuePieces < kLanes);
     const int lane = lane_id();
-    const int q_offset = head_ / (workspace.value_heads / workspace.key_heads) * kHeadSize + 4 * lane;
-    const int k_offset = q_offset + workspace.key_heads * kHeadSize;
-    const int v_offset = (2 * workspace.key_heads + head_) * kHeadSize + first_column_ + 4 * lane;
+    const int q_offset = workspace.q_offset(head_) + 4 * lane;
+    const int k_offset = workspace.k_offset(head_) + 4 * lane;
+    const int v_offset = workspace.v_offset(head_) + first_column_ + 4 * lane;
     const int rest_offset = lane < kValuePieces ? v_offset : workspace.gates_offset(head_);
 #pragma unroll
     for (int i = 0; i < ceil_div(CHUNK, WARPS); ++i) {
@@ -133,49 +121,29 @@ class Recurrence {
     ptx::commit_copies();
   }
 
-  __device__ Keys part_of(const Four* head) const {
-    Keys keys;
-#pragma unroll
-    for (int i = 0; i < kPartKeys / 4; ++i) keys.four[i] = head[i * kParts + part_];
-    return keys;
-  }
-
-  __device__ Columns times_state(const Keys& keys) const {
-    Columns sums;
-#pragma unroll
-    for (int i = 0; i < kPartKeys; ++i)
-#pragma unroll
-      for (int c = 0; c < COLUMNS; ++c) sums[c] = i == 0 ? state_[c][i] * keys[i] : fmaf(state_[c][i], keys[i], sums[c]);
-    return sums;
-  }
-
   // What a step has in registers when it starts.
   struct Step {
-    Keys k, previous_q;
+    Part k, previous_q;
     Gates gates;
     Columns v, recalled;  // This lane's part of S k.
   };
 
   __device__ Step first_step(const Token& token) const {
-    const Keys k = part_of(token.k);
-    return {k, k, token.gates, token.v[group_], times_state(k)};
+    const Part k = read_part(token.k);
+    return {k, k, token.gates, token.v[group_], partial_dots(state_, k)};
   }
 
   __device__ Step advance(const Step& step, const Token* token, Partials& previous_out) {
-    Step next{part_of(token[1].k), part_of(token->q), token[1].gates, token[1].v[group_]};
-    Columns recalled = step.recalled;
-#pragma unroll
-    for (int distance = 1; distance < kParts; distance *= 2)
-#pragma unroll
-      for (int c = 0; c < COLUMNS; ++c) recalled[c] += __shfl_xor_sync(kAllLanes, recalled[c], distance * kGroups);
-    previous_out.of_lane[lane_id()] = times_state(step.previous_q);
+    Step next{read_part(token[1].k), read_part(token->q), token[1].gates, token[1].v[group_]};
+    const Columns recalled = sum_over_parts(step.recalled);
+    previous_out.of_lane[lane_id()] = partial_dots(state_, step.previous_q);
 #pragma unroll
     for (int c = 0; c < COLUMNS; ++c) {
       const float u = step.gates.beta * fmaf(-step.gates.decay, recalled[c], step.v[c]);
 #pragma unroll
-      for (int i = 0; i < kPartKeys; ++i) state_[c][i] = fmaf(u, step.k[i], step.gates.decay * state_[c][i]);
+      for (int i = 0; i < kPartSize; ++i) state_[c][i] = fmaf(u, step.k[i], step.gates.decay * state_[c][i]);
     }
-    next.recalled = times_state(next.k);
+    next.recalled = partial_dots(state_, next.k);
     return next;
   }
 
@@ -195,15 +163,15 @@ class Recurrence {
 #pragma unroll 1
       for (; t < count; ++t) step = advance(step, tokens + t, partials[t]);
     }
-    partials[count].of_lane[lane_id()] = times_state(step.previous_q);
+    partials[count].of_lane[lane_id()] = partial_dots(state_, step.previous_q);
   }
 
   __device__ void write_outputs(int first, int count) const {
-    const int group = lane_id() % kGroups;
+    const int group = group_of_lane();
     const int column = first_column_ + warp_ * kWarpColumns + group * COLUMNS;
 #pragma unroll
     for (int round = 0; round < ceil_div(CHUNK, kParts); ++round) {
-      const int t = round * kParts + lane_id() / kGroups;
+      const int t = round * kParts + part_of_lane();
       Columns sums[kParts];
 #pragma unroll
       for (int part = 0; part < kParts; ++part)
@@ -221,9 +189,8 @@ class Recurrence {
   const int head_;
   const int first_column_;
   const int warp_;
-  const int part_;
   const int group_;
-  Keys state_[COLUMNS] = {};
+  Part state_[COLUMNS] = {};
 };
 
 extern "C" __global__ void __launch_bounds__(WARPS * kLanes, MIN_BLOCKS) gdn_recurrence(const __grid_constant__ Arguments arguments) {

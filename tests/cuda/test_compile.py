@@ -31,6 +31,7 @@ from kernel_routes.kernels.attention.heuristics import (
     topk_schedules,
 )
 from kernel_routes.kernels.formats import kv_cache, kv_unpack, kv_write, lookup, pack, unpack
+from kernel_routes.kernels.gdn import backward as gdn_backward
 from kernel_routes.kernels.gdn import runtime as gdn
 from kernel_routes.kernels.gemm import (
     decode_gemm,
@@ -287,7 +288,9 @@ def test_every_kernel_compiles_fits_and_does_not_spill(gpu, every_tile):
     specs += expert_specs_for(gpu) + norm_activation_specs([4096], [(False, False)])
     specs += [kernel.kernel_spec(torch.bfloat16) for kernel in (logsumexp, rope)]
     specs += kv_cache_specs_for(gpu)
-    specs += gdn.all_specs(torch.bfloat16) if gpu.arch >= gdn.MIN_ARCH else ()
+    if gpu.arch >= gdn.MIN_ARCH:
+        specs += [*gdn.all_specs(torch.bfloat16), gdn_backward.inputs_spec(torch.bfloat16)]
+        specs += [gdn_backward.scan_spec(by_key=by_key) for by_key in (False, True)]
     specs += prefill_specs_for(gpu)
     if gpu.arch == 90:
         kernels = {name for name in compiler.sources() if name.endswith(".cu")}

@@ -140,3 +140,27 @@ def test_a_wrapper_that_would_take_images_is_refused(serve, gpu, tmp_path):
         with pytest.raises(EngineStoppedError):
             server.call("reports")
         assert "add --language-model-only" in server.log
+
+
+@pytest.mark.full
+def test_the_class_that_vllm_has_for_a_gpu(serve, engine, gpu, tmp_path):
+    if gpu or engine != "vllm":
+        pytest.skip("the other tests have this class, or the engine has only one")
+    folder = hybrid_checkpoints.write(tmp_path, "qwen3_5_moe_text")
+    variables = {"HARNESS_GPU_QWEN3_5": "1", "VLLM_BATCH_INVARIANT": "1"}
+    with serve(folder, variables=variables) as server:
+        assert_matches(server, patch(load(folder, gpu), engine), prompts_of(1, 9), 3)
+        assert "Qwen3_5RMSNorm" not in str(server.call("reports")[0]["routes"])
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("family", ["glm4_moe", "qwen3_next"])
+def test_a_compiled_model_matches(serve, engine, family, gpu, tmp_path):
+    if gpu or engine != "vllm":
+        pytest.skip("the other tests are compiled, or the engine never is")
+    folder = hybrid_checkpoints.write(tmp_path / "model", family)
+    variables = {"HARNESS_GPU_COMPILE_MODE": "1", "VLLM_CACHE_ROOT": str(tmp_path)}
+    options = {"enforce_eager": False, "compilation_config": {"mode": 3, "custom_ops": ["none"]}}
+    with serve(folder, variables=variables, **options) as server:
+        assert_matches(server, patch(load(folder, gpu), engine), prompts_of(1, 9), 3)
+        assert "Compiling a graph" in server.log

@@ -57,15 +57,18 @@ def with_vectors(states, **fields):
 
 def exact(x, lengths, size=128):
     """The outputs, and each sequence's last recurrent state."""
-    qkv, a, b, weight, a_log, dt_bias = (each.double() for each in x)
+    qkv, a, b, weight, a_log, dt_bias = (each if each is None else each.double() for each in x)
     value_heads = a.shape[1]
     key_heads = (qkv.shape[1] // size - value_heads) // 2
     decay = torch.exp(-a_log.exp() * functional.softplus(a + dt_bias, threshold=100))
     outs, states = [], []
     for first, end in itertools.pairwise(starts(lengths).tolist()):
-        padded = functional.pad(qkv[first:end].T, (weight.shape[1], 0))
-        mixed = functional.conv1d(padded, weight[:, None], groups=len(weight))[:, 1:]
-        heads = functional.silu(mixed).T.unflatten(1, (-1, size))
+        mixed = qkv[first:end]
+        if weight is not None:
+            padded = functional.pad(mixed.T, (weight.shape[1], 0))
+            mixed = functional.conv1d(padded, weight[:, None], groups=len(weight))[:, 1:]
+            mixed = functional.silu(mixed).T
+        heads = mixed.unflatten(1, (-1, size))
         q, k, v = heads.split([key_heads, key_heads, value_heads], dim=1)
         q, k = (each / (each.square().sum(2, keepdim=True) + 1e-6).sqrt() for each in (q, k))
         q, k = (each.repeat_interleave(value_heads // key_heads, dim=1) for each in (q, k))

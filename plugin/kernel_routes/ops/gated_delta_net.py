@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from kernel_routes.cuda import device as devices
-from kernel_routes.kernels.gdn import chunked, cpu, operands, runtime
+from kernel_routes.kernels.gdn import backward, chunked, cpu, operands, runtime
 from kernel_routes.kernels.gdn.heuristics import HEAD_SIZE
 from kernel_routes.kernels.gdn.operands import Call
 from kernel_routes.ops import gradients, library
@@ -62,6 +62,15 @@ def _prepare(_: Tensor, *arguments: Any) -> library.Fill:
 _OP = library.prepared_op("gated_delta_net", _outputs, _prepare)
 
 
+def _gradients(call: Call, of_out: Tensor) -> list[Tensor]:
+    if len(of_out) == 0:
+        return [torch.zeros_like(operand) for operand in call.differentiable]
+    device = devices.index_of(of_out)
+    if device is None:
+        return chunked.gradients(call, of_out)
+    return backward.gradients(device, call, of_out)
+
+
 class _GatedDeltaNet(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
@@ -74,7 +83,7 @@ class _GatedDeltaNet(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, of_out: Tensor) -> tuple[Tensor | None, ...]:
         call = Call(*ctx.saved_tensors, *ctx.sizes)
-        of_qkv, of_a, of_b, of_a_log, of_dt_bias, *of_weight = chunked.gradients(call, of_out)
+        of_qkv, of_a, of_b, of_a_log, of_dt_bias, *of_weight = _gradients(call, of_out)
         of_conv_weight = of_weight[0] if of_weight else None
         return of_qkv, of_a, of_b, of_conv_weight, of_a_log, of_dt_bias, None, None, None
 

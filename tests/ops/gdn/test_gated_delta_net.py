@@ -137,23 +137,30 @@ def test_a_graph_follows_the_batch_on_the_device():
     assert_same_states(states, 3, final, 0)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("most_head_tokens", [1, 1 << 17])
-def test_gradients_of_packed_sequences(device, most_head_tokens, monkeypatch):
-    monkeypatch.setattr(chunked, "_MOST_HEAD_TOKENS", most_head_tokens)
-    size = 16 if device == "cpu" else 128
-    lengths = [3, 61, 0, 140, 1, 9]
+def test_gradients_of_packed_sequences(where, monkeypatch):
+    monkeypatch.setattr(chunked, "_MOST_HEAD_TOKENS", 1)  # The CPU takes one key head at a time.
+    lengths = [3, 61, 0, 70, 1, 9]
     tokens = sum(lengths)
-    x = Inputs(*(each.clone() for each in inputs(tokens + 2, 2, 4, size, device)))
+    x = Inputs(*(each.clone() for each in inputs(tokens + 2, 2, 4, device=where)))
     x.qkv[tokens:] = torch.nan
     wide = Inputs(*(each.double().requires_grad_() for each in x))
     x = Inputs(*(each.requires_grad_() for each in x))
-    pull = gaussian(tokens + 2, 4, size, seed=4, device=device)
-    out = gated_delta_net(*x, starts(lengths, device), head_size=size)
+    pull = gaussian(tokens + 2, 4, 128, seed=4, device=where)
+    out = gated_delta_net(*x, starts(lengths, where))
     ours = torch.autograd.grad(out, x, pull)
-    theirs = torch.autograd.grad(exact(wide, lengths, size)[0], wide, pull[:tokens].double())
+    theirs = torch.autograd.grad(exact(wide, lengths)[0], wide, pull[:tokens].double())
     for found, expected in zip(ours, theirs, strict=True):
         assert relative_error(found, expected) < (1e-4 if found.dtype == torch.float32 else 2**-8)
+
+
+def test_gradients_without_a_convolution(where):
+    x = inputs(7, 1, 3, device=where)
+    qkv = x.qkv.clone().requires_grad_()
+    out = gated_delta_net(qkv, x.a, x.b, None, x.a_log, x.dt_bias, starts([7], where))
+    wide = x._replace(qkv=qkv.detach().double().requires_grad_(), conv_weight=None)
+    pull = gaussian(7, 3, 128, seed=4, device=where)
+    (expected,) = torch.autograd.grad(exact(wide, [7])[0], wide.qkv, pull.double())
+    assert relative_error(torch.autograd.grad(out, qkv, pull)[0], expected) < 2**-8
 
 
 def test_autocast_rounds_master_weights_as_a_server_holds_them():

@@ -1,9 +1,9 @@
-"""The gated delta net as GEMMs over chunks of tokens, in torch. It supplies the gradients.
+"""The gated delta net as GEMMs over chunks of tokens, in torch. It gives the CPU's gradients.
 
 Within a chunk, the updates u solve a triangular system, and the state at its end is an affine
 function of the state at its start. So all chunks are prepared at once, and the only sequential work
 is one batched GEMM for each chunk, in each direction. Packed sequences share chunks: nothing decays
-into another sequence, so no boundary is read on the host.
+into another sequence, wherever it begins.
 """
 
 from typing import Any
@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
-from kernel_routes.kernels.gdn.operands import NORM_EPS, Call
+from kernel_routes.kernels.gdn.operands import NORM_EPS, Call, locate_tokens
 
 _CHUNK = 64
 _MOST_HEAD_TOKENS = 1 << 17  # In one pass, which then holds about 2 GiB.
@@ -122,20 +122,13 @@ def _forward(operands: list[Tensor], scale: float, sequence: Tensor, position: T
 
 
 def gradients(call: Call, of_out: Tensor) -> list[Tensor]:
-    """Those of qkv, a, b, a_log and dt_bias, and then of the convolution's weight, if any."""
-    tensors = [call.qkv, call.a, call.b, call.a_log, call.dt_bias]
-    if call.conv_weight is not None:
-        tensors.append(call.conv_weight)
+    """Those of `call.differentiable`, for a call with tokens."""
+    tensors = call.differentiable
     results = [x.new_zeros(x.shape) for x in tensors]
     tokens = len(call.qkv)
-    if tokens == 0:
-        return results
-
-    starts = call.cu_seqlens.long().contiguous()
-    token = torch.arange(tokens, device=starts.device).view(-1, 1, 1, 1)
-    sequence = torch.bucketize(token, starts, right=True)
-    position = token - starts[sequence - 1]
-    is_padding = (sequence == 0) | (sequence == len(starts))
+    position, end = (each.view(-1, 1, 1, 1) for each in locate_tokens(call))
+    is_padding = position < 0
+    sequence = end.masked_fill(is_padding, 0)
     of_out = of_out.unflatten(1, (call.key_heads, -1)).masked_fill(is_padding, 0)
 
     group = call.value_heads // call.key_heads
@@ -144,7 +137,7 @@ def gradients(call: Call, of_out: Tensor) -> list[Tensor]:
         heads = slice(first, first + step)
         operands = [view.detach().float() for view in _views(call, heads, tensors)]
         operands[:5] = [x.masked_fill(is_padding, 0) for x in operands[:5]]
-        with torch.enable_grad(), torch.autocast(starts.device.type, enabled=False):
+        with torch.enable_grad(), torch.autocast(of_out.device.type, enabled=False):
             for operand in operands:
                 operand.requires_grad_()
             out = _forward(operands, call.scale, sequence, position)

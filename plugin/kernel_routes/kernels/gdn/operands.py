@@ -44,8 +44,25 @@ class Call(NamedTuple):
         return (self.qkv.shape[1] // self.head_size - self.value_heads) // 2
 
     @property
+    def differentiable(self) -> list[Tensor]:
+        """In the order in which their gradients are returned."""
+        operands = [self.qkv, self.a, self.b, self.a_log, self.dt_bias]
+        return operands if self.conv_weight is None else [*operands, self.conv_weight]
+
+    @property
     def out_shape(self) -> tuple[int, int, int]:
         return self.qkv.shape[0], self.value_heads, self.head_size
+
+
+def locate_tokens(call: Call) -> tuple[Tensor, Tensor]:
+    """Each token's int32 position in its sequence, or -1 for padding, and that sequence's end."""
+    tokens = len(call.qkv)
+    starts = call.cu_seqlens.long().clamp(0, tokens)
+    token = torch.arange(tokens, device=starts.device)
+    following = torch.bucketize(token, starts, right=True)
+    is_padding = (following == 0) | (following == len(starts))
+    positions = (token - starts[following - 1]).masked_fill(is_padding, -1)
+    return positions.int(), starts[following.clamp(max=call.sequences)]
 
 
 def _check(

@@ -159,61 +159,76 @@ def _dense_copy(x: Tensor) -> Tensor:
     return x.clone(memory_format=torch.contiguous_format)
 
 
-def prepare(device: int, call: Call, block: Block | None = None) -> Callable[[Tensor, Call], None]:
-    """The result takes the output to fill, and a call with the same layouts."""
-    _check(device, call)
-    tokens, channels = call.qkv.shape
-    if block is None:
-        block = heuristics.choose(devices.gpu(device), tokens, call.sequences, call.value_heads)
-    weight, states = call.conv_weight, call.recurrent_states
-    conv_strides = () if call.conv_states is None else call.conv_states.stride()
-    copies_qkv = call.qkv.stride(1) != 1 or not is_aligned(call.qkv)
-    copies_weight = weight is not None and (weight.data_ptr() % 16 or not weight.is_contiguous())
+def readable(call: Call) -> Call:
+    """With copies of what the kernels cannot read in place."""
+    if call.qkv.stride(1) != 1 or not is_aligned(call.qkv):
+        call = call._replace(qkv=_dense_copy(call.qkv))
+    weight = call.conv_weight
+    if weight is not None and (weight.data_ptr() % 16 or not weight.is_contiguous()):
+        call = call._replace(conv_weight=_dense_copy(weight))
+    return call
 
-    pool_slots = 0 if states is None else len(states)
+
+def batch_of(call: Call) -> Batch:
+    """Without its addresses."""
+    pool_slots = 0 if call.recurrent_states is None else len(call.recurrent_states)
     vectors = map(_integers, _vectors(call))
-    batch = Batch(*vectors, call.sequences, tokens, pool_slots, call.padding_slot)
-    workspace = Workspace(None, call.key_heads, call.value_heads)
-    workspace_shape = tokens, channels + _GATE_FLOATS * call.value_heads
+    return Batch(*vectors, call.sequences, len(call.qkv), pool_slots, call.padding_slot)
 
-    inputs = InputsArguments(
-        batch,
-        workspace,
-        Matrix(None, channels, tokens, channels) if copies_qkv else matrix(call.qkv),
+
+def prepare_inputs(device: int, call: Call, block: Block) -> Callable[[Tensor, Call], Tensor]:
+    """For readable calls. The result takes the output and a call, and returns the workspace."""
+    tokens, channels = call.qkv.shape
+    conv_strides = () if call.conv_states is None else call.conv_states.stride()
+    arguments = InputsArguments(
+        batch_of(call),
+        Workspace(None, call.key_heads, call.value_heads),
+        matrix(call.qkv),
         *map(_numbers, (call.a, call.b, call.a_log, call.dt_bias)),
         conv_states=ConvStates(None, *conv_strides),
         scale=call.scale,
     )
     tiles = ceil_div(tokens, _TILE_TOKENS)
-    launch_inputs = launch.prepare(
+    run = launch.prepare(
         inputs_spec(call.qkv.dtype, block),
         device,
         (call.sequences + tiles, ceil_div(channels // HEAD_SIZE, _INPUT_WARPS)),
-        inputs,
+        arguments,
         *_SHARED_FIELDS,
         *(f"{name}.data" for name in ("qkv", *_GATE_INPUTS, "conv_states")),
         "conv_weight",
     )
+    workspace_shape = tokens, channels + _GATE_FLOATS * call.value_heads
+
+    def fill(out: Tensor, call: Call) -> Tensor:
+        workspace = out.new_empty(workspace_shape, dtype=torch.float32)
+        inputs = call.qkv, call.a, call.b, call.a_log, call.dt_bias
+        tensors = *_vectors(call), workspace, out, *inputs, call.conv_states, call.conv_weight
+        run(*map(address_of, tensors))
+        return workspace
+
+    return fill
+
+
+def prepare(device: int, call: Call) -> Callable[[Tensor, Call], None]:
+    """The result takes the output to fill, and a call with the same layouts."""
+    _check(device, call)
+    block = heuristics.choose(devices.gpu(device), len(call.qkv), call.sequences, call.value_heads)
+    example = readable(call)
+    needs_copies = example is not call
+    run_inputs = prepare_inputs(device, example, block)
+
+    layout = Workspace(None, call.key_heads, call.value_heads)
+    slot_stride = 0 if call.recurrent_states is None else call.recurrent_states.stride(0)
+    arguments = RecurrenceArguments(batch_of(call), layout, None, slot_stride)
     blocks = call.sequences * call.value_heads * HEAD_SIZE // block.block_columns
-    launch_recurrence = launch.prepare(
-        recurrence_spec(call.qkv.dtype, block),
-        device,
-        (blocks, 1),
-        RecurrenceArguments(batch, workspace, None, 0 if states is None else states.stride(0)),
-        *_SHARED_FIELDS,
-        "states",
-    )
+    spec = recurrence_spec(call.qkv.dtype, block)
+    run_recurrence = launch.prepare(spec, device, (blocks, 1), arguments, *_SHARED_FIELDS, "states")
 
     def fill(out: Tensor, call: Call) -> None:
-        qkv = _dense_copy(call.qkv) if copies_qkv else call.qkv
-        weight = call.conv_weight
-        if weight is not None and copies_weight:
-            weight = _dense_copy(weight)
-        workspace = out.new_empty(workspace_shape, dtype=torch.float32)
-        shared = [*map(address_of, (*_vectors(call), workspace, out))]
-        others = qkv, call.a, call.b, call.a_log, call.dt_bias, call.conv_states, weight
-        launch_inputs(*shared, *map(address_of, others))
+        workspace = run_inputs(out, readable(call) if needs_copies else call)
         if blocks:
-            launch_recurrence(*shared, address_of(call.recurrent_states))
+            tensors = *_vectors(call), workspace, out, call.recurrent_states
+            run_recurrence(*map(address_of, tensors))
 
     return fill
