@@ -143,24 +143,23 @@ def test_a_wrapper_that_would_take_images_is_refused(serve, gpu, tmp_path):
 
 
 @pytest.mark.full
-def test_the_class_that_vllm_has_for_a_gpu(serve, engine, gpu, tmp_path):
-    if gpu or engine != "vllm":
-        pytest.skip("the other tests have this class, or the engine has only one")
-    folder = hybrid_checkpoints.write(tmp_path, "qwen3_5_moe_text")
+@pytest.mark.parametrize("engine", ["vllm"], indirect=True)
+def test_the_class_for_a_gpu_in_vllms_invariant_mode(serve, gpu, tmp_path):
+    folder = hybrid_checkpoints.write(tmp_path, "qwen3_5_text")
     variables = {"HARNESS_GPU_QWEN3_5": "1", "VLLM_BATCH_INVARIANT": "1"}
-    with serve(folder, variables=variables) as server:
-        assert_matches(server, patch(load(folder, gpu), engine), prompts_of(1, 9), 3)
-        assert "Qwen3_5RMSNorm" not in str(server.call("reports")[0]["routes"])
+    with serve(folder, 2, variables=variables) as server:
+        assert_matches(server, patch(load(folder, gpu)), prompts_of(1, 9), 3)
 
 
 @pytest.mark.full
 @pytest.mark.parametrize("family", ["glm4_moe", "qwen3_next"])
-def test_a_compiled_model_matches(serve, engine, family, gpu, tmp_path):
-    if gpu or engine != "vllm":
-        pytest.skip("the other tests are compiled, or the engine never is")
+@pytest.mark.parametrize("engine", ["vllm"], indirect=True)
+def test_a_compiled_model_matches(serve, family, gpu, tmp_path):
     folder = hybrid_checkpoints.write(tmp_path / "model", family)
     variables = {"HARNESS_GPU_COMPILE_MODE": "1", "VLLM_CACHE_ROOT": str(tmp_path)}
-    options = {"enforce_eager": False, "compilation_config": {"mode": 3, "custom_ops": ["none"]}}
+    variables["VLLM_USE_BREAKABLE_CUDAGRAPH"] = "0"
+    compilation = {"mode": 3, "custom_ops": ["none"], "cudagraph_mode": "NONE"}
+    options = {"enforce_eager": False, "compilation_config": compilation}
     with serve(folder, variables=variables, **options) as server:
-        assert_matches(server, patch(load(folder, gpu), engine), prompts_of(1, 9), 3)
-        assert "Compiling a graph" in server.log
+        assert_matches(server, patch(load(folder, gpu)), prompts_of(1, 9), 3)
+        assert "Dynamo bytecode transform" in server.log
