@@ -109,7 +109,13 @@ def _with_checkpoints(init: Callable[..., None], layer: Any, *args: Any, **kwarg
 
 
 def _delta_nets_as_on_a_gpu() -> None:
-    """With plain convolution weights, and states that are saved in the middle of a prefill."""
+    """With plain convolution weights, and states that are saved in the middle of a prefill.
+
+    The invariant mode may be on, so that it is these layers that would make it refuse.
+    """
+    from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
+
+    CPUAttentionBackend.supports_batch_invariance = staticmethod(lambda: True)
     torch.cpu._is_avx512_bf16_supported = lambda: False
     module = "vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn"
     hook = Hook(f"{module}:QwenGatedDeltaNetAttention.__init__", _with_checkpoints)

@@ -77,6 +77,22 @@ def perturb_and_push(server, model, folder, path):
     server.call("push", str(folder), path)
 
 
+def assert_differences_are_found(model, folder):
+    assert first_difference(model, folder) is None
+    for name, parameter in model.named_parameters():
+        if name.endswith(("out_proj.weight", "q_norm.weight", ".gate.weight")):
+            saved = parameter.detach().clone()
+            parameter.data += 0.05
+            assert first_difference(model, folder).op == name.removesuffix(".weight")
+            parameter.data.copy_(saved)
+
+
+def assert_stops(server, reason):
+    with pytest.raises(EngineStoppedError):
+        server.call("reports")
+    assert reason in server.log
+
+
 def calls_of(server, route):
     """Rank 0's, once every layer of every route has run on every rank."""
     reports = server.call("reports")
@@ -100,7 +116,7 @@ def test_a_server_on_two_ranks_equals_a_trainer_on_one(serve, engine, family, gp
         model = patch(load(folder, gpu), engine)
         if not gpu:
             server.call("sample", prompts_of(6), 2)
-            assert first_difference(model, tmp_path) is None
+            assert_differences_are_found(model, tmp_path)
         prompts = prompts_of(1, 70, 5)
         assert_near_fp32(folder, assert_matches(server, model, prompts, 4), gpu)
         for path in ("disk", "tensors"):
@@ -137,9 +153,7 @@ def test_a_wrappers_text_from_the_prefix_cache(serve, engine, gpu, tmp_path):
 def test_a_wrapper_that_would_take_images_is_refused(serve, gpu, tmp_path):
     folder = hybrid_checkpoints.write(tmp_path, "qwen3_5_text", in_wrapper=True)
     with serve(folder) as server:
-        with pytest.raises(EngineStoppedError):
-            server.call("reports")
-        assert "add --language-model-only" in server.log
+        assert_stops(server, "add --language-model-only")
 
 
 @pytest.mark.full
@@ -163,3 +177,26 @@ def test_a_compiled_model_matches(serve, family, gpu, tmp_path):
     with serve(folder, variables=variables, **options) as server:
         assert_matches(server, patch(load(folder, gpu)), prompts_of(1, 9), 3)
         assert "Dynamo bytecode transform" in server.log
+
+
+@pytest.mark.full
+def test_deterministic_linear_alone_serves_the_recurrence(serve, engine, gpu, tmp_path):
+    folder = hybrid_checkpoints.write(tmp_path, "qwen3_5_text")
+    variables = {"VLLM_BATCH_INVARIANT": str(int(gpu))}
+    variables["TRITON_INTERPRET"] = str(int(not gpu))  # For the engine's own attention block.
+    options = {"enable_deterministic_inference": gpu, "forks": None} if engine == "sglang" else {}
+    with serve(folder, 1, "deterministic-linear", variables, **options) as server:
+        prompts = prompts_of(3, 70)
+        batch = Rollouts.sample(server, prompts, 4, 1.0, "cuda" if gpu else "cpu")
+        assert_near_fp32(folder, batch, gpu)
+        report = server.call("reports")[0]["routes"]["deterministic-linear"]
+    assert report["calls"]["model.layers.0.linear_attn"] > 1
+    assert (report["declined"], list(report["notes"])) == ({}, [])
+
+
+@pytest.mark.full
+def test_a_state_in_16_bits_is_refused(serve, engine, tmp_path):
+    folder = hybrid_checkpoints.write(tmp_path, "qwen3_5_text")
+    option = "mamba_ssm_cache_dtype" if engine == "vllm" else "mamba_ssm_dtype"
+    with serve(folder, **{option: "bfloat16"}) as server:
+        assert_stops(server, "its recurrent state is not float32")

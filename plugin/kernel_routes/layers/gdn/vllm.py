@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kernel_routes import envs
 from kernel_routes.engines.loaded_model import LoadedModel
+from kernel_routes.errors import RouteError
 from kernel_routes.layers.gdn import layer
 from kernel_routes.layers.gdn.layer import ServedDeltaNet
 from kernel_routes.ops.gated_delta_net import DeltaNetStates
@@ -15,6 +17,10 @@ from kernel_routes.ops.gated_delta_net import DeltaNetStates
 def before_building(config: Any) -> None:
     if layer.layout_of(config.model_config.hf_text_config) is None:
         return
+    from vllm.v1.attention.backends.gdn_attn import GDNAttentionBackend
+
+    # vLLM asks before any route is attached. If a layer is declined, `serve` stops the server.
+    GDNAttentionBackend.supports_batch_invariance = staticmethod(lambda: True)
     if config.cache_config.mamba_ssm_cache_dtype == "auto":  # That may be the model's type.
         config.cache_config.mamba_ssm_cache_dtype = "float32"
     if config.device_config.device_type == "cuda":
@@ -87,13 +93,11 @@ def serve(loaded: LoadedModel) -> dict[str, ServedDeltaNet | str]:
     found: dict[str, ServedDeltaNet | str] = {}
     for name, module in layer.modules(loaded.model):
         if reason := _unsupported_reason(module, config):
+            if envs.vllm_invariant_mode():
+                raise RouteError(f"{name} would not be batch-invariant: {reason}.")
             found[name] = reason
             continue
         found[name] = ServedDeltaNet(module, config.model_config.hf_text_config)
         module.forward = module.forward_cuda = MethodType(_forward, module)
         module._forward_core = MethodType(_core, module)
-    if found and not any(isinstance(each, str) for each in found.values()):
-        from vllm.v1.attention.backends.gdn_attn import GDNAttentionBackend
-
-        GDNAttentionBackend.supports_batch_invariance = staticmethod(lambda: True)
     return found

@@ -7,6 +7,7 @@ import torch
 from kernel_routes.cuda.compiler import KernelSpec
 from kernel_routes.errors import RouteError
 from kernel_routes.kernels.attention import prefill_attention
+from kernel_routes.kernels.gdn import runtime as gdn
 from kernel_routes.kernels.gemm import reduce_partials, runtime, summation
 from kernel_routes.layers.attention import shape as shapes
 from kernel_routes.layers.attention.plan import cache_specs, shapes_of
@@ -48,6 +49,8 @@ def _attention_specs(model: PlannedModel) -> Iterator[KernelSpec]:
 
 def preload(model: PlannedModel, found: Estimate) -> Iterator[KernelSpec]:
     yield from _attention_specs(model)
+    if model.family.on_policy and model.family.on_policy.delta_net:
+        yield from gdn.all_specs(model.dtype)
     kinds = {
         (layer.shapes[0], layer.shards, layer.name in model.stored): layer.name
         for layer in model.layers

@@ -101,8 +101,9 @@ class OnPolicy:
         self._needed_reports = {
             name: loaded.reports[name] for name in needs if name in loaded.reports
         }
-        for name, report in self._needed_reports.items():
-            _require_every_layer(name, report(), loaded)
+        # Norms last, since a gated norm is left over where its whole block is declined.
+        for name in sorted(self._needed_reports, key=lambda name: name == "norm-activation"):
+            _require_every_layer(name, self._needed_reports[name](), loaded)
         blocks = dict(attention_blocks(loaded))
         is_wrapper = matching.is_wrapper(config)
         config = matching.text_config(config)
