@@ -3,7 +3,8 @@
 //
 // A warp takes one head. The first blocks take one sequence each: they alone touch its convolution state,
 // and so compute the tokens that reach back into it. The other blocks take tiles of the remaining tokens,
-// and fill the output for padding.
+// and fill the output for padding. With DECODE there are no more tokens than sequences, and no tiles: a
+// sequence's block walks all its tokens, in few registers.
 #include "activations.cuh"
 #include "gdn_batch.cuh"
 
@@ -30,9 +31,25 @@ struct ConvStates {
   i64 slot_stride;
   int channel_stride;
   int token_stride;
+  int has_aligned_quads;  // A token's channels are neighbours.
 
-  __device__ u16& at(i64 slot, int channel, int token) const {
-    return data[slot * slot_stride + channel * channel_stride + token * token_stride];
+  __device__ u16* at(i64 slot, int channel, int token) const { return data + slot * slot_stride + channel * channel_stride + token * token_stride; }
+
+  __device__ Quad load(i64 slot, int channel, int token) const {
+    if (has_aligned_quads) return *reinterpret_cast<const Quad*>(at(slot, channel, token));
+    Quad row;
+#pragma unroll
+    for (int c = 0; c < kLaneChannels; ++c) row.value[c] = *at(slot, channel + c, token);
+    return row;
+  }
+
+  __device__ void store(i64 slot, int channel, int token, const Quad& row) const {
+    if (has_aligned_quads) {
+      *reinterpret_cast<Quad*>(at(slot, channel, token)) = row;
+      return;
+    }
+#pragma unroll
+    for (int c = 0; c < kLaneChannels; ++c) *at(slot, channel + c, token) = row.value[c];
   }
 };
 
@@ -63,6 +80,32 @@ class Head {
     }
   }
 
+  __device__ void whole_sequence(int index) const {
+    const Batch& batch = arguments_.batch;
+    const Sequence sequence = batch[index];
+    // The block also stands for the token of its number, which may lie outside all sequences.
+    const bool is_outside = index < batch.tokens && (index < batch.start(0) || index >= batch.start(batch.sequences));
+    if (is_outside) fill_output(index, 1, 0);
+    if (sequence.status != Status::kLive) {
+      for (int token = sequence.tokens.begin; token < sequence.tokens.end; ++token)
+        fill_output(token, 1, sequence.status == Status::kPadding ? 0 : kNan);
+    }
+    if (!sequence.has_work()) return;
+
+    Quad rows[kTaps];
+#pragma unroll
+    for (int i = 0; i < kHistory; ++i) rows[i] = input(sequence, sequence.tokens.begin - kHistory + i);
+#pragma unroll 1
+    for (int token = sequence.tokens.begin; token < sequence.tokens.end; ++token) {
+      rows[kHistory] = input(token);
+      compute<1>(rows, token, 1);
+#pragma unroll
+      for (int i = 0; i < kHistory; ++i) rows[i] = rows[i + 1];
+      if (token + 1 == sequence.checkpoint_end) save(rows, sequence.checkpoint_slot);
+    }
+    save(rows, sequence.slot);
+  }
+
   __device__ void start_sequence(int index) const {
     const Sequence sequence = arguments_.batch[index];
     if (!sequence.has_work()) return;
@@ -77,7 +120,6 @@ class Head {
     }
     const u32 wanted = (1u << min(tokens.end - tokens.begin, kHistory)) - 1;
     compute<kHistory>(rows, tokens.begin, wanted);
-    if (!arguments_.conv_states.data) return;
     if (sequence.has_checkpoint()) save(at_checkpoint, sequence.checkpoint_slot);
     save(last, sequence.slot);
   }
@@ -97,7 +139,6 @@ class Head {
     const bool is_wanted = status == Status::kLive && token >= batch.start(index) + kHistory;
     compute<TILE_TOKENS>(rows, first_token, __ballot_sync(kAllLanes, is_wanted));
 
-    if (value_head_ < 0) return;
     fill_output(first_token, __ballot_sync(kAllLanes, exists && status == Status::kPadding), 0);
     fill_output(first_token, __ballot_sync(kAllLanes, status == Status::kSlotOutsidePool), kNan);
   }
@@ -127,18 +168,14 @@ class Head {
   __device__ Quad input(const Sequence& sequence, int token) const {
     const int offset = token - sequence.tokens.begin;
     if (offset >= 0) return input(token);
-    Quad row{};
-    if (!sequence.resumes || !arguments_.conv_states.data) return row;
-#pragma unroll
-    for (int c = 0; c < kLaneChannels; ++c) row.value[c] = arguments_.conv_states.at(sequence.slot, channel_ + c, kHistory + offset);
-    return row;
+    if (!sequence.resumes || !arguments_.conv_states.data) return {};
+    return arguments_.conv_states.load(sequence.slot, channel_, kHistory + offset);
   }
 
-  __device__ void save(const Quad (&rows)[kHistory], i64 slot) const {
+  __device__ void save(const Quad* history, i64 slot) const {
+    if (!arguments_.conv_states.data) return;
 #pragma unroll
-    for (int i = 0; i < kHistory; ++i)
-#pragma unroll
-      for (int c = 0; c < kLaneChannels; ++c) arguments_.conv_states.at(slot, channel_ + c, i) = rows[i].value[c];
+    for (int i = 0; i < kHistory; ++i) arguments_.conv_states.store(slot, channel_, i, history[i]);
   }
 
   // Bit i of `wanted` stands for token first_token + i, whose inputs are rows i to i + kHistory.
@@ -186,6 +223,7 @@ class Head {
   }
 
   __device__ void fill_output(int first_token, u32 tokens, u16 value) const {
+    if (value_head_ < 0) return;
     for (; tokens; tokens &= tokens - 1) {
       const i64 row = i64(first_token + __ffs(tokens) - 1) * arguments_.workspace.value_heads + value_head_;
       reinterpret_cast<Quad*>(arguments_.out + row * kHeadSize)[lane_id()] = {{value, value, value, value}};
@@ -205,11 +243,14 @@ extern "C" __global__ void __launch_bounds__(THREADS) gdn_inputs(const __grid_co
   if (exists && blockIdx.x == 0 && arguments.conv_weight)
     ptx::prefetch_to_l2(arguments.conv_weight + (head * kHeadSize + lane_id() * kLaneChannels) * kTaps);
   ptx::wait_for_previous_kernel();
-  // Only after the wait, since the recurrence reads its states before its own.
-  if constexpr (STARTS_NEXT_EARLY) ptx::let_next_kernel_start();
+  // Only after the wait, since the recurrence reads its states before its own. And not for long blocks,
+  // which would crowd on the multiprocessors that are free first.
+  if constexpr (DECODE) ptx::let_next_kernel_start();
   if (!exists) return;
   const int tile = int(blockIdx.x) - arguments.batch.sequences;
-  if (tile < 0)
+  if constexpr (DECODE)
+    Head(arguments, head).whole_sequence(blockIdx.x);
+  else if (tile < 0)
     Head(arguments, head).start_sequence(blockIdx.x);
   else
     Head(arguments, head).continue_sequences(tile * TILE_TOKENS);

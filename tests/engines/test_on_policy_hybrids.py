@@ -150,9 +150,11 @@ def test_a_wrappers_text_from_the_prefix_cache(serve, engine, gpu, tmp_path):
 
 
 @pytest.mark.full
-def test_a_wrapper_that_would_take_images_is_refused(serve, gpu, tmp_path):
+def test_a_wrapper_that_would_take_images_is_refused(serve, engine, tmp_path):
     folder = hybrid_checkpoints.write(tmp_path, "qwen3_5_text", in_wrapper=True)
-    with serve(folder) as server:
+    # This checkpoint has no processor, which vLLM would miss first.
+    options = {"limit_mm_per_prompt": {"image": 0, "video": 0}} if engine == "vllm" else {}
+    with serve(folder, **options) as server:
         assert_stops(server, "add --language-model-only")
 
 

@@ -57,19 +57,22 @@ def test_any_cut_keeps_the_bits(where, channels_first):
     assert_same_states(states, 2, final, 0)
 
 
-def test_a_mixed_batch_with_checkpoints_and_padding(where):
+@pytest.mark.parametrize("empty_sequences", [0, 40])  # With many, it counts as a decode batch.
+def test_a_mixed_batch_with_checkpoints_and_padding(where, empty_sequences):
     x = inputs(30, device=where)
     whole, _ = alone(x)
     after = functools.cache(lambda tokens: alone(x.rows(slice(tokens)))[1])
     # What each sequence has seen, and where it stops. The third and fourth are padding.
     spans = [(9, 10), (0, 1), (0, 1), (0, 5), (9, 30), (9, 14), (0, 4)]
+    spans += [(0, 0)] * empty_sequences
+    unused = [9] * empty_sequences
     states = pools(
         x,
         10,
-        [1, 2, -1, 0, 3, 4, 5],
+        [1, 2, -1, 0, 3, 4, 5, *unused],
         has_initial_state=[first > 0 for first, _ in spans],
-        checkpoint_offsets=[0, 1, 1, 2, 17, 1, 4],
-        checkpoint_slots=[9, 0, 9, 9, 6, 7, 8],
+        checkpoint_offsets=[0, 1, 1, 2, 17, 1, 4, *unused],
+        checkpoint_slots=[9, 0, 9, 9, 6, 7, 8, *unused],
     )._replace(padding_slot=0)
     states = states._replace(slots=torch.stack([states.slots.int()] * 2, dim=1)[:, 0])
     states.recurrent[[1, 3, 4]] = after(9).recurrent[0]
@@ -89,11 +92,12 @@ def test_a_mixed_batch_with_checkpoints_and_padding(where):
     assert states.conv[[0, 9]].isnan().all()
 
 
-def test_a_slot_past_the_pool_gives_nan(where):
-    x = inputs(6, device=where)
+@pytest.mark.parametrize("length", [1, 5])
+def test_a_slot_past_the_pool_gives_nan(where, length):
+    x = inputs(1 + length, device=where)
     states = pools(x, 1, [0, 1], has_initial_state=[False, False])
-    out = advance_delta_net(*x, starts([1, 5], where), states)
-    assert out.isnan().flatten(1).all(1).tolist() == [False] + [True] * 5
+    out = advance_delta_net(*x, starts([1, length], where), states)
+    assert out.isnan().flatten(1).all(1).tolist() == [False] + [True] * length
 
 
 def test_a_rank_gets_the_bits_of_its_heads(where):

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kernel_routes.cuda import launch
 from kernel_routes.cuda.compiler import KernelSpec
-from kernel_routes.kernels.gdn import heuristics, runtime
+from kernel_routes.kernels.gdn import runtime
 from kernel_routes.kernels.gdn.heuristics import HEAD_SIZE
 from kernel_routes.kernels.gdn.operands import Call, locate_tokens
 from kernel_routes.kernels.operands import Matrix, address_of, pointers
@@ -68,7 +68,7 @@ def gradients(device: int, call: Call, of_out: Tensor) -> list[Tensor]:
     """Those of `call.differentiable`, for a call with tokens."""
     call = runtime.readable(call)
     tokens, channels = call.qkv.shape
-    run_inputs = runtime.prepare_inputs(device, call, heuristics.PREFILL)
+    run_inputs = runtime.prepare_inputs(device, call)
     workspace = run_inputs(of_out.new_empty(of_out.shape), call)
     layout = runtime.Workspace(workspace.data_ptr(), call.key_heads, call.value_heads)
 

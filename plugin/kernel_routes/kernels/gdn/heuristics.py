@@ -27,9 +27,14 @@ FEW_HEADS = Block(warps=4, columns=1, chunk=24, stages=2, unroll=8, min_blocks=1
 BLOCKS = (DECODE, PREFILL, FEW_HEADS)
 
 
+def is_decode(tokens: int, sequences: int) -> bool:
+    """Most sequences then have one token, though the kernels take any lengths."""
+    return tokens <= sequences
+
+
 def choose(gpu: Gpu, tokens: int, sequences: int, value_heads: int) -> Block:
     """The host does not know the lengths, so a prefill is cut for one long sequence."""
-    if tokens <= sequences:
+    if is_decode(tokens, sequences):
         return DECODE
     narrow_blocks = value_heads * HEAD_SIZE // FEW_HEADS.block_columns
     return FEW_HEADS if narrow_blocks <= gpu.multiprocessors else PREFILL

@@ -57,6 +57,7 @@ class ConvStates(ctypes.Structure):
         ("slot_stride", c_int64),
         ("channel_stride", c_int),
         ("token_stride", c_int),
+        ("has_aligned_quads", c_int),
     )
 
 
@@ -83,14 +84,13 @@ class RecurrenceArguments(ctypes.Structure):
     )
 
 
-def inputs_spec(dtype: torch.dtype, block: Block) -> KernelSpec:
+def inputs_spec(dtype: torch.dtype, *, is_decode: bool) -> KernelSpec:
     threads = 32 * _INPUT_WARPS
     macros = {
         "FP16": dtype == torch.float16,
         "THREADS": threads,
         "TILE_TOKENS": _TILE_TOKENS,
-        # Long blocks that start early would crowd on the multiprocessors that are free first.
-        "STARTS_NEXT_EARLY": block.chunk == 1,
+        "DECODE": is_decode,
     }
     return KernelSpec("gdn_inputs", tuple(macros.items()), threads, 0)
 
@@ -109,8 +109,8 @@ def recurrence_spec(dtype: torch.dtype, block: Block) -> KernelSpec:
 def all_specs(dtype: torch.dtype) -> set[KernelSpec]:
     """The kernels of a whole layer, in any batch."""
     specs = {gated_rms_norm.kernel_spec(dtype)}
-    for block in heuristics.BLOCKS:
-        specs |= {inputs_spec(dtype, block), recurrence_spec(dtype, block)}
+    specs |= {inputs_spec(dtype, is_decode=is_decode) for is_decode in (False, True)}
+    specs |= {recurrence_spec(dtype, block) for block in heuristics.BLOCKS}
     return specs
 
 
@@ -155,6 +155,15 @@ def _numbers(x: Tensor) -> Numbers:
     return Numbers(None, x.stride(0), x.stride(-1), x.dtype == torch.float32)
 
 
+def _conv_states(states: Tensor | None) -> ConvStates:
+    if states is None:
+        return ConvStates()
+    slot_stride, channel_stride, token_stride = states.stride()
+    starts = states.data_ptr(), slot_stride * states.itemsize, token_stride * states.itemsize
+    has_aligned_quads = channel_stride == 1 and all(start % 8 == 0 for start in starts)
+    return ConvStates(None, slot_stride, channel_stride, token_stride, has_aligned_quads)
+
+
 def _dense_copy(x: Tensor) -> Tensor:
     return x.clone(memory_format=torch.contiguous_format)
 
@@ -176,21 +185,21 @@ def batch_of(call: Call) -> Batch:
     return Batch(*vectors, call.sequences, len(call.qkv), pool_slots, call.padding_slot)
 
 
-def prepare_inputs(device: int, call: Call, block: Block) -> Callable[[Tensor, Call], Tensor]:
+def prepare_inputs(device: int, call: Call) -> Callable[[Tensor, Call], Tensor]:
     """For readable calls. The result takes the output and a call, and returns the workspace."""
     tokens, channels = call.qkv.shape
-    conv_strides = () if call.conv_states is None else call.conv_states.stride()
     arguments = InputsArguments(
         batch_of(call),
         Workspace(None, call.key_heads, call.value_heads),
         matrix(call.qkv),
         *map(_numbers, (call.a, call.b, call.a_log, call.dt_bias)),
-        conv_states=ConvStates(None, *conv_strides),
+        conv_states=_conv_states(call.conv_states),
         scale=call.scale,
     )
-    tiles = ceil_div(tokens, _TILE_TOKENS)
+    is_decode = heuristics.is_decode(tokens, call.sequences)
+    tiles = 0 if is_decode else ceil_div(tokens, _TILE_TOKENS)
     run = launch.prepare(
-        inputs_spec(call.qkv.dtype, block),
+        inputs_spec(call.qkv.dtype, is_decode=is_decode),
         device,
         (call.sequences + tiles, ceil_div(channels // HEAD_SIZE, _INPUT_WARPS)),
         arguments,
@@ -216,7 +225,7 @@ def prepare(device: int, call: Call) -> Callable[[Tensor, Call], None]:
     block = heuristics.choose(devices.gpu(device), len(call.qkv), call.sequences, call.value_heads)
     example = readable(call)
     needs_copies = example is not call
-    run_inputs = prepare_inputs(device, example, block)
+    run_inputs = prepare_inputs(device, example)
 
     layout = Workspace(None, call.key_heads, call.value_heads)
     slot_stride = 0 if call.recurrent_states is None else call.recurrent_states.stride(0)
