@@ -36,11 +36,13 @@ struct Integers {
   int stride;  // In bytes.
   int bytes;
 
-  __device__ i64 operator[](int i) const {
+  // Of a 64-bit integer it reads the low half, so that no conversion waits for the load.
+  __device__ int operator[](int i) const {
     const char* place = data + i64(i) * stride;
-    if (bytes == 1) return *place;
-    return bytes == 4 ? *reinterpret_cast<const int*>(place) : *reinterpret_cast<const i64*>(place);
+    return bytes == 1 ? *place : *reinterpret_cast<const int*>(place);
   }
+
+  __device__ int get(int i, int otherwise) const { return data ? (*this)[i] : otherwise; }
 };
 
 enum class Status { kLive, kPadding, kSlotOutsidePool };
@@ -49,9 +51,9 @@ struct Sequence {
   Range tokens;
   Status status;
   bool resumes;  // It starts from its slot's state, and otherwise from zeros.
-  i64 slot;
+  int slot;
   int checkpoint_end;  // The token before which the state is saved, or tokens.begin for none.
-  i64 checkpoint_slot;
+  int checkpoint_slot;
 
   __device__ bool has_work() const { return status == Status::kLive && tokens.begin < tokens.end; }
   __device__ bool has_checkpoint() const { return checkpoint_end > tokens.begin; }
@@ -68,26 +70,23 @@ struct Batch {
   int pool_slots;
   int padding_slot;
 
-  __device__ int start(int index) const { return min(max(starts[index], i64(0)), i64(tokens)); }
+  __device__ int clamped(int token) const { return min(max(token, 0), tokens); }
+  __device__ int start(int index) const { return clamped(starts[index]); }
 
-  __device__ Status status_of(i64 slot) const {
+  __device__ Status status_of(int slot) const {
+    if (!slots.data) return Status::kLive;
     if (slot < 0 || slot == padding_slot) return Status::kPadding;
     return slot < pool_slots ? Status::kLive : Status::kSlotOutsidePool;
   }
 
   __device__ Sequence operator[](int index) const {
-    Sequence sequence{{start(index), start(index + 1)}, Status::kLive};
-    sequence.checkpoint_end = sequence.tokens.begin;
-    if (!slots.data) return sequence;
-    sequence.slot = slots[index];
-    sequence.status = status_of(sequence.slot);
-    sequence.resumes = !has_initial_state.data || has_initial_state[index];
-    if (!checkpoint_slots.data) return sequence;
-    sequence.checkpoint_slot = checkpoint_slots[index];
-    const i64 offset = checkpoint_offsets[index];
-    const bool is_inside = offset > 0 && offset <= sequence.tokens.end - sequence.tokens.begin;
-    if (is_inside && status_of(sequence.checkpoint_slot) == Status::kLive) sequence.checkpoint_end += offset;
-    return sequence;
+    // Every load comes before any use, so that they overlap.
+    const int first = starts[index], last = starts[index + 1];
+    const int slot = slots.get(index, 0), has_state = has_initial_state.get(index, slots.data != nullptr);
+    const int offset = checkpoint_offsets.get(index, 0), checkpoint_slot = checkpoint_slots.get(index, -1);
+    const Range range{clamped(first), clamped(last)};
+    const bool saves = offset > 0 && offset <= range.end - range.begin && status_of(checkpoint_slot) == Status::kLive;
+    return {range, status_of(slot), has_state != 0, slot, range.begin + (saves ? offset : 0), checkpoint_slot};
   }
 };
 

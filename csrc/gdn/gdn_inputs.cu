@@ -71,13 +71,9 @@ class Head {
         head_(head),
         value_head_(head - 2 * arguments.workspace.key_heads),
         channel_(head * kHeadSize + lane_id() * kLaneChannels) {
+    if (!arguments.conv_weight) return;
 #pragma unroll
-    for (int c = 0; c < kLaneChannels; ++c) {
-      Quad taps{};
-      if (arguments.conv_weight) taps = reinterpret_cast<const Quad*>(arguments.conv_weight)[channel_ + c];
-#pragma unroll
-      for (int tap = 0; tap < kTaps; ++tap) weight_[c][tap] = Element::widen(taps.value[tap]);
-    }
+    for (int c = 0; c < kLaneChannels; ++c) weight_[c] = reinterpret_cast<const Quad*>(arguments.conv_weight)[channel_ + c];
   }
 
   __device__ void whole_sequence(int index) const {
@@ -135,7 +131,7 @@ class Head {
     const bool exists = lane_id() < TILE_TOKENS && token < batch.tokens;
     const int index = exists ? sequence_of(token) : -1;
     Status status = Status::kPadding;
-    if (index >= 0) status = batch.slots.data ? batch.status_of(batch.slots[index]) : Status::kLive;
+    if (index >= 0) status = batch.status_of(batch.slots.get(index, 0));
     const bool is_wanted = status == Status::kLive && token >= batch.start(index) + kHistory;
     compute<TILE_TOKENS>(rows, first_token, __ballot_sync(kAllLanes, is_wanted));
 
@@ -197,7 +193,7 @@ class Head {
     if (!arguments_.conv_weight) return Element::widen(rows[kHistory].value[c]);
     float sum = 0;
 #pragma unroll
-    for (int tap = 0; tap < kTaps; ++tap) sum = fmaf(weight_[c][tap], Element::widen(rows[tap].value[c]), sum);
+    for (int tap = 0; tap < kTaps; ++tap) sum = fmaf(Element::widen(weight_[c].value[tap]), Element::widen(rows[tap].value[c]), sum);
     return sum * fast_sigmoid(sum);
   }
 
@@ -234,10 +230,10 @@ class Head {
   const int head_;
   const int value_head_;  // Negative for q and k.
   const int channel_;
-  float weight_[kLaneChannels][kTaps];
+  Quad weight_[kLaneChannels] = {};
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS) gdn_inputs(const __grid_constant__ Arguments arguments) {
+extern "C" __global__ void __launch_bounds__(THREADS, DECODE ? 8 : 5) gdn_inputs(const __grid_constant__ Arguments arguments) {
   const int head = blockIdx.y * (THREADS / kLanes) + warp_id();
   const bool exists = head < arguments.workspace.heads();
   if (exists && blockIdx.x == 0 && arguments.conv_weight)
