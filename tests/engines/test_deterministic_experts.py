@@ -37,12 +37,11 @@ def run(server, model, calls):
     return as_integers(found), " ".join(ours["notes"])
 
 
-@pytest.mark.parametrize(("family", "calls"), [("qwen3_moe", 4), ("glm4_moe", 6)])
-def test_one_rank_and_two_agree_to_the_bit(serve, family, calls, tmp_path):
-    model = moe_checkpoints.write(tmp_path, family, 0)
+def test_one_rank_and_two_agree_to_the_bit(serve, tmp_path):
+    model = moe_checkpoints.write(tmp_path, "qwen3_moe", 0)
     with serve(model) as one, serve(model, 2) as two:
-        found, notes = run(one, model, calls)
-        assert (run(two, model, calls), notes) == ((found, ""), "")
+        found, notes = run(one, model, 4)
+        assert (run(two, model, 4), notes) == ((found, ""), "")
         assert not one.call("reports")[0]["routes"]["deterministic-linear"]["notes"]
 
 

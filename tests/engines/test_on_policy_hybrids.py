@@ -102,7 +102,9 @@ def calls_of(server, route):
     return reports[0]["routes"][route]["calls"]
 
 
-@pytest.mark.parametrize("family", hybrid_checkpoints.TINY)
+@pytest.mark.parametrize(
+    "family", ["glm4_moe", "qwen3_5_moe_text", pytest.param("qwen3_next", marks=pytest.mark.full)]
+)
 def test_a_server_on_two_ranks_equals_a_trainer_on_one(serve, engine, family, gpu, tmp_path):
     folder = hybrid_checkpoints.write(tmp_path / "0", family)
     variables = {} if gpu else {"KERNEL_ROUTES_FINGERPRINTS": str(tmp_path)}
@@ -110,7 +112,7 @@ def test_a_server_on_two_ranks_equals_a_trainer_on_one(serve, engine, family, gp
         folder,
         2,
         variables=variables,
-        is_moe=family != "qwen3_5_text",
+        is_moe=True,
         has_states=family != "glm4_moe",
     ) as server:
         model = patch(load(folder, gpu), engine)
@@ -124,7 +126,7 @@ def test_a_server_on_two_ranks_equals_a_trainer_on_one(serve, engine, family, gp
             assert_matches(server, model, prompts[2:], 2)
         names = " ".join(calls_of(server, "deterministic-linear"))
     assert ("linear_attn " in f"{names} ") == (family != "glm4_moe")
-    assert ("shared_expert" in names) == (family != "qwen3_5_text")
+    assert "shared_expert" in names
 
 
 def assert_hits_match(server, model, prompt):

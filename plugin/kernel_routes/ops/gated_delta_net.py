@@ -21,9 +21,10 @@ from kernel_routes.ops import gradients, library
 class DeltaNetStates(NamedTuple):
     """An engine's pools of states, and where a batch's sequences are in them.
 
-    Each vector has an entry for each sequence, in int32 or int64, below 2 ** 31, and with any stride.
-    No two sequences may share a slot. One whose slot is negative or `padding_slot` gives zeros, and one
-    whose slot is past the pool gives NaN. Neither changes a state, nor does an empty sequence.
+    Each vector has an entry for each sequence, in int32 or int64 and with any stride. Entries must
+    fit in 32 bits. No two sequences may share a slot. One whose slot is negative or `padding_slot`
+    gives zeros, and one whose slot is past the pool gives NaN. Neither changes a state, nor does an
+    empty sequence.
     """
 
     recurrent: Tensor  # FP32 [slots, value heads, value column, key column]
