@@ -115,6 +115,7 @@ def assert_every_layer_ran(server, ranks, *routes):
 
 def collectives_of(server, model, prompt):
     """In one step. Each of the two layers has two sums, and the embedding has an all-reduce."""
+    server.call("sample", [[7]], 1)  # In their first step, the ranks agree on the overflow pool.
     before = Counter(server.call("reports")[0]["collectives"])
     assert_matches(server, model, [prompt], 1)
     return Counter(server.call("reports")[0]["collectives"]) - before
@@ -190,8 +191,9 @@ def test_a_server_on_two_ranks_equals_a_trainer_on_one(serve, engine, family, pl
     with serve(folder, 2, variables=variables, whole_experts=is_moe) as server:
         model, prompts = patch(load(folder, place), engine), prompts_of(4, 41, 38)
         if not gpu:
-            biased = 2 if (engine, family) == ("sglang", "llama") else 0  # These keep the engine's.
-            expected = {"own gather": 4, "all-reduce": 1 + biased}
+            # These keep the engine's in some layers. SGLang does not shard Gemma's embedding.
+            all_reduces = {("sglang", "llama"): 3, ("sglang", "gemma3"): 4}.get((engine, family), 1)
+            expected = {"own gather": 4, "all-reduce": all_reduces}
             assert collectives_of(server, model, prompts[0]) == expected
             assert_differences_are_found(server, model, tmp_path)
         batch, scores = assert_matches(server, model, prompts, 5)

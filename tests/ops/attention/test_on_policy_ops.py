@@ -23,8 +23,8 @@ ROPES = {
 }
 
 
-def test_the_routes_own_check(where):
-    assert [finding.passed for finding in check.check(torch.device(where))] == [True] * 3
+def test_the_routes_own_check(device):
+    assert [finding.passed for finding in check.check(torch.device(device))] == [True] * 6
 
 
 def exact_rope(x, positions):

@@ -5,13 +5,25 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from kernel_routes.autotune import timer
-from kernel_routes.layers.attention import rotary
+from kernel_routes.errors import RouteError
+from kernel_routes.formats.kv_cache import HEAD_SIZES
+from kernel_routes.layers.attention import rotary, self_tests
+from kernel_routes.layers.attention.shape import AttentionShape
 from kernel_routes.ops.log_softmax import log_softmax
 from kernel_routes.ops.rope import rope
 from kernel_routes.validate.results import Finding, Timing
 from kernel_routes.validate.tensors import gaussian, same_bits
 
 _QWEN3_VOCABULARY = 151936
+
+
+def _check_attention(device: torch.device, head_size: int) -> Finding:
+    claim = f"at head size {head_size}, attention is close to torch's, and decode equals prefill"
+    try:
+        self_tests.one_order(device, AttentionShape(4, 1, head_size, page_size=16), torch.bfloat16)
+    except RouteError as error:
+        return Finding(claim, False, str(error))
+    return Finding(claim, True)
 
 
 def check(device: torch.device) -> Iterator[Finding]:
@@ -32,6 +44,9 @@ def check(device: torch.device) -> Iterator[Finding]:
     turned = torch.complex(*heads.unbind(2)) * torch.complex(cosines, sines)
     exact = torch.stack((turned.real, turned.imag), dim=2).float().to(q.dtype)
     yield Finding("RoPE is the exact product with its table, rounded", same_bits(found, exact))
+
+    for head_size in HEAD_SIZES:
+        yield _check_attention(device, head_size)
 
 
 def _bench_log_softmax(tokens: int, columns: int) -> Timing:
