@@ -29,7 +29,7 @@ def _flags(arguments: Mapping[str, Any]) -> list[str]:
     return flags
 
 
-def _free_port() -> int:
+def free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
@@ -50,7 +50,7 @@ class HttpServer(Launch):
         variables: Mapping[str, str] | None = None,
         **arguments: Any,
     ) -> None:
-        port = _free_port()
+        port = free_port()
         self.url = f"http://127.0.0.1:{port}"
         self._headers = {"Content-Type": "application/json"}
         if key := arguments.get("api_key"):

@@ -29,12 +29,15 @@ def check(family, rank, *, patches_first):
         assert relative_error(ours.grad.full_tensor(), theirs.grad.double()) < 2**-6
 
 
-def check_lora(rank):
-    model, ids = with_lora(tiny_model("qwen2").float()), token_ids(2, 9)[rank, None]
+def check_lora(family, rank):
+    model, ids = with_lora(tiny_model(family).float()), token_ids(2, 9)[rank, None]
     policy = MixedPrecisionPolicy(torch.bfloat16)
-    for module in (*model.get_base_model().model.layers, model):
+    decoder = model.get_base_model().model
+    tail = [decoder.norm, decoder.embed_tokens, model.lm_head]  # Accelerate groups tied weights.
+    for module in (*decoder.layers, *[tail] * model.config.tie_word_embeddings, model):
         fully_shard(module, mesh=init_device_mesh("cpu", (2,)), mp_policy=policy)
-    found, plain = token_logprobs(patch(model), ids), tiny_model("qwen2")
+    found, plain = token_logprobs(patch(model), ids), tiny_model(family)
+    found.mean().backward()
     plain.load_state_dict(dict(server_weights(model)), strict=False)
     assert_same_bits(found.detach(), token_logprobs(patch(plain), ids).detach())
 
@@ -44,7 +47,8 @@ if __name__ == "__main__":
     check("qwen3_moe", group.rank(), patches_first=True)
     check("qwen2", group.rank(), patches_first=False)
     check("llama", group.rank(), patches_first=False)
-    check_lora(group.rank())
+    check_lora("qwen2", group.rank())
+    check_lora("qwen3_moe", group.rank())
     whole, ids = patch(tiny_model("qwen3")), token_ids(2, 9)
     found = token_logprobs(torch.nn.parallel.DistributedDataParallel(whole), ids)
     assert_same_bits(found.detach(), token_logprobs(whole, ids).detach())

@@ -19,6 +19,7 @@ CASES = [
     ("llama", {"bias": "all", "use_rslora": True}),
     ("qwen2", {"r": 3, "task_type": None}),
     ("qwen3_moe", EXPERTS | {"target_modules": ["q_proj"]}),
+    ("qwen3_next", {}),
 ]
 
 

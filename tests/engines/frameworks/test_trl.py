@@ -1,9 +1,11 @@
 """GRPO in real TRL on real vLLM. The ratios are those that TRL itself logs."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from engine_harness import settings
-from engine_harness.http_server import HttpServer
+from engine_harness.http_server import HttpServer, free_port
 from engine_harness.launch import ForkServer
 from engine_harness.process import EngineProcess
 
@@ -29,6 +31,7 @@ def forks(require, gpu):
 def start(models, forks, gpu):
     def start_trainer(kind="dense", **variables):
         arguments = settings.small_server("vllm", gpu=gpu)
+        variables = {"MASTER_PORT": str(free_port())} | variables
         return EngineProcess("trl", models[kind], arguments, variables, gpu=gpu, forks=forks)
 
     return start_trainer
@@ -85,6 +88,21 @@ def test_a_moe_model_with_its_routers_loss(start, lora):
     assert has_equal_bits(run) == [True] * 3
     assert all(3 < step["aux_loss"] < 8 for step in run["steps"])  # It is 4 when balanced.
     assert any(".experts." in name for name in run["changed"])
+
+
+@pytest.mark.full
+def test_two_trainers_with_a_moe_server_across_them(start, gpu):
+    if gpu:
+        pytest.skip("NCCL does not take two ranks on one GPU")
+    group = {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "MASTER_PORT": str(free_port())}
+    options = {"beta": 0.1, "vllm_tensor_parallel_size": 2, "ddp_backend": "gloo"}
+    with (
+        start("moe", **group, RANK="0", LOCAL_RANK="0") as first,
+        start("moe", **group, RANK="1", LOCAL_RANK="1") as second,
+        ThreadPoolExecutor() as threads,
+    ):
+        runs = list(threads.map(lambda rank: rank.call("train", **options), (first, second)))
+    assert has_equal_bits(runs[0]) == [True] * 3  # TRL gathers each figure from both.
 
 
 @pytest.mark.full

@@ -70,6 +70,21 @@ def test_the_engine_has_the_servers_bits(trainer, server, engine, lora_rank, mod
     assert trainer.log.count(_COMPARED) == comparisons + 2
 
 
+@pytest.mark.full
+@pytest.mark.parametrize("engine", ["vllm"], indirect=True)
+def test_a_moe_model_whose_server_has_an_fp32_head(trainer, start, engine, models, tmp_path):
+    overrides = *rollout_settings(engine), f"{_ROLES}.model.path={models['moe']}"
+    head = f"+{_ROLES}.rollout.engine_kwargs.vllm.hf_overrides.head_dtype=float32"
+    options = {"logprobs_mode": "processed_logprobs", "hf_overrides": {"head_dtype": "float32"}}
+    with start(models["moe"], "on-policy", skip_tokenizer_init=True, **options) as server:
+        trainer.call("build", "ours", *overrides, head)
+        for _ in range(2):
+            samples, served = sample(server, engine)
+            assert trainer.call("score", "ours", samples, temperature=0.7)["log_probs"] == served
+            trainer.call("step", "ours", samples, str(tmp_path), temperature=0.7)
+            server.call("push", str(tmp_path), "tensors")
+
+
 @pytest.mark.parametrize("engine", ["vllm"], indirect=True)
 def test_verls_own_engine_has_the_entropy_but_not_the_bits(trainer, server, engine, models):
     server.call("update_from_disk", str(models["dense"]))
