@@ -14,7 +14,6 @@ from kernel_routes.engines import vllm as vllm_plugin
 from kernel_routes.engines.hooks import Hook
 from kernel_routes.errors import RouteError
 from kernel_routes.transformers import (
-    checks,
     comparison,
     patch,
     server_weights,
@@ -28,27 +27,13 @@ _TRAINER = "trl.trainer.grpo_trainer"
 _GENERATION = "trl.generation.vllm_generation"
 
 
-def _remove_fp32_casts(model: Any) -> None:
-    """TRL's FP32 head keeps its FP32 master weight. The patched forwards do their own casts."""
-    for name in ("forward", checks.FORWARD):
-        vars(model.lm_head).pop(name, None)
-    forward_hooks = model.get_input_embeddings()._forward_hooks
-    for key, hook in list(forward_hooks.items()):
-        if hook.__module__ == _TRAINER:
-            del forward_hooks[key]
-
-
 def _patch_model(
-    _: Original,
-    model: nn.Module,
-    temperature: float = 1.0,
-    cast_lm_head_to_fp32: bool = False,
-    outputs: object = None,
+    _: Original, model: Any, *_settings: Any, fp32_head: bool = False, **_named: Any
 ) -> None:
     """In place of TRL's own head, which it gives the policy and the reference model."""
-    if cast_lm_head_to_fp32:
-        _remove_fp32_casts(model)
-    patch(model, "vllm", fp32_head=cast_lm_head_to_fp32 or None)
+    if fp32_head:
+        model.lm_head.float()  # As in TRL, the head gets an FP32 master weight.
+    patch(model, "vllm", fp32_head=fp32_head or None)
 
 
 def _colocated_engine(original: Original, *args: Any, **kwargs: Any) -> Any:
@@ -77,10 +62,8 @@ def _start_server(original: Original, generation: Any) -> None:
 
 
 _ENGINE = Hook(f"{_GENERATION}:LLM", _colocated_engine, ("model",))
-_SET_UP = (
-    Hook(f"{_TRAINER}:add_fused_lm_head", _patch_model, ("model", "temperature")),
-    Hook(f"{_GENERATION}:VLLMGeneration._init_vllm", _start_server),
-)
+_HEAD = Hook(f"{_TRAINER}:add_fused_lm_head", _patch_model, ("model",))
+_SERVER = Hook(f"{_GENERATION}:VLLMGeneration._init_vllm", _start_server)
 
 
 class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
@@ -95,8 +78,14 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         for hook in HOOKS:
             hooks.resolve(hook)
         settings.check_arguments(args)
-        with hooks.installed(*_SET_UP):
-            super().__init__(model, reward_funcs, args, *others, **keywords)
+        fp32_head = args.cast_lm_head_to_fp32
+        head = Hook(_HEAD.target, functools.partial(_patch_model, fp32_head=fp32_head))
+        args.cast_lm_head_to_fp32 = False  # Or TRL would give the head a forward of its own.
+        try:
+            with hooks.installed(head, _SERVER):
+                super().__init__(model, reward_funcs, args, *others, **keywords)
+        finally:
+            args.cast_lm_head_to_fp32 = fp32_head
         self._server_dtype = settings.server_dtype(self.model, self.accelerator)
         self._sampling = settings.sampling(self.vllm_generation)
         self._unchecked_batches = comparison.CHECKED_BATCHES
@@ -163,7 +152,8 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
 
 
 HOOKS = (
-    *_SET_UP,
+    _HEAD,
+    _SERVER,
     _ENGINE,
     hooks.of_override(f"{_GENERATION}:VLLMGeneration._iter_model_params", lambda self: None),
     *(

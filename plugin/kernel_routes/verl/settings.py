@@ -110,7 +110,9 @@ def set_up_server(config: Any) -> None:
         needed["rollout.logprobs_mode"] = "processed_logprobs"
     else:
         sglang = "rollout.engine_kwargs.sglang"
-        needed[f"{sglang}.attention_backend"] = _read(roles, f"{sglang}.attention_backend") or "fa3"
+        if _read(roles, f"{sglang}.attention_backend") is None:
+            # With verl's default, FlashInfer, the invariant mode turns the prefix cache off.
+            needed[f"{sglang}.attention_backend"] = "triton"
         # verl has SGLang resolve its arguments before it loads the plugin, which would set this.
         needed[f"{sglang}.enable_deterministic_inference"] = True
     for path, value in needed.items():

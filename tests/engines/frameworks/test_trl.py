@@ -72,9 +72,10 @@ def test_truncation_an_fp32_head_and_a_kl_term(start):
 
 
 @pytest.mark.full
-def test_lora_with_a_kl_term_leaves_the_base_alone(start):
+def test_lora_with_a_kl_term_and_an_fp32_head_leaves_the_base_alone(start):
+    options = _BF16 | {"beta": 0.1, "temperature": 1.2, "cast_lm_head_to_fp32": True}
     with start() as trainer:
-        run = trainer.call("train", **_BF16, lora=_LORA, beta=0.1, temperature=1.2)
+        run = trainer.call("train", **options, lora=_LORA)
     assert has_equal_bits(run) == [True] * 3
     assert all(".lora_" in name for name in run["changed"])
     assert [step["kl"] > 0 for step in run["steps"]] == [False, True, True]

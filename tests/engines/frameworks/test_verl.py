@@ -30,10 +30,8 @@ def trainer(require, models, gpu):
 
 
 @pytest.fixture(scope="module")
-def server(start, engine, models, gpu, trainer):
-    options = {"logprobs_mode": "processed_logprobs"}
-    if engine == "sglang":
-        options = {"attention_backend": "fa3"} if gpu else {}
+def server(start, engine, models, trainer):
+    options = {"logprobs_mode": "processed_logprobs"} if engine == "vllm" else {}
     with start(models["dense"], "on-policy", skip_tokenizer_init=True, **options) as process:
         yield process
 
