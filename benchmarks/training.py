@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from engine_harness import checkpoints
+from engine_harness import checkpoints, hybrid_checkpoints
 from kernel_routes import text
 from kernel_routes.transformers import patch, token_logprobs
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -24,6 +24,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 SHAPES = {
     "Qwen3-4B": checkpoints.QWEN3_4B,
     "Qwen3-30B-A3B, 4 layers": checkpoints.QWEN3_30B_A3B | {"num_hidden_layers": 4},
+    "Qwen3.5-9B": {"model_type": "qwen3_5_text"} | hybrid_checkpoints.QWEN3_5_9B,
 }
 BATCHES = ((4, 1024), (1, 4096), (1, 32768))
 MOST_UNCHECKPOINTED_TOKENS = 4096

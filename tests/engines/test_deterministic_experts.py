@@ -52,6 +52,9 @@ def test_the_report_names_experts_that_are_cut(serve, tmp_path):
 
 
 def test_the_report_names_a_router_of_another_kind(serve, tmp_path):
-    model = moe_checkpoints.write(tmp_path, "glm4_moe", 0, n_routed_experts=128, n_group=64)
+    too_many_groups = {"n_routed_experts": 66, "n_group": 33, "topk_group": 33}
+    model = moe_checkpoints.write(
+        tmp_path, "glm4_moe", 0, **too_many_groups, routed_scaling_factor=0.5
+    )
     with serve(model) as server:
         assert "keep the engine's router" in run(server, model, 4)[1]

@@ -8,6 +8,7 @@ from safetensors.torch import save_file
 
 from engine_harness.launch import EngineStoppedError
 from engine_harness.rollouts import Rollouts
+from kernel_routes.models.common import matching
 from kernel_routes.transformers import first_difference, patch, token_logprobs
 
 transformers = pytest.importorskip("transformers")
@@ -18,6 +19,9 @@ from engine_harness import hybrid_checkpoints
 @pytest.fixture(scope="module")
 def serve(start, engine, gpu):
     def start_server(model, ranks=1, routes="on-policy", variables=(), chunk=64, **options):
+        config = matching.text_config(transformers.AutoConfig.from_pretrained(model))
+        if reason := matching.unproven_reason(config, engine, is_on_gpu=gpu):
+            pytest.skip(reason)
         ranks = 1 if gpu else ranks
         is_moe = options.pop("is_moe", False)
         has_states = options.pop("has_states", True)
@@ -204,3 +208,31 @@ def test_a_state_in_16_bits_is_refused(serve, engine, tmp_path):
     option = "mamba_ssm_cache_dtype" if engine == "vllm" else "mamba_ssm_dtype"
     with serve(folder, **{option: "bfloat16"}) as server:
         assert_stops(server, "its recurrent state is not float32")
+
+
+@pytest.mark.gpu
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("family", "size"),
+    [
+        ("qwen3_5_text", hybrid_checkpoints.QWEN3_5_9B),
+        ("qwen3_5_moe_text", hybrid_checkpoints.QWEN3_5_35B_A3B | hybrid_checkpoints.layers(4, 4)),
+    ],
+    ids=["Qwen3.5-9B", "Qwen3.5-35B-A3B"],
+)
+def test_4096_tokens_at_a_whole_models_shape(serve, engine, family, size, tmp_path):
+    folder = hybrid_checkpoints.write(
+        tmp_path / "0", family, in_wrapper=True, device="cuda", **size
+    )
+    if engine == "vllm":
+        options = {"max_model_len": 2048, "kv_cache_memory_bytes": 4 << 30}
+    else:
+        options = {"context_length": 2048, "max_total_tokens": 16384}
+    with serve(folder, chunk=1024, language_model_only=True, **options) as server:
+        model = patch(load(folder, gpu=True), engine)
+        (text,) = prompts_of(1500)
+        prompts = [text[:length] for length in (1, 5, 70, 300, 700, 1100, 1400, 1500)]
+        assert_matches(server, model, prompts, 256)
+        assert_hits_match(server, model, text)
+        perturb_and_push(server, model, tmp_path / "1", "tensors")
+        assert_matches(server, model, prompts, 256)

@@ -47,8 +47,8 @@ class _AffineScan(torch.autograd.Function):
 
 def _in_chunks(x: Tensor) -> Tensor:
     """[tokens, key heads, group, size] -> [chunks, key heads, group, token, size]"""
-    padded = functional.pad(x, (0, 0, 0, 0, 0, 0, 0, -len(x) % _CHUNK))
-    return padded.unflatten(0, (-1, _CHUNK)).permute(0, 2, 3, 1, 4).contiguous()
+    padded: Tensor = functional.pad(x, (0, 0, 0, 0, 0, 0, 0, -len(x) % _CHUNK))
+    return padded.reshape(-1, _CHUNK, *x.shape[1:]).permute(0, 2, 3, 1, 4).contiguous()
 
 
 def _delta_rule(

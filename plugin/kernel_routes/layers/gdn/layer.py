@@ -123,6 +123,5 @@ def project_in(module: Any, x: Tensor) -> projections.Projections:
 
 
 def project_out(module: Any, core: Tensor, z: Tensor) -> Tensor:
-    out: Tensor
-    out, _ = module.out_proj(module.norm(core, z).flatten(1))
+    out: Tensor = module.out_proj(module.norm(core, z).flatten(1))[0]
     return out

@@ -61,12 +61,15 @@ def _states(module: Any, batch: Any, count: int) -> DeltaNetStates:
     from vllm.v1.attention.backends.utils import NULL_BLOCK_ID
 
     conv, recurrent = module.kv_cache[:2]
-    vectors = [batch.non_spec_state_indices_tensor, batch.has_initial_state, None, None]
-    if checkpoint := getattr(batch, "checkpoint", None):
-        vectors[2:] = checkpoint.checkpoint_offsets, checkpoint.state_indices
-    vectors = [vector if vector is None else vector[:count] for vector in vectors]
     conv = conv if is_conv_state_dim_first() else conv.mT
-    return DeltaNetStates(recurrent, conv, *vectors)._replace(padding_slot=NULL_BLOCK_ID)
+    slots = batch.non_spec_state_indices_tensor[:count]
+    states = DeltaNetStates(recurrent, conv, slots, padding_slot=NULL_BLOCK_ID)
+    if batch.has_initial_state is not None:
+        states = states._replace(has_initial_state=batch.has_initial_state[:count])
+    if checkpoint := getattr(batch, "checkpoint", None):
+        offsets, targets = checkpoint.checkpoint_offsets[:count], checkpoint.state_indices[:count]
+        states = states._replace(checkpoint_offsets=offsets, checkpoint_slots=targets)
+    return states
 
 
 def _core(module: Any, mixed_qkv: Tensor, b: Tensor, a: Tensor, core_attn_out: Tensor) -> None:
