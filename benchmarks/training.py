@@ -24,7 +24,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 SHAPES = {
     "Qwen3-4B": checkpoints.QWEN3_4B,
     "Qwen3-30B-A3B, 4 layers": checkpoints.QWEN3_30B_A3B | {"num_hidden_layers": 4},
-    "Qwen3.5-9B": {"model_type": "qwen3_5_text"} | hybrid_checkpoints.QWEN3_5_9B,
+    "Qwen3.5-9B, 8 layers": hybrid_checkpoints.QWEN3_5_9B
+    | {"model_type": "qwen3_5_text", "num_hidden_layers": 8, "layer_types": None},
 }
 BATCHES = ((4, 1024), (1, 4096), (1, 32768))
 MOST_UNCHECKPOINTED_TOKENS = 4096
