@@ -84,7 +84,7 @@ def test_an_update_skips_a_published_checkpoints_draft_model():
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_gpu_refuses_what_only_the_cpu_has_shown(family):
-    config = tiny_model(family).config
+    config = tiny_model(family, head_dim=64).config
     route.check_settings(config, torch.bfloat16, torch.device("cpu"), {}, "sglang")
     with pytest.raises(RouteError, match="in sglang only on the CPU"):
         route.check_settings(config, torch.bfloat16, torch.device("cuda"), {}, "sglang")
