@@ -49,6 +49,12 @@ class Extension:
                     kept[name] = getattr(holder, attribute)
                     setattr(holder, attribute, torch.nn.Parameter(-layer.weight, False))
 
+    def negate_outputs(self: Any, suffix: str) -> None:
+        """By a forward hook on each module whose name ends so."""
+        for name, module in self.get_model().named_modules():
+            if name.endswith(suffix):
+                module.register_forward_hook(lambda _module, _inputs, output: -output)
+
     def attach_file_transfer(self: Any) -> None:
         self.weight_transfer_engine = FileTransfer(self.get_model())
 

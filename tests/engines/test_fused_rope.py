@@ -61,6 +61,20 @@ def test_qwen3_leaves_its_norms_to_the_write_and_follows_an_update(start, tmp_pa
 
 
 @FULL
+@pytest.mark.parametrize("engine", ["vllm"], indirect=True)
+def test_a_hook_that_comes_after_start_up_runs(start, tmp_path):
+    model, negated = (write(tmp_path / name, "qwen3") for name in ("model", "negated"))
+    tensors = load_file(negated / "model.safetensors")
+    tensors |= {name: -tensor for name, tensor in tensors.items() if "o_proj" in name}
+    save_file(tensors, negated / "model.safetensors", {"format": "pt"})
+    with start(model, ROUTE, skip_tokenizer_init=True, enforce_eager=True) as server:
+        run, _ = assert_agrees(server, model)
+        assert largest_error(negated, PROMPTS, run) > 2 * TOLERANCE
+        server.call("call_workers", "negate_outputs", ".attn")
+        assert_agrees(server, negated)
+
+
+@FULL
 @pytest.mark.parametrize("family", FAMILIES)
 def test_other_families_and_scaled_tables(start, family, tmp_path):
     model = write(tmp_path, family, **FAMILIES[family])

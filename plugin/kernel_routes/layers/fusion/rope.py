@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from types import MethodType
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from kernel_routes import models
@@ -122,6 +123,32 @@ def is_listed(kind: type) -> bool:
     return f"{file}.{kind.__name__}" in models.fusable_attention()
 
 
+def _hook_tables(block: nn.Module) -> list[Mapping[int, Any]]:
+    """Of the parts that the fused forward skips, or gives other inputs."""
+    tables: list[Mapping[int, Any]] = []
+    for name in (*_NORMS, "rotary_emb", "attn"):
+        if (part := block._modules.get(name)) is not None:
+            tables += part._forward_hooks, part._forward_pre_hooks
+    return tables
+
+
+def _unless_hooked(block: nn.Module, fused: Callable[..., Any]) -> Callable[..., Any]:
+    """Hooks can come after start-up, as those of SGLang's --forward-hooks always do."""
+    original = block.forward
+    everywhere = (
+        nn.modules.module._global_forward_hooks,
+        nn.modules.module._global_forward_pre_hooks,
+    )
+    tables = *_hook_tables(block), *everywhere
+
+    def forward(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling() and any(tables):
+            return original(*args, **kwargs)
+        return fused(block, *args, **kwargs)
+
+    return forward
+
+
 def _check_block(block: Any, packages: tuple[str, ...]) -> None:
     kind = type(block)
     if not (is_listed(kind) and kind.__module__.startswith(packages)):
@@ -131,8 +158,7 @@ def _check_block(block: Any, packages: tuple[str, ...]) -> None:
     others = {*block._modules, *block._parameters, *block._buffers} - _PARTS
     if others:
         raise UnfusableError(f"its block has {', '.join(sorted(others))}")
-    skipped = [block._modules.get(name) for name in (*_NORMS, "rotary_emb", "attn")]
-    if any(part._forward_hooks or part._forward_pre_hooks for part in skipped if part is not None):
+    if any(_hook_tables(block)):
         raise UnfusableError("a part of its block has a forward hook")
     norms = [block._modules[name] for name in _norms_of(block)]
     for norm in norms:
@@ -176,7 +202,7 @@ def _fuse_block(block: Any, head_size: int, engine: Engine) -> FusedRope:
     device = devices.index_of(rotary.table)
     if device is not None:
         launch.load_kernel(spec_for(head_size, rotary), device)
-    block.forward = MethodType(forward, block)
+    block.forward = MethodType(_unless_hooked(block, forward), block)
     setattr(block, _ATTRIBUTE, rope)
     for name in _norms_of(block):
         setattr(block._modules[name], _ATTRIBUTE, rope)
