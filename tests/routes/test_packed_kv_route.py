@@ -21,6 +21,7 @@ from kernel_routes.errors import RouteError
 from kernel_routes.formats.kv_pool import OverflowPool
 from kernel_routes.kernels.attention.paged_attention import DeviceSchedule
 from kernel_routes.kernels.attention.paged_attention_cpu import CpuSchedule
+from kernel_routes.layers.attention import vllm_layers
 from kernel_routes.layers.attention.shape import AttentionShape
 from kernel_routes.planning import config
 from kernel_routes.routes.packed_kv import autotune, check, scratch_batch, self_tests
@@ -170,3 +171,14 @@ def test_compile_lists_the_kernels_that_the_self_tests_load(
     table_dtype = torch.float32 if engine == "sglang" else torch.bfloat16
     self_tests.rope_and_write(torch.device("cpu"), shape, False, table_dtype)
     assert loaded == listed
+
+
+def test_a_listed_type_is_declined_in_a_class_that_prepares_its_own_attention():
+    """As vLLM's Qwen3_5ForSlotDecision does, to attend in both directions within a prompt."""
+    text_config = SimpleNamespace(model_type="qwen3_5_text")
+    settings = SimpleNamespace(model_config=SimpleNamespace(hf_text_config=text_config))
+    in_vllm = {"__module__": "vllm.model_executor.models.qwen3_5"}
+    ordinary = type("Ordinary", (), in_vllm)
+    own = type("Own", (ordinary,), in_vllm | {"get_model_state_cls": object})
+    assert vllm_layers._unsupported_model(settings, ordinary()) is None
+    assert "Own prepares its own attention" in vllm_layers._unsupported_model(settings, own())

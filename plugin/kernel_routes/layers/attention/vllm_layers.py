@@ -132,6 +132,8 @@ def _unsupported_model(config: Any, model: nn.Module) -> str | None:
     modules = [kind.__module__ for kind in type(model).__mro__]
     if not modules[0].startswith("vllm."):
         return f"{type(model).__name__} is not one of vLLM's own classes"
+    if hasattr(model, "get_model_state_cls"):
+        return f"{type(model).__name__} prepares its own attention, which may not be causal"
     if any(module.startswith(_TRANSFORMERS_BACKEND) for module in modules):
         return None  # A Transformers model cannot see vLLM's cache.
     return kv_cache.unsupported_reason(config.model_config.hf_text_config.model_type)
