@@ -129,7 +129,8 @@ class PagedAttentionImpl(interface.AttentionImpl):  # type: ignore[misc]
         self.kv_cache_dtype = module.kv_cache_dtype
         self.scale = stock.scale
         self.logits_soft_cap = stock.logits_soft_cap
-        self.sinks = stock.sinks
+        # FlashInfer's `sinks` is an FP32 copy, which a weight update would leave behind.
+        self.sinks = getattr(stock, "_sinks_source", stock.sinks)
         self.owns_cache = module.kv_sharing_target_layer_name is None
 
     def forward(
