@@ -274,7 +274,8 @@ class PagedAttention:
             self.pools[shape.head_size] = pool
         values = prefill.scratch_values(shape, self.max_sequences, self.max_length)
         if values > self.scratch.shape[1]:
-            self.scratch = self.scratch.new_empty((2, values))
+            # FlashAttention loads whole tiles past a sequence's end, and zero times NaN is NaN.
+            self.scratch = self.scratch.new_zeros((2, values))
         owner = weakref.proxy(self)  # With a cycle, pinned memory would wait for the collector.
         is_new_shape = (shape, is_draft) not in self._planners
         if is_new_shape:
