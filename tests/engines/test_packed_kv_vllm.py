@@ -192,3 +192,32 @@ def test_what_it_cannot_serve_keeps_the_engines_backend(serve, reason, tmp_path)
     assert found["calls"] == {}
     assert len(found["declined"]) == 2
     assert all(reason in given for given in found["declined"].values())
+
+
+@FULL
+@pytest.mark.parametrize("routes", ["auto", ROUTE])
+def test_an_encoder_starts(start, routes, smollm2, gpu):
+    variables = {} if gpu else {"KERNEL_ROUTES_CALIBRATE": "1"}  # Or auto would not consider it.
+    overrides = {"is_causal": False}
+    with start(smollm2, routes, variables, runner="pooling", hf_overrides=overrides) as server:
+        (report,) = server.call("reports")
+    assert report["routes"][ROUTE]["declined"] == {"the model": "it has no KV cache"}
+
+
+@FULL
+def test_stages_pack_together_or_not_at_all(serve, gpu, tmp_path):
+    """Only the last stage holds the draft, whose heads are of a size that is not packed."""
+    if gpu:
+        pytest.skip("NCCL needs a GPU for each rank")
+    model = write_family(tmp_path / "model", "qwen3")
+    draft = write_family(tmp_path / "draft", "qwen3", head_dim=96)
+    drafting = {"method": "draft_model", "model": str(draft), "num_speculative_tokens": 2}
+    prompts = prompts_of(9)
+    with serve(model, pipeline_parallel_size=2, speculative_config=drafting) as server:
+        for _ in range(8):  # More steps than a stage may tell the next of, unheard.
+            run = server.call("log_probabilities", prompts, 1)
+        first, last = (report["routes"][ROUTE] for report in server.call("reports"))
+    assert largest_error(model, prompts, run) < TOLERANCE
+    assert first["calls"] == last["calls"] == {}
+    (reason,) = first["declined"].values()
+    assert reason.startswith("in pipeline stage 1, its head size is 96")

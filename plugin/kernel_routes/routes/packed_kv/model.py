@@ -62,3 +62,7 @@ class Declined:
 
     def report(self) -> RouteReport:
         return RouteReport({}, dict.fromkeys(self.layer_names, self.reason), 0)
+
+
+# An encoder or a recurrent model. It starts even if the route is named, as in envs/fast-decode.env.
+WITHOUT_A_CACHE = Declined(("the model",), "it has no KV cache")

@@ -7,13 +7,12 @@ import torch
 from kernel_routes.autotune.benchmark import Benchmark
 from kernel_routes.autotune.self_check import SelfTest
 from kernel_routes.engines.loaded_model import LoadedModel
-from kernel_routes.errors import RouteError
 from kernel_routes.layers.attention import sglang_hooks, sglang_layers
 from kernel_routes.layers.attention.shape import AttentionShape
 from kernel_routes.layers.fusion import sglang_rope
 from kernel_routes.routes.packed_kv import autotune, sglang_exhaustion, sglang_metrics, sglang_pages
 from kernel_routes.routes.packed_kv import self_tests as tests
-from kernel_routes.routes.packed_kv.model import Declined, PackedKV
+from kernel_routes.routes.packed_kv.model import WITHOUT_A_CACHE, Declined, PackedKV
 
 HOOKS = (*sglang_hooks.HOOKS, *sglang_exhaustion.HOOKS, *sglang_metrics.HOOKS)
 configure = sglang_pages.configure
@@ -48,7 +47,7 @@ def attach(route: str, loaded: LoadedModel) -> PackedKV | Declined:
     """SGLang has yet to size its pool and to build its backend."""
     modules = sglang_layers.find(loaded.model)
     if not modules:
-        raise RouteError("the model has no KV cache")
+        return WITHOUT_A_CACHE
     reason = _unsupported_reason(loaded)
     if not (reason or loaded.is_invariant):
         reason = sglang_layers.unsupported_prefill(loaded.runner, loaded.device)

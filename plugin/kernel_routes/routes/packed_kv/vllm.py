@@ -1,23 +1,26 @@
 """packed-kv in vLLM."""
 
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from kernel_routes import selection
 from kernel_routes.autotune.benchmark import Benchmark
 from kernel_routes.autotune.self_check import SelfTest
 from kernel_routes.engines import hooks
 from kernel_routes.engines.loaded_model import LoadedModel
-from kernel_routes.errors import RouteError
 from kernel_routes.layers.attention import vllm_hooks, vllm_layers
 from kernel_routes.layers.attention.shape import AttentionShape
 from kernel_routes.routes.packed_kv import autotune, vllm_exhaustion
 from kernel_routes.routes.packed_kv import self_tests as tests
-from kernel_routes.routes.packed_kv.model import NAME, Declined, PackedKV
+from kernel_routes.routes.packed_kv.model import NAME, WITHOUT_A_CACHE, Declined, PackedKV
 
 HOOKS = (*vllm_hooks.HOOKS, *vllm_exhaustion.HOOKS)
+# By model: why another stage of its pipeline keeps the engine's backend.
+_of_other_stages: "weakref.WeakKeyDictionary[Any, str]" = weakref.WeakKeyDictionary()
 
 
 def _config() -> Any:
@@ -37,7 +40,19 @@ def _unsupported_reason(loaded: LoadedModel) -> str | None:
     settings = config.attention_config
     if (settings.backend or settings.backend_per_kind) and selection.is_left_to_auto(NAME):
         return f"the server names an attention backend; name {NAME} to use it instead"
-    return None
+    return _of_other_stages.get(loaded.model)
+
+
+def _agree_with_stages(own_reason: str | None) -> str | None:
+    """Their layers differ, but each tells the next how its steps went. So all pack, or none."""
+    from vllm.distributed import get_pp_group
+
+    stages = get_pp_group()
+    reasons = [own_reason] * stages.world_size
+    if stages.world_size > 1:
+        dist.all_gather_object(reasons, own_reason, stages.cpu_group)
+    found = (f"in pipeline stage {stage}, {each}" for stage, each in enumerate(reasons) if each)
+    return next(found, None)
 
 
 def _shapes(loaded: LoadedModel) -> list[AttentionShape]:
@@ -60,23 +75,28 @@ def self_tests(route: str, loaded: LoadedModel) -> Iterator[SelfTest]:
 
 def choose_attention(loaded: LoadedModel) -> bool:
     """Says whether it has replaced the engine's backend."""
-    if _unsupported_reason(loaded):
+    modules = vllm_layers.find(_config())
+    own_reason = _unsupported_reason(loaded) if modules else WITHOUT_A_CACHE.reason
+    any_reason = _agree_with_stages(own_reason)
+    if any_reason:
+        if not own_reason:
+            _of_other_stages[loaded.model] = any_reason
         return False
     from kernel_routes.layers.attention import vllm_backend
 
     for hook in HOOKS:  # They are optional only in a release that is declined.
         hooks.resolve(hook)
-    vllm_backend.take_over(vllm_layers.find(_config()).values(), is_packed=True)
+    vllm_backend.take_over(modules.values(), is_packed=True)
     return True
 
 
 def attach(route: str, loaded: LoadedModel) -> PackedKV | Declined:
     config = _config()
     modules = vllm_layers.find(config)
+    if not modules:
+        return WITHOUT_A_CACHE
     if reason := _unsupported_reason(loaded):
         return Declined(tuple(modules), reason)
-    if not modules:
-        raise RouteError("the model has no KV cache")
     from kernel_routes.layers.attention import vllm_backend
     from kernel_routes.layers.fusion import vllm_rope
 
