@@ -186,6 +186,7 @@ def to_json(options: argparse.Namespace, results: Results) -> str:
         "gpu": torch.cuda.get_device_name(),
         "shape": options.shape,
         "arguments": options.arguments,
+        "stream_interval": options.stream_interval,
         "turns": options.turns,
         "servers": servers,
     }
@@ -214,6 +215,13 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--fp8-cache", action="store_true", help="add stock with an FP8 KV cache")
     parser.add_argument("--baseline", metavar="ROUTES", help="compare with these, and not stock")
     parser.add_argument("--kv-tokens", type=int, metavar="N", help="of each server's KV cache")
+    parser.add_argument(
+        "--stream-interval",
+        type=int,
+        default=1,
+        metavar="N",
+        help="tokens a reply, to spare the host",
+    )
     parser.add_argument("--turns", type=int, default=1, help="the median of so many runs")
     parser.add_argument("--arguments", type=json.loads, default={}, help="for all, as JSON")
     parser.add_argument("--json", type=Path, metavar="FILE", help="the setting and the figures")
@@ -221,8 +229,8 @@ def parse() -> argparse.Namespace:
     options = parser.parse_args()
     if options.fp8 and "num_experts" in SHAPES[options.shape]:
         parser.error("--fp8 needs a dense shape: dummy weights send all tokens to a few experts")
-    if options.turns < 1:
-        parser.error("--turns must be at least 1")
+    if min(options.turns, options.stream_interval) < 1:
+        parser.error("--turns and --stream-interval must be at least 1")
     return options
 
 
@@ -260,6 +268,7 @@ def main() -> None:
     else:
         groups = [[name] for name in setups]
         common = options.arguments
+    common = {"stream_interval": options.stream_interval} | common
     if "prefix-hit" not in options.measure:
         common = NO_PREFIX_CACHE[engine] | common
 
@@ -278,7 +287,7 @@ def main() -> None:
                 server = waiting_server(engine, model, routes, common | arguments)
                 starts[name] = group_stack.enter_context(server)
             waiting.append((group_stack, starts))
-        client = Client(engine, model, tokenizer)
+        client = Client(engine, model, tokenizer, options.stream_interval)
         for group_stack, starts in waiting:
             with group_stack:
                 servers = {name: start() for name, start in starts.items()}

@@ -68,7 +68,9 @@ def _sglang() -> Send:
 
 
 class Client:
-    def __init__(self, engine: str, model: Path, tokenizer: Path) -> None:
+    def __init__(self, engine: str, model: Path, tokenizer: Path, stream_interval: int) -> None:
+        # vLLM's client times each reply, where SGLang's times each token.
+        self._tokens_per_gap = stream_interval if engine == "vllm" else 1
         self._send = {"vllm": _vllm, "sglang": _sglang}[engine]()
         self._flags = [f"--model={model}", f"--tokenizer={tokenizer}", "--disable-tqdm"]
 
@@ -82,4 +84,5 @@ class Client:
             found = self._send(load, flags)
         if found["total_output_tokens"] != load.requests * load.tokens_out:
             raise SystemExit(f"Some requests failed. The client said:\n{printed.getvalue()}")
+        found["median_itl_ms"] /= self._tokens_per_gap
         return {key: found[key] for key in FIGURES}

@@ -166,6 +166,14 @@ def test_lora_and_sleep(serve, size, gpu, tmp_path):
     assert agreement.compare(ours, theirs).mean < agreement.compare(ours, base).mean / 4
 
 
+@FULL
+@pytest.mark.gpu
+def test_fp8_weights_with_a_bf16_cache(serve, size, tmp_path):
+    model = checkpoints.write_qwen(tmp_path, size | checkpoints.QWEN3, seed=0)
+    with serve(model, "auto", quantization="fp8", **CHUNKED) as server:
+        assert_serves(server, model, prompts_of(90, 5, 61), layers=1, tolerance=2**-2)
+
+
 DECLINED = {
     "its head size is 96": ("qwen3", {"head_dim": 96}, {}),
     "its KV cache is in float16": ("qwen3", {}, {"dtype": "float16"}),
