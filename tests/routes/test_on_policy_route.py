@@ -68,11 +68,14 @@ def test_explain_foresees_a_refusal(engine, changes, reason, tmp_path, monkeypat
 def test_a_layer_that_no_call_has_reached_stops_the_first_log_probability(monkeypatch):
     torch = pytest.importorskip("torch")
     from kernel_routes.engines.report import RouteReport
+    from kernel_routes.layers.attention.paged import PagedAttention
     from kernel_routes.routes.on_policy import engine_model, pushed
     from kernel_routes.routes.on_policy.model import OnPolicy
 
     monkeypatch.setattr(engine_model, "unsupported_reason", lambda *_: None)  # No engine built it.
     monkeypatch.setattr(pushed, "filter_loads", lambda *_, **__: None)
+
+    attention = PagedAttention(torch.device("cpu"), 1, 8, is_packed=False)
 
     def start(report):
         rope = {"rope_type": "default", "rope_theta": 1e4}
@@ -82,12 +85,22 @@ def test_a_layer_that_no_call_has_reached_stops_the_first_log_probability(monkey
         model = torch.nn.Linear(1, 1, dtype=torch.bfloat16)
         loaded = SimpleNamespace(model=model, device=torch.device("cpu"), reports=reports)
         loaded.owners = {}
+        loaded.attention = attention
         return OnPolicy(loaded, config, 8, SimpleNamespace(size=1), None, None)
 
     with pytest.raises(RouteError, match="leaves q_norm to the engine: it is fused"):
         start(RouteReport({}, {"q_norm": "it is fused"}, 0))
     with pytest.raises(RouteError, match="ran k_norm by a path of its own, past norm-activation"):
         start(RouteReport({"q_norm": 1, "k_norm": 0}, {}, 0)).log_softmax(torch.zeros(1, 4))
+
+    # A memory profile reaches no attention, so the check waits for a step that does.
+    attention.was_profiled = True
+    attention.layers["attn"] = SimpleNamespace(calls=0)
+    route = start(RouteReport({"k_norm": 0}, {}, 0))
+    route.log_softmax(torch.zeros(1, 4))
+    attention.layers["attn"].calls = 1
+    with pytest.raises(RouteError, match="ran k_norm by a path of its own"):
+        route.log_softmax(torch.zeros(1, 4))
 
 
 @pytest.mark.parametrize(

@@ -251,6 +251,7 @@ class PagedAttention:
         self.max_sequences = max_sequences
         self.max_length = max_length
         self.is_packed = is_packed
+        self.was_profiled = False  # Whether a pass with no cache has reached it.
         self.layers: dict[str, PagedLayer] = {}
         self.pools: dict[int, OverflowPool] = {}  # By head size.
         self.scratch = torch.empty((2, 0), dtype=dtype, device=device)  # Keys, values.
@@ -287,6 +288,9 @@ class PagedAttention:
         if is_new_shape and device.type == "cuda":
             self._preload(layer)
         return layer
+
+    def has_only_been_profiled(self) -> bool:
+        return self.was_profiled and not any(layer.calls for layer in self.layers.values())
 
     def one_page(self, shape: AttentionShape) -> KVCache:
         """A cache of zeros in this format."""

@@ -146,9 +146,10 @@ class PagedAttentionImpl(interface.AttentionImpl):  # type: ignore[misc]
         output_block_scale: Tensor | None = None,
         positions: Tensor | None = None,  # From a block that leaves its RoPE to the write.
     ) -> Tensor:
-        if attn_metadata is None:  # The memory profile, which has no cache.
-            return output.zero_()
         paged = self.paged
+        if attn_metadata is None:  # The memory profile, which has no cache.
+            paged.attention.was_profiled = True
+            return output.zero_()
         cache = paged.find_cache()
         assert cache is not None
         step = attn_metadata.steps[paged.planner]

@@ -16,6 +16,7 @@ from kernel_routes.errors import RouteError
 from kernel_routes.formats.stored import DTYPES
 from kernel_routes.layers import fingerprints, naming
 from kernel_routes.layers.attention import layer, rotary, shape
+from kernel_routes.layers.attention.paged import PagedAttention
 from kernel_routes.layers.fusion import rope as fused_rope
 from kernel_routes.layers.gdn import layer as delta_nets
 from kernel_routes.models.common import matching, structure
@@ -133,6 +134,8 @@ class OnPolicy:
             else:
                 self._blocks[name] = layer.serve(module, *describe(module), head_size, table)
         self.calls = {LOG_SOFTMAX: 0}
+        self._attention: PagedAttention = loaded.attention
+        self._has_checked_calls = False
         _compile_kernels(head_size, dtype, device)
         self._self_test = SelfTest(self_tests.kernels, (head_size, dtype))
         self._writer: fingerprints.Writer | None = None
@@ -142,8 +145,10 @@ class OnPolicy:
 
     def log_softmax(self, logits: Tensor, ids: Tensor | None = None) -> Tensor:
         self.calls[LOG_SOFTMAX] += 1
-        if self.calls[LOG_SOFTMAX] == 1:
+        # On a GPU, vLLM also samples in its memory profile, in which attention does nothing.
+        if not self._has_checked_calls and not self._attention.has_only_been_profiled():
             self._require_every_call()
+            self._has_checked_calls = True
         if self._writer:
             self._writer.take_logits(logits)
         return log_softmax(logits, ids)
