@@ -106,6 +106,7 @@ class ServedDeltaNet:
     @torch.no_grad()
     def warm_up(self, qkv: Tensor, a: Tensor, b: Tensor) -> Tensor:
         """Gives zeros, and takes a real call's memory while the engine measures that."""
+        self.calls += 1  # On a GPU, vLLM takes its first log-probabilities in such a step.
         no_sequences = qkv.new_zeros(1, dtype=torch.int32)
         return gated_delta_net(qkv, a, b, *self._weights(), no_sequences, head_size=self.head_size)
 
