@@ -6,6 +6,7 @@ HARNESS_STARVE     A folder. While it holds a file named by a rank, no patch can
 HARNESS_OVERFLOW_ENTRIES  For each rank, the overflow pool's entries on the device, as in `64,16`.
 HARNESS_SEEDED_WEIGHTS  Dummy weights are those of seeded_weights.py.
 HARNESS_COLLECTIVES  Reports count the calls of each kind of collective.
+HARNESS_GPU_PROFILE  vLLM's CPU worker scores a pass with no KV cache, as its GPU worker does.
 HARNESS_FAULTS  See faults.py.
 """
 
@@ -85,6 +86,18 @@ def _size_pool(original: Callable[..., Any], head_size: int, _: int, device: Any
     return original(head_size, int(entries), device)
 
 
+@torch.inference_mode()
+def _profile_as_on_a_gpu(original: Callable[..., Any], worker: Any) -> Any:
+    from vllm.v1.worker.cpu import logprob
+
+    available = original(worker)
+    runner = worker.model_runner
+    _, hidden_states = runner._dummy_run(runner.max_num_tokens, skip_attn=True, is_profile=True)
+    logits = runner.model.compute_logits(hidden_states)
+    logprob.compute_token_logprobs(logits, logits.argmax(1, keepdim=True))
+    return available
+
+
 def _count(kind: str, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     _collectives[kind] += 1
     return original(*args, **kwargs)
@@ -103,6 +116,9 @@ def register(engine: str) -> None:
         hooks.append(Hook("kernel_routes.layers.attention.paged:OverflowPool", _size_pool))
     if "HARNESS_SEEDED_WEIGHTS" in os.environ:
         hooks.append(seeded_weights.HOOKS[engine])
+    if "HARNESS_GPU_PROFILE" in os.environ and engine == "vllm":
+        sizing = "vllm.v1.worker.cpu_worker:CPUWorker.determine_available_memory"
+        hooks.append(Hook(sizing, _profile_as_on_a_gpu))
     if "HARNESS_COLLECTIVES" in os.environ:
         hooks += _COUNTERS
     for hook in hooks:

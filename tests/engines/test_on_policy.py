@@ -265,7 +265,8 @@ def test_each_head_size_window_and_cache_is_matched_on_two_ranks(
     routes = "on-policy,-packed-linear"
     if dtype == "bfloat16" and not is_packed:
         routes += ",-packed-kv"
-    with serve(folder, 2, routes, dtype=dtype) as server, torch.no_grad():
+    variables = {"VLLM_BATCH_INVARIANT": "1", "HARNESS_GPU_PROFILE": "1"}  # Start as on a GPU.
+    with serve(folder, 2, routes, variables, dtype=dtype) as server, torch.no_grad():
         model = patch(load(folder, place).to(getattr(torch, dtype)), engine)
         prompts = prompts_of(4, 70)
         batch, _ = assert_matches(server, model, prompts, 3)

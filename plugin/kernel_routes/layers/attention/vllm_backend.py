@@ -194,6 +194,11 @@ class PlainBackend(interface.AttentionBackend):  # type: ignore[misc]
         return tuple(sorted(KVCacheLayout, key=lambda layout: not layout.name.endswith("NC")))
 
     @classmethod
+    def supports_batch_invariance(cls) -> bool:
+        """In that mode, `dense_kernel` gives prefill the bits of decode."""
+        return True
+
+    @classmethod
     def supports_device_cpu_query_lens_mismatch(cls) -> bool:
         return False
 

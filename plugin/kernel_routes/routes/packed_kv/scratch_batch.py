@@ -110,20 +110,23 @@ class ScratchBatch:
         return lambda i: paged_attention(q, caches[i], block_table, schedule)
 
     def exact(self) -> Tensor:
-        """Attention on the first layer, in float64."""
+        """Attention on the first layer, in float64.
+
+        It is computed on the CPU, since the GEMMs of vLLM's invariant mode have no float64.
+        """
         shape = self.shape
         results = []
-        queries = self.q.double().unflatten(1, (shape.kv_heads, -1)).split(self.query_lengths)
+        queries = self.q.cpu().double().unflatten(1, (shape.kv_heads, -1)).split(self.query_lengths)
         for q, pages, length in zip(queries, self.block_table, self.lengths, strict=True):
-            keys = self.keys[0, pages].flatten(0, 1)[:length].double()
-            values = self.values[0, pages].flatten(0, 1)[:length].double()
+            keys = self.keys[0, pages].flatten(0, 1)[:length].cpu().double()
+            values = self.values[0, pages].flatten(0, 1)[:length].cpu().double()
             scores = torch.einsum("qhgd,khd->hgqk", q, keys) * shape.head_size**-0.5
             positions = torch.arange(length, device=q.device)
             distances = positions[-len(q) :, None] - positions
             is_hidden = (distances < 0) | (distances >= (shape.window or length))
             weights = scores.masked_fill(is_hidden, -torch.inf).softmax(3)
             results.append(torch.einsum("hgqk,khd->qhgd", weights, values))
-        return torch.cat(results).flatten(1, 2)
+        return torch.cat(results).flatten(1, 2).to(self.q.device)
 
 
 def for_timing(
