@@ -110,6 +110,7 @@ def test_turning_the_cache_over_ten_times_leaks_no_entry(start, engine, model):
             run = server.call("log_probabilities", prompts, 2)
         assert largest_error(model, prompts, run) < TOLERANCE
         (gauges,) = gauges_of(server)
+        assert server.log.count("slots of the KV cache did not pack") == 1
     assert 0.9 * cache_slots < gauges["overflow_entries"] <= cache_slots
     assert gauges["overflow_host_bytes"] > 0
     assert (gauges["overflow_shortages"], gauges["overflow_lost_slots"]) == (0, 0)

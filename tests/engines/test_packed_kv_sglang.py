@@ -247,3 +247,17 @@ def test_what_it_declines_keeps_the_engines_backend_and_pages(serve, reason, gpu
     found = report["routes"][ROUTE]
     assert found["calls"] == {}
     assert [reason in each for each in found["declined"].values()] == [True, True]
+
+
+@FULL
+def test_auto_leaves_a_server_with_a_draft_model_alone(serve, overflowing, gpu):
+    chain = [
+        ["settings", "speculative_algorithm", "EAGLE"],
+        ["settings", "speculative_eagle_topk", 1],
+    ]
+    variables = {"HARNESS_KV_CHANGES": json.dumps([chain])}
+    variables |= {} if gpu else {"KERNEL_ROUTES_CALIBRATE": "1"}
+    with serve(overflowing, "auto", variables) as server:
+        server.call("reports")
+        (reason,) = json.loads(re.search(sglang_probes.KV_REASONS, server.log)[1])
+    assert "beside a draft model" in reason

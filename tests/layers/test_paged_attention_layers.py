@@ -73,6 +73,12 @@ def test_decodes_at_the_end_of_a_batch_keep_their_kernel_after_a_prefill_of_one_
     assert [len(run.lengths) for run in step.decode_runs] == [3]
 
 
+def test_an_upper_bound_may_pass_the_longest_context(monkeypatch):
+    monkeypatch.setattr(prefill, "_USUAL_SCRATCH_VALUES", 1)
+    (piece,) = run_step([(20, 96)], PLAIN, slack=3).pieces
+    assert piece.key_count == 96
+
+
 def test_a_layer_that_shares_a_cache_reads_even_a_first_chunk_from_it():
     step = run_step([(20, 20), (12, 12)], PLAIN, shares_cache=True)
     assert [piece.has_prefix for piece in step.pieces] == [False]

@@ -84,6 +84,7 @@ class OverflowPool:
         self.entries = Entries(head_size, capacity, _segment_shift(head_size), device)
         self.state = self.entries.state
         self.least_of_ranks: Callable[[int], int] = lambda count: count
+        self.on_reading: Callable[[PoolStats], None] = lambda stats: None
         self.shortages = 0  # The calls of `reserve` that could not promise an entry to every slot.
 
         self._shortages_taken = 0
@@ -274,3 +275,4 @@ class OverflowPool:
             host_bytes=self.entries.host_bytes,
             lost_slots=self._lost_before_reset + lost_slots,
         )
+        self.on_reading(self._stats)

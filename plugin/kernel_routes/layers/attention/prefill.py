@@ -93,7 +93,8 @@ def cut_into_pieces(
     key_counts: list[int] = []
     taken = 0
     for sequence in sequences:
-        count = batch.host_lengths[sequence]
+        # An upper bound can pass the longest context, of which the scratch holds one head.
+        count = min(batch.host_lengths[sequence], scratch.shape[1] // shape.head_size)
         if shape.window is not None:
             count = min(count, batch.query_length(sequence) + shape.window - 1)
         if key_counts and taken + count > room:

@@ -6,7 +6,8 @@ computes its requests again. That frees the entries of finished requests, which 
 """
 
 import enum
-from collections.abc import Mapping
+import logging
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -16,6 +17,7 @@ import torch.distributed as dist
 from kernel_routes import envs
 from kernel_routes.formats import kv_cache
 from kernel_routes.formats.kv_cache import PackedKVCache
+from kernel_routes.formats.kv_pool import PoolStats
 from kernel_routes.layers.attention.paged import PagedAttention
 
 _ADVICE = f"Free host memory, raise {envs.MAX_KV_HOST_MEMORY.name}, or leave packed-kv out."
@@ -27,6 +29,11 @@ WARNING = (
     "packed-kv has no host memory left for overflow, so the KV cache was emptied. "
     f"Requests to compute again: %d. Requests that failed: %d. {_ADVICE}"
 )
+_SLOW_WARNING = (
+    "%s slots of the KV cache did not pack, and attention reads part of most of them from host "
+    "memory, which is slow. If this model often does that, add -packed-kv to %s."
+)
+_SLOW_FROM = 8  # Times the entries on the device. A few in host memory cost nothing.
 _LOST_AT = "_kernel_routes_lost_at"
 
 
@@ -44,10 +51,23 @@ def _least_in_group(group: Any, number: int) -> int:
     return int(least)
 
 
-def prepare(attention: PagedAttention, tp_group: Any) -> None:
+def _warner(log: logging.Logger, most_entries: int) -> Callable[[PoolStats], None]:
+    has_warned = False
+
+    def warn_once(stats: PoolStats) -> None:
+        nonlocal has_warned
+        if stats.entries_in_use > most_entries and not has_warned:
+            has_warned = True
+            log.warning(_SLOW_WARNING, f"{stats.entries_in_use:,}", envs.ROUTES.name)
+
+    return warn_once
+
+
+def prepare(attention: PagedAttention, tp_group: Any, log: logging.Logger) -> None:
     """`tp_group` is the engine's coordinator of the ranks that run these layers together."""
     for pool in attention.pools.values():
         pool.read_lost_slots_as_zeros()
+        pool.on_reading = _warner(log, _SLOW_FROM * pool.entries.device_capacity)
         if tp_group.world_size > 1:
             pool.agree_with_ranks(partial(_least_in_group, tp_group.cpu_group))
 

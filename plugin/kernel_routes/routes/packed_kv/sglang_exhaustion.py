@@ -47,7 +47,7 @@ def prepare(attention: PagedAttention) -> None:
     is_chunked = (schedule.chunked_prefill_size or 0) > 0
     step_tokens = schedule.chunked_prefill_size if is_chunked else schedule.max_prefill_tokens
     attention.preallocate_overflow(step_tokens)
-    exhaustion.prepare(attention, _tp_group())
+    exhaustion.prepare(attention, _tp_group(), registration.logger("sglang"))
 
 
 def _packed_attention_of(scheduler: Any) -> PagedAttention | None:

@@ -44,7 +44,7 @@ def unsupported_reason(config: Any) -> str | None:
 def prepare(attention: PagedAttention) -> None:
     from vllm.distributed import get_tp_group
 
-    exhaustion.prepare(attention, get_tp_group())
+    exhaustion.prepare(attention, get_tp_group(), registration.logger("vllm"))
     _attentions.add(attention)
 
 
