@@ -1,6 +1,6 @@
 """Draws the README's chart of speed-up by load, from the files that `serving.py --json` writes.
 
-    python benchmarks/chart.py docs/results/qwen3-*.json --output docs/speedup.png
+    python benchmarks/chart.py docs/results/qwen3-*h100.json --output docs/speedup.png
 
 It needs matplotlib, and no GPU.
 """
@@ -17,6 +17,7 @@ from matplotlib.figure import Figure
 ENGINES = {"vllm": "vLLM", "sglang": "SGLang"}
 THROUGHPUT_SWEEPS = ("long", "loads", "chat", "full-cache", "full-dense-cache")
 FP8_CACHE = "stock, FP8 cache"
+SERVERS = ["auto", "auto,-packed-kv", FP8_CACHE]
 GROUP_WIDTH = 0.84  # The bars of one load, as a share of the distance between loads.
 
 Load = tuple[int, int, int]  # Requests at once, tokens in and tokens out.
@@ -50,7 +51,8 @@ def read(path: Path, sweep: str, names: list[str]) -> list[Series]:
         speedups = {load: own[load] / stock[load] for load in own if load in stock}
         if speedups:
             engine = ENGINES[record["engine"]]
-            found.append(Series(record["shape"], name, engine, record["gpu"], speedups))
+            gpu = " ".join(record["gpu"].split()[:2])  # Without its memory.
+            found.append(Series(record["shape"], name, engine, gpu, speedups))
     return found
 
 
@@ -93,13 +95,13 @@ def draw_sweep(axes: Axes, panel: list[Series], shapes: list[str], has_many_gpus
     axes.axhline(1, color="black", linewidth=1)
     axes.use_sticky_edges = False
     axes.margins(x=0.02, y=0.12)
-    ticks = [f"{n} at once\n{prompt:,} tokens in, {answer:,} out" for n, prompt, answer in loads]
+    ticks = [f"{n} at once\n{prompt:,} in, {answer:,} out" for n, prompt, answer in loads]
     axes.set_xticks(range(len(loads)), ticks)
     axes.tick_params(axis="x", length=0)
     axes.yaxis.set_major_formatter("{x:.2f}x")
     axes.set_ylabel("Speed-up over stock")
     axes.spines[["top", "right", "bottom"]].set_visible(False)
-    axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=4, frameon=False, fontsize=9)
+    axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2, frameon=False, fontsize=9)
 
 
 def draw(panels: list[list[Series]]) -> Figure:
@@ -125,7 +127,7 @@ def main() -> None:
         default=["long", "loads"],
         help="a row each",
     )
-    parser.add_argument("--servers", nargs="+", default=["auto", FP8_CACHE], help="those to draw")
+    parser.add_argument("--servers", nargs="+", default=SERVERS, help="those to draw")
     options = parser.parse_args()
     panels = []
     for sweep in options.sweeps:
