@@ -18,7 +18,7 @@ constexpr int kFirstWeigher = kFirstLoader + loader::kWarps;
 static_assert(THREADS == (kFirstWeigher + weigher::kWarps) * kLanes);
 
 // A higher bound means fewer registers, which leaves room for the merge kernel to wait beside this one.
-constexpr int kBoundThreads = kRowTiles <= 2 ? 640 : THREADS;
+constexpr int kBoundThreads = kRowTiles <= 2 && kRowTiles * kHeadSize <= 256 ? 640 : THREADS;
 
 extern "C" __global__ void __launch_bounds__(kBoundThreads, 1) paged_attention(const __grid_constant__ Arguments arguments) {
   ptx::let_next_kernel_start();

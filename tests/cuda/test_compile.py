@@ -220,9 +220,9 @@ def kv_cache_specs_for(gpu, head_sizes=(128,), rows=(8,), caches=((16, torch.uin
         return []
     specs = set()
     for head_size, count, cache in itertools.product(head_sizes, rows, caches):
-        block = choose_attention_block(gpu, head_size, count)
         page_size, dtype = cache
         packed, fp16 = dtype == torch.uint8, dtype == torch.float16
+        block = choose_attention_block(gpu, head_size, count, packed=packed)
         specs.add(kv_cache.kernel_spec("kv_copy", head_size))
         specs.add(kv_reclaim.kernel_spec(head_size))
         specs |= {

@@ -140,7 +140,9 @@ class DeviceSchedule:
         if gpu.arch < heuristics.MIN_ATTENTION_ARCH:
             raise RouteError(f"Paged attention needs sm_80 or later, not sm_{gpu.arch}.")
         rows = limits.max_query_length * limits.group
-        self._block = block = heuristics.choose_attention_block(gpu, limits.head_size, rows)
+        packed = isinstance(cache, PackedKVCache)
+        block = heuristics.choose_attention_block(gpu, limits.head_size, rows, packed=packed)
+        self._block = block
         self._unit_rows = min(rows, 8 * block.row_tiles)
         self._blocks = min(gpu.multiprocessors, _MAX_BLOCKS)
 

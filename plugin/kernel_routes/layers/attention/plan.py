@@ -33,7 +33,7 @@ def cache_specs(
     yield kv_unpack.kernel_spec(shape.head_size, packed=packed)
     for query_length in paged.query_classes(shape):
         rows = query_length * shape.query_heads // shape.kv_heads
-        block = heuristics.choose_attention_block(model.gpu, shape.head_size, rows)
+        block = heuristics.choose_attention_block(model.gpu, shape.head_size, rows, packed=packed)
         yield paged_attention.schedule_spec(block.order)
         yield paged_attention.merge_spec(block.order, min(rows, 8 * block.row_tiles), fp16=fp16)
         yield paged_attention.attention_spec(
