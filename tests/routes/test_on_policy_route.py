@@ -67,7 +67,7 @@ def test_explain_foresees_a_refusal(engine, changes, reason, tmp_path, monkeypat
 
 def test_a_layer_that_no_call_has_reached_stops_the_first_log_probability(monkeypatch):
     torch = pytest.importorskip("torch")
-    from kernel_routes.engines.report import RouteReport
+    from kernel_routes.engines.report import NOT_CALLED, RouteReport
     from kernel_routes.layers.attention.paged import PagedAttention
     from kernel_routes.routes.on_policy import engine_model, pushed
     from kernel_routes.routes.on_policy.model import OnPolicy
@@ -92,6 +92,13 @@ def test_a_layer_that_no_call_has_reached_stops_the_first_log_probability(monkey
         start(RouteReport({}, {"q_norm": "it is fused"}, 0))
     with pytest.raises(RouteError, match="ran k_norm by a path of its own, past norm-activation"):
         start(RouteReport({"q_norm": 1, "k_norm": 0}, {}, 0)).log_softmax(torch.zeros(1, 4))
+
+    # Once a step has run, norm-activation lists such a layer as declined.
+    passed_by = {}
+    route = start(RouteReport({"q_norm": 1}, passed_by, 0))
+    passed_by["k_norm"] = NOT_CALLED
+    with pytest.raises(RouteError, match="ran k_norm by a path of its own"):
+        route.log_softmax(torch.zeros(1, 4))
 
     # A memory profile reaches no attention, so the check waits for a step that does.
     attention.was_profiled = True

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from kernel_routes import text
 from kernel_routes.engines.coverage import Coverage, pattern
 
+NOT_CALLED = "no step has called it; the engine may run it inside a fused kernel"
 _MOST_DETAIL_LINES = 12
 
 
@@ -30,6 +31,12 @@ class RouteReport:
     @property
     def layers_run(self) -> int:
         return sum(count > 0 for count in self.calls.values())
+
+    @property
+    def idle_layers(self) -> list[str]:
+        """Those that the route took and no call has reached. It may list them as declined."""
+        given_up = [name for name, reason in self.declined.items() if reason == NOT_CALLED]
+        return [name for name, count in self.calls.items() if not count] + given_up
 
 
 def grouped(label: str, reasons: Mapping[str, str]) -> list[str]:

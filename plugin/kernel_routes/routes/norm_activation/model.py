@@ -12,7 +12,7 @@ from kernel_routes.autotune.self_check import SelfTest
 from kernel_routes.cuda import launch
 from kernel_routes.engines import inventory, subclasses
 from kernel_routes.engines.loaded_model import LoadedModel
-from kernel_routes.engines.report import RouteReport
+from kernel_routes.engines.report import NOT_CALLED, RouteReport
 from kernel_routes.formats.stored import DTYPES
 from kernel_routes.kernels.norm.act_and_mul import Activation
 from kernel_routes.kernels.norm.rms_norm import MOST_COLUMNS
@@ -28,7 +28,6 @@ QUANTIZED = "its block is quantized, and the engine may fuse it with an input's 
 NOTHING_PACKED = "its block has no packed weight; name the route to use it"
 NO_GRAPHS = "with no CUDA graphs, the engine's costs the host less; name the route to use it"
 WITH_ROPE = "the engine fuses it with RoPE"
-NOT_CALLED = "no step has called it; the engine may run it inside a fused kernel"
 
 OF_QUERIES_AND_KEYS = ("q_norm", "k_norm")
 # Subclasses whose `forward` only reshapes or gathers around their base class's.

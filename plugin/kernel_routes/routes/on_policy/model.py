@@ -156,7 +156,7 @@ class OnPolicy:
     def _require_every_call(self) -> None:
         """A whole step precedes the first log-probability, so each layer must have been reached."""
         for name, report in (self._needed_reports | {NAME: self.report}).items():
-            if idle := [layer for layer, calls in report().calls.items() if not calls]:
+            if idle := report().idle_layers:
                 raise RouteError(
                     f"{NAME} cannot match a trainer: the engine ran {', '.join(idle[:3])} by a "
                     f"path of its own, past {name}."
