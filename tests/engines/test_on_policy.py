@@ -278,6 +278,18 @@ def test_each_head_size_window_and_cache_is_matched_on_two_ranks(
 
 
 @pytest.mark.full
+@pytest.mark.parametrize("engine", ["vllm"], indirect=True)
+def test_a_hook_on_a_part_of_a_fused_block_keeps_the_bits(serve, place, tmp_path):
+    folder = checkpoints.write_qwen(tmp_path, SIZES["qwen3"], 0)
+    with serve(folder, routes="on-policy,-packed-linear", enforce_eager=True) as server:
+        model = patch(load(folder, place))
+        assert_matches(server, model, prompts_of(4), 2)
+        for _ in range(2):  # The two hooks cancel.
+            server.call("call_workers", "negate_outputs", ".attn")
+        assert_matches(server, model, prompts_of(70), 3)
+
+
+@pytest.mark.full
 def test_a_head_size_with_no_kernel_stops_the_server(serve, tmp_path):
     with serve(checkpoints.write_qwen(tmp_path, SIZES["qwen3"] | {"head_dim": 96}, 0)) as server:
         assert_stops(server, "its head size is 96")

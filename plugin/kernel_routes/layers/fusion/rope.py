@@ -49,6 +49,8 @@ class Angles(NamedTuple):
 class FusedRope:
     """One block's norms and RoPE. It keeps no copy of a weight, so updates need no care."""
 
+    unfused_forward: Callable[..., Any]  # The block's, for as long as a part of it has a hook.
+
     def __init__(self, block: Any, angles: Angles) -> None:
         self.calls = 0
         self._angles = angles
@@ -132,9 +134,10 @@ def _hook_tables(block: nn.Module) -> list[Mapping[int, Any]]:
     return tables
 
 
-def _unless_hooked(block: nn.Module, fused: Callable[..., Any]) -> Callable[..., Any]:
+def _unless_hooked(
+    block: nn.Module, rope: FusedRope, fused: Callable[..., Any]
+) -> Callable[..., Any]:
     """Hooks can come after start-up, as those of SGLang's --forward-hooks always do."""
-    original = block.forward
     everywhere = (
         nn.modules.module._global_forward_hooks,
         nn.modules.module._global_forward_pre_hooks,
@@ -143,7 +146,7 @@ def _unless_hooked(block: nn.Module, fused: Callable[..., Any]) -> Callable[...,
 
     def forward(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling() and any(tables):
-            return original(*args, **kwargs)
+            return rope.unfused_forward(*args, **kwargs)
         return fused(block, *args, **kwargs)
 
     return forward
@@ -202,7 +205,8 @@ def _fuse_block(block: Any, head_size: int, engine: Engine) -> FusedRope:
     device = devices.index_of(rotary.table)
     if device is not None:
         launch.load_kernel(spec_for(head_size, rotary), device)
-    block.forward = MethodType(_unless_hooked(block, forward), block)
+    rope.unfused_forward = block.forward
+    block.forward = MethodType(_unless_hooked(block, rope, forward), block)
     setattr(block, _ATTRIBUTE, rope)
     for name in _norms_of(block):
         setattr(block._modules[name], _ATTRIBUTE, rope)

@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Iterator, Mapping
+from types import MethodType
 from typing import Any
 
 import torch
@@ -122,17 +123,20 @@ class OnPolicy:
         device = loaded.device
         head_size = structure.head_size(config)
         folder = envs.FINGERPRINTS.get()
-        self._blocks: dict[str, layer.ServedAttention | fused_rope.FusedRope] = {}
+        self._blocks: dict[str, list[layer.ServedAttention | fused_rope.FusedRope]] = {}
         for name, module in blocks.items():
             angles = rotary.angles_of(matching.rope_settings(config, layer_index(name)), head_size)
             table = rotary.table(angles, length, dtype, device)
             # The fused launch has the same bits, but leaves no result to take a fingerprint of.
             fused = None if folder else fused_rope.find(module)
+            forward, heads, kv_heads = describe(module)
+            settings = heads, kv_heads, head_size, table
             if fused:
                 fused.use_table(table)
-                self._blocks[name] = fused
+                fused.unfused_forward = MethodType(forward, module)
+                self._blocks[name] = [fused, layer.ServedAttention(module, *settings)]
             else:
-                self._blocks[name] = layer.serve(module, *describe(module), head_size, table)
+                self._blocks[name] = [layer.serve(module, forward, *settings)]
         self.calls = {LOG_SOFTMAX: 0}
         self._attention: PagedAttention = loaded.attention
         self._has_checked_calls = False
@@ -171,7 +175,7 @@ class OnPolicy:
         return [self._self_test]
 
     def report(self) -> RouteReport:
-        calls = {name: block.calls for name, block in self._blocks.items()}
+        calls = {name: sum(path.calls for path in paths) for name, paths in self._blocks.items()}
         return RouteReport(calls | self.calls, {}, 0)
 
 
