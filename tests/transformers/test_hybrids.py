@@ -3,7 +3,9 @@
 import pytest
 import torch
 
+from kernel_routes import models
 from kernel_routes.errors import RouteError
+from kernel_routes.routes.deterministic_experts.model import takes_shared_experts
 from kernel_routes.routes.on_policy import model as route
 from kernel_routes.routes.on_policy.pushed import CheckpointFilter
 from kernel_routes.transformers import patch, token_logprobs, token_scores
@@ -88,3 +90,12 @@ def test_a_gpu_refuses_what_only_the_cpu_has_shown(family):
     route.check_settings(config, torch.bfloat16, torch.device("cpu"), {}, "sglang")
     with pytest.raises(RouteError, match="in sglang only on the CPU"):
         route.check_settings(config, torch.bfloat16, torch.device("cuda"), {}, "sglang")
+
+
+@pytest.mark.parametrize("model_type", ["glm4_moe", "qwen3_next", "qwen3_5_moe_text", "qwen2_moe"])
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+def test_on_a_gpu_their_shared_experts_stay_with_the_engine(model_type, engine):
+    """SGLang builds Qwen2-MoE, which has no spec, from the same block as Qwen3-Next."""
+    family = models.find(model_type)
+    assert takes_shared_experts(family, engine, is_on_gpu=False)
+    assert not takes_shared_experts(family, engine, is_on_gpu=True)

@@ -25,7 +25,11 @@ def _lay_out_shared_experts(
     original: Callable[..., Any], model_class: type, hf_config: Any, quant_config: Any
 ) -> Any:
     """On one GPU, SGLang would make the shared expert one more of the routed ones."""
-    if quant_config is None and models.find(hf_config.model_type).shared_expert_blocks:
+    from sglang.srt.runtime_context import get_device
+
+    family = models.find(hf_config.model_type)
+    is_taken = model.takes_shared_experts(family, "sglang", is_on_gpu=get_device().device == "cuda")
+    if quant_config is None and family.shared_expert_blocks and is_taken:
         members = {"shared_experts_fusion_disable_reason": staticmethod(lambda *_: KEPT_APART)}
         model_class = type(model_class.__name__, (model_class,), members)
     return original(model_class, hf_config, quant_config)
@@ -97,8 +101,11 @@ def _with_gated_shared_expert(block: Any, hidden_states: Tensor, *_: Any, **__: 
     return out
 
 
-def _take_shared_expert(block: Any) -> bool:
+def _take_shared_expert(block: Any, runner: Any) -> bool:
     """Moves it to the main stream, if the block is of a known kind."""
+    family = models.find(runner.model_config.hf_text_config.model_type)
+    if not model.takes_shared_experts(family, "sglang", is_on_gpu=runner.device == "cuda"):
+        return False
     if type(block).__name__ not in models.shared_expert_blocks():
         return False
     if getattr(block, "shared_expert", None) is not None and hasattr(block, "reduce_results"):
@@ -119,7 +126,7 @@ def _place(loaded: LoadedModel, layer: ExpertLayer) -> model.Placement:
     block_name = layer.name.rpartition(".")[0]
     block = loaded.model.get_submodule(block_name)
     router = _softmax_router(block, module)
-    shared_block = block_name if _take_shared_expert(block) else None
+    shared_block = block_name if _take_shared_expert(block, loaded.runner) else None
     if shared_block and router is None:
         router = _sigmoid_router(block, module)
     return model.Placement(router, why_uneven, shared_block=shared_block)
