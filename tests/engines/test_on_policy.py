@@ -65,6 +65,7 @@ def serve(start, engine, gpu):
         else:
             usual = {"tp_size": ranks, "ep_size": ranks if whole_experts else 1}
             usual |= {"disable_radix_cache": False, "chunked_prefill_size": chunk}
+            usual |= {"page_size": 16} if gpu else {}  # There, the server names Triton attention.
         return start(model, routes, variables, skip_tokenizer_init=True, **usual | options)
 
     return start_server

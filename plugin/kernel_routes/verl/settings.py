@@ -113,6 +113,9 @@ def set_up_server(config: Any) -> None:
         if _read(roles, f"{sglang}.attention_backend") is None:
             # With verl's default, FlashInfer, the invariant mode turns the prefix cache off.
             needed[f"{sglang}.attention_backend"] = "triton"
+        if _read(roles, f"{sglang}.page_size") is None:
+            # The plugin's attention does not replace Triton's on pages of one token.
+            needed[f"{sglang}.page_size"] = 16
         # verl has SGLang resolve its arguments before it loads the plugin, which would set this.
         needed[f"{sglang}.enable_deterministic_inference"] = True
     for path, value in needed.items():

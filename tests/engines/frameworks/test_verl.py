@@ -127,6 +127,7 @@ def test_the_manuals_command_sets_the_server_up(trainer, engine, recipe):
     assert found["model"]["lora"]["merge"]
     found = trainer.call("changes", *flags, f"{_ROLES}.rollout.name=sglang")
     assert found["rollout"]["engine_kwargs"]["sglang"]["enable_deterministic_inference"]
+    assert found["rollout"]["engine_kwargs"]["sglang"]["page_size"] == 16
 
 
 @pytest.mark.parametrize("engine", ["vllm"], indirect=True)

@@ -153,7 +153,10 @@ def _unsupported_model(runner: Any, model: nn.Module) -> str | None:
     if hasattr(model, "prepare_attn_masks"):
         return "it attends in both directions within an image"
     if runner.page_size == 1:
-        return "with Triton attention and pages of one token, a request may set bidir_prefix_len"
+        return (
+            "with Triton attention and pages of one token, a request may set bidir_prefix_len; "
+            "--page-size 16 rules that out"
+        )
     return None
 
 
