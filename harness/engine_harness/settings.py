@@ -20,6 +20,7 @@ _FRAMEWORKS_ON_LOOPBACK = {
     "HF_HUB_OFFLINE": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_AUTO_CONNECT": "0",  # Only verl_main.py starts a Ray that stays on this machine.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On any system, Ray then takes the loopback address.
 }
 _SMALL_ON_CPU: dict[str, dict[str, Any]] = {
@@ -70,9 +71,12 @@ def small_server(engine: str, *, gpu: bool) -> dict[str, Any]:
 
 def environment(engine: str, scratch: Path, *, gpu: bool) -> dict[str, str]:
     """This process's environment, with no route on and the engine kept on loopback."""
-    ours = {variable.name for variable in envs.REGISTRY}
+    dropped = {variable.name for variable in envs.REGISTRY}
+    dropped |= {
+        name for name in os.environ if name.startswith("RAY_")
+    }  # They can name other hosts.
     values = {
-        **{name: value for name, value in os.environ.items() if name not in ours},
+        **{name: value for name, value in os.environ.items() if name not in dropped},
         "DO_NOT_TRACK": "1",
         "GLOO_SOCKET_IFNAME": "lo",
         f"{engine.upper()}_HOST_IP": "127.0.0.1",
