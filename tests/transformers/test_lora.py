@@ -9,7 +9,7 @@ pytest.importorskip("peft")
 
 from kernel_routes import ops
 from kernel_routes.errors import RouteError
-from kernel_routes.transformers import patch, server_weights, token_logprobs
+from kernel_routes.transformers import lora, patch, server_weights, token_logprobs
 from support.tensors import assert_same_bits, relative_error
 from support.trainers import tiny_model, token_ids, with_checkpointing, with_lora
 
@@ -81,6 +81,17 @@ def test_one_layer_on_each_device(rank, device):
     found = torch.autograd.grad(out, ours, pull)
     truth = torch.autograd.grad(expected, exact, pull.double())
     assert max(map(relative_error, found, truth)) < 2**-7
+
+
+@pytest.mark.parametrize("experts", [(), (3,)])
+def test_a_merge_has_a_gradient_where_vllm_has_replaced_matmul(experts):
+    """Its invariant mode does so on sm_8x, for a colocated trainer too."""
+    up = torch.ones(*experts, 4, 2, requires_grad=True)
+    down = torch.ones(*experts, 2, 8)
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("matmul", torch.bmm if experts else torch.mm, "CPU")
+        lora.merged(torch.zeros(*experts, 4, 8), up, down, torch.bfloat16).sum().backward()
+    assert up.grad.unique().tolist() == [8]
 
 
 def test_two_adapters_and_master_weights():

@@ -66,8 +66,10 @@ def factors(
 
 def merged(weight: Tensor, up: Tensor, down: Tensor, dtype: torch.dtype) -> Tensor:
     """Torch's GEMM will do: the forward and the update give it the same operands, in no batch."""
+    # On sm_8x, a vLLM in this process replaces matmul, which then has no gradient.
+    multiply = torch.mm if up.ndim == 2 else torch.bmm
     with torch.autocast(weight.device.type, enabled=False):
-        return (up @ down).add_(weight.to(dtype)).to(dtype)
+        return multiply(up, down).add_(weight.to(dtype)).to(dtype)
 
 
 class _MergedLinear(torch.autograd.Function):
