@@ -40,8 +40,9 @@ def test_an_8b_model_is_foreseen_as_it_was_measured_on_an_h100(write, monkeypatc
     assert found["estimates"]["decode_speedup"] == pytest.approx(16 / 12.16, rel=0.005)
 
 
-@pytest.mark.parametrize(("dtype", "served"), [("bfloat16", 181), ("float16", 0)])
+@pytest.mark.parametrize(("dtype", "served"), [("bfloat16", 109), ("float16", 0)])
 def test_auto_takes_norms_only_beside_packed_weights(write, dtype, served):
+    """packed-kv runs the 72 norms of q and k."""
     found = explained(write(QWEN3_8B, dtype=dtype), "--gpu", "h100")
     assert len(found["routes"]["norm-activation"]["served"]) == served
 

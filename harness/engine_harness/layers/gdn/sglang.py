@@ -20,8 +20,9 @@ def _build() -> nn.Module:
     from sglang.srt.models.qwen3_5 import Qwen3_5GatedDeltaNet
 
     heads = {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
+    config = Qwen3_5TextConfig(hidden_size=HIDDEN, full_attention_interval=4, **heads)
     with set_default_torch_dtype(torch.bfloat16), DEVICE:
-        layer = Qwen3_5GatedDeltaNet(Qwen3_5TextConfig(hidden_size=HIDDEN, **heads), 0)
+        layer = Qwen3_5GatedDeltaNet(config, 0)
     weights = layer.in_proj_qkvz.weight.normal_(), layer.in_proj_ba.weight.normal_()
     layer.finalize_fused_in_proj()
     if DEVICE.type == "cpu":  # There it fuses nothing.
