@@ -175,7 +175,7 @@ __device__ Work scan(Work mine, SharedMemory& shared, Work& total) {
   return before;
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) attention_schedule(const __grid_constant__ Arguments arguments) {
+extern "C" __global__ void __launch_bounds__(THREADS, 1) attention_schedule(const __grid_constant__ Arguments arguments) {
   const Schedule& schedule = arguments.schedule;
   SharedMemory& shared = *reinterpret_cast<SharedMemory*>(ptx::shared_memory());
   const int units_per_head = ceil_div(arguments.max_query_length * arguments.group, arguments.unit_rows);

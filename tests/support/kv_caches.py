@@ -3,11 +3,13 @@
 import itertools
 import os
 import random
+import weakref
 from dataclasses import dataclass
 from unittest import mock
 
 import torch
 
+from kernel_routes.formats import kv_pool
 from kernel_routes.formats.kv_cache import PackedKVCache, PlainKVCache, slot_bytes
 from kernel_routes.formats.kv_entries import NO_ENTRY, Field
 from kernel_routes.formats.kv_pool import OverflowPool
@@ -23,6 +25,12 @@ def _allocate(shape, layout, fill, dtype, device):
     order = *LAYOUTS[layout], 3
     memory = torch.full([shape[i] for i in order], fill, dtype=dtype, device=device)
     return memory.permute(order)  # Each of these orders is its own inverse.
+
+
+def limit_host_memory(monkeypatch, bound):
+    """The bound is a process's, so it must not count pools that earlier tests left as garbage."""
+    monkeypatch.setattr(kv_pool, "_POOLS", weakref.WeakSet())
+    monkeypatch.setenv("KERNEL_ROUTES_MAX_KV_HOST_MEMORY", bound)
 
 
 def packed_cache(pages, heads, page_size, pool, layout="page-major", fill=0):

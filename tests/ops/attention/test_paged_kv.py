@@ -9,7 +9,7 @@ torch = pytest.importorskip("torch")
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from kernel_routes.ops import DecodeAttention, OverflowPoolFullError, PagedKVCache
-from support.kv_caches import Sequence, any_bits
+from support.kv_caches import Sequence, any_bits, limit_host_memory
 from support.tensors import assert_same_bits
 
 HEADS, GROUP, SIZE, PAGE = 2, 3, 64, 4
@@ -121,7 +121,7 @@ def test_a_bad_call_gets_its_cause(call, message):
 
 
 def test_a_write_that_finds_no_memory_raises(monkeypatch):
-    monkeypatch.setenv("KERNEL_ROUTES_MAX_KV_HOST_MEMORY", "1KiB")
+    limit_host_memory(monkeypatch, "1KiB")
     cache = PagedKVCache(8, HEADS, SIZE)
     with pytest.raises(OverflowPoolFullError):
         cache.write(*any_bits(2, 128, HEADS, SIZE, seed=0), torch.arange(128))

@@ -19,6 +19,7 @@ from support.kv_caches import (
     LAYOUTS,
     any_bits,
     assert_entries_in_use,
+    limit_host_memory,
     packed_cache,
     read_all,
     with_escapes,
@@ -49,7 +50,7 @@ def mixed_rows(draw, tokens, heads, head_size):
 
 @pytest.mark.parametrize("seed", range(9))
 def test_any_bits_survive_writes_copies_and_zeroing_and_no_entry_leaks(where, seed, monkeypatch):
-    monkeypatch.setenv("KERNEL_ROUTES_MAX_KV_HOST_MEMORY", "1MiB")  # For small segments.
+    limit_host_memory(monkeypatch, "1MiB")  # For small segments.
     draw = random.Random(seed)
     head_size, layout = HEAD_SIZES[seed % 3], [*LAYOUTS][seed // 3]
     pages, heads, page_size = 6, draw.randint(1, 3), draw.choice([1, 3, 4])

@@ -12,7 +12,14 @@ from kernel_routes.formats.kv_entries import entry_bytes
 from kernel_routes.formats.kv_pool import OverflowPool, OverflowPoolFullError
 from kernel_routes.host_memory import Memory
 from kernel_routes.ops.kv_cache import copy_kv_pages
-from support.kv_caches import any_bits, assert_entries_in_use, packed_cache, read_all, write
+from support.kv_caches import (
+    any_bits,
+    assert_entries_in_use,
+    limit_host_memory,
+    packed_cache,
+    read_all,
+    write,
+)
 from support.tensors import assert_same_bits, gaussian
 
 HEAD_SIZE = 64
@@ -28,7 +35,7 @@ def no_other_pools(monkeypatch):
 @pytest.fixture
 def small_bound(monkeypatch):
     nbytes = HOST_ENTRIES * entry_bytes(HEAD_SIZE)
-    monkeypatch.setenv("KERNEL_ROUTES_MAX_KV_HOST_MEMORY", str(nbytes))
+    limit_host_memory(monkeypatch, str(nbytes))
     return nbytes
 
 
@@ -182,7 +189,7 @@ def test_a_reset_mends_wiped_device_memory_and_gives_host_memory_back(where, sma
 @pytest.mark.gpu
 def test_turning_a_cache_over_in_a_graph_leaks_no_entry_while_the_pool_grows(monkeypatch):
     """Thousands of blocks free and allocate at once, on the device and on the host."""
-    monkeypatch.setenv("KERNEL_ROUTES_MAX_KV_HOST_MEMORY", "8MiB")
+    limit_host_memory(monkeypatch, "8MiB")
     slots, heads = 4096, 4
     pool = OverflowPool(128, 4096, "cuda")
     cache = packed_cache(slots // 16, heads, 16, pool)
@@ -214,7 +221,7 @@ def test_turning_a_cache_over_in_a_graph_leaks_no_entry_while_the_pool_grows(mon
 
 @pytest.mark.gpu
 def test_no_slot_is_lost_while_the_host_runs_far_ahead(monkeypatch):
-    monkeypatch.setenv("KERNEL_ROUTES_MAX_KV_HOST_MEMORY", "8MiB")
+    limit_host_memory(monkeypatch, "8MiB")
     pool = OverflowPool(HEAD_SIZE, 1024, "cuda")
     pool.preallocate(4096)
     cache = packed_cache(4096, 1, 16, pool)
