@@ -162,7 +162,7 @@ def test_the_routes_that_must_be_named_are_checked_too(serve, engine, moe):
     with serve(moe, "on-policy", "", {"HARNESS_EXPERT_PARALLEL": "1"}, **options) as server:
         for report in server.call("reports"):
             assert report["self_checks"].keys() == report["routes"].keys()
-            assert len(report["routes"]) == 6
+            assert len(report["routes"]) == 7
         assert "calibrated" not in server.log
 
 
