@@ -73,7 +73,8 @@ inline void arrive(Barrier& barrier, int threads) {
 
 inline void run_block(int threads, int shared_bytes) {
   constexpr int kStackBytes = 1 << 16;
-  static std::vector<char> stacks(1024 * kStackBytes);
+  // Each kernel has its own and is never unloaded, so only the pages that it touches may take memory.
+  alignas(64) static char stacks[1024 * kStackBytes];
   shared.assign(shared_bytes, char(0xff));  // NaNs, to expose reads of what was never written.
   fibres.resize(threads);
   std::vector<bool> finished(threads);
