@@ -1,4 +1,4 @@
-"""deterministic-experts by itself, on plain weights. test_on_policy.py has it with packed ones."""
+"""deterministic-experts by itself, on plain weights. on_policy/ has it with packed ones."""
 
 import pytest
 

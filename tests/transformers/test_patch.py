@@ -1,4 +1,4 @@
-"""The trainer's side by itself. tests/engines/test_on_policy.py sets it against real servers."""
+"""The trainer's side by itself. tests/engines/on_policy/ sets it against real servers."""
 
 import copy
 
