@@ -38,6 +38,7 @@ _SHAPES = {
     "Qwen3.5-35B-A3B": _QWEN3_5_MOE,
     "Qwen3.5-9B": _QWEN3_5,
     "Qwen3-30B-A3B": checkpoints.QWEN3_30B_A3B,
+    "Qwen3-14B": _dense("Qwen3ForCausalLM", "qwen3", 5120, 17408, 40, 40, 8, 128, 151936),
     "Qwen3-8B": checkpoints.QWEN3_8B | _LONG,
     "Qwen3-4B": checkpoints.QWEN3_4B | _LONG,
     "Llama-3.1-8B": _dense("LlamaForCausalLM", "llama", 4096, 14336, 32, 32, 8, 128, 128256),

@@ -7,6 +7,7 @@ HARNESS_OVERFLOW_ENTRIES  For each rank, the overflow pool's entries on the devi
 HARNESS_SEEDED_WEIGHTS  Dummy weights are those of seeded_weights.py.
 HARNESS_COLLECTIVES  Reports count the calls of each kind of collective.
 HARNESS_GPU_PROFILE  vLLM's CPU worker scores a pass with no KV cache, as its GPU worker does.
+HARNESS_STEP_TIMER  See step_timer.py.
 HARNESS_FAULTS  See faults.py.
 """
 
@@ -22,7 +23,7 @@ from typing import Any
 
 import torch
 
-from engine_harness import faults, seeded_weights
+from engine_harness import faults, seeded_weights, step_timer
 from kernel_routes.engines import route_reports
 from kernel_routes.engines.hooks import Hook, install_on_import
 
@@ -119,6 +120,8 @@ def register(engine: str) -> None:
     if "HARNESS_GPU_PROFILE" in os.environ and engine == "vllm":
         sizing = "vllm.v1.worker.cpu_worker:CPUWorker.determine_available_memory"
         hooks.append(Hook(sizing, _profile_as_on_a_gpu))
+    if "HARNESS_STEP_TIMER" in os.environ:
+        hooks.append(step_timer.HOOKS[engine])
     if "HARNESS_COLLECTIVES" in os.environ:
         hooks += _COUNTERS
     for hook in hooks:
