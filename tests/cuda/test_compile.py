@@ -42,7 +42,9 @@ from kernel_routes.kernels.gemm import (
     reduce_partials,
     sm80_core,
     sm80_packed_gemm,
+    sm80_schedules,
     sm90_packed_gemm,
+    sm90_schedules,
 )
 from kernel_routes.kernels.moe import (
     decode_experts,
@@ -147,11 +149,11 @@ def wgmma_specs_for(gpu, *, variants=False):
     """Every block size, the deepest tree and one split-K reduction. The variants are the others."""
     if gpu.arch != tiles.HOPPER:
         return []
-    schedules = [s for n in (None, 8) for s in heuristics.sm90_schedules(n)]
+    schedules = [s for n in (None, 8) for s in sm90_schedules.candidates(n)]
     usual = [s for s in schedules if s.segments == 1 or s == (128, 8, 1, 8) or s == (64, 8, 4, 8)]
     chosen = [s for s in schedules if (s in usual) != variants]
     if variants:
-        chosen += heuristics.sm90_decode_schedules(8)
+        chosen += sm90_schedules.decode_candidates(8)
     specs = [sm90_packed_gemm.kernel_spec(s, torch.bfloat16, fp32=False) for s in chosen]
     return specs + activated_specs_for(gpu, variants=variants)
 
@@ -181,7 +183,7 @@ def activated_specs_for(gpu, *, variants):
 
 def sm80_packed_specs():
     """Each block with its deepest tree."""
-    deepest = {schedule.block: schedule for schedule in reversed(heuristics.sm80_schedules(8))}
+    deepest = {schedule.block: schedule for schedule in reversed(sm80_schedules.candidates(8))}
     return [sm80_packed_gemm.kernel_spec(s, torch.bfloat16, PackedWeight) for s in deepest.values()]
 
 
@@ -334,7 +336,7 @@ def test_every_kernel_for_experts(gpu):
 def test_every_portable_kernel_for_many_tokens(gpu):
     """For Hopper too, which can stand in for the others."""
     specs = set()
-    for dtype, schedule in itertools.product(DTYPES, heuristics.sm80_schedules(8)):
+    for dtype, schedule in itertools.product(DTYPES, sm80_schedules.candidates(8)):
         specs.add(sm80_packed_gemm.kernel_spec(schedule, dtype, PackedWeight))
     for dtype, weight_format, activation in itertools.product(
         DTYPES, FORMATS, (None, Activation("gelu"))

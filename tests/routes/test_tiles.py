@@ -49,8 +49,8 @@ def test_an_architecture_with_no_row_takes_the_nearest_older_one():
     [((64, 4096, 4096), (64, 4)), ((128, 4096, 12288), (128, 4)), ((256, 1024, 2048), (64, 12))],
 )
 def test_narrow_blocks_serve_only_a_batch_that_one_of_them_holds(sizes, block):
-    heuristics = pytest.importorskip("kernel_routes.kernels.gemm.heuristics")
-    assert heuristics.choose_sm90_schedule(HOPPER, *sizes, None)[:2] == block
+    schedules = pytest.importorskip("kernel_routes.kernels.gemm.sm90_schedules")
+    assert schedules.choose(HOPPER, *sizes, None)[:2] == block
 
 
 def test_a_bare_tile_holds_everywhere_and_a_named_one_for_its_batches():

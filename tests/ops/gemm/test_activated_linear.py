@@ -6,7 +6,7 @@ from torch.nn.functional import gelu, silu
 
 from kernel_routes import ops, tiles
 from kernel_routes.formats.stored import DTYPES
-from kernel_routes.kernels.gemm import heuristics, runtime
+from kernel_routes.kernels.gemm import heuristics, runtime, sm90_schedules
 from kernel_routes.kernels.gemm.decode_gemm_activated import Block
 from kernel_routes.kernels.norm.act_and_mul import Activation
 from kernel_routes.ops import activated_linear
@@ -27,7 +27,7 @@ ON_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == 
 NEEDS_HOPPER = pytest.mark.skipif(not ON_HOPPER, reason="needs sm_90")
 APART = {Activation.SILU: ops.silu_and_mul, Activation.GELU_TANH: ops.gelu_tanh_and_mul}
 EXACT = {Activation.SILU: silu, Activation.GELU_TANH: lambda x: gelu(x, approximate="tanh")}
-SCHEDULES = [s for n in (None, 8) for s in heuristics.sm90_schedules(n) if s.splits == 1]
+SCHEDULES = [s for n in (None, 8) for s in sm90_schedules.candidates(n) if s.splits == 1]
 
 
 def assert_as_apart(choice, sizes, kind, device, dtype=torch.bfloat16):
@@ -68,7 +68,7 @@ def test_the_decode_kernel(block, kind, dtype, device):
 @NEEDS_HOPPER
 @pytest.mark.parametrize(
     "schedule",
-    SCHEDULES + heuristics.sm90_decode_schedules(8),
+    SCHEDULES + sm90_schedules.decode_candidates(8),
     ids=lambda s: "x".join(map(str, s)),
 )
 def test_every_schedule_on_ragged_sizes_and_on_more_tiles_than_blocks(schedule):

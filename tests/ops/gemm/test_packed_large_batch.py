@@ -7,7 +7,7 @@ import torch
 
 from kernel_routes.formats.stored import DTYPES
 from kernel_routes.kernels.formats import unpack
-from kernel_routes.kernels.gemm import heuristics, sm90_packed_gemm
+from kernel_routes.kernels.gemm import heuristics, sm90_packed_gemm, sm90_schedules
 from kernel_routes.ops import (
     deterministic_linear,
     pack,
@@ -65,7 +65,7 @@ def test_the_unpack_kernel_gives_every_bit_back(dtype, device):
 @pytest.mark.gpu
 @pytest.mark.skipif(not ON_HOPPER, reason="needs sm_90")
 @pytest.mark.parametrize(
-    "schedule", heuristics.sm90_schedules(None), ids=lambda s: "x".join(map(str, s))
+    "schedule", sm90_schedules.candidates(None), ids=lambda s: "x".join(map(str, s))
 )
 def test_every_schedule_on_ragged_sizes_and_on_more_tiles_than_blocks(schedule):
     for sizes in ((301, 204, 1096), (700, 8452, 72), (33, 4, 4160)):
@@ -78,7 +78,7 @@ def test_every_schedule_on_ragged_sizes_and_on_more_tiles_than_blocks(schedule):
 @pytest.mark.skipif(not ON_HOPPER, reason="needs sm_90")
 @pytest.mark.parametrize(
     "schedule",
-    heuristics.sm90_schedules(8) + heuristics.sm90_decode_schedules(8),
+    sm90_schedules.candidates(8) + sm90_schedules.decode_candidates(8),
     ids=lambda s: "x".join(map(str, s)),
 )
 def test_splits_join_in_the_order_of_the_tree(schedule):

@@ -5,7 +5,13 @@ import torch
 
 from kernel_routes import tiles
 from kernel_routes.cuda import dry_run
-from kernel_routes.kernels.gemm import heuristics, runtime, sm80_core, sm80_packed_gemm
+from kernel_routes.kernels.gemm import (
+    heuristics,
+    runtime,
+    sm80_core,
+    sm80_packed_gemm,
+    sm80_schedules,
+)
 from kernel_routes.kernels.gemm.sm80_packed_gemm import Schedule
 from kernel_routes.kernels.moe import heuristics as moe_heuristics
 from kernel_routes.kernels.moe import runtime as moe_runtime
@@ -53,7 +59,7 @@ def schedules(segments, *usual):
         pytest.param(
             s, id=f"{s.block}, {s.splits} splits", marks=[pytest.mark.full] * (s not in usual)
         )
-        for s in heuristics.sm80_schedules(segments)
+        for s in sm80_schedules.candidates(segments)
     ]
 
 

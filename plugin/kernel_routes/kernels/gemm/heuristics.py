@@ -1,11 +1,11 @@
 """Chooses a GEMM's kernel and schedule from its tokens, formats, order of summation and GPU.
 
 Nothing here compiles or launches: `runtime` prepares what was chosen. The decode kernel's tiles
-come from `kernel_routes.tiles`, which imports no torch.
+come from `kernel_routes.tiles`, which imports no torch, and the schedules for packed weights from
+`sm80_schedules` and `sm90_schedules`.
 """
 
 import enum
-import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -18,16 +18,17 @@ from kernel_routes import envs, tiles
 from kernel_routes.cuda import device as devices
 from kernel_routes.cuda.tensor_map import can_map
 from kernel_routes.errors import RouteError
-from kernel_routes.formats.packed import TILE_BYTES, PackedWeight
+from kernel_routes.formats.packed import PackedWeight
 from kernel_routes.formats.stored import StoredWeight
 from kernel_routes.kernels import operands
 from kernel_routes.kernels.gemm import (
     decode_gemm,
     decode_gemm_activated,
     plain_gemm,
-    sm80_core,
     sm80_packed_gemm,
+    sm80_schedules,
     sm90_packed_gemm,
+    sm90_schedules,
 )
 from kernel_routes.kernels.operands import Weight
 from kernel_routes.tiles import (
@@ -134,7 +135,7 @@ def _choose_for_decode(gpu: Gpu, gemm: Gemm) -> Choice:
     rows = sum(weight.shape[0] for weight in weights)
     is_full = tiles.token_class(tokens) == MAX_DECODE_TOKENS
     if is_full and len(weights) == 1 and _decodes_by_wgmma(gpu, x, weights[0], segments):
-        return choose_sm90_schedule(gpu, tokens, rows, columns, segments)
+        return sm90_schedules.choose(gpu, tokens, rows, columns, segments)
     early = constant and not any(isinstance(weight, StoredWeight) for weight in weights)
     tile = tiles.for_linear(gpu, tokens, rows, columns, segments or SEGMENTS, early=early)
     return tiles.in_force(gpu, "linear", tokens, tile)
@@ -153,9 +154,9 @@ def _choose_for_large_batch(gpu: Gpu, gemm: Gemm) -> Choice:
     if tokens <= _max_packed_gemm_tokens(gpu, weight, segments):
         rows = weight.shape[0]
         if gpu.arch == HOPPER and can_map(operands.dense_rows(x)):
-            return choose_sm90_schedule(gpu, tokens, rows, columns, segments)
+            return sm90_schedules.choose(gpu, tokens, rows, columns, segments)
         if gpu.arch != HOPPER and operands.is_aligned(operands.dense_rows(x)):
-            return choose_sm80_schedule(gpu, tokens, rows, columns, segments)
+            return sm80_schedules.choose(gpu, tokens, rows, columns, segments)
     return Fallback.UNPACK
 
 
@@ -223,129 +224,6 @@ def choose_plain_schedule(
     return plain_gemm.Schedule(splits, cluster)
 
 
-# Schedules for packed weights on Hopper. Times are microseconds on an H100.
-
-# For one stage, by a block's tokens and row tiles.
-_SM90_WIDE_STAGE_TIMES = {
-    (64, 8): 0.38,
-    (64, 12): 0.43,
-    (128, 8): 0.41,
-    (128, 12): 0.53,
-    (160, 8): 0.46,
-    (192, 8): 0.5,
-    (256, 8): 0.62,
-}
-# These spread a narrow weight over more multiprocessors, where one block takes the whole batch.
-_SM90_NARROW_STAGE_TIMES = {(64, 4): 0.28, (128, 4): 0.31}
-_SM90_DECODE_STAGE_TIMES = {(MAX_DECODE_TOKENS, 8): 0.32, (MAX_DECODE_TOKENS, 12): 0.38}
-_SM90_STAGE_TIMES = _SM90_WIDE_STAGE_TIMES | _SM90_NARROW_STAGE_TIMES | _SM90_DECODE_STAGE_TIMES
-_SM90_BLOCKS = (*_SM90_WIDE_STAGE_TIMES, *_SM90_NARROW_STAGE_TIMES)
-# The blocks with room for the tree's four sums.
-_SM90_TREE_BLOCKS = ((64, 8), (128, 8), *_SM90_NARROW_STAGE_TIMES)
-_SM90_SPLITS = (1, 2, 4)
-_SM90_REDUCE_TIME = 1.0
-_SM90_SEGMENT_TIME_PER_TOKEN = 0.0033  # To begin another segment.
-_SM90_WEIGHT_BYTES_PER_MICROSECOND = 2.9e6  # For the whole GPU.
-_SM90_SUM_BYTES_PER_MICROSECOND = 15e3  # From one block to the others of its cluster.
-# A cluster stays within one GPC. On an H100, clusters of four reach 120 of the 132 multiprocessors.
-_SM90_REACH_OF_FOUR = 0.91
-
-
-def sm90_schedules(segments: int | None) -> list[sm90_packed_gemm.Schedule]:
-    """The candidates for that order of summation, or with None for any."""
-    blocks = _SM90_BLOCKS if segments is None else _SM90_TREE_BLOCKS
-    return [
-        sm90_packed_gemm.Schedule(*block, splits, segments or splits)
-        for block in blocks
-        for splits in _SM90_SPLITS
-        if segments is None or splits <= segments
-    ]
-
-
-def sm90_decode_schedules(segments: int | None) -> list[sm90_packed_gemm.Schedule]:
-    """The candidates that keep the order of summation that decode always has."""
-    return [
-        sm90_packed_gemm.Schedule(*block, 1, segments or SEGMENTS)
-        for block in _SM90_DECODE_STAGE_TIMES
-    ]
-
-
-@functools.lru_cache(maxsize=1 << 14)
-def choose_sm90_schedule(
-    gpu: Gpu, tokens: int, rows: int, columns: int, segments: int | None
-) -> sm90_packed_gemm.Schedule:
-    def microseconds(schedule: sm90_packed_gemm.Schedule) -> float:
-        splits = schedule.splits
-        blocks = schedule.work(tokens, rows)
-        at_once = int(gpu.multiprocessors * (_SM90_REACH_OF_FOUR if splits == 4 else 1))
-        # Blocks that run together and differ only in their tokens share the weight through L2.
-        readers = min(blocks, at_once) / ceil_div(tokens, schedule.tokens)
-        read_time = readers * schedule.row_tiles * TILE_BYTES / _SM90_WEIGHT_BYTES_PER_MICROSECOND
-        stage_time = max(_SM90_STAGE_TIMES[schedule.tokens, schedule.row_tiles], read_time)
-        stages = ceil_div(columns, splits * TILE_COLUMNS)
-        sent = 4 * schedule.tokens * schedule.row_tiles * TILE_ROWS * (1 - 1 / splits)
-        reduce_time = _SM90_REDUCE_TIME + sent / _SM90_SUM_BYTES_PER_MICROSECOND if sent else 0
-        later_segments = schedule.segments // splits - 1
-        reduce_time += later_segments * schedule.tokens * _SM90_SEGMENT_TIME_PER_TOKEN
-        return ceil_div(blocks, at_once) * (stages * stage_time + reduce_time)
-
-    def is_eligible(schedule: sm90_packed_gemm.Schedule) -> bool:
-        is_narrow = (schedule.tokens, schedule.row_tiles) in _SM90_NARROW_STAGE_TIMES
-        return not is_narrow or tokens <= schedule.tokens
-
-    if tokens <= MAX_DECODE_TOKENS:
-        return min(sm90_decode_schedules(segments), key=microseconds)
-    return min(filter(is_eligible, sm90_schedules(segments)), key=microseconds)
-
-
-# Schedules for packed weights on other GPUs. Times are microseconds, as an H100 runs that kernel.
-
-# This block spreads a small weight further, and has room for a whole tree.
-_SM80_NARROW_BLOCK = sm80_core.Block(4, 1, 64, 3)
-_SM80_STAGE_TIMES = {
-    sm80_core.FOR_64_TOKENS: 0.4,
-    sm80_core.FOR_128_TOKENS: 0.68,
-    _SM80_NARROW_BLOCK: 0.23,
-}
-# A block with no other on its multiprocessor leaves it idle at each barrier.
-_SM80_LONE_BLOCK_COST = 1.38
-_SM80_START_TIME = 1.0
-_SM80_REDUCE_TIME = 2.0
-_SM80_BYTES_PER_MICROSECOND = 22e3  # From memory, for each multiprocessor.
-
-
-def sm80_schedules(segments: int | None) -> list[sm80_packed_gemm.Schedule]:
-    """The candidates for that order of summation, or with None for any."""
-    every = (
-        sm80_packed_gemm.Schedule(block, splits, segments or splits)
-        for block in _SM80_STAGE_TIMES
-        for splits in sm80_packed_gemm.SPLITS
-    )
-    return [each for each in every if each.splits <= each.segments and each.fits_the_registers]
-
-
-@functools.lru_cache(maxsize=1 << 14)
-def choose_sm80_schedule(
-    gpu: Gpu, tokens: int, rows: int, columns: int, segments: int | None
-) -> sm80_packed_gemm.Schedule:
-    tokens = ceil_div(tokens, 64) * 64  # Preloading tries only these.
-    bandwidth = _SM80_BYTES_PER_MICROSECOND * gpu.multiprocessors
-    read_time = ceil_div(rows, TILE_ROWS) * ceil_div(columns, TILE_COLUMNS) * TILE_BYTES / bandwidth
-
-    def microseconds(schedule: sm80_packed_gemm.Schedule) -> float:
-        block, splits, _ = schedule
-        blocks_each = ceil_div(schedule.tiles(tokens, rows) * splits, gpu.multiprocessors)
-        stages = ceil_div(columns, splits * TILE_COLUMNS)
-        block_time = stages * _SM80_STAGE_TIMES[block] + _SM80_START_TIME
-        gemm_time = max(max(blocks_each, _SM80_LONE_BLOCK_COST) * block_time, read_time)
-        if splits == 1:
-            return gemm_time
-        partial_bytes = 2 * 4 * splits * tokens * rows  # FP32 sums, written and then read.
-        return gemm_time + (_SM80_REDUCE_TIME + partial_bytes / bandwidth)
-
-    return min(sm80_schedules(segments), key=microseconds)
-
-
 # Gate-and-up GEMMs with the MLP's activation in their epilogue
 
 _LONG_ROW = 4096  # From this many columns, a block lives long enough to repay a cluster's barriers.
@@ -360,7 +238,7 @@ def _choose_activated_for_decode(
     if tiles.row_tiles_per_multiprocessor(gpu, rows) < 2 or tiles.forced_size("linear", tokens):
         return None
     if tokens > 8 and _decodes_by_wgmma(gpu, x, weight, segments):
-        return choose_sm90_schedule(gpu, tokens, rows, columns, segments)
+        return sm90_schedules.choose(gpu, tokens, rows, columns, segments)
     tile = tiles.for_linear(gpu, tokens, rows, columns, segments or SEGMENTS)
     if tile.row_tiles % 2 == 0:
         return decode_gemm_activated.Block(tile)
@@ -387,7 +265,7 @@ def choose_activated(
         # In the fastest order, the fused kernel stays ahead of unpacking at any size. The largest
         # batches share one schedule, which is preloaded.
         tokens = len(x) if len(x) <= _SM90_MAX_TOKENS else _HUGE_BATCH
-        choice = choose_sm90_schedule(gpu, tokens, *weight.shape, segments)
+        choice = sm90_schedules.choose(gpu, tokens, *weight.shape, segments)
     return choice if isinstance(choice, sm90_packed_gemm.Schedule) and choice.splits == 1 else None
 
 
