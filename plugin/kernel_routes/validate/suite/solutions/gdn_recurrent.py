@@ -1,54 +1,36 @@
-"""The plugin's gated delta net without its convolution, on a copy of the states."""
+"""The plugin's gated delta net, without its convolution."""
+
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from kernel_routes import ops
+from kernel_routes.validate.suite.solutions.gdn_inputs import Sequences, Step
 
 
 def _advance(
-    heads: tuple[Tensor, Tensor, Tensor],
-    gates: tuple[Tensor, Tensor, Tensor, Tensor],
-    scale: float,
-    state: Tensor,
-    cu_seqlens: Tensor,
+    batch: Step | Sequences, gates: tuple[Tensor, Tensor, Tensor, Tensor], cu_seqlens: Tensor
 ) -> tuple[Tensor, Tensor]:
     a, b, a_log, dt_bias = gates
-    qkv = torch.cat(heads, dim=1).flatten(1)
-    state = state.contiguous()
-    states = ops.DeltaNetStates(state, None, torch.arange(len(state), device=state.device))
-    out = ops.advance_delta_net(qkv, a, b, None, a_log, dt_bias, cu_seqlens, states, scale=scale)
-    return out, state
+    qkv = torch.cat((batch.q, batch.k, batch.v), dim=1).flatten(1)
+    slots = torch.arange(len(batch.state), device=qkv.device)
+    states = ops.DeltaNetStates(batch.state, None, slots)
+    out = ops.advance_delta_net(
+        qkv, a, b, None, a_log, dt_bias, cu_seqlens, states, scale=batch.scale
+    )
+    return out, batch.state
 
 
-def decode(
-    A_log: Tensor,
-    a: Tensor,
-    dt_bias: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    b: Tensor,
-    states: Tensor,
-    slots: Tensor,
-    scale: float,
-) -> tuple[Tensor, Tensor]:
-    cu_seqlens = torch.arange(len(q) + 1, device=q.device)
-    return _advance((q, k, v), (a, b, A_log, dt_bias), scale, states[slots], cu_seqlens)
+def decode(*inputs: Any) -> tuple[Tensor, Tensor]:
+    step = Step.of(inputs)
+    cu_seqlens = torch.arange(len(step.q) + 1, device=step.q.device)
+    return _advance(step, (step.a, step.b, step.a_log, step.dt_bias), cu_seqlens)
 
 
-def prefill(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    g: Tensor,
-    beta: Tensor,
-    scale: float,
-    states: Tensor,
-    slots: Tensor,
-    cu_seqlens: Tensor,
-) -> tuple[Tensor, Tensor]:
+def prefill(*inputs: Any) -> tuple[Tensor, Tensor]:
+    batch = Sequences.of(inputs)
     # The op computes the gates itself, so it gets their inverses: of the softplus, and the sigmoid.
-    a = torch.log(-torch.expm1(g)) - g
-    zeros = g.new_zeros(g.shape[1])
-    return _advance((q, k, v), (a, beta.logit(), zeros, zeros), scale, states[slots], cu_seqlens)
+    a = torch.log(-torch.expm1(batch.g)) - batch.g
+    zeros = a.new_zeros(a.shape[1])
+    return _advance(batch, (a, batch.beta.logit(), zeros, zeros), batch.cu_seqlens)
