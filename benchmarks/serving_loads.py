@@ -42,6 +42,9 @@ SWEEPS = {
         _THROUGHPUT | _TOKEN,
         (Load(32, 32, 1024, 2048), Load(8, 8, 12000, 400), Load(96, 96, 256, 768)),
     ),
+    # Long answers, as in RL.
+    "rollouts": Sweep(_THROUGHPUT, tuple(Load(n, n, 512, 1024) for n in (1, 16, 64))),
+    "first-token-4096": Sweep(_FIRST_TOKEN, (_first_token(4096),)),
     "long-context": Sweep(_TOKEN, (Load(32, 32, 8192, 192),)),
     "long-prompt": Sweep(_FIRST_TOKEN, tuple(map(_first_token, _LONG_PROMPTS))),
     # All but the last 64 tokens are cached, as in a later turn of a chat.

@@ -22,6 +22,7 @@ def _hybrid(architecture: str, model_type: str, *sizes: int) -> dict[str, Any]:
     rope |= {"mrope_section": [11, 11, 10], "mrope_interleaved": True}
     delta_net = {"linear_num_key_heads": 16, "linear_num_value_heads": 32}
     delta_net |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
+    delta_net |= {"mamba_ssm_dtype": "float32"}
     return _dense(architecture, model_type, *sizes) | delta_net | {"rope_parameters": rope}
 
 

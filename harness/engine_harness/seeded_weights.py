@@ -55,6 +55,11 @@ def _backend_of(module: nn.Module) -> str:
     return str(backend.value)
 
 
+def _adds_one(model: nn.Module, norm_name: str) -> bool:
+    kind = type(model).__name__
+    return "Gemma" in kind or ("Qwen3_5" in kind and "linear_attn" not in norm_name)
+
+
 @torch.no_grad()
 def fill(model: nn.Module) -> None:
     experts = [module for module in model.modules() if hasattr(module, "w13_weight")]
@@ -62,8 +67,8 @@ def fill(model: nn.Module) -> None:
         if parameter.ndim > 1:
             scale = _EMBEDDING_SCALE if experts and "embed_tokens" in name else _SCALE
             parameter.copy_(_values(name, parameter, scale))
-        else:  # Gemma's norms add 1. With more, its random layers would amplify any rounding.
-            parameter.fill_("norm" in name and "Gemma" not in type(model).__name__)
+        else:  # With a norm's scale above 1, the random layers would amplify any rounding.
+            parameter.fill_("norm" in name and not _adds_one(model, name))
     print("Harness: the experts' backend is", ", ".join(set(map(_backend_of, experts))) or "no")
 
 
