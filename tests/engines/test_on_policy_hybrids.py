@@ -1,12 +1,12 @@
 """on-policy for models with gated delta nets or shared experts, in the real engines."""
 
 import random
+import shutil
 
 import pytest
 import torch
 from safetensors.torch import save_file
 
-from engine_harness.launch import EngineStoppedError
 from engine_harness.rollouts import Rollouts
 from kernel_routes.models.common import matching
 from kernel_routes.transformers import first_difference, patch, token_logprobs
@@ -14,6 +14,7 @@ from kernel_routes.transformers import first_difference, patch, token_logprobs
 transformers = pytest.importorskip("transformers")
 
 from engine_harness import hybrid_checkpoints
+from support.on_policy import assert_stops
 
 
 @pytest.fixture(scope="module")
@@ -91,12 +92,6 @@ def assert_differences_are_found(model, folder):
             parameter.data.copy_(saved)
 
 
-def assert_stops(server, reason):
-    with pytest.raises(EngineStoppedError):
-        server.call("reports")
-    assert reason in server.log
-
-
 def calls_of(server, route):
     """Rank 0's, once every layer of every route has run on every rank."""
     reports = server.call("reports")
@@ -151,8 +146,9 @@ def test_a_wrappers_text_from_the_prefix_cache(serve, engine, gpu, tmp_path):
         if engine == "sglang":  # It also saves a state on the way through decode.
             assert_hits_match(server, model, batch.input_ids[1, :66].tolist())
         server.call("push", folder, "disk")  # With the tower's weights.
-        perturb_and_push(server, model, tmp_path / "1", "tensors")
-        assert_matches(server, model, [long], 2)
+        for path in ("tensors", "disk"):
+            perturb_and_push(server, model, tmp_path / path, path)
+            assert_matches(server, model, [short], 2)
 
 
 @pytest.mark.full
@@ -220,19 +216,34 @@ def test_a_state_in_16_bits_is_refused(serve, engine, tmp_path):
     ],
     ids=["Qwen3.5-9B", "Qwen3.5-35B-A3B"],
 )
-def test_4096_tokens_at_a_whole_models_shape(serve, engine, family, size, tmp_path):
-    folder = hybrid_checkpoints.write(
-        tmp_path / "0", family, in_wrapper=True, device="cuda", **size
-    )
+def test_4096_tokens_at_a_real_shape_through_an_update(serve, engine, family, size, tmp_path):
+    folder = tmp_path / "model"
+    hybrid_checkpoints.write(folder, family, in_wrapper=True, device="cuda", **size)
+    torch.cuda.empty_cache()
+    # Fewer places than prompts, so that prefill and decode share batches.
     if engine == "vllm":
-        options = {"max_model_len": 2048, "kv_cache_memory_bytes": 4 << 30}
+        options = {"max_model_len": 2304, "max_num_seqs": 12, "kv_cache_memory_bytes": 3 << 30}
+        options |= {"compilation_config": {"cudagraph_capture_sizes": [12, 64]}}
     else:
-        options = {"context_length": 2048, "max_total_tokens": 16384}
+        options = {"context_length": 2304, "max_running_requests": 12, "max_total_tokens": 32768}
+        options |= {"max_mamba_cache_size": 64, "mem_fraction_static": 0.95}
+        options |= {"cuda_graph_bs_decode": [12], "cuda_graph_bs_prefill": [64]}
+        options |= {"disable_prefill_cuda_graph": False}
+    (text,) = prompts_of(2000)
+    prompts = [text[:length] for length in range(1, 2000, 64)]
     with serve(folder, chunk=1024, language_model_only=True, **options) as server:
         model = patch(load(folder, gpu=True), engine)
-        (text,) = prompts_of(1500)
-        prompts = [text[:length] for length in (1, 5, 70, 300, 700, 1100, 1400, 1500)]
-        assert_matches(server, model, prompts, 256)
-        assert_hits_match(server, model, text)
-        perturb_and_push(server, model, tmp_path / "1", "tensors")
-        assert_matches(server, model, prompts, 256)
+
+        def check():
+            server.call("sample", [text], 1)
+            assert_hits_match(server, model, text)
+            assert len(assert_matches(server, model, prompts, 128).logprobs) == 4096
+
+        check()
+        shutil.rmtree(folder)  # Each checkpoint takes up to 18 GB.
+        perturb_and_push(server, model, folder, "disk")
+        check()
+        assert any(
+            name.endswith("linear_attn") for name in calls_of(server, "deterministic-linear")
+        )
+    shutil.rmtree(folder)
