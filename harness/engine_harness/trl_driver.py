@@ -41,10 +41,13 @@ def mean_id(completion_ids: list[list[int]], **_: Any) -> list[float]:
 
 
 def use_small_engine(arguments: dict[str, Any]) -> None:
-    """TRL has no setting for most of vLLM's arguments."""
+    """TRL has no setting for most of vLLM's arguments. Later trainers share the first's engine."""
+    started: list[Any] = []
 
     def start(original: Any, **given: Any) -> Any:
-        return original(**given | known_arguments(arguments))
+        if not started:
+            started.append(original(**given | known_arguments(arguments)))
+        return started[0]
 
     hooks.install(Hook("trl.generation.vllm_generation:LLM", start))
 

@@ -120,6 +120,12 @@ def test_changes_outside_the_model_are_refused(monkeypatch):
     assert_refused(model, r"layers\.0 .* class's forward was replaced")
 
 
+def test_a_decoder_whose_class_skips_hooks_is_refused(monkeypatch):
+    model = patch(tiny_model("qwen3"))
+    monkeypatch.setattr(type(model.model), "__call__", type(model.model).forward, raising=False)
+    assert_refused(model, "class's __call__ was replaced")
+
+
 def test_a_compiled_model_is_refused():
     assert_refused(torch.compile(patch(tiny_model("qwen3")), backend="eager"), "compiled|Optimized")
 

@@ -31,6 +31,9 @@ _HOOKS = (
 )
 # Accelerate's mixed precision: autocast around the whole model, and its results as FP32.
 _MIXED_PRECISION = ("torch.amp.autocast_mode", "accelerate.utils.operations")
+# A vLLM in this process takes over `__call__` of the decoder's class, if it serves the model on
+# Transformers' code. Decoders that are built after that get this attribute, and then run no hook.
+SKIPS_HOOKS_IN_VLLM = "do_not_compile"
 
 
 def class_name(instance: object) -> str:
@@ -66,6 +69,13 @@ def _source_of(function: object) -> str:
     if isinstance(function, FunctionType):
         return str(function.__globals__.get("__name__"))
     return type(function).__module__
+
+
+def runs_hooks(decoder: nn.Module) -> bool:
+    call = type(decoder).__call__
+    if _source_of(call) == "vllm.compilation.decorators":
+        return SKIPS_HOOKS_IN_VLLM not in vars(decoder)
+    return call is nn.Module.__call__
 
 
 @functools.cache

@@ -11,7 +11,7 @@ from kernel_routes import text
 from kernel_routes.errors import RouteError
 from kernel_routes.models.common import matching
 from kernel_routes.selection import ENGINES
-from kernel_routes.transformers import checks, forwards
+from kernel_routes.transformers import allowed, checks, forwards
 
 Model = TypeVar("Model", bound=nn.Module)
 _ENGINE = "_kernel_routes_engine"
@@ -73,6 +73,8 @@ def _require_decoder_hook(model: nn.Module, _: object = None) -> None:
     _require_eager()
     if not _has_decoder_hook(model):
         raise checks.refusal("model", "it or its hook was replaced after patch. Call patch again")
+    if not allowed.runs_hooks(_decoder_of(model)):
+        raise checks.refusal("model", "its class's __call__ was replaced")
 
 
 def require_patched(model: nn.Module) -> nn.Module:
@@ -114,6 +116,7 @@ def _patch(model: nn.Module, engine: str, fp32_head: bool | None) -> None:
     if getattr(model, "use_kernels", False):  # train() and eval() would put those kernels back.
         model.use_kernels = False  # type: ignore[assignment]
     _install_forwards(model)
+    vars(_decoder_of(model)).pop(allowed.SKIPS_HOOKS_IN_VLLM, None)
     if not _has_decoder_hook(model):
         hook = partial(_before_decoder, model)
         _decoder_of(model).register_forward_pre_hook(hook, with_kwargs=True)

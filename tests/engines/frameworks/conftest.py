@@ -14,6 +14,7 @@ from engine_harness.launch import find_python
 _SIZE = checkpoints.TINY | {"num_hidden_layers": 2, "num_attention_heads": 4, "head_dim": 128}
 _SIZES = {
     "dense": _SIZE | checkpoints.QWEN3 | {"tie_word_embeddings": True},
+    "llama": _SIZE | checkpoints.LLAMA | {"head_dim": 64},
     "moe": _SIZE | checkpoints.QWEN3_MOE | {"num_experts_per_tok": 4, "norm_topk_prob": True},
 }
 # As Qwen's, these would change every log-probability if they applied.

@@ -63,11 +63,12 @@ def test_with_trls_own_class_it_is_not(start):
 
 
 @pytest.mark.full
-def test_truncation_an_fp32_head_and_a_kl_term(start):
+def test_truncation_an_fp32_head_and_a_kl_term_then_structured_outputs(start):
     options = _BF16 | _TRUNCATED | {"min_p": 0.2, "cast_lm_head_to_fp32": True, "beta": 0.1}
     with start() as trainer:
         run = trainer.call("train", **options, bf16=False, entropy_coef=0.01)
-    assert has_equal_bits(run) == [True] * 3
+        structured = trainer.call("train", **options, vllm_structured_outputs_regex="(w[1-9])+")
+    assert has_equal_bits(run) == has_equal_bits(structured) == [True] * 3
     assert [step["kl"] > 0 for step in run["steps"]] == [False, True, True]
 
 
@@ -89,6 +90,15 @@ def test_a_moe_model_with_its_routers_loss(start, lora):
     assert has_equal_bits(run) == [True] * 3
     assert all(3 < step["aux_loss"] < 8 for step in run["steps"])  # It is 4 when balanced.
     assert any(".experts." in name for name in run["changed"])
+
+
+@pytest.mark.full
+def test_a_llama_that_is_built_after_its_colocated_server(start):
+    """vLLM serves Llama on Transformers' classes, and changes how it calls later instances."""
+    options = _BF16 | {"cast_lm_head_to_fp32": True, "beta": 0.1}
+    with start("llama") as trainer:
+        for _ in range(2):
+            assert has_equal_bits(trainer.call("train", **options)) == [True] * 3
 
 
 @pytest.mark.full
