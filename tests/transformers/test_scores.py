@@ -5,6 +5,9 @@ import pytest
 torch = pytest.importorskip("torch")
 pytest.importorskip("transformers")
 
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
 from kernel_routes.transformers import head, patch, token_logprobs, token_scores
 from kernel_routes.transformers.sampling import Sampling
 from support.tensors import assert_same_bits, relative_error
@@ -67,6 +70,28 @@ def test_scores_hold_the_logprobs_and_transformers_router_loss():
     scores.router_loss.backward()
     assert model.model.layers[0].mlp.gate.weight.grad.any()
     assert token_scores(patch(tiny_model("qwen3")), IDS).router_loss is None
+
+
+class LargestTensor(TorchDispatchMode):
+    size = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **(kwargs or {}))
+        sizes = [each.numel() for each in tree_leaves(result) if isinstance(each, torch.Tensor)]
+        self.size = max([self.size, *sizes])
+        return result
+
+
+@pytest.mark.parametrize("is_banded", [True, False])
+def test_no_tensor_holds_all_the_logits_in_either_pass(is_banded, monkeypatch):
+    vocabulary = 2048
+    model, ids = patch(tiny_model("qwen3_moe", vocab_size=vocabulary)), token_ids(20, 9)
+    all_logits = ids[:, 1:].numel() * vocabulary
+    monkeypatch.setattr(head, "MOST_LOGITS", all_logits // 4 if is_banded else all_logits)
+    with LargestTensor() as largest:
+        scores = token_scores(model, ids, top_k=40)
+        (scores.logprobs.sum() + scores.entropy.sum() + scores.router_loss).backward()
+    assert (largest.size < all_logits) == is_banded
 
 
 @torch.no_grad()
