@@ -7,9 +7,13 @@ from typing import Any
 
 import torch
 import trl
+from accelerate import DistributedType, PartialState
+from accelerate.utils import set_seed
 from datasets import Dataset
 from peft import LoraConfig
 from safetensors.torch import save_file
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
 from trl.generation import vllm_client, vllm_generation
 
 import kernel_routes.trl
@@ -45,11 +49,23 @@ def use_small_engine(arguments: dict[str, Any]) -> None:
     started: list[Any] = []
 
     def start(original: Any, **given: Any) -> Any:
-        if not started:
+        if started:
+            set_seed(given["seed"])  # As a start does. The ranks of a server must draw alike.
+        else:
             started.append(original(**given | known_arguments(arguments)))
         return started[0]
 
     hooks.install(Hook("trl.generation.vllm_generation:LLM", start))
+
+
+def _shard_on_the_cpu_too(original: Any, state: Any, *args: Any, **settings: Any) -> None:
+    """Accelerate drops its FSDP plugin there, though torch's FSDP2 runs."""
+    original(state, *args, **settings)
+    plugin = settings.get("fsdp_plugin")
+    if plugin and state.distributed_type == DistributedType.MULTI_CPU:
+        plugin.set_mixed_precision(state.mixed_precision)
+        state.distributed_type = PartialState().distributed_type = DistributedType.FSDP
+        state.fsdp_plugin = plugin
 
 
 class _FileTransfer:
@@ -70,10 +86,18 @@ class _FileTransfer:
             self._call("load_weights_by_model", str(file))
 
 
+def _whole_parameters(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    return {
+        name: (p.full_tensor() if isinstance(p, DTensor) else p).detach().to("cpu", copy=True)
+        for name, p in model.named_parameters()
+    }
+
+
 class Driver:
     def __init__(self, model: str, arguments: dict[str, Any]) -> None:
         self._model = model
         use_small_engine(arguments)
+        hooks.install(Hook("accelerate.state:AcceleratorState.__init__", _shard_on_the_cpu_too))
         vllm_client.VLLMClient._check_weight_transfer = lambda _, device: device
         vllm_generation.VLLMGeneration._init_weight_transfer_engine = lambda it: _FileTransfer(it)
 
@@ -90,12 +114,13 @@ class Driver:
     def train(self, **settings: Any) -> dict[str, Any]:
         """TRL's own log of each step, and the names of the parameters that have changed."""
         trainer = self._trainer(**settings)
-        before = {name: p.detach().clone() for name, p in trainer.model.named_parameters()}
+        before = _whole_parameters(trainer.model)
         trainer.train()
-        after = trainer.model.named_parameters()
+        after = _whole_parameters(trainer.model)
         return {
             "steps": [entry for entry in trainer.state.log_history if "loss" in entry],
-            "changed": [name for name, p in after if not torch.equal(p, before[name])],
+            "changed": [name for name in after if not torch.equal(after[name], before[name])],
+            "is_sharded": isinstance(trainer.model, FSDPModule),
         }
 
     def run_script(self, source: str) -> None:

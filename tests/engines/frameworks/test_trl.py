@@ -102,18 +102,23 @@ def test_a_llama_that_is_built_after_its_colocated_server(start):
 
 
 @pytest.mark.full
-def test_two_trainers_with_a_moe_server_across_them(start, gpu):
+def test_two_trainers_under_ddp_or_fsdp2_with_a_moe_server_across_them(start, gpu):
     if gpu:
         pytest.skip("NCCL does not take two ranks on one GPU")
     group = {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "MASTER_PORT": str(free_port())}
-    options = {"beta": 0.1, "vllm_tensor_parallel_size": 2, "ddp_backend": "gloo"}
+    usual = {"vllm_tensor_parallel_size": 2, "ddp_backend": "gloo", "max_completion_length": 3}
     with (
         start("moe", **group, RANK="0", LOCAL_RANK="0") as first,
         start("moe", **group, RANK="1", LOCAL_RANK="1") as second,
         ThreadPoolExecutor() as threads,
     ):
-        runs = list(threads.map(lambda rank: rank.call("train", **options), (first, second)))
-    assert has_equal_bits(runs[0]) == [True] * 3  # TRL gathers each figure from both.
+        for options in ({"beta": 0.1}, {"fsdp": True, "beta": 0.1}, {"fsdp": True, "lora": _LORA}):
+            calls = [
+                threads.submit(rank.call, "train", **usual, **options) for rank in (first, second)
+            ]
+            run, _ = (call.result() for call in calls)  # TRL gathers each figure from both.
+            assert has_equal_bits(run) == [True] * 3
+            assert run["is_sharded"] == ("fsdp" in options)
 
 
 @pytest.mark.full
