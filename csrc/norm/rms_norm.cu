@@ -5,8 +5,8 @@
 // ascending order, and a balanced tree reduces the threads. That depends on the width alone, and each step is
 // correctly rounded, so every GPU gives the bits of the CPU path.
 #include "elements.cuh"
+#include "row_sum.cuh"
 #include "rows.cuh"
-#include "segments.cuh"
 
 using namespace kernel_routes;
 
@@ -25,20 +25,6 @@ struct Arguments {
 };
 
 __device__ float widen(const Words& chunk, int i) { return Element::widen(value_at(chunk, i)); }
-
-__device__ float sum_over_row(float sum) {
-#pragma unroll
-  for (int distance = 1; distance < ROW_THREADS && distance < kLanes; distance *= 2)
-    sum += __uint_as_float(__shfl_sync(kAllLanes, __float_as_uint(sum), lane_id() ^ distance));
-  if constexpr (ROW_THREADS > kLanes) {
-    constexpr int kWarps = ceil_div(ROW_THREADS, kLanes);
-    float* sums = reinterpret_cast<float*>(ptx::shared_memory());
-    if (lane_id() == 0) sums[threadIdx.x / kLanes] = sum;
-    __syncthreads();
-    sum = sum_tree<kWarps>(sums + threadIdx.x / ROW_THREADS * kWarps, 1);
-  }
-  return sum;
-}
 
 extern "C" __global__ void __launch_bounds__(THREADS) rms_norm(const __grid_constant__ Arguments arguments) {
   ptx::let_next_kernel_start();
@@ -73,7 +59,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) rms_norm(const __grid_cons
 #pragma unroll
     for (int i = 0; i < kChunkValues; ++i) squares += widen(x[c], i) * widen(x[c], i);
   }
-  const float scale = 1 / sqrtf(sum_over_row(squares) / arguments.columns + arguments.eps);
+  squares = sum_over_row(squares, reinterpret_cast<float*>(ptx::shared_memory()));
+  const float scale = 1 / sqrtf(squares / arguments.columns + arguments.eps);
 
 #pragma unroll
   for (int c = 0; c < CHUNKS; ++c) {

@@ -60,7 +60,13 @@ from kernel_routes.kernels.moe import (
 )
 from kernel_routes.kernels.moe import heuristics as moe_heuristics
 from kernel_routes.kernels.moe.expert_operands import Activation, Experts, Projection
-from kernel_routes.kernels.norm import act_and_mul, gated_silu, logsumexp, rms_norm
+from kernel_routes.kernels.norm import (
+    act_and_mul,
+    gated_silu,
+    logsumexp,
+    rms_norm,
+    rms_norm_backward,
+)
 from kernel_routes.ops import Fp13Weight, PackedWeight
 
 pytest.importorskip("cuda.bindings.nvrtc", reason="needs cuda-bindings and NVRTC")
@@ -210,7 +216,12 @@ def expert_specs_for(gpu, batches=(1, 8192), formats=(PackedWeight,), activation
 
 
 def norm_activation_specs(widths, activations, dtype=torch.bfloat16, aligned=True):
-    return [rms_norm.kernel_spec(dtype, width, aligned=aligned) for width in widths] + [
+    norms = itertools.product((rms_norm, rms_norm_backward), widths)
+    return [
+        norm.kernel_spec(dtype, width, aligned=aligned)
+        for norm, width in norms
+        if width <= norm.MOST_COLUMNS
+    ] + [
         act_and_mul.kernel_spec(dtype, gelu_tanh=gelu_tanh, backward=backward, aligned=aligned)
         for gelu_tanh, backward in activations
     ]

@@ -20,6 +20,8 @@ IN_A_GEMM |= {
 for shape in ((3, 5, 128), (3, 576), (2, 2560), (5, 1002), (1, 6)):
     x, weight = gaussian(*shape, device="cuda"), gaussian(shape[-1], device="cuda")
     found = [rms_norm(x, weight, 1e-6), *rms_norm(x, weight, 1e-6, x)]
+    leaf = x.clone().requires_grad_()
+    found += torch.autograd.grad(rms_norm(leaf, weight, 1e-6, x), leaf, (x, x))
     for activate in (silu_and_mul, gelu_tanh_and_mul):
         leaf = x.clone().requires_grad_()
         out = activate(leaf)

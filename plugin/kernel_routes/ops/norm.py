@@ -9,7 +9,8 @@ from torch.autograd.function import once_differentiable
 
 from kernel_routes.cuda import device as devices
 from kernel_routes.kernels.norm import rms_norm as kernel
-from kernel_routes.kernels.operands import as_rows, check_input, check_operand
+from kernel_routes.kernels.norm import rms_norm_backward as backward_kernel
+from kernel_routes.kernels.operands import check_input, check_operand
 from kernel_routes.ops import gradients, library
 
 
@@ -36,6 +37,28 @@ inference = library.prepared_op("rms_norm", _outputs, _prepare)
 plan = library.planner(_outputs, _prepare)
 
 
+def _gradient_outputs(
+    x: Tensor, weight: Tensor, of_out: Tensor, of_sum: Tensor | None, eps: float, centered: bool
+) -> list[Tensor]:
+    check_operand("the gradient", of_out, x.shape, x)
+    if of_sum is not None:
+        check_operand("the sum's gradient", of_sum, x.shape, x)
+    return [*_outputs(x, weight, eps, None, centered), weight.new_empty(weight.shape)]
+
+
+def _prepare_gradients(_: list[Tensor], *arguments: Any) -> library.Fill:
+    example = backward_kernel.Operands(*arguments)
+    device = devices.index_of(example.x)
+    fill: backward_kernel.Fill = backward_kernel.fill_by_torch
+    has_kernel = example.x.numel() > 0 and len(example.weight) <= backward_kernel.MOST_COLUMNS
+    if device is not None and has_kernel:
+        fill = backward_kernel.prepare(device, example)
+    return lambda outs, *operands: fill(outs, backward_kernel.Operands(*operands))
+
+
+_gradients = library.prepared_op("rms_norm_backward", _gradient_outputs, _prepare_gradients)
+
+
 class _Norm(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -51,17 +74,9 @@ class _Norm(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, of_out: Tensor, *of_sum: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
-        wants_x, wants_weight, _, wants_residual, _ = ctx.needs_input_grad
-        norms = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
-        scale = torch.rsqrt(norms * norms / x.shape[-1] + ctx.eps)
-        normed = x * scale
-        of_weight = as_rows(of_out * normed).sum(0).to(x.dtype) if wants_weight else None
-        of_x = None
-        if wants_x or wants_residual:
-            of_normed = of_out * (weight.float() + 1 if ctx.centered else weight.float())
-            along = (of_normed * normed).mean(-1, keepdim=True)
-            of_x = sum(of_sum, torch.addcmul(of_normed, normed, -along) * scale).to(x.dtype)
-        return of_x if wants_x else None, of_weight, None, of_x if wants_residual else None, None
+        passing = of_sum[0] if of_sum else None
+        of_x, of_weight = _gradients(x, weight, of_out, passing, ctx.eps, ctx.centered)
+        return of_x, of_weight, None, of_x if of_sum else None, None
 
 
 @overload

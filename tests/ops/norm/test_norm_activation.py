@@ -5,6 +5,7 @@ import torch
 from torch.nn.functional import gelu, silu
 
 from kernel_routes.kernels.norm import rms_norm as norm_kernel
+from kernel_routes.kernels.norm import rms_norm_backward
 from kernel_routes.kernels.rows import Layout
 from kernel_routes.ops import gelu_tanh_and_mul, pack, packed_linear, rms_norm, silu_and_mul
 from kernel_routes.ops.gated_silu import gated_silu
@@ -163,9 +164,16 @@ def test_the_activation_of_every_finite_value(activate, anywhere):
         assert_same_bits(out, gated_silu(gate, ones))
 
 
-@pytest.mark.parametrize("zero_centered", [False, True])
-@pytest.mark.parametrize("count", [2, 3], ids=["alone", "with a residual"])
-def test_the_norms_gradients_against_float64_and_again(zero_centered, count, device):
+@pytest.mark.parametrize(
+    ("shape", "zero_centered", "count"),
+    [((7, 9, 200), False, 2), ((7, 9, 200), True, 3), ((9, 2560), False, 3), ((5, 1001), True, 2)],
+)
+def test_the_norms_gradients_against_float64_and_again(
+    shape, zero_centered, count, anywhere, monkeypatch
+):
+    """With a count of 3, there is a residual."""
+    monkeypatch.setattr(rms_norm_backward, "_MOST_THREADS", 512)  # Each then takes several rows.
+
     def ours(x, weight, residual=None):
         return rms_norm(x, weight, EPS, residual, zero_centered=zero_centered)
 
@@ -174,12 +182,26 @@ def test_the_norms_gradients_against_float64_and_again(zero_centered, count, dev
         out = exact_norm(total, weight, zero_centered)
         return out if residual is None else (out, total)
 
-    inputs = operands(7, 9, 200, device=device)[:count]
+    inputs = operands(*shape, device=anywhere)[:count]
     found, again = with_gradients(ours, *inputs), with_gradients(ours, *inputs)
     expected = with_gradients(exact, *(tensor.double() for tensor in inputs))
     for first, second, wanted in zip(found, again, expected, strict=True):
         assert relative_error(first, wanted) < 2**-8
         assert_same_bits(first, second)
+
+
+def test_the_norms_gradients_follow_views_and_an_empty_batch(anywhere):
+    x, weight, _ = operands(5, 3, 128, device=anywhere)
+    heads = torch.cat((x, x), dim=1)[:, :3]
+
+    def of_the_sum(x, *, is_dense):
+        leaves = x.detach().requires_grad_(), weight.detach().requires_grad_()
+        ones = torch.ones_like(x) if is_dense else x.new_ones(()).expand(x.shape)
+        return torch.autograd.grad(rms_norm(*leaves, EPS), leaves, ones)
+
+    for pair in zip(of_the_sum(heads, is_dense=False), of_the_sum(x, is_dense=True), strict=True):
+        assert_same_bits(*pair)
+    assert not of_the_sum(x[:0], is_dense=True)[1].any()
 
 
 @pytest.mark.parametrize("which", range(3))

@@ -30,7 +30,7 @@ class Arguments(ctypes.Structure):
     )
 
 
-def _split(columns: int) -> tuple[int, int]:
+def split_row(columns: int) -> tuple[int, int]:
     """The threads that share a row, and the chunks of each. This sets the order of summation."""
     chunks = ceil_div(columns, CHUNK_VALUES)
     threads = min(1 << (chunks.bit_length() - 1), 256 if chunks <= 1024 else 512)
@@ -42,7 +42,7 @@ def weight_offset(zero_centered: bool) -> float:
 
 
 def kernel_spec(dtype: torch.dtype, columns: int, *, aligned: bool = True) -> KernelSpec:
-    row_threads, chunks = _split(columns)
+    row_threads, chunks = split_row(columns)
     threads = max(row_threads, _LEAST_THREADS)
     macros = {"FP16": dtype == torch.float16, "ALIGNED": aligned, "THREADS": threads}
     sizes = {"ROW_THREADS": row_threads, "CHUNKS": chunks}
@@ -70,7 +70,7 @@ def prepare(
         eps,
         weight_offset(zero_centered),
     )
-    row_threads, _ = _split(columns)
+    row_threads, _ = split_row(columns)
     grid = ceil_div(rows, spec.threads // row_threads), 1
     fields = "x.data", "weight", "out", "residual.data", "sum"
     run = launch.prepare(spec, device, grid, arguments, *fields)
@@ -104,7 +104,7 @@ def fill_on_cpu(
     if residual is not None:
         x = torch.add(x, residual, out=outs[1])
     columns = x.shape[-1]
-    threads, chunks = _split(columns)
+    threads, chunks = split_row(columns)
     rows = x.reshape(-1, columns).float()
     squares = torch.nn.functional.pad(rows * rows, (0, threads * chunks * CHUNK_VALUES - columns))
     sums = rows.new_zeros((threads, len(rows)))
