@@ -30,7 +30,7 @@ SHAPES = {
 BATCHES = ((4, 1024), (1, 4096), (1, 32768))
 MOST_UNCHECKPOINTED_TOKENS = 4096
 STOCK_EXPERTS = ("grouped_mm", "eager")  # batched_mm would copy an expert for each token.
-WARM_UPS, TURNS = 2, 5
+LEAST_SECONDS = 2  # Passes repeat until they have taken this long, after one that is not timed.
 Score = Callable[[Any, Tensor], Tensor]
 
 
@@ -51,23 +51,28 @@ def stock_logprobs(model: Any, ids: Tensor) -> Tensor:
     return torch.cat(picked, dim=1)
 
 
+def time_pass(model: Any, score: Score, ids: Tensor) -> float:
+    torch.cuda.synchronize()
+    started = time.perf_counter()
+    score(model, ids).mean().backward()
+    torch.cuda.synchronize()
+    seconds = time.perf_counter() - started
+    model.zero_grad()
+    return seconds
+
+
 def measure(model: Any, score: Score, ids: Tensor) -> tuple[float, int]:
     """The median seconds, and the peak bytes."""
     if ids.numel() > MOST_UNCHECKPOINTED_TOKENS:
         model.gradient_checkpointing_enable()
     else:
         model.gradient_checkpointing_disable()
-    seconds = []
-    for turn in range(WARM_UPS + TURNS):
-        model.zero_grad()
-        if turn == WARM_UPS:
-            torch.cuda.reset_peak_memory_stats()
-        torch.cuda.synchronize()
-        started = time.perf_counter()
-        score(model, ids).mean().backward()
-        torch.cuda.synchronize()
-        seconds.append(time.perf_counter() - started)
-    return statistics.median(seconds[WARM_UPS:]), torch.cuda.max_memory_allocated()
+    time_pass(model, score, ids)
+    torch.cuda.reset_peak_memory_stats()
+    seconds: list[float] = []
+    while sum(seconds) < LEAST_SECONDS:
+        seconds.append(time_pass(model, score, ids))
+    return statistics.median(seconds), torch.cuda.max_memory_allocated()
 
 
 def fastest_stock(model: Any, ids: Tensor) -> tuple[float, int]:
