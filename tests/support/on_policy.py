@@ -81,11 +81,17 @@ def assert_stops(server, reason):
 
 
 def step_and_push(server, model, batch, scores, folder):
+    """Each gradient is applied as it arrives, so that a large model never holds them all."""
+
+    def apply_gradient(parameter):
+        parameter.data.add_(parameter.grad.sign_(), alpha=1e-3)
+        parameter.grad = None
+
     before = model.lm_head.weight.detach().clone()
+    hooks = [each.register_post_accumulate_grad_hook(apply_gradient) for each in model.parameters()]
     scores[batch.is_sampled].mean().backward()
-    for parameter in model.parameters():
-        parameter.data.add_(parameter.grad.sign(), alpha=1e-3)
-    model.zero_grad()
+    for hook in hooks:
+        hook.remove()
     assert not torch.equal(model.lm_head.weight, before)
     model.save_pretrained(folder)
     server.call("push", str(folder), "disk")

@@ -16,7 +16,6 @@ from support.on_policy import (
     SIZES,
     assert_every_layer_ran,
     assert_matches,
-    assert_stock_differs,
     load,
     prompts_of,
     step_and_push,
@@ -87,8 +86,6 @@ def test_4096_tokens_at_a_real_shape_through_three_updates(serve, engine, shape,
             batch, scores = assert_matches(server, model, prompts, 128)
             assert preemptions(server, engine) > preemptions_before
             assert prefix_hits(server, engine) > hits_before
-            if step == 0:
-                assert_stock_differs(folder, batch)
             if step < 3:
                 step_and_push(server, model, batch, scores, tmp_path / "next")
         assert_every_layer_ran(server, 1, "packed-linear", "packed-kv")

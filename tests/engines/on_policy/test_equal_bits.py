@@ -123,11 +123,13 @@ def test_differences_are_found_in_an_eager_server(serve, engine, tmp_path):
         assert_differences_are_found(server, patch(load(folder, "cuda"), engine), tmp_path)
 
 
-def test_smollm2(serve, engine, smollm2, place):
-    # Without packed weights, which would take the CPU most of the time.
-    with serve(smollm2, routes="on-policy,-packed-linear") as server:
+def test_smollm2(serve, engine, smollm2, place, gpu):
+    routes, prompts, tokens = "on-policy", [[504, 3575, 282], *prompts_of(9, 41, 60)] * 4, 64
+    if not gpu:  # Packed weights would take the CPU most of the time.
+        routes, prompts, tokens = "on-policy,-packed-linear", prompts[:1], 3
+    with serve(smollm2, routes=routes) as server:
         with torch.no_grad():
-            assert_matches(server, patch(load(smollm2, place), engine), [[504, 3575, 282]], 3)
+            assert_matches(server, patch(load(smollm2, place), engine), prompts, tokens)
         assert_every_layer_ran(server, 1, "packed-kv")
 
 
