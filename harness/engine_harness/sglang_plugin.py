@@ -15,6 +15,8 @@ from kernel_routes.engines.hooks import Hook, install_on_import
 
 _SAVE_BUFFERS = "sglang.srt.managers.scheduler_components.weight_updater:_export_static_state"
 _NATIVE_DRAFT_OPS = "sgl_kernel.speculative"
+_GLM = "sglang.srt.models.glm4_moe:Glm4MoeForCausalLM"
+_WHY_NOT_FUSED = f"{_GLM}.shared_experts_fusion_disable_reason"
 _SAVES_STATES = "sglang.srt.arg_groups.mamba_hook:_platform_supports_mamba_cache_extra_buffer"
 
 
@@ -88,6 +90,8 @@ def register() -> None:
         if "HARNESS_DELTA_NETS" in os.environ:  # It saves states for the prefix cache on GPUs only.
             install_on_import(Hook(_SAVES_STATES, lambda _: True), required=True)
             _ignore_pinning()
+        if "HARNESS_FUSED_SHARED_EXPERTS" in os.environ:  # As GLM's are on one GPU.
+            install_on_import(Hook(_WHY_NOT_FUSED, lambda *_: None), required=True)
         if "HARNESS_MLA" in os.environ:
             from sglang.srt.models.deepseek_common import attention_backend_handler as handlers
 

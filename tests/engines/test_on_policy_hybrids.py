@@ -107,6 +107,7 @@ def calls_of(server, route):
 def test_a_server_on_two_ranks_equals_a_trainer_on_one(serve, engine, family, gpu, tmp_path):
     folder = hybrid_checkpoints.write(tmp_path / "0", family)
     variables = {} if gpu else {"KERNEL_ROUTES_FINGERPRINTS": str(tmp_path)}
+    variables["HARNESS_FUSED_SHARED_EXPERTS"] = "1"
     with serve(
         folder,
         2,

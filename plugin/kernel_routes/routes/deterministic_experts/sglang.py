@@ -37,8 +37,9 @@ def _lay_out_shared_experts(
 
 HOOKS = (
     experts.APPLY,
+    # The loader has imported this by name before SGLang loads its plugins.
     Hook(
-        "sglang.srt.layers.moe.utils:resolve_shared_experts_config",
+        "sglang.srt.model_loader.loader:resolve_shared_experts_config",
         _lay_out_shared_experts,
         ("model_class", "hf_config", "quant_config"),
         optional=True,
