@@ -4,7 +4,7 @@
 //   kChunks, source_offset      how many 16-byte chunks a token has, and where in the cache each is
 //   clear(token)                what one thread must do for a token while it is copied
 //   prepare(token, pool)        and once it has landed. This may start further copies
-//   Columns<kValues>            the keys or the values, as 8 x 8 matrices. Values are transposed
+//   Columns<kValues>            the keys or the values, as operands of the mma
 //
 // Rows are an odd number of chunks long, which keeps ldmatrix free of bank conflicts.
 #pragma once
@@ -16,7 +16,7 @@ namespace kernel_routes {
 
 constexpr int kTileTokens = 16;
 
-// 32 columns, 16 in each. The matrices are the two halves of the tokens for the first 8 columns, and then for the next 8.
+// The mma's wide operands for 32 columns, 16 in each. Its rows are a key's tokens, or a value's columns.
 struct Fragments {
   Words half[2];
 };
@@ -41,11 +41,15 @@ struct PlainReader {
     const char* row;
 
     __device__ explicit Columns(const PlainReader& reader) {
-      row = reader.tile + lane_id() % kTileTokens * kRowBytes + lane_id() / kTileTokens * 16 + kValues * 2 * kHeadSize;
+      const int matrix = lane_id() / 8;
+      const int token = lane_id() % 8 + 8 * (kValues ? matrix / 2 : matrix % 2);
+      const int chunk = kValues ? matrix % 2 : matrix / 2;
+      row = reader.tile + token * kRowBytes + 16 * chunk + kValues * 2 * kHeadSize;
     }
 
-    __device__ Words load_half(int column) const { return ptx::load_matrices<kValues>(row + 2 * column); }
-    __device__ Fragments load(int column) const { return {{load_half(column), load_half(column + 16)}}; }
+    __device__ Fragments load(int column) const {
+      return {{ptx::load_matrices<kValues>(row + 2 * column), ptx::load_matrices<kValues>(row + 2 * column + 32)}};
+    }
   };
 };
 
@@ -106,28 +110,20 @@ struct PackedReader {
       bases[1] = both_bases[2 * kValues + 1];
     }
 
-    __device__ Words decode(u32 first_low, u32 second_low, const Words& rest, int half) const {
-      Words out;
-#pragma unroll
-      for (int tokens = 0; tokens < 2; ++tokens) {
-        const u32 low = tokens ? second_low : first_low;
-        const u32 high = decode_high_bytes(rest[tokens] >> 4 * half, rest[2 + tokens] >> 4 * half, bases[tokens]);
-        out[tokens] = __byte_perm(low, high, 0x6240);
-        out[2 + tokens] = __byte_perm(low, high, 0x7351);
-      }
-      return out;
-    }
-
-    __device__ Words load_half(int column) const {
-      const Words low = ptx::load_matrices<kValues>(low_bytes + column);
-      const Words rest = ptx::load_matrices<kValues>(nibbles_or_patches + column / 32 * 16);
-      return decode(low[0], low[1], rest, column / 16 % 2);
-    }
-
     __device__ Fragments load(int column) const {
       const Words low = ptx::load_matrices<kValues>(low_bytes + column);
       const Words rest = ptx::load_matrices<kValues>(nibbles_or_patches + column / 2);
-      return {{decode(low[0], low[1], rest, 0), decode(low[2], low[3], rest, 1)}};
+      Fragments out;
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+#pragma unroll
+        for (int tokens = 0; tokens < 2; ++tokens) {
+          const u32 high = decode_high_bytes(rest[tokens] >> 4 * half, rest[2 + tokens] >> 4 * half, bases[tokens]);
+          out.half[half][kValues ? 2 * tokens : tokens] = __byte_perm(low[2 * half + tokens], high, 0x6240);
+          out.half[half][kValues ? 2 * tokens + 1 : 2 + tokens] = __byte_perm(low[2 * half + tokens], high, 0x7351);
+        }
+      }
+      return out;
     }
   };
 };

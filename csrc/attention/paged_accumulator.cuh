@@ -8,7 +8,7 @@ namespace kernel_routes::accumulator {
 constexpr int kWarps = ACCUMULATORS;
 constexpr int kWarpColumns = kHeadSize / kWarps;
 constexpr int kColumnTiles = kWarpColumns / 16;
-static_assert(kWarpColumns % 32 == 0 || kWarpColumns == 16);
+static_assert(kWarpColumns % 32 == 0);
 
 // A lane's share of the sums of one row tile, for its warp's columns.
 struct alignas(16) Sums {
@@ -60,23 +60,27 @@ struct alignas(16) Sums {
 };
 
 // The sums of an item's spans so far. They are needed only once a span, so they take no registers. They follow the
-// stages in shared memory if there is room. The stack is slower, as the cache's bytes push it out of L2.
+// stages in shared memory if there is room. Otherwise they are on the stack.
 class MergedSums {
  public:
   __device__ MergedSums() {
     if constexpr (!kAreShared) ptx::keep_on_stack(on_stack_);
 #pragma unroll
-    for (int r = 0; r < kRowTiles; ++r) (*this)[r] = {};
+    for (int r = 0; r < kRowTiles; ++r) store(r, {});
   }
 
-  __device__ Sums& operator[](int row_tile) {
-    if constexpr (kAreShared) return reinterpret_cast<Sums*>(&Ring{kStages}.stage())[row_tile * kThreads + threadIdx.x];
-    return on_stack_[row_tile];
-  }
+  // Whole, since single words would meet in the same banks.
+  __device__ Sums load(int row_tile) { return place(row_tile); }
+  __device__ void store(int row_tile, const Sums& sums) { place(row_tile) = sums; }
 
  private:
   static constexpr int kThreads = kWarps * kLanes;  // They are the block's first.
   static constexpr bool kAreShared = kStages * sizeof(Stage) + kRowTiles * kThreads * sizeof(Sums) <= SHARED_BYTES;
+
+  __device__ Sums& place(int row_tile) {
+    if constexpr (kAreShared) return reinterpret_cast<Sums*>(&Ring{kStages}.stage())[row_tile * kThreads + threadIdx.x];
+    return on_stack_[row_tile];
+  }
 
   Sums on_stack_[kRowTiles];
 };
@@ -85,22 +89,16 @@ struct StepValues {
   Words operands[kTiles][kColumnTiles];
 };
 
-__device__ inline Words as_operand(const Words& matrices) { return {{matrices[0], matrices[2], matrices[1], matrices[3]}}; }
-
 __device__ __forceinline__ StepValues load_values(Stage& stage, int warp) {
   StepValues values;
 #pragma unroll
   for (int tile = 0; tile < kTiles; ++tile) {
     const Reader::Columns<true> columns(stage.reader(tile));
-    if constexpr (kColumnTiles == 1) {
-      values.operands[tile][0] = as_operand(columns.load_half(warp * kWarpColumns));
-    } else {
 #pragma unroll
-      for (int c = 0; c < kColumnTiles; c += 2) {
-        const Fragments fragments = columns.load(warp * kWarpColumns + 16 * c);
+    for (int c = 0; c < kColumnTiles; c += 2) {
+      const Fragments fragments = columns.load(warp * kWarpColumns + 16 * c);
 #pragma unroll
-        for (int half = 0; half < 2; ++half) values.operands[tile][c + half] = as_operand(fragments.half[half]);
-      }
+      for (int half = 0; half < 2; ++half) values.operands[tile][c + half] = fragments.half[half];
     }
   }
   return values;
@@ -136,6 +134,7 @@ __device__ __forceinline__ void sum_span(Ring& ring, int steps, int warp, Sums (
     stage.loaded.wait(ring.parity);
     StepValues values = load_values(stage, warp);
     stage.released.arrive();
+    // The values are decoded while the weights are on their way.
 #pragma unroll
     for (int i = 0; i < kTiles * kColumnTiles * 4; ++i) ptx::pin(values.operands[i / 4 / kColumnTiles][i / 4 % kColumnTiles][i % 4]);
     stage.weighted.wait(ring.parity);
@@ -157,6 +156,7 @@ __device__ __forceinline__ void sum_span(Ring& ring, int steps, int warp, Sums (
 
 __device__ __forceinline__ void run(const Arguments& arguments, const WorkItem& first_item, int warp) {
   Ring ring;
+  ptx::wait_for_previous_kernel();
   for_each_item(arguments, first_item, [&](const WorkItem& item) {
     // It takes a division, which costs nothing while the first step is on its way.
     u32 lane_out_row = arguments.output.row_number(item.kv_head, item.first_row + lane_id());
@@ -171,19 +171,22 @@ __device__ __forceinline__ void run(const Arguments& arguments, const WorkItem& 
       sum_span(ring, ceil_div(end - position, kStepTokens), warp, span);
 #pragma unroll
       for (int r = 0; r < kRowTiles; ++r) {
-        if (item.result == Result::kSpanPartials)
+        if (item.result == Result::kSpanPartials) {
           span[r].write_partial(arguments, item, partial, r, warp);
-        else
-          merged[r].merge(span[r]);
+        } else {
+          Sums sums = merged.load(r);
+          sums.merge(span[r]);
+          merged.store(r, sums);
+        }
       }
       position = end;
       ++partial;
     }
-    if (item.rows > 0) ptx::wait_for_previous_kernel();  // An item with no keys has not waited for it.
 #pragma unroll 1
     for (int r = 0; r < kRowTiles; ++r) {
-      if (item.result == Result::kOnePartial) merged[r].write_partial(arguments, item, item.first_partial, r, warp);
-      if (item.result == Result::kOutput) merged[r].write_output(arguments.output, item, lane_out_row, r, warp);
+      Sums sums = merged.load(r);
+      if (item.result == Result::kOnePartial) sums.write_partial(arguments, item, item.first_partial, r, warp);
+      if (item.result == Result::kOutput) sums.write_output(arguments.output, item, lane_out_row, r, warp);
     }
   });
 }

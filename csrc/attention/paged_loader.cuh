@@ -24,7 +24,7 @@ __device__ inline Slots look_up(const Arguments& arguments, const WorkItem& item
   for (int i = 0; i < kLaneTokens; ++i) {
     const int position = step_start + i * kLanes + lane_id();
     const int column = u32(position) / PAGE_SIZE;
-    const bool is_wanted = item.rows > 0 && position >= item.keys.begin && position < item.keys.end;
+    const bool is_wanted = position >= item.keys.begin && position < item.keys.end;
     pages[i] = is_wanted && column < arguments.table_columns ? table[column] : ~0u;
   }
   Slots slots;
@@ -131,27 +131,26 @@ __device__ __forceinline__ void receive(const Arguments& arguments, Stage& stage
 
 __device__ __forceinline__ void run(const Arguments& arguments, const WorkItem& first_item, int warp) {
   Ring ring;
-  bool has_requested = false;
+  bool is_first = true;
   for_each_item(arguments, first_item, [&](const WorkItem& item) {
 #pragma unroll 1
     for (int position = first_step_start(item); position < item.keys.end; position += kStepTokens, ring.advance()) {
       if (ring.index != warp) continue;
       const Slots slots = look_up(arguments, item, position);
       Stage& stage = ring.stage();
-      const bool is_first = !has_requested && item.rows > 0;
       if (is_first) {
         const bool is_short = item.keys.end - item.keys.begin <= kShortestSpan;
         if constexpr (BULK_COPIES) {
-          if (warp == kWarmUpSteps || is_short) prefetch(slots);
+          if (warp == 0 || is_short) prefetch(slots);
         }
         ptx::wait_for_previous_kernel();
         // Requests that were mixed would all land late, and then be consumed with none in flight.
-        if (warp != kWarmUpSteps) Ring{(warp + kStages - 1) % kStages}.stage().requested.wait(0);
-        has_requested = true;
+        if (warp > 0) Ring{warp - 1}.stage().requested.wait(0);
       }
       stage.released.wait(ring.parity ^ 1);
       request(arguments, slots, stage);
       if (is_first && lane_id() == 0) stage.requested.arrive();
+      is_first = false;
       receive(arguments, stage, ring.parity);
       stage.loaded.arrive();
     }

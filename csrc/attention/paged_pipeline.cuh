@@ -35,7 +35,6 @@ static_assert(PACKED ? !FP16 : !BULK_COPIES);
 constexpr int kStages = STAGES;
 constexpr int kRowTiles = ROW_TILES;  // Of 8 rows each.
 constexpr int kTiles = kStepTokens / kTileTokens;
-constexpr int kWarmUpSteps = WARM;
 static_assert(kShortestSpan % kStepTokens == 0);
 
 // One row of queries in one step. It is an odd number of 16-byte chunks long, which avoids bank conflicts.
@@ -87,30 +86,18 @@ __device__ inline int lane_line(int which) { return lane_id() / 4 + 8 * which; }
 
 __device__ inline int first_step_start(const WorkItem& item) { return u32(item.keys.begin) / kStepTokens * kStepTokens; }
 
-// An item has rows unless it has no keys, or is the warm-up.
 template <class Visit>
-__device__ __forceinline__ void for_each_item(const Arguments& arguments, const WorkItem& first_item, Visit visit) {
-  const Range later_items = first_item.later_items;
-  WorkItem item = first_item;
-  bool is_warm = !kWarmUpSteps;
+__device__ __forceinline__ void for_each_item(const Arguments& arguments, WorkItem item, Visit visit) {
+  const Range later_items = item.later_items;
 #pragma unroll 1
-  for (int next = later_items.begin;;) {
+  for (int next = later_items.begin;; ++next) {
     // The schedule may have been made for more tokens or sequences than this call has.
     item.rows = min(item.rows, arguments.output.tokens * arguments.output.group - item.first_row);
-    if (item.rows <= 0 || item.sequence >= arguments.table_rows) item.keys = {};
+    if (item.sequence >= arguments.table_rows) item.keys = {};
     if (next < later_items.end) ptx::prefetch_to_l2(arguments.schedule.items + next);
-    if (!is_warm) {
-      item.rows = 0;
-      item.keys = {0, 1};
-    }
     visit(item);
-    if (!is_warm) {
-      is_warm = true;
-      item = arguments.schedule.first_items[blockIdx.x];
-      continue;
-    }
     if (next == later_items.end) return;
-    item = arguments.schedule.items[next++];
+    item = arguments.schedule.items[next];
   }
 }
 

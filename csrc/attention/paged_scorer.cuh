@@ -86,8 +86,8 @@ __device__ __forceinline__ void run(const Arguments& arguments, const WorkItem& 
   const int tile = warp % kTiles;
   const int first_row = warp % kTeamWarps / kTiles * kWarpRowTiles * 8;
   Ring ring;
+  ptx::wait_for_previous_kernel();
   for_each_item(arguments, first_item, [&](const WorkItem& item) {
-    if (item.rows > 0) ptx::wait_for_previous_kernel();
     const Queries queries = load_queries(arguments, item, first_row);
 #pragma unroll 1
     for (int position = first_step_start(item); position < item.keys.end; position += kStepTokens, ring.advance()) {

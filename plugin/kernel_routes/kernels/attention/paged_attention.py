@@ -123,7 +123,6 @@ def attention_spec(
         "ACCUMULATORS": block.accumulators,
         "STAGES": block.stages,
         "THREADS": block.threads,
-        "WARM": 0,
         "BULK_COPIES": packed and gpu.arch >= HOPPER,
     }
     shared_bytes = block.launch_shared_bytes(gpu, packed)
