@@ -7,6 +7,7 @@ import pytest
 
 from engine_harness import agreement, checkpoints, sglang_probes
 from engine_harness.agreement import as_integers
+from kernel_routes.formats.kv_cache import slot_bytes
 from support.packed_kv import (
     ROUTE,
     calls_of,
@@ -184,7 +185,7 @@ def test_the_attention_layers_of_a_hybrid_model(serve, tmp_path):
 
 @FULL
 @pytest.mark.gpu  # SGLang drafts with no backend that this CPU has.
-def test_a_draft_model_keeps_its_own_cache_and_is_counted(serve, overflowing):
+def test_a_draft_model_keeps_its_own_cache_and_is_counted(serve, overflowing, size):
     options = {"speculative_algorithm": "STANDALONE", "speculative_eagle_topk": 1}
     options |= {"speculative_num_steps": 3, "speculative_num_draft_tokens": 4}
     options |= {"speculative_draft_model_path": str(overflowing)}
@@ -192,7 +193,8 @@ def test_a_draft_model_keeps_its_own_cache_and_is_counted(serve, overflowing):
     with serve(overflowing, cache_bytes=1 << 22, **options) as server:
         assert_serves(server, overflowing, prompts, 12)
         assert server.call("verifications", prompts[0], 12) < 8
-        assert cache_tokens(server) == (1 << 22) // (2 * 2 * (208 + 256)) // 16 * 16
+        packed_and_plain = slot_bytes(size["head_dim"]) + 4 * size["head_dim"]
+        assert cache_tokens(server) == (1 << 22) // (2 * 2 * packed_and_plain) // 16 * 16
 
 
 @FULL
@@ -223,6 +225,14 @@ def test_lora(serve, overflowing, size, gpu, tmp_path):
         base = assert_serves(server, overflowing, prompts)
         ours, theirs = (s.call("log_probabilities", prompts, 4, adapter) for s in (server, stock))
     assert agreement.compare(ours, theirs).mean < agreement.compare(ours, base).mean / 4
+
+
+@FULL
+@pytest.mark.gpu
+def test_fp8_weights_with_a_bf16_cache(serve, size, tmp_path):
+    model = checkpoints.write_qwen(tmp_path, size | checkpoints.QWEN3, seed=0)
+    with serve(model, "auto", quantization="fp8", attention_backend=None, **CHUNKED) as server:
+        assert_serves(server, model, prompts_of(90, 5, 61), layers=1, tolerance=2**-2)
 
 
 DECLINED = {
