@@ -47,8 +47,11 @@ SWEEPS = {
     "first-token-4096": Sweep(_FIRST_TOKEN, (_first_token(4096),)),
     "long-context": Sweep(_TOKEN, (Load(32, 32, 8192, 192),)),
     "long-prompt": Sweep(_FIRST_TOKEN, tuple(map(_first_token, _LONG_PROMPTS))),
-    # All but the last 64 tokens are cached, as in a later turn of a chat.
-    "prefix-hit": Sweep(_FIRST_TOKEN, tuple(_first_token(n, n - 64) for n in _LONG_PROMPTS)),
+    # All but the last 64 or 256 tokens are cached, as in a later turn of a chat.
+    "prefix-hit": Sweep(
+        _FIRST_TOKEN,
+        (*(_first_token(n, n - 64) for n in _LONG_PROMPTS), _first_token(2048, 2048 - 256)),
+    ),
     # A step may yield several tokens, so this takes the time of a whole answer.
     "speculation": Sweep(
         {"median_tpot_ms": "ms a token"}, (Load(1, 2, 1024, 128), Load(16, 16, 2048, 256))

@@ -167,7 +167,7 @@ def test_windows_in_a_pool_of_their_own_with_soft_caps_retraction_and_mixed_chun
 @pytest.mark.gpu  # SGLang starts gpt-oss on no backend that this CPU has.
 def test_sinks(serve, tmp_path):
     settings = {"sliding_window": 20, "num_local_experts": 2, "num_experts_per_tok": 2}
-    model = write_family(tmp_path, "gpt_oss", **settings)
+    model = write_family(tmp_path, "gpt_oss", swiglu_limit=7.0, **settings)
     with serve(model, moe_runner_backend="triton", **CHUNKED) as server:
         assert_serves(server, model, prompts_of(110, 5, 61), tolerance=2**-3)
 
@@ -189,12 +189,18 @@ def test_a_draft_model_keeps_its_own_cache_and_is_counted(serve, overflowing, si
     options = {"speculative_algorithm": "STANDALONE", "speculative_eagle_topk": 1}
     options |= {"speculative_num_steps": 3, "speculative_num_draft_tokens": 4}
     options |= {"speculative_draft_model_path": str(overflowing)}
-    prompts = prompts_of(40, 5)
-    with serve(overflowing, cache_bytes=1 << 22, **options) as server:
-        assert_serves(server, overflowing, prompts, 12)
-        assert server.call("verifications", prompts[0], 12) < 8
-        packed_and_plain = slot_bytes(size["head_dim"]) + 4 * size["head_dim"]
-        assert cache_tokens(server) == (1 << 22) // (2 * 2 * packed_and_plain) // 16 * 16
+    options |= {"cache_bytes": 1 << 22}
+
+    def verifications(server):
+        return sum(server.call("verifications", each, 12) for each in prompts_of(*[90] * 16))
+
+    with serve(overflowing, **options) as server, serve(overflowing, "off", **options) as stock:
+        assert_serves(server, overflowing, prompts_of(40, 5), 12)
+        ours, theirs = verifications(server), verifications(stock)
+        tokens = cache_tokens(server)
+    assert ours < 1.15 * theirs < 16 * 11  # That many if no draft token is accepted.
+    packed_and_plain = slot_bytes(size["head_dim"]) + 4 * size["head_dim"]
+    assert tokens == (1 << 22) // (2 * 2 * packed_and_plain) // 16 * 16
 
 
 @FULL
@@ -233,6 +239,21 @@ def test_fp8_weights_with_a_bf16_cache(serve, size, tmp_path):
     model = checkpoints.write_qwen(tmp_path, size | checkpoints.QWEN3, seed=0)
     with serve(model, "auto", quantization="fp8", attention_backend=None, **CHUNKED) as server:
         assert_serves(server, model, prompts_of(90, 5, 61), layers=1, tolerance=2**-2)
+
+
+@FULL
+@pytest.mark.gpu
+def test_prefill_graphs_of_each_kind_with_their_padding(serve, overflowing):
+    """The smallest reads the cache in place, and all but the largest capture the write."""
+    options = {"cuda_graph_bs_prefill": [48, 256, 1280], "chunked_prefill_size": 1280}
+    options |= {"context_length": 2048, "max_total_tokens": 4096, "disable_radix_cache": False}
+    (text,) = prompts_of(1530)
+    prompts = [text[:length] for length in (41, 250, 1500, 1530)]
+    with serve(overflowing, **options) as server:
+        run = [server.call("log_probabilities", [prompt], 3)[0] for prompt in prompts]
+        replays = re.findall(r"Prefill batch.*#cached-token: (\d+).*cuda graph: True", server.log)
+    assert largest_error(overflowing, prompts, run) < TOLERANCE
+    assert replays[-4:] == ["0", "32", "240", "1488"]
 
 
 DECLINED = {

@@ -174,6 +174,15 @@ def test_fp8_weights_with_a_bf16_cache(serve, size, tmp_path):
         assert_serves(server, model, prompts_of(90, 5, 61), layers=1, tolerance=2**-2)
 
 
+@FULL
+@pytest.mark.gpu  # Where shorter chunks read the cache in place.
+def test_long_chunks_unpack_their_prefix(serve, size, tmp_path):
+    model = write_overflowing(tmp_path, size)
+    options = CHUNKED | {"max_num_batched_tokens": 192, "max_model_len": 512}
+    with serve(model, **options) as server:
+        assert_serves(server, model, prompts_of(450, 5, 161))
+
+
 DECLINED = {
     "its head size is 96": ("qwen3", {"head_dim": 96}, {}),
     "its KV cache is in float16": ("qwen3", {}, {"dtype": "float16"}),

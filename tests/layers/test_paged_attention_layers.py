@@ -5,7 +5,7 @@ import pytest
 torch = pytest.importorskip("torch")
 
 from kernel_routes.errors import RouteError
-from kernel_routes.layers.attention import prefill, self_tests
+from kernel_routes.layers.attention import paged, prefill, self_tests
 from kernel_routes.layers.attention.batch import Batch
 from kernel_routes.layers.attention.paged import PagedAttention
 from kernel_routes.layers.attention.prefill import Softmax
@@ -19,12 +19,13 @@ SORTED = [(1, 70), (1, 1), (3, 40), (7, 33), (9, 9), (20, 20), (21, 90), (30, 31
 ANY_ORDER = [(20, 20), (1, 70), (21, 90), (1, 5), (7, 33), (9, 9), (1, 12), (0, 0)]
 
 
-def run_step(shapes, softmax, *, packed=True, slack=0, shares_cache=False):
+def run_step(shapes, softmax, *, packed=True, slack=0, shares_cache=False, short_step=0):
     sequences = kv_caches.random_sequences(shapes, KV_HEADS, GROUP, HEAD_SIZE, "cpu")
     held = kv_caches.Batch(sequences, packed=packed)
     attention = PagedAttention(torch.device("cpu"), len(shapes), 96, is_packed=packed)
     shape = AttentionShape(KV_HEADS * GROUP, KV_HEADS, HEAD_SIZE, 16, softmax.window, 3)
     layer = attention.add_layer("only", shape, softmax, prefill.in_decode_order, lambda: held.cache)
+    attention.short_step_tokens = short_step
     attention.scratch.fill_(torch.nan)
     host = held.query_starts.tolist(), [length + slack for _, length in shapes]
     longest = max(held.query_lengths)
@@ -66,6 +67,34 @@ def test_a_small_scratch_takes_few_sequences_or_heads_at_a_time(softmax, monkeyp
     step = run_step(SORTED, softmax)
     assert [piece.has_prefix for piece in step.pieces] == [False, True, True]
     assert step.pieces[1].key_count > 32
+
+
+@pytest.mark.parametrize("softmax", [PLAIN, EVERYTHING])
+def test_a_short_step_is_read_in_place_unless_its_prefixes_are_long(softmax, monkeypatch):
+    tokens = sum(query_length for query_length, _ in SORTED)
+    step = run_step(SORTED, softmax, short_step=tokens)
+    assert [len(run.lengths) for run in step.decode_runs] == [5, 2, 1]
+    assert step.pieces == []
+    assert run_step(SORTED, softmax, short_step=tokens - 1).pieces
+    monkeypatch.setattr(paged, "_SHORT_STEP_MULTIPLICATIONS", 10**6)
+    assert run_step(SORTED, softmax, short_step=tokens).pieces
+
+
+def test_a_write_in_a_graphs_break_reserves_no_overflow_again(monkeypatch):
+    attention = PagedAttention(torch.device("cpu"), 1, 16, is_packed=True)
+    shape = AttentionShape(KV_HEADS, KV_HEADS, HEAD_SIZE, 16)
+    layers = [
+        attention.add_layer(name, shape, PLAIN, prefill.in_decode_order, lambda: None)
+        for name in "ab"
+    ]
+    reserved = []
+    monkeypatch.setattr(attention.pools[HEAD_SIZE], "reserve", reserved.append)
+    keys = gaussian(5, KV_HEADS, HEAD_SIZE)
+    operands = attention.one_page(shape), keys, keys, torch.arange(5)
+    with attention.replaying(5):
+        layers[0].write(*operands)
+    layers[1].write(*operands)
+    assert reserved == [2 * 5 * KV_HEADS, 5 * KV_HEADS]
 
 
 def test_decodes_at_the_end_of_a_batch_keep_their_kernel_after_a_prefill_of_one_token():

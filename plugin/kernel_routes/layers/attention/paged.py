@@ -4,6 +4,7 @@ Once a step, a `Planner` sends each sequence to the decode kernel or to prefill.
 `PagedLayer` then writes its keys and values, and follows that plan.
 """
 
+import contextlib
 import itertools
 import weakref
 from collections import Counter
@@ -30,10 +31,14 @@ from kernel_routes.layers.fusion.rope import FusedRope
 from kernel_routes.ops.kv_cache import copy_kv_pages, unpack_kv_cache, write_kv_cache
 from kernel_routes.ops.paged_attention import AttentionSchedule, paged_attention
 from kernel_routes.ops.prefill_attention import prefill_attention
+from kernel_routes.tiles import ceil_div
 
 POOL_ENTRIES_ON_DEVICE = 1 << 16
 # Up to this many rows of queries to a KV head, reading the cache in place beats unpacking it.
 _MOST_DECODE_ROWS = 64
+# The host sets the pace of a step this short, so it is read in place too, in fewer launches.
+_SHORT_STEP_TOKENS = 128
+_SHORT_STEP_MULTIPLICATIONS = 3 * 10**9  # For one layer's scores. An H100 takes about 95 µs.
 
 _Item = TypeVar("_Item")
 
@@ -69,9 +74,13 @@ def _runs_of(items: list[_Item]) -> Iterator[tuple[_Item, int, int]]:
 
 def query_classes(shape: AttentionShape) -> list[int]:
     """The most query tokens of each schedule. A kernel for more of them is slower on few."""
+    return sorted({1, shape.max_query_length, max(shape.max_query_length, _SHORT_STEP_TOKENS)})
+
+
+def longest_decode_query(shape: AttentionShape) -> int:
+    """In a step that is not short. It takes the same kernel as any longer query."""
     group = shape.query_heads // shape.kv_heads
-    longest = max(shape.max_query_length, _MOST_DECODE_ROWS // group)
-    return sorted({1, shape.max_query_length, longest})
+    return max(shape.max_query_length, ceil_div(_MOST_DECODE_ROWS, group))
 
 
 class Planner:
@@ -101,7 +110,6 @@ class Planner:
         """Call it once the block table is written. A graph may capture it for a decode batch."""
         if self.is_decode(batch.max_query_length):
             schedule = self._schedule_for(batch.max_query_length)
-            assert schedule is not None
             run = DecodeRun(schedule, batch.query_starts, batch.lengths, batch.block_table)
             step = Step([run], [])
         else:
@@ -109,18 +117,24 @@ class Planner:
         step.update_schedules()
         return step
 
-    def _schedule_for(self, query_length: int) -> AttentionSchedule | None:
-        for schedule in self.schedules:
-            if query_length <= schedule.limits.max_query_length:
-                return schedule
-        return None
+    def _schedule_for(self, query_length: int) -> AttentionSchedule:
+        return next(each for each in self.schedules if query_length <= each.limits.max_query_length)
+
+    def _is_short(self, batch: Batch) -> bool:
+        if batch.host_query_starts[-1] > self._attention.short_step_tokens:
+            return False
+        scores = sum(batch.query_length(i) * length for i, length in enumerate(batch.host_lengths))
+        multiplications = scores * self._shape.query_heads * self._shape.head_size
+        return multiplications <= _SHORT_STEP_MULTIPLICATIONS
 
     def _plan_mixed(self, batch: Batch) -> Step:
         """A schedule holds its longest run of sequences. Others are left to the dense kernel."""
         sequences = len(batch.host_lengths)
         while sequences and batch.query_length(sequences - 1) == 0:  # Padding.
             sequences -= 1
-        wanted = [self._schedule_for(batch.query_length(i)) for i in range(sequences)]
+        longest = _SHORT_STEP_TOKENS if self._is_short(batch) else longest_decode_query(self._shape)
+        query_lengths = map(batch.query_length, range(sequences))
+        wanted = [self._schedule_for(each) if each <= longest else None for each in query_lengths]
         runs: dict[AttentionSchedule, DecodeRun] = {}
         is_dense = [True] * sequences
         longest_first = sorted(_runs_of(wanted), key=lambda run: run[1] - run[2])
@@ -153,8 +167,9 @@ class PagedLayer:
     calls: int = 0
 
     def _reserve_overflow(self, cache: KVCache, slot_mapping: Tensor) -> None:
-        is_capturing = slot_mapping.is_cuda and torch.cuda.is_current_stream_capturing()
-        if isinstance(cache, PackedKVCache) and not is_capturing:
+        if not isinstance(cache, PackedKVCache) or self.attention.is_replaying:
+            return
+        if not (slot_mapping.is_cuda and torch.cuda.is_current_stream_capturing()):
             cache.pool.reserve(slot_mapping.shape[0] * self.shape.kv_heads)
 
     def write(
@@ -165,7 +180,7 @@ class PagedLayer:
         slot_mapping: Tensor,
         padding_slot: int = -1,
     ) -> None:
-        """A graph that captures this needs `reserve_overflow` before each replay."""
+        """A graph that captures this must be replayed within `PagedAttention.replaying`."""
         self._reserve_overflow(cache, slot_mapping)
         write_kv_cache(cache, keys, values, slot_mapping, padding_slot)
 
@@ -252,6 +267,8 @@ class PagedAttention:
         self.max_length = max_length
         self.is_packed = is_packed
         self.was_profiled = False  # Whether a pass with no cache has reached it.
+        self.is_replaying = False
+        self.short_step_tokens = _SHORT_STEP_TOKENS if device.type == "cuda" else 0
         self.layers: dict[str, PagedLayer] = {}
         self.pools: dict[int, OverflowPool] = {}  # By head size.
         self.scratch = torch.empty((2, 0), dtype=dtype, device=device)  # Keys, values.
@@ -322,10 +339,20 @@ class PagedAttention:
         for head_size, pool in self.pools.items():
             pool.preallocate(step_tokens * self._slots_per_token[head_size])
 
-    def reserve_overflow(self, tokens: int) -> None:
-        """Call it just before replaying a graph that writes this many tokens in every layer."""
+    @contextlib.contextmanager
+    def replaying(self, tokens: int) -> Iterator[None]:
+        """Reserves overflow for a graph that writes this many tokens in every layer.
+
+        A layer that writes in a break of that graph then reserves nothing: the pool would take the
+        later layers' writes for done.
+        """
         for head_size, pool in self.pools.items():
             pool.reserve(tokens * self._slots_per_token[head_size])
+        self.is_replaying = True
+        try:
+            yield
+        finally:
+            self.is_replaying = False
 
     @property
     def nbytes(self) -> int:

@@ -10,6 +10,7 @@ from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
 from sglang.srt.layers.attention.verify_mask import maybe_create_verify_mask
 from sglang.srt.mem_cache.allocation_sizing import get_req_to_token_row_width
 from sglang.srt.mem_cache.kv.alloc.id_space import IdSpaceKind
+from sglang.srt.model_executor.runner_backend_utils import breakable_cuda_graph
 from sglang.srt.runtime_context import get_parallel, get_schedule, max_speculative_num_draft_tokens
 from torch import Tensor
 
@@ -56,27 +57,29 @@ class ServedLayer:
         window_slots = self.group.window_slots
         return slots if window_slots is None else window_slots[: slots.shape[0]]
 
-    def run(
+    def write(
         self,
         q: Tensor,
         keys: Tensor,
         values: Tensor,
         slots: Tensor,
-        sinks: Tensor | None,
         positions: Tensor | None,
-        out: Tensor,
-    ) -> Tensor:
+    ) -> None:
         """With positions, q and the keys are first normalized and rotated, in place."""
+        slots = self.own_slots(slots)
+        if positions is None:
+            self.paged.write(self.cache, keys, values, slots, PADDING_SLOT)
+        else:
+            self.paged.rotate_and_write(self.cache, q, keys, values, slots, positions, PADDING_SLOT)
+
+    def attend(
+        self, q: Tensor, keys: Tensor, values: Tensor, sinks: Tensor | None, out: Tensor
+    ) -> Tensor:
         paged = self.paged
         step = self.group.step
         assert step is not None
         if sinks is not paged.softmax.sinks:
             paged.softmax = paged.softmax._replace(sinks=sinks)
-        slots = self.own_slots(slots)
-        if positions is None:
-            paged.write(self.cache, keys, values, slots, PADDING_SLOT)
-        else:
-            paged.rotate_and_write(self.cache, q, keys, values, slots, positions, PADDING_SLOT)
         paged.attend(self.cache, step, q, keys, values, out)
         return out
 
@@ -84,6 +87,28 @@ class ServedLayer:
 def served_layer(module: Any) -> ServedLayer:
     served: ServedLayer = getattr(module, _ATTRIBUTE)
     return served
+
+
+def attend_with_rope(
+    module: Any, q: Tensor, keys: Tensor, values: Tensor, positions: Tensor, forward_batch: Any
+) -> Any:
+    """Calls SGLang's layer, which hands a keyword that it does not know to the backend."""
+    slots = forward_batch.out_cache_loc
+    if not _captures_the_write(module, slots):
+        return module(q, keys, values, forward_batch, rope_positions=positions)
+    heads = -1, module.head_dim
+    by_head = q.unflatten(1, heads), keys.unflatten(1, heads), values.unflatten(1, heads)
+    served_layer(module).write(*by_head, slots, positions)
+    return module(q, keys, values, forward_batch, is_written=True)
+
+
+def _captures_the_write(module: Any, slots: Tensor) -> bool:
+    """Whether it goes before a graph's break for attention, where it costs the host nothing."""
+    if torch.compiler.is_compiling() or not breakable_cuda_graph.is_in_breakable_cuda_graph():
+        return False
+    if served_layer(module).group.is_in_window_pool:  # Its slots are a new tensor at each step.
+        return False
+    return len(slots) <= sglang_hooks.MOST_CAPTURED_PREFILL_TOKENS
 
 
 def _output(
@@ -109,7 +134,8 @@ def _run(
 ) -> Tensor:
     """It may overwrite q and the keys without saying so: a fused block reads neither again."""
     served: ServedLayer = layer_of(key)
-    return served.run(q, keys, values, slots, sinks, positions, q.new_empty(q.shape))
+    served.write(q, keys, values, slots, positions)
+    return served.attend(q, keys, values, sinks, q.new_empty(q.shape))
 
 
 _OP = library.register("routed_sglang_attention", _run, _output)
@@ -243,6 +269,7 @@ class PagedBackend(AttentionBackend):  # type: ignore[misc]
         save_kv_cache: bool = True,
         sinks: Tensor | None = None,
         rope_positions: Tensor | None = None,  # From a block that leaves its RoPE to the write.
+        is_written: bool = False,  # From one that has done both.
     ) -> Tensor:
         if k is None or v is None or not save_kv_cache:
             raise RouteError(f"Layer {layer.layer_id} does not let attention write its KV cache.")
@@ -254,7 +281,9 @@ class PagedBackend(AttentionBackend):  # type: ignore[misc]
         else:
             given = forward_batch._attn_output  # What the next part of a prefill graph reads.
             out = q.new_empty(q.shape) if given is None else given.view(q.shape)
-            served.run(q, k, v, slots, sinks, rope_positions, out)
+            if not is_written:
+                served.write(q, k, v, slots, rope_positions)
+            served.attend(q, k, v, sinks, out)
         return out.flatten(1)
 
     forward_decode = forward_extend

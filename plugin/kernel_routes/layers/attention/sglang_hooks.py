@@ -1,6 +1,7 @@
 """Gives a model that sglang_backend.py has taken over its backend, and its packed pool."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -12,6 +13,8 @@ from kernel_routes.formats.kv_cache import PackedKVCache, slot_bytes
 from kernel_routes.layers.attention.paged import PagedAttention
 
 Original = Callable[..., Any]
+# The host sets the pace of prefill graphs up to this size, so those capture the cache write.
+MOST_CAPTURED_PREFILL_TOKENS = 1024
 _ATTRIBUTE = "_kernel_routes_paged_attention"
 
 
@@ -72,10 +75,24 @@ def _price_tokens_with_windows(original: Original, sizer: Any, kvc: Any) -> None
         sizer._recompute_cell_size()
 
 
-def _replay(original: Original, graphs: Any, forward_batch: Any, *args: Any, **kwargs: Any) -> Any:
-    if attention := packed_attention_of(graphs.model_runner.model):
-        attention.reserve_overflow(forward_batch.batch_size * graphs.captured_req_width)
-    return original(graphs, forward_batch, *args, **kwargs)
+def _replaying(graphs: Any, tokens: int) -> AbstractContextManager[None]:
+    attention = packed_attention_of(graphs.model_runner.model)
+    return attention.replaying(tokens) if attention else nullcontext()
+
+
+def _replay_decode(
+    original: Original, graphs: Any, forward_batch: Any, *args: Any, **kwargs: Any
+) -> Any:
+    with _replaying(graphs, forward_batch.batch_size * graphs.captured_req_width):
+        return original(graphs, forward_batch, *args, **kwargs)
+
+
+def _replay_prefill(original: Original, graphs: Any, forward_batch: Any, **kwargs: Any) -> Any:
+    tokens = len(forward_batch.out_cache_loc)
+    if tokens > MOST_CAPTURED_PREFILL_TOKENS:
+        return original(graphs, forward_batch, **kwargs)
+    with _replaying(graphs, tokens):
+        return original(graphs, forward_batch, **kwargs)
 
 
 def _resume(original: Original, manager: Any, request: Any) -> Any:
@@ -103,7 +120,8 @@ def _hook(target: str, wrapper: Original, *parameters: str) -> Hook:
 
 _SETUP = "model_executor.model_runner_components.attention_backend_setup"
 _SIZERS = "model_executor.pool_configurator"
-_GRAPHS = "model_executor.runner.decode_cuda_graph_runner:DecodeCudaGraphRunner"
+_DECODE_GRAPHS = "model_executor.runner.decode_cuda_graph_runner:DecodeCudaGraphRunner"
+_PREFILL_GRAPHS = "model_executor.runner.prefill_cuda_graph_runner:PrefillCudaGraphRunner"
 _UPDATER = "managers.scheduler_components.weight_updater:SchedulerWeightUpdaterManager"
 _POOLS = "mem_cache.kv_cache_configurator:KVCacheConfigurator"
 BACKEND = _hook(f"{_SETUP}:_build_resolved_backend", _build_backend, "model_runner")
@@ -112,6 +130,7 @@ HOOKS = (
     _hook(f"{_POOLS}._resolve_kv_pool_class", _pool_class, "kind", "default"),
     _hook(f"{_SIZERS}:DefaultPoolConfigurator.__init__", _price_tokens, "kvc"),
     _hook(f"{_SIZERS}:HybridSWAPoolConfigurator.__init__", _price_tokens_with_windows, "kvc"),
-    _hook(f"{_GRAPHS}.execute", _replay, "forward_batch"),
+    _hook(f"{_DECODE_GRAPHS}.execute", _replay_decode, "forward_batch"),
+    _hook(f"{_PREFILL_GRAPHS}.execute", _replay_prefill, "forward_batch"),
     _hook(f"{_UPDATER}.resume_memory_occupation", _resume),
 )

@@ -23,10 +23,12 @@ def attention_of(config: Any) -> PagedAttention | None:
 
 
 def _replay(original: Original, manager: Any, desc: Any) -> Any:
-    if attention := attention_of(manager.vllm_config):
-        passes = max(1, manager.vllm_config.num_speculative_tokens)  # A draft's share one graph.
-        attention.reserve_overflow(passes * desc.num_tokens)
-    return original(manager, desc)
+    attention = attention_of(manager.vllm_config)
+    if attention is None:
+        return original(manager, desc)
+    passes = max(1, manager.vllm_config.num_speculative_tokens)  # A draft's share one graph.
+    with attention.replaying(passes * desc.num_tokens):
+        return original(manager, desc)
 
 
 def _scheduled_blocks(scheduler_output: Any, group: int) -> Iterator[int]:

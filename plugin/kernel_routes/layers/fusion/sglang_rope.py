@@ -1,19 +1,19 @@
-"""rope.py in SGLang."""
+"""rope.py in SGLang. Importing this imports SGLang."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
 
+from kernel_routes.layers.attention.sglang_backend import attend_with_rope
 from kernel_routes.layers.fusion import rope
 from kernel_routes.layers.fusion.rope import Angles, Fusions, UnfusableError, output_of
 
 
 def _forward(block: Any, positions: Tensor, hidden_states: Tensor, forward_batch: Any) -> Tensor:
-    """The attention layer hands a keyword that it does not know to the backend."""
     qkv = output_of(block.qkv_proj(hidden_states))
     q, k, v = qkv.split_with_sizes((block.q_size, block.kv_size, block.kv_size), 1)
-    attended = block.attn(q, k, v, forward_batch, rope_positions=positions.long())
+    attended = attend_with_rope(block.attn, q, k, v, positions.long(), forward_batch)
     return output_of(block.o_proj(attended))
 
 

@@ -9,7 +9,7 @@ from kernel_routes.autotune import scratch, self_check
 from kernel_routes.autotune.self_check import SelfTest
 from kernel_routes.formats.kv_cache import has_overflowed
 from kernel_routes.kernels.attention.rope_kv_write import rotate_on_cpu
-from kernel_routes.layers.attention.paged import query_classes
+from kernel_routes.layers.attention.paged import longest_decode_query, query_classes
 from kernel_routes.layers.attention.shape import AttentionShape
 from kernel_routes.layers.fusion import rope
 from kernel_routes.ops.kv_cache import copy_kv_pages, zero_kv_pages
@@ -82,5 +82,6 @@ def of_fused_rope(
 def of(shapes: Iterable[AttentionShape]) -> Iterator[SelfTest]:
     """One for each kernel that such layers take."""
     for shape in shapes:
-        for query_length in query_classes(shape):
+        longest = longest_decode_query(shape)
+        for query_length in sorted({min(each, longest) for each in query_classes(shape)}):
             yield SelfTest(cache_and_attention, (shape._replace(max_query_length=query_length),))

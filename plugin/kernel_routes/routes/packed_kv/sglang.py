@@ -9,7 +9,6 @@ from kernel_routes.autotune.self_check import SelfTest
 from kernel_routes.engines.loaded_model import LoadedModel
 from kernel_routes.layers.attention import sglang_hooks, sglang_layers
 from kernel_routes.layers.attention.shape import AttentionShape
-from kernel_routes.layers.fusion import sglang_rope
 from kernel_routes.routes.packed_kv import autotune, sglang_exhaustion, sglang_metrics, sglang_pages
 from kernel_routes.routes.packed_kv import self_tests as tests
 from kernel_routes.routes.packed_kv.model import WITHOUT_A_CACHE, Declined, PackedKV
@@ -54,6 +53,7 @@ def attach(route: str, loaded: LoadedModel) -> PackedKV | Declined:
     if reason:
         return Declined(tuple(modules), reason)
     from kernel_routes.layers.attention import sglang_backend
+    from kernel_routes.layers.fusion import sglang_rope
 
     attention = sglang_backend.take_over(loaded, is_packed=True)
     sglang_exhaustion.prepare(attention)
