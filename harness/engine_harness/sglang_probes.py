@@ -17,7 +17,6 @@ from unittest import mock
 
 from kernel_routes.engines.hooks import Hook
 from kernel_routes.layers.attention import sglang_layers
-from kernel_routes.routes.packed_kv import sglang_pages
 
 KV_REASONS = r"Harness: packed-kv's reasons are (.*)"
 _PROFILE = "sglang.srt.mem_cache.kv_cache_configurator:KVCacheConfigurator._profile_available_bytes"
@@ -41,8 +40,7 @@ def _log_reasons(original: Callable[..., Any], runner: Any, *args: Any, **kwargs
         with ExitStack() as stack:
             for change in changes:
                 stack.enter_context(_changed(runner, *change))
-            reason = sglang_layers.unsupported_reason(runner, runner.model)
-            reasons.append(reason or sglang_pages.overruled_reason(runner.server_args))
+            reasons.append(sglang_layers.unsupported_reason(runner, runner.model))
     print(f"Harness: packed-kv's reasons are {json.dumps(reasons)}")
     return original(runner, *args, **kwargs)
 

@@ -189,12 +189,15 @@ def test_a_draft_model_keeps_its_own_cache_and_is_counted(serve, overflowing, si
     options = {"speculative_algorithm": "STANDALONE", "speculative_eagle_topk": 1}
     options |= {"speculative_num_steps": 3, "speculative_num_draft_tokens": 4}
     options |= {"speculative_draft_model_path": str(overflowing)}
-    options |= {"cache_bytes": 1 << 22}
+    options |= {"cache_bytes": 1 << 22, "attention_backend": None}
 
     def verifications(server):
         return sum(server.call("verifications", each, 12) for each in prompts_of(*[90] * 16))
 
-    with serve(overflowing, **options) as server, serve(overflowing, "off", **options) as stock:
+    with (
+        serve(overflowing, "auto,-packed-linear", **options) as server,
+        serve(overflowing, "off", **options) as stock,
+    ):
         assert_serves(server, overflowing, prompts_of(40, 5), 12)
         ours, theirs = verifications(server), verifications(stock)
         tokens = cache_tokens(server)
@@ -245,15 +248,15 @@ def test_fp8_weights_with_a_bf16_cache(serve, size, tmp_path):
 @pytest.mark.gpu
 def test_prefill_graphs_of_each_kind_with_their_padding(serve, overflowing):
     """The smallest reads the cache in place, and all but the largest capture the write."""
-    options = {"cuda_graph_bs_prefill": [48, 256, 1280], "chunked_prefill_size": 1280}
+    options = {"cuda_graph_bs_prefill": [48, 512, 1280], "chunked_prefill_size": 1280}
     options |= {"context_length": 2048, "max_total_tokens": 4096, "disable_radix_cache": False}
     (text,) = prompts_of(1530)
-    prompts = [text[:length] for length in (41, 250, 1500, 1530)]
+    prompts = [text[:length] for length in (41, 410, 1500, 1530)]
     with serve(overflowing, **options) as server:
         run = [server.call("log_probabilities", [prompt], 3)[0] for prompt in prompts]
         replays = re.findall(r"Prefill batch.*#cached-token: (\d+).*cuda graph: True", server.log)
     assert largest_error(overflowing, prompts, run) < TOLERANCE
-    assert replays[-4:] == ["0", "32", "240", "1488"]
+    assert replays[-4:] == ["0", "32", "400", "1488"]
 
 
 DECLINED = {
@@ -278,17 +281,3 @@ def test_what_it_declines_keeps_the_engines_backend_and_pages(serve, reason, gpu
     found = report["routes"][ROUTE]
     assert found["calls"] == {}
     assert [reason in each for each in found["declined"].values()] == [True, True]
-
-
-@FULL
-def test_auto_leaves_a_server_with_a_draft_model_alone(serve, overflowing, gpu):
-    chain = [
-        ["settings", "speculative_algorithm", "EAGLE"],
-        ["settings", "speculative_eagle_topk", 1],
-    ]
-    variables = {"HARNESS_KV_CHANGES": json.dumps([chain])}
-    variables |= {} if gpu else {"KERNEL_ROUTES_CALIBRATE": "1"}
-    with serve(overflowing, "auto", variables) as server:
-        server.call("reports")
-        (reason,) = json.loads(re.search(sglang_probes.KV_REASONS, server.log)[1])
-    assert "beside a draft model" in reason

@@ -178,9 +178,9 @@ def test_fp8_weights_with_a_bf16_cache(serve, size, tmp_path):
 @pytest.mark.gpu  # Where shorter chunks read the cache in place.
 def test_long_chunks_unpack_their_prefix(serve, size, tmp_path):
     model = write_overflowing(tmp_path, size)
-    options = CHUNKED | {"max_num_batched_tokens": 192, "max_model_len": 512}
+    options = CHUNKED | {"max_num_batched_tokens": 320, "max_model_len": 1024}
     with serve(model, **options) as server:
-        assert_serves(server, model, prompts_of(450, 5, 161))
+        assert_serves(server, model, prompts_of(950, 5, 161))
 
 
 DECLINED = {

@@ -80,6 +80,12 @@ def test_a_short_step_is_read_in_place_unless_its_prefixes_are_long(softmax, mon
     assert run_step(SORTED, softmax, short_step=tokens).pieces
 
 
+def test_more_short_queries_than_their_schedule_holds_take_the_dense_kernel(monkeypatch):
+    monkeypatch.setattr(paged, "_SHORT_STEP_TOKENS", 8)
+    assert run_step([(5, 20)] * 8, PLAIN).pieces == []
+    assert run_step([(5, 20)] * 9, PLAIN).decode_runs == []
+
+
 def test_a_write_in_a_graphs_break_reserves_no_overflow_again(monkeypatch):
     attention = PagedAttention(torch.device("cpu"), 1, 16, is_packed=True)
     shape = AttentionShape(KV_HEADS, KV_HEADS, HEAD_SIZE, 16)

@@ -37,7 +37,7 @@ POOL_ENTRIES_ON_DEVICE = 1 << 16
 # Up to this many rows of queries to a KV head, reading the cache in place beats unpacking it.
 _MOST_DECODE_ROWS = 64
 # The host sets the pace of a step this short, so it is read in place too, in fewer launches.
-_SHORT_STEP_TOKENS = 128
+_SHORT_STEP_TOKENS = 256
 _SHORT_STEP_MULTIPLICATIONS = 3 * 10**9  # For one layer's scores. An H100 takes about 95 µs.
 
 _Item = TypeVar("_Item")
@@ -83,6 +83,25 @@ def longest_decode_query(shape: AttentionShape) -> int:
     return max(shape.max_query_length, ceil_div(_MOST_DECODE_ROWS, group))
 
 
+def schedules_for(
+    shape: AttentionShape, example: KVCache, max_sequences: int, max_length: int
+) -> list[AttentionSchedule]:
+    schedules = []
+    for query_length in query_classes(shape):
+        # Only decode needs room for every sequence, and longer queries take far more of it.
+        is_decode = query_length <= shape.max_query_length
+        schedule = AttentionSchedule(
+            example,
+            query_heads=shape.query_heads,
+            max_sequences=max_sequences if is_decode else min(max_sequences, _SHORT_STEP_TOKENS),
+            max_length=max_length,
+            max_query_length=query_length,
+            window=shape.window,
+        )
+        schedules.append(schedule)
+    return schedules
+
+
 class Planner:
     """Plans the steps of all layers of one shape. Each plan replaces the one before it."""
 
@@ -90,17 +109,9 @@ class Planner:
         self._attention = attention
         self._shape = shape
         example = attention.one_page(shape)
-        self.schedules = [
-            AttentionSchedule(
-                example,
-                query_heads=shape.query_heads,
-                max_sequences=attention.max_sequences,
-                max_length=attention.max_length,
-                max_query_length=query_length,
-                window=shape.window,
-            )
-            for query_length in query_classes(shape)
-        ]
+        self.schedules = schedules_for(
+            shape, example, attention.max_sequences, attention.max_length
+        )
 
     def is_decode(self, max_query_length: int) -> bool:
         """Such a batch is planned with nothing from the host, so a graph can replay it."""
@@ -139,7 +150,7 @@ class Planner:
         is_dense = [True] * sequences
         longest_first = sorted(_runs_of(wanted), key=lambda run: run[1] - run[2])
         for schedule, first, end in longest_first:
-            if schedule is not None and schedule not in runs:
+            if schedule and schedule not in runs and end - first <= schedule.limits.max_sequences:
                 query_starts = batch.query_starts[first : end + 1]
                 lengths = batch.lengths[first:end]
                 block_table = batch.block_table[first:end]

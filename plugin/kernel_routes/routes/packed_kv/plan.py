@@ -17,7 +17,6 @@ from kernel_routes.layers.attention import shape as shapes
 from kernel_routes.layers.attention.plan import cache_specs, shapes_of
 from kernel_routes.layers.attention.shape import AttentionShape
 from kernel_routes.models.common import kv_cache as model_types
-from kernel_routes.ops.paged_attention import AttentionSchedule
 from kernel_routes.planning.caches import CacheKind, LayerCache
 from kernel_routes.planning.layers import Kind
 from kernel_routes.planning.model import Estimate, PlannedModel
@@ -54,19 +53,9 @@ def _schedule_bytes(model: PlannedModel, shape: AttentionShape, max_length: int)
     if model.gpu is None:
         return 0
     page = model.plain((1, shape.kv_heads, shape.page_size, shape.head_size))
-    total = 0
     with dry_run.on(model.gpu):
-        for query_length in paged.query_classes(shape):
-            schedule = AttentionSchedule(
-                PlainKVCache(page, page),
-                query_heads=shape.query_heads,
-                max_sequences=_MAX_SEQUENCES,
-                max_length=max_length,
-                max_query_length=query_length,
-                window=shape.window,
-            )
-            total += schedule.backend.nbytes
-    return total
+        schedules = paged.schedules_for(shape, PlainKVCache(page, page), _MAX_SEQUENCES, max_length)
+    return sum(schedule.backend.nbytes for schedule in schedules)
 
 
 def _overhead_bytes(model: PlannedModel) -> int:

@@ -22,14 +22,7 @@ NOTE = (
 
 def overruled_reason(server_args: Any) -> str | None:
     """Why `auto` leaves a server alone that the route would serve if it were named."""
-    from sglang.srt.arg_groups.model_override_base import resolved_view
-
-    if not selection.is_left_to_auto(NAME):
-        return None
-    method = resolved_view(server_args).speculative_algorithm
-    if method and method.upper() != "NGRAM":
-        return f"it has not been run beside a draft model in SGLang; name {NAME} to use it"
-    if sglang_layers.names_a_backend(server_args):
+    if selection.is_left_to_auto(NAME) and sglang_layers.names_a_backend(server_args):
         return f"the server names an attention backend; name {NAME} to use it instead"
     return None
 
