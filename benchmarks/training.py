@@ -30,7 +30,7 @@ SHAPES = {
 BATCHES = ((4, 1024), (1, 4096), (1, 32768))
 MOST_UNCHECKPOINTED_TOKENS = 4096
 STOCK_EXPERTS = ("grouped_mm", "eager")  # batched_mm would copy an expert for each token.
-LEAST_SECONDS = 2  # Passes repeat until they have taken this long, after one that is not timed.
+LEAST_SECONDS = 1  # Passes repeat until they have taken this long, after one that is not timed.
 Score = Callable[[Any, Tensor], Tensor]
 
 

@@ -20,7 +20,6 @@ from support.on_policy import (
     prompts_of,
     step_and_push,
 )
-from support.trainers import with_checkpointing
 
 pytestmark = [pytest.mark.gpu, pytest.mark.full]
 
@@ -58,6 +57,10 @@ def limits(engine, *, length, requests, cache_tokens):
     }
 
 
+def unrelated_prompts(count, length):
+    return [random.Random(1 + i).choices(range(1000), k=length) for i in range(count)]
+
+
 def preemptions(server, engine):
     if engine == "vllm":
         return server.call("counters")["vllm:num_preemptions"]
@@ -76,17 +79,19 @@ def test_4096_tokens_at_a_real_shape_through_three_updates(serve, engine, shape,
     torch.cuda.empty_cache()
     # Fewer places than prompts, so that prefill and decode share batches.
     options = limits(engine, length=1024, requests=24, cache_tokens=3072)
-    with serve(folder, variables=RETRACTING, chunk=256, **options) as server:
+    with serve(folder, variables=RETRACTING, chunk=512, **options) as server:
         model = patch(load(folder, "cuda"), engine)
-        with_checkpointing(model)
-        prompts = prompts_of(*range(5, 389, 12))
+        # The first are long enough to be chunked, and for their steps to take the prefill kernel.
+        prompts = [*unrelated_prompts(2, 850), *prompts_of(*range(5, 365, 12))]
         for step in range(4):
             preemptions_before = preemptions(server, engine)
             hits_before = prefix_hits(server, engine)
-            batch, scores = assert_matches(server, model, prompts, 128)
+            with torch.no_grad():
+                assert_matches(server, model, prompts, 128)
             assert preemptions(server, engine) > preemptions_before
             assert prefix_hits(server, engine) > hits_before
             if step < 3:
+                batch, scores = assert_matches(server, model, prompts[2:6], 8)
                 step_and_push(server, model, batch, scores, tmp_path / "next")
         assert_every_layer_ran(server, 1, "packed-linear", "packed-kv")
 
@@ -130,7 +135,6 @@ class TestEachArchitecture:
     def test_a_cache_that_runs_out(self, server, model, engine):
         preemptions_before = preemptions(server, engine)
         # These prompts fit in the cache together, and their answers do not.
-        prompts = [random.Random(seed).choices(range(1000), k=4700) for seed in range(1, 5)]
-        assert_matches(server, model, prompts, 256)
+        assert_matches(server, model, unrelated_prompts(4, 4700), 256)
         assert preemptions(server, engine) > preemptions_before
         assert_every_layer_ran(server, 1, "packed-linear", "packed-kv")
