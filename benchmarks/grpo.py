@@ -13,6 +13,7 @@ import re
 import statistics
 import tempfile
 import time
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,29 @@ _WARM_UP_STEPS = 3  # They compile kernels, and ours compares two batches with t
 def is_right(completions: list[str], total: list[int], **_: Any) -> list[float]:
     firsts = [re.findall(r"\d+", text)[:1] for text in completions]
     return [float(first == [str(each)]) for first, each in zip(firsts, total, strict=True)]
+
+
+def clock() -> float:
+    import torch
+
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def time_calls(owner: object, method: str) -> list[float]:
+    """The list gets the seconds of each later call."""
+    original = getattr(owner, method)
+    seconds = []
+
+    def timed(*args: Any, **kwargs: Any) -> Any:
+        start = clock()
+        result = original(*args, **kwargs)
+        seconds.append(clock() - start)
+        return result
+
+    setattr(owner, method, timed)
+    return seconds
 
 
 def train(options: argparse.Namespace) -> None:
@@ -39,9 +63,7 @@ def train(options: argparse.Namespace) -> None:
 
     class Clock(TrainerCallback):
         def on_step_end(self, *_: Any, **__: Any) -> None:
-            if on_gpu:
-                torch.cuda.synchronize()
-            step_ends.append(time.perf_counter())
+            step_ends.append(clock())
 
     if options.arguments:
         use_small_engine(options.arguments)
@@ -67,7 +89,9 @@ def train(options: argparse.Namespace) -> None:
             report_to="none",
         )
         trainer = kind(options.model, is_right, config, Dataset.from_list(sums), callbacks=[Clock])
-        step_ends.append(time.perf_counter())
+        updates = time_calls(trainer.vllm_generation, "sync_weights")
+        rollouts = time_calls(trainer.vllm_generation, "generate")
+        step_ends.append(clock())
         trainer.train()
     logs = [entry for entry in trainer.state.log_history if "reward" in entry]
     steps = [
@@ -76,19 +100,28 @@ def train(options: argparse.Namespace) -> None:
             "least_ratio": log[f"{_RATIO}/min"],
             "largest_ratio": log[f"{_RATIO}/max"],
             "largest_difference": log["sampling/sampling_logp_difference/max"],
-            "seconds": end - start,
+            "seconds": step_ends[i + 1] - step_ends[i],
+            "update_seconds": updates[i],
+            "rollout_seconds": rollouts[i],
         }
-        for log, start, end in zip(logs, step_ends[:-1], step_ends[1:], strict=True)
+        for i, log in enumerate(logs)
     ]
     device = torch.cuda.get_device_name() if on_gpu else "CPU"
-    run = {"trainer": options.trainer, "model": options.model, "device": device, "steps": steps}
-    options.result.write_text(json.dumps(run, indent=1))
+    run = {
+        "trainer": options.trainer,
+        "model": Path(options.model).name,
+        "device": device,
+        "versions": {name: version(name) for name in ("torch", "transformers", "trl", "vllm")},
+        "vllm_arguments": options.arguments,
+        "steps": steps,
+    }
+    options.result.write_text(json.dumps(run, indent=1) + "\n")
     print(summary(run))
 
 
-def step_seconds(run: dict[str, Any]) -> float:
+def step_seconds(run: dict[str, Any], part: str = "seconds") -> float:
     steps = run["steps"][_WARM_UP_STEPS:] or run["steps"]
-    return statistics.median(step["seconds"] for step in steps)
+    return statistics.median(step[part] for step in steps)
 
 
 def summary(run: dict[str, Any]) -> str:
@@ -100,7 +133,9 @@ def summary(run: dict[str, Any]) -> str:
         f"ratios from {min(step['least_ratio'] for step in steps):.3f} to "
         f"{max(step['largest_ratio'] for step in steps):.3f}, reward "
         f"{statistics.mean(rewards[:5]):.2f} in the first five steps and "
-        f"{statistics.mean(rewards[-5:]):.2f} in the last, {step_seconds(run):.2f} s a step"
+        f"{statistics.mean(rewards[-5:]):.2f} in the last, {step_seconds(run):.2f} s a step, "
+        f"with {step_seconds(run, 'update_seconds'):.2f} to update the server and "
+        f"{step_seconds(run, 'rollout_seconds'):.2f} to sample"
     )
 
 
@@ -117,10 +152,10 @@ def chart(options: argparse.Namespace) -> None:
         for bound in ("least_ratio", "largest_ratio"):
             ratios.plot(numbers, [step[bound] for step in run["steps"]], color=color)
         print(summary(run))
-    rewards.set(xlabel="Step", title="Share of right answers", ylim=(0, 1))
+    rewards.set(xlabel="Step", title="Share of right answers", ylim=(0, 1.05))
     rewards.legend()
     ratios.set(xlabel="Step", title="Least and largest importance ratio of a token")
-    figure.suptitle(f"GRPO on {Path(run['model']).name}, {run['device']}")
+    figure.suptitle(f"GRPO on {run['model']}, {run['device']}")
     figure.savefig(options.picture, dpi=120)
 
 
@@ -132,7 +167,7 @@ def main() -> None:
     training.add_argument("trainer", choices=["stock", "kernel-routes"])
     training.add_argument("result", type=Path)
     training.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    training.add_argument("--steps", type=int, default=40)
+    training.add_argument("--steps", type=int, default=30)
     training.add_argument("--batch", type=int, default=128, help="completions in a step")
     training.add_argument("--tokens", type=int, default=16, help="the most in a completion")
     training.add_argument("--arguments", type=json.loads, help="for vLLM, as JSON")
