@@ -123,7 +123,8 @@ def test_two_trainers_under_ddp_or_fsdp2_with_a_moe_server_across_them(start, gp
 
 @pytest.mark.full
 def test_the_manuals_recipe(start, recipe, models, gpu):
-    source = recipe("GRPOTrainer(").replace("max_steps=30", f"max_steps=2, use_cpu={not gpu}")
+    smaller = f"dict(max_steps=2, max_completion_length=3, use_cpu={not gpu})"
+    source = recipe("GRPOTrainer(").replace("**sizes", f"**{smaller}")
     source = source.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(models["dense"]))
     with start() as trainer:
         trainer.call("run_script", source)
