@@ -117,6 +117,8 @@ def train(options: argparse.Namespace) -> None:
     }
     options.result.write_text(json.dumps(run, indent=1) + "\n")
     print(summary(run))
+    update, rollout = (step_seconds(run, part) for part in ("update_seconds", "rollout_seconds"))
+    print(f"Of a step, the server's update takes {update:.2f} s and the rollout {rollout:.2f} s.")
 
 
 def step_seconds(run: dict[str, Any], part: str = "seconds") -> float:
@@ -133,9 +135,7 @@ def summary(run: dict[str, Any]) -> str:
         f"ratios from {min(step['least_ratio'] for step in steps):.3f} to "
         f"{max(step['largest_ratio'] for step in steps):.3f}, reward "
         f"{statistics.mean(rewards[:5]):.2f} in the first five steps and "
-        f"{statistics.mean(rewards[-5:]):.2f} in the last, {step_seconds(run):.2f} s a step, "
-        f"with {step_seconds(run, 'update_seconds'):.2f} to update the server and "
-        f"{step_seconds(run, 'rollout_seconds'):.2f} to sample"
+        f"{statistics.mean(rewards[-5:]):.2f} in the last, {step_seconds(run):.2f} s a step"
     )
 
 
