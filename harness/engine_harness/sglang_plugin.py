@@ -17,6 +17,7 @@ _SAVE_BUFFERS = "sglang.srt.managers.scheduler_components.weight_updater:_export
 _NATIVE_DRAFT_OPS = "sgl_kernel.speculative"
 _GLM = "sglang.srt.models.glm4_moe:Glm4MoeForCausalLM"
 _WHY_NOT_FUSED = f"{_GLM}.shared_experts_fusion_disable_reason"
+_QWEN_FUSES = "sglang.srt.models.qwen2_moe:_qwen_fuses_on_this_platform"
 _SAVES_STATES = "sglang.srt.arg_groups.mamba_hook:_platform_supports_mamba_cache_extra_buffer"
 
 
@@ -90,7 +91,8 @@ def register() -> None:
         if "HARNESS_DELTA_NETS" in os.environ:  # It saves states for the prefix cache on GPUs only.
             install_on_import(Hook(_SAVES_STATES, lambda _: True), required=True)
             _ignore_pinning()
-        if "HARNESS_FUSED_SHARED_EXPERTS" in os.environ:  # As GLM's are on one GPU.
+        if "HARNESS_FUSED_SHARED_EXPERTS" in os.environ:  # As it would on one GPU.
+            install_on_import(Hook(_QWEN_FUSES, lambda _, on_cuda: on_cuda), required=True)
             install_on_import(Hook(_WHY_NOT_FUSED, lambda *_: None), required=True)
         if "HARNESS_MLA" in os.environ:
             from sglang.srt.models.deepseek_common import attention_backend_handler as handlers

@@ -223,7 +223,8 @@ def test_4096_tokens_at_a_real_shape_through_an_update(serve, engine, family, si
     torch.cuda.empty_cache()
     # Fewer places than prompts, so that prefill and decode share batches.
     if engine == "vllm":
-        options = {"max_model_len": 2304, "max_num_seqs": 12, "kv_cache_memory_bytes": 3 << 30}
+        options = {"max_model_len": 2304, "max_num_seqs": 12}
+        options |= {"kv_cache_memory_bytes": size["num_hidden_layers"] * 96 * 2**20}
         options |= {"compilation_config": {"cudagraph_capture_sizes": [12, 64]}}
     else:
         options = {"context_length": 2304, "max_running_requests": 12, "max_total_tokens": 32768}
