@@ -37,7 +37,7 @@ POOL_ENTRIES_ON_DEVICE = 1 << 16
 # Up to this many rows of queries to a KV head, reading the cache in place beats unpacking it.
 _MOST_DECODE_ROWS = 64
 # The host sets the pace of a step this short, so it is read in place too, in fewer launches.
-_SHORT_STEP_TOKENS = 256
+_SHORT_STEP_TOKENS = 128
 _SHORT_STEP_MULTIPLICATIONS = 3 * 10**9  # For one layer's scores. An H100 takes about 95 µs.
 
 _Item = TypeVar("_Item")
