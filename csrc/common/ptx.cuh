@@ -121,6 +121,18 @@ __device__ inline Words load_from_l2(const void* global) {
   return out;
 }
 
+// Loads with no branch. After a branch, the compiler would wait for one such load before it starts the next.
+__device__ inline int load_word_if(bool exists, const void* global, int otherwise) {
+  asm volatile("{ .reg .pred exists; setp.ne.b32 exists, %2, 0; @exists ld.global.b32 %0, [%1]; }" : "+r"(otherwise) : "l"(global), "r"(int(exists)));
+  return otherwise;
+}
+
+__device__ inline int load_byte_if(bool exists, const void* global) {
+  int out = 0;
+  asm volatile("{ .reg .pred exists; setp.ne.b32 exists, %2, 0; @exists ld.global.u8 %0, [%1]; }" : "+r"(out) : "l"(global), "r"(int(exists)));
+  return out;
+}
+
 // Has the compiler compute the value by this point.
 __device__ inline void pin(u32& value) { asm volatile("" : "+r"(value)); }
 

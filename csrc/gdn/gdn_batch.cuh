@@ -18,9 +18,13 @@ constexpr int kHistory = kTaps - 1;
 constexpr int kLaneChannels = kHeadSize / kLanes;  // Where a warp takes one head of a token.
 constexpr float kNormEps = 1e-6f;
 
-// Four values: a lane's channels of one token, or a channel's taps.
+// Four values: a lane's channels of one token, or a channel's taps. They stay packed until they are used,
+// so that nothing waits for a load before the next one starts.
 struct alignas(8) Quad {
-  u16 value[4];
+  u32 pairs[2];
+
+  __device__ static Quad of(const u16 (&values)[4]) { return {{values[0] | u32(values[1]) << 16, values[2] | u32(values[3]) << 16}}; }
+  __device__ u16 operator[](int i) const { return pairs[i / 2] >> i % 2 * 16; }
 };
 
 template <int kCount>
@@ -30,22 +34,29 @@ struct alignas(4 * kCount) Floats {
   __device__ float operator[](int i) const { return value[i]; }
 };
 
-// A vector of bools or integers, as the engine keeps it. Its data may be null.
+// A vector of bools or integers, as the engine keeps it. One that is absent has no bytes.
 struct Integers {
   const char* data;
   int stride;  // In bytes.
   int bytes;
 
-  // Of a 64-bit integer it reads the low half, so that no conversion waits for the load.
-  __device__ int operator[](int i) const {
-    const char* place = data + i64(i) * stride;
-    return bytes == 1 ? *place : *reinterpret_cast<const int*>(place);
-  }
+  __device__ const char* place(int i) const { return data + i64(i) * stride; }
 
-  __device__ int get(int i, int otherwise) const { return data ? (*this)[i] : otherwise; }
+  // Of a 64-bit integer these read the low half. They take no branch, so that several overlap.
+  __device__ int operator[](int i) const { return *reinterpret_cast<const int*>(place(i)); }
+  __device__ int get(int i, int otherwise) const { return ptx::load_word_if(bytes > 1, place(i), otherwise); }
+  __device__ int get_bool_or_integer(int i, int otherwise) const {
+    return get(i, bytes == 1 ? 0 : otherwise) | ptx::load_byte_if(bytes == 1, place(i));
+  }
 };
 
 enum class Status { kLive, kPadding, kSlotOutsidePool };
+
+// Tokens after which the states are saved in a slot.
+struct Span {
+  Range tokens;
+  int slot;
+};
 
 struct Sequence {
   Range tokens;
@@ -57,6 +68,13 @@ struct Sequence {
 
   __device__ bool has_work() const { return status == Status::kLive && tokens.begin < tokens.end; }
   __device__ bool has_checkpoint() const { return checkpoint_end > tokens.begin; }
+
+  // Span 0 ends at the checkpoint, and span 1 is the rest.
+  static constexpr int kSpans = 2;
+  __device__ int first_span() const { return has_checkpoint() ? 0 : 1; }
+  __device__ Span span(int i) const {
+    return i == 0 ? Span{{tokens.begin, checkpoint_end}, checkpoint_slot} : Span{{checkpoint_end, tokens.end}, slot};
+  }
 };
 
 struct Batch {
@@ -82,8 +100,9 @@ struct Batch {
   __device__ Sequence operator[](int index) const {
     // Every load comes before any use, so that they overlap.
     const int first = starts[index], last = starts[index + 1];
-    const int slot = slots.get(index, 0), has_state = has_initial_state.get(index, slots.data != nullptr);
-    const int offset = checkpoint_offsets.get(index, 0), checkpoint_slot = checkpoint_slots.get(index, -1);
+    const int slot = slots.get(index, 0), checkpoint_slot = checkpoint_slots.get(index, -1);
+    const int has_state = has_initial_state.get_bool_or_integer(index, slots.data != nullptr);
+    const int offset = checkpoint_offsets.get_bool_or_integer(index, 0);
     const Range range{clamped(first), clamped(last)};
     const bool saves = offset > 0 && offset <= range.end - range.begin && status_of(checkpoint_slot) == Status::kLive;
     return {range, status_of(slot), has_state != 0, slot, range.begin + (saves ? offset : 0), checkpoint_slot};
@@ -112,6 +131,14 @@ struct Workspace {
   __device__ int k_offset(int value_head) const { return q_offset(value_head) + key_heads * kHeadSize; }
   __device__ int v_offset(int value_head) const { return (2 * key_heads + value_head) * kHeadSize; }
   __device__ int gates_offset(int value_head) const { return heads() * kHeadSize + value_head * kGateFloats; }
+};
+
+struct RecurrenceArguments {
+  Batch batch;
+  Workspace workspace;
+  float* states;  // [slot][head][value column][key column]. Null if no state is kept.
+  i64 slot_stride;
+  u16* out;
 };
 
 }  // namespace kernel_routes::gdn

@@ -106,7 +106,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) gdn_inputs_backward(const 
         const Quad row = *reinterpret_cast<const Quad*>(qkv.data + (token - kHistory + tap) * qkv.stride + channel);
 #pragma unroll
         for (int c = 0; c < kLaneChannels; ++c) {
-          x[tap][c] = Element::widen(row.value[c]);
+          x[tap][c] = Element::widen(row[c]);
           sums[c] = fmaf(weight[c][tap], x[tap][c], sums[c]);
         }
       }
@@ -127,10 +127,10 @@ extern "C" __global__ void __launch_bounds__(THREADS) gdn_inputs_backward(const 
       }
     }
 
-    Quad rounded;
+    u16 rounded[kLaneChannels];
 #pragma unroll
-    for (int c = 0; c < kLaneChannels; ++c) rounded.value[c] = Element::round(of_inputs[kHistory][c]);
-    if (token < end) *reinterpret_cast<Quad*>(arguments.of_qkv + i64(token) * qkv.columns + channel) = rounded;
+    for (int c = 0; c < kLaneChannels; ++c) rounded[c] = Element::round(of_inputs[kHistory][c]);
+    if (token < end) *reinterpret_cast<Quad*>(arguments.of_qkv + i64(token) * qkv.columns + channel) = Quad::of(rounded);
 #pragma unroll
     for (int tap = kHistory; tap > 0; --tap) of_inputs[tap] = of_inputs[tap - 1];
     of_inputs[0] = {};

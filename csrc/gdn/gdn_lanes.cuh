@@ -25,10 +25,10 @@ struct Part {
   __device__ float operator[](int i) const { return four[i / 4][i % 4]; }
 };
 
-__device__ inline Part read_part(const Four* vector) {
+__device__ inline Part read_part(const Four* vector, int index = part_of_lane()) {
   Part part;
 #pragma unroll
-  for (int i = 0; i < kPartSize / 4; ++i) part.four[i] = vector[i * kParts + part_of_lane()];
+  for (int i = 0; i < kPartSize / 4; ++i) part.four[i] = vector[i * kParts + index];
   return part;
 }
 
@@ -42,14 +42,25 @@ __device__ inline Floats<kRows> partial_dots(const Part (&rows)[kRows], const Pa
   return sums;
 }
 
-// Every lane of the group gets the result.
-template <int kRows>
+// Every lane of the group gets the result. Its parts are kLaneStride lanes apart.
+template <int kLaneStride = kGroups, int kRows>
 __device__ inline Floats<kRows> sum_over_parts(Floats<kRows> sums) {
 #pragma unroll
   for (int distance = 1; distance < kParts; distance *= 2)
 #pragma unroll
-    for (int r = 0; r < kRows; ++r) sums[r] += __shfl_xor_sync(kAllLanes, sums[r], distance * kGroups);
+    for (int r = 0; r < kRows; ++r) sums[r] += __shfl_xor_sync(kAllLanes, sums[r], distance * kLaneStride);
   return sums;
+}
+
+// The step in gdn_batch.cuh, given S k.
+template <int kRows>
+__device__ inline void apply_delta_rule(Part (&rows)[kRows], const Floats<kRows>& recalled, const Part& k, const Floats<kRows>& v, Gates gates) {
+#pragma unroll
+  for (int r = 0; r < kRows; ++r) {
+    const float u = gates.beta * fmaf(-gates.decay, recalled[r], v[r]);
+#pragma unroll
+    for (int i = 0; i < kPartSize; ++i) rows[r][i] = fmaf(u, k[i], gates.decay * rows[r][i]);
+  }
 }
 
 }  // namespace kernel_routes::gdn

@@ -17,14 +17,7 @@ constexpr int kWarpColumns = kGroups * COLUMNS;
 constexpr int kBlockColumns = WARPS * kWarpColumns;
 constexpr int kHeadBlocks = kHeadSize / kBlockColumns;
 
-struct Arguments {
-  Batch batch;
-  Workspace workspace;
-  float* states;  // [slot][head][value column][key column]. May be null.
-  i64 slot_stride;
-  u16* out;
-};
-
+using Arguments = RecurrenceArguments;
 using Columns = Floats<COLUMNS>;
 
 // What a block needs of one token.
@@ -137,12 +130,7 @@ class Recurrence {
     Step next{read_part(token[1].k), read_part(token->q), token[1].gates, token[1].v[group_]};
     const Columns recalled = sum_over_parts(step.recalled);
     previous_out.of_lane[lane_id()] = partial_dots(state_, step.previous_q);
-#pragma unroll
-    for (int c = 0; c < COLUMNS; ++c) {
-      const float u = step.gates.beta * fmaf(-step.gates.decay, recalled[c], step.v[c]);
-#pragma unroll
-      for (int i = 0; i < kPartSize; ++i) state_[c][i] = fmaf(u, step.k[i], step.gates.decay * state_[c][i]);
-    }
+    apply_delta_rule(state_, recalled, step.k, step.v, step.gates);
     next.recalled = partial_dots(state_, next.k);
     return next;
   }
@@ -159,10 +147,8 @@ class Recurrence {
         step = advance(step, tokens + t + i, partials[t + i]);
       }
     }
-    if constexpr (UNROLL > 1) {
 #pragma unroll 1
-      for (; t < count; ++t) step = advance(step, tokens + t, partials[t]);
-    }
+    for (; t < count; ++t) step = advance(step, tokens + t, partials[t]);
     partials[count].of_lane[lane_id()] = partial_dots(state_, step.previous_q);
   }
 
@@ -193,7 +179,7 @@ class Recurrence {
   Part state_[COLUMNS] = {};
 };
 
-extern "C" __global__ void __launch_bounds__(WARPS * kLanes, MIN_BLOCKS) gdn_recurrence(const __grid_constant__ Arguments arguments) {
+extern "C" __global__ void __launch_bounds__(WARPS * kLanes, 1) gdn_recurrence(const __grid_constant__ Arguments arguments) {
   ptx::let_next_kernel_start();
   // The engines put their prompts last, and the longest work should start first.
   const int sequence_blocks = arguments.workspace.value_heads * kHeadBlocks;
@@ -207,12 +193,11 @@ extern "C" __global__ void __launch_bounds__(WARPS * kLanes, MIN_BLOCKS) gdn_rec
   ptx::wait_for_previous_kernel();
   if (!sequence.has_work()) return;
 
-  // Up to the checkpoint, and then the rest.
 #pragma unroll 1
-  for (int span = sequence.has_checkpoint() ? 0 : 1; span < 2; ++span) {
-    const bool is_last = span == 1;
-    recurrence.run(is_last ? Range{sequence.checkpoint_end, sequence.tokens.end} : Range{sequence.tokens.begin, sequence.checkpoint_end});
-    if (arguments.states) recurrence.save(is_last ? sequence.slot : sequence.checkpoint_slot);
-    if (!is_last) __syncthreads();
+  for (int i = sequence.first_span(); i < Sequence::kSpans; ++i) {
+    const Span span = sequence.span(i);
+    recurrence.run(span.tokens);
+    if (arguments.states) recurrence.save(span.slot);
+    if (i == 0) __syncthreads();
   }
 }

@@ -123,6 +123,18 @@ def test_every_block_has_the_same_bits(device, emulate_on_the_cpu, monkeypatch):
         assert_same_states(states, 0, results[0][1], 0)
 
 
+@pytest.mark.parametrize("heads", [(1, 1), (2, 6), (1, 33)])  # 33 gates take two warps.
+def test_decode_has_the_bits_of_prefill(where, heads):
+    x = inputs(3, *heads, device=where)
+    whole, final = alone(x)
+    states = pools(x, 1, [0, -1])
+    for rows in (slice(0, 2), slice(2, 3)):
+        states = with_vectors(states, has_initial_state=[rows.start, 0])
+        cu_seqlens = starts([rows.stop - rows.start, 0], where)
+        assert_same_bits(advance_delta_net(*x.rows(rows), cu_seqlens, states), whole[rows])
+    assert_same_states(states, 0, final, 0)
+
+
 @pytest.mark.gpu
 def test_a_graph_follows_the_batch_on_the_device():
     x = inputs(600, 16, 32, device="cuda")

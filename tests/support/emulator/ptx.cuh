@@ -82,6 +82,8 @@ inline void wait_for_previous_kernel() {}
 inline void let_next_kernel_start() {}
 inline void prefetch_to_l2(const void*) {}
 inline Words load_from_l2(const void* global) { return *static_cast<const Words*>(global); }
+inline int load_word_if(bool exists, const void* global, int otherwise) { return exists ? *static_cast<const int*>(global) : otherwise; }
+inline int load_byte_if(bool exists, const void* global) { return exists ? *static_cast<const unsigned char*>(global) : 0; }
 inline void pin(u32&) {}
 inline void keep_on_stack(void*) {}
 

@@ -14,6 +14,15 @@ class Block(NamedTuple):
     chunk: int  # The tokens that are fetched together.
     stages: int
     unroll: int
+
+    @property
+    def block_columns(self) -> int:
+        return self.warps * WARP_GROUPS * self.columns
+
+
+class DecodeBlock(NamedTuple):
+    warps: int
+    columns: int
     min_blocks: int  # That must fit on a multiprocessor, which limits the registers.
 
     @property
@@ -21,20 +30,13 @@ class Block(NamedTuple):
         return self.warps * WARP_GROUPS * self.columns
 
 
-DECODE = Block(warps=4, columns=2, chunk=1, stages=2, unroll=1, min_blocks=4)
-PREFILL = Block(warps=4, columns=2, chunk=24, stages=2, unroll=8, min_blocks=1)
-FEW_HEADS = Block(warps=4, columns=1, chunk=24, stages=2, unroll=8, min_blocks=1)
-BLOCKS = (DECODE, PREFILL, FEW_HEADS)
+PREFILL = Block(warps=4, columns=2, chunk=24, stages=2, unroll=8)
+FEW_HEADS = Block(warps=4, columns=1, chunk=24, stages=2, unroll=8)
+BLOCKS = (PREFILL, FEW_HEADS)
+DECODE = DecodeBlock(warps=4, columns=1, min_blocks=8)
 
 
-def is_decode(tokens: int, sequences: int) -> bool:
-    """Most sequences then have one token, though the kernels take any lengths."""
-    return tokens <= sequences
-
-
-def choose(gpu: Gpu, tokens: int, sequences: int, value_heads: int) -> Block:
+def choose(gpu: Gpu, value_heads: int) -> Block:
     """The host does not know the lengths, so a prefill is cut for one long sequence."""
-    if is_decode(tokens, sequences):
-        return DECODE
     narrow_blocks = value_heads * HEAD_SIZE // FEW_HEADS.block_columns
     return FEW_HEADS if narrow_blocks <= gpu.multiprocessors else PREFILL

@@ -1,4 +1,4 @@
-"""Launches csrc/gdn/gdn_inputs.cu and gdn_recurrence.cu."""
+"""Launches csrc/gdn/gdn_inputs.cu and gdn_recurrence.cu, or their versions for decode."""
 
 import ctypes
 from collections.abc import Callable
@@ -21,7 +21,9 @@ MIN_ARCH = 80
 TAPS = 4
 _GATE_FLOATS = 4
 _INPUT_WARPS = 4
+_DECODE_INPUT_WARPS = 4
 _TILE_TOKENS = 8
+_MOST_DECODE_SEQUENCES = 65535  # Each is a row of the grid.
 _VECTORS = "starts", "slots", "has_initial_state", "checkpoint_offsets", "checkpoint_slots"
 _GATE_INPUTS = "a", "b", "a_log", "dt_bias"
 _SHARED_FIELDS = *(f"batch.{name}.data" for name in _VECTORS), "workspace.data", "out"
@@ -61,7 +63,7 @@ class ConvStates(ctypes.Structure):
     )
 
 
-class InputsArguments(ctypes.Structure):
+class Inputs(ctypes.Structure):
     _fields_ = (
         ("batch", Batch),
         ("workspace", Workspace),
@@ -84,14 +86,9 @@ class RecurrenceArguments(ctypes.Structure):
     )
 
 
-def inputs_spec(dtype: torch.dtype, *, is_decode: bool) -> KernelSpec:
+def inputs_spec(dtype: torch.dtype) -> KernelSpec:
     threads = 32 * _INPUT_WARPS
-    macros = {
-        "FP16": dtype == torch.float16,
-        "THREADS": threads,
-        "TILE_TOKENS": _TILE_TOKENS,
-        "DECODE": is_decode,
-    }
+    macros = {"FP16": dtype == torch.float16, "THREADS": threads, "TILE_TOKENS": _TILE_TOKENS}
     return KernelSpec("gdn_inputs", tuple(macros.items()), threads, 0)
 
 
@@ -106,10 +103,23 @@ def recurrence_spec(dtype: torch.dtype, block: Block) -> KernelSpec:
     return KernelSpec("gdn_recurrence", tuple(macros.items()), 32 * block.warps, shared_bytes)
 
 
+def decode_inputs_spec(dtype: torch.dtype) -> KernelSpec:
+    threads = 32 * _DECODE_INPUT_WARPS
+    macros = ("FP16", dtype == torch.float16), ("THREADS", threads)
+    return KernelSpec("gdn_decode_inputs", macros, threads, 0)
+
+
+def decode_recurrence_spec(dtype: torch.dtype) -> KernelSpec:
+    block = heuristics.DECODE
+    macros = {name.upper(): value for name, value in block._asdict().items()}
+    macros |= {"FP16": dtype == torch.float16}
+    return KernelSpec("gdn_decode_recurrence", tuple(macros.items()), 32 * block.warps, 0)
+
+
 def all_specs(dtype: torch.dtype) -> set[KernelSpec]:
     """The kernels of a whole layer, in any batch."""
-    specs = {gated_rms_norm.kernel_spec(dtype)}
-    specs |= {inputs_spec(dtype, is_decode=is_decode) for is_decode in (False, True)}
+    specs = {gated_rms_norm.kernel_spec(dtype), inputs_spec(dtype)}
+    specs |= {decode_inputs_spec(dtype), decode_recurrence_spec(dtype)}
     specs |= {recurrence_spec(dtype, block) for block in heuristics.BLOCKS}
     return specs
 
@@ -185,10 +195,17 @@ def batch_of(call: Call) -> Batch:
     return Batch(*vectors, call.sequences, len(call.qkv), pool_slots, call.padding_slot)
 
 
+def _is_decode(call: Call) -> bool:
+    """Most sequences then have one token, though the kernels take any lengths."""
+    is_short = len(call.qkv) <= call.sequences <= _MOST_DECODE_SEQUENCES
+    return is_short and call.recurrent_states is not None
+
+
 def prepare_inputs(device: int, call: Call) -> Callable[[Tensor, Call], Tensor]:
     """For readable calls. The result takes the output and a call, and returns the workspace."""
     tokens, channels = call.qkv.shape
-    arguments = InputsArguments(
+    heads = channels // HEAD_SIZE
+    arguments = Inputs(
         batch_of(call),
         Workspace(None, call.key_heads, call.value_heads),
         matrix(call.qkv),
@@ -196,17 +213,16 @@ def prepare_inputs(device: int, call: Call) -> Callable[[Tensor, Call], Tensor]:
         conv_states=_conv_states(call.conv_states),
         scale=call.scale,
     )
-    is_decode = heuristics.is_decode(tokens, call.sequences)
-    tiles = 0 if is_decode else ceil_div(tokens, _TILE_TOKENS)
-    run = launch.prepare(
-        inputs_spec(call.qkv.dtype, is_decode=is_decode),
-        device,
-        (call.sequences + tiles, ceil_div(channels // HEAD_SIZE, _INPUT_WARPS)),
-        arguments,
-        *_SHARED_FIELDS,
-        *(f"{name}.data" for name in ("qkv", *_GATE_INPUTS, "conv_states")),
-        "conv_weight",
-    )
+    if _is_decode(call):
+        spec = decode_inputs_spec(call.qkv.dtype)
+        warps = heads + ceil_div(call.value_heads, 32)
+        grid = ceil_div(warps, spec.threads // 32), call.sequences
+    else:
+        spec = inputs_spec(call.qkv.dtype)
+        grid = call.sequences + ceil_div(tokens, _TILE_TOKENS), ceil_div(heads, _INPUT_WARPS)
+    operand_fields = (f"{name}.data" for name in ("qkv", *_GATE_INPUTS, "conv_states"))
+    fields = *_SHARED_FIELDS, *operand_fields, "conv_weight"
+    run = launch.prepare(spec, device, grid, arguments, *fields)
     workspace_shape = tokens, channels + _GATE_FLOATS * call.value_heads
 
     def fill(out: Tensor, call: Call) -> Tensor:
@@ -219,24 +235,33 @@ def prepare_inputs(device: int, call: Call) -> Callable[[Tensor, Call], Tensor]:
     return fill
 
 
-def prepare(device: int, call: Call) -> Callable[[Tensor, Call], None]:
-    """The result takes the output to fill, and a call with the same layouts."""
-    _check(device, call)
-    block = heuristics.choose(devices.gpu(device), len(call.qkv), call.sequences, call.value_heads)
-    example = readable(call)
-    needs_copies = example is not call
-    run_inputs = prepare_inputs(device, example)
-
+def _prepare_recurrence(device: int, call: Call) -> Callable[..., None]:
+    columns = call.value_heads * HEAD_SIZE
+    if _is_decode(call):
+        spec = decode_recurrence_spec(call.qkv.dtype)
+        grid = columns // heuristics.DECODE.block_columns, call.sequences
+    else:
+        block = heuristics.choose(devices.gpu(device), call.value_heads)
+        spec = recurrence_spec(call.qkv.dtype, block)
+        grid = call.sequences * columns // block.block_columns, 1
     layout = Workspace(None, call.key_heads, call.value_heads)
     slot_stride = 0 if call.recurrent_states is None else call.recurrent_states.stride(0)
     arguments = RecurrenceArguments(batch_of(call), layout, None, slot_stride)
-    blocks = call.sequences * call.value_heads * HEAD_SIZE // block.block_columns
-    spec = recurrence_spec(call.qkv.dtype, block)
-    run_recurrence = launch.prepare(spec, device, (blocks, 1), arguments, *_SHARED_FIELDS, "states")
+    return launch.prepare(spec, device, grid, arguments, *_SHARED_FIELDS, "states")
+
+
+def prepare(device: int, call: Call) -> Callable[[Tensor, Call], None]:
+    """The result takes the output to fill, and a call with the same layouts."""
+    _check(device, call)
+    example = readable(call)
+    needs_copies = example is not call
+    has_sequences = call.sequences > 0
+    run_inputs = prepare_inputs(device, example)
+    run_recurrence = _prepare_recurrence(device, example)
 
     def fill(out: Tensor, call: Call) -> None:
         workspace = run_inputs(out, readable(call) if needs_copies else call)
-        if blocks:
+        if has_sequences:
             tensors = *_vectors(call), workspace, out, call.recurrent_states
             run_recurrence(*map(address_of, tensors))
 
