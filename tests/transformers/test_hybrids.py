@@ -17,6 +17,7 @@ from engine_harness import hybrid_checkpoints
 from support.trainers import tiny_model, token_ids, with_checkpointing
 
 FAMILIES = ["glm4_moe", "qwen3_5_moe_text", "qwen3_next"]
+SHOWN_ON_A_GPU = {("glm4_moe", "vllm"), ("qwen3_5_moe_text", "sglang")}
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -84,18 +85,23 @@ def test_an_update_skips_a_published_checkpoints_draft_model():
         assert [name for name, _ in CheckpointFilter(model.config)(pushed)] == list(tensors)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_a_gpu_refuses_what_only_the_cpu_has_shown(family):
-    config = tiny_model(family, head_dim=64).config
-    route.check_settings(config, torch.bfloat16, torch.device("cpu"), {}, "sglang")
-    with pytest.raises(RouteError, match="in sglang only on the CPU"):
-        route.check_settings(config, torch.bfloat16, torch.device("cuda"), {}, "sglang")
-
-
-@pytest.mark.parametrize("model_type", ["glm4_moe", "qwen3_next", "qwen3_5_moe_text", "qwen2_moe"])
+@pytest.mark.parametrize("family", [*FAMILIES, "qwen3_5_text"])
 @pytest.mark.parametrize("engine", ["vllm", "sglang"])
-def test_on_a_gpu_their_shared_experts_stay_with_the_engine(model_type, engine):
+def test_a_gpu_refuses_what_only_the_cpu_has_shown(family, engine):
+    config = tiny_model(family, head_dim=64).config
+    route.check_settings(config, torch.bfloat16, torch.device("cpu"), {}, engine)
+    if (family, engine) in SHOWN_ON_A_GPU:
+        route.check_settings(config, torch.bfloat16, torch.device("cuda"), {}, engine)
+        return
+    with pytest.raises(RouteError, match=f"in {engine} only on the CPU"):
+        route.check_settings(config, torch.bfloat16, torch.device("cuda"), {}, engine)
+
+
+@pytest.mark.parametrize("model_type", [*FAMILIES, "qwen2_moe"])
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+def test_there_their_shared_experts_stay_with_the_engine(model_type, engine):
     """SGLang builds Qwen2-MoE, which has no spec, from the same block as Qwen3-Next."""
     family = models.find(model_type)
     assert takes_shared_experts(family, engine, is_on_gpu=False)
-    assert not takes_shared_experts(family, engine, is_on_gpu=True)
+    is_shown = (model_type, engine) in SHOWN_ON_A_GPU
+    assert takes_shared_experts(family, engine, is_on_gpu=True) == is_shown
