@@ -80,7 +80,10 @@ __device__ __forceinline__ void take_row(const Arguments& arguments, u32 row, Ch
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) rms_norm_backward(const __grid_constant__ Arguments arguments) {
+// Before Hopper, the compiler would spill to fit one more block. Zero leaves the choice to it.
+constexpr int kLeastBlocks = __CUDA_ARCH__ < 900 ? 1 : 0;
+
+extern "C" __global__ void __launch_bounds__(THREADS, kLeastBlocks) rms_norm_backward(const __grid_constant__ Arguments arguments) {
   ptx::wait_for_previous_kernel();
   const int team_in_block = threadIdx.x / ROW_THREADS;
   ChunkSums of_weight[CHUNKS] = {};

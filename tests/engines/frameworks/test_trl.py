@@ -67,7 +67,9 @@ def test_truncation_an_fp32_head_and_a_kl_term_then_structured_outputs(start):
     options = _BF16 | _TRUNCATED | {"min_p": 0.2, "cast_lm_head_to_fp32": True, "beta": 0.1}
     with start() as trainer:
         run = trainer.call("train", **options, bf16=False, entropy_coef=0.01)
-        structured = trainer.call("train", **options, vllm_structured_outputs_regex="(w[1-9])+")
+        # With fewer words, all completions are soon the same, which leaves no gradient.
+        words = "(w[1-9][0-9]?)+"
+        structured = trainer.call("train", **options, vllm_structured_outputs_regex=words)
     assert has_equal_bits(run) == has_equal_bits(structured) == [True] * 3
     assert [step["kl"] > 0 for step in run["steps"]] == [False, True, True]
 

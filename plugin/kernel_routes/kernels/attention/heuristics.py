@@ -98,8 +98,12 @@ class AttentionBlock:
 def choose_attention_block(gpu: Gpu, head_size: int, rows: int, *, packed: bool) -> AttentionBlock:
     """`rows` is a sequence's query tokens times the query heads of one KV head."""
     row_tiles = 1 if rows <= 8 else 2 if rows <= 16 else 4
-    if (gpu.arch >= _BLACKWELL and head_size != 128) or (head_size == 256 and not packed):
-        row_tiles = min(row_tiles, 2)  # Four would spill.
+    if gpu.arch >= _BLACKWELL:
+        four_would_spill = head_size != 128 or not packed
+    else:
+        four_would_spill = head_size == 256 and not packed
+    if four_would_spill:
+        row_tiles = min(row_tiles, 2)
     scorer_row_tiles = min(row_tiles, 512 // head_size)  # That is 64 registers.
     block = AttentionBlock(
         ATTENTION_ORDERS[head_size],
