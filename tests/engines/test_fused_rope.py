@@ -6,10 +6,9 @@ from safetensors.torch import load_file, save_file
 
 from engine_harness import agreement
 from support.estimates import assert_foreseen
-from support.packed_kv import ROUTE, largest_error, prompts_of, write_family
+from support.packed_kv import ROUTE, TOLERANCE, largest_error, prompts_of, write_family
 
 FULL = pytest.mark.full
-TOLERANCE = 2**-4
 PROMPTS = prompts_of(70, 5)
 FUSED = "{} of 2 layers have run their norms, RoPE and cache write as one launch"
 SCALED = {"factor": 4.0, "original_max_position_embeddings": 32, "rope_theta": 1e4}

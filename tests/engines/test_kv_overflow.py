@@ -8,10 +8,9 @@ import pytest
 
 from engine_harness.http_server import HttpServer
 from kernel_routes.formats.kv_entries import entry_bytes
-from support.packed_kv import ROUTE, largest_error, prompts_of, write_overflowing
+from support.packed_kv import ROUTE, TOLERANCE, largest_error, prompts_of, write_overflowing
 
 FULL = pytest.mark.full
-TOLERANCE = 2**-4
 SLOTS_PER_TOKEN = 4  # Two layers of two heads.
 POOL_TOKENS = 80
 ERROR = "no host memory left for this request's KV cache overflow"

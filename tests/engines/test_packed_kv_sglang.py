@@ -10,6 +10,9 @@ from engine_harness.agreement import as_integers
 from kernel_routes.formats.kv_cache import slot_bytes
 from support.packed_kv import (
     ROUTE,
+    STORY,
+    TOLERANCE,
+    assert_serves,
     calls_of,
     largest_error,
     prompts_of,
@@ -22,12 +25,6 @@ pytestmark = pytest.mark.parametrize("engine", ["sglang"], indirect=True)
 FULL = pytest.mark.full
 CHUNKED = {"chunked_prefill_size": 48, "disable_radix_cache": False}
 ON_A_GPU = {"disable_prefill_cuda_graph": False, "cuda_graph_bs_prefill": [8, 48]}
-TOLERANCE = 2**-4
-STORY = (
-    "The lighthouse keeper counted the ships each evening, and wrote their names in a blue book. "
-    "One winter the fog stayed for nine days, so that he could only listen for their bells. "
-    "On the tenth morning the wind turned, and he climbed the stairs to see what had changed. "
-)
 
 
 @pytest.fixture(scope="module")
@@ -44,17 +41,6 @@ def serve(start, gpu):
 
 def cache_tokens(server):
     return int(re.search(r"max_total_num_tokens=(\d+)", server.log)[1])
-
-
-def assert_serves(server, model, prompts, tokens=4, layers=2, tolerance=TOLERANCE):
-    """Prefill's attention is never in a graph, so every layer counts a call."""
-    before = calls_of(server)
-    run = server.call("log_probabilities", prompts, tokens)
-    assert largest_error(model, prompts, run) < tolerance
-    for old, new in zip(before, calls_of(server), strict=True):
-        assert len(new) == layers
-        assert all(new[name] > old[name] for name in new)
-    return run
 
 
 def test_smollm2_against_stock_with_chunks_and_prefix_hits(serve, smollm2, gpu):

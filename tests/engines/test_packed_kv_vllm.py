@@ -7,6 +7,9 @@ import pytest
 from engine_harness import agreement, checkpoints
 from support.packed_kv import (
     ROUTE,
+    STORY,
+    TOLERANCE,
+    assert_serves,
     calls_of,
     largest_error,
     prompts_of,
@@ -18,13 +21,7 @@ from transformers import AutoTokenizer
 pytestmark = pytest.mark.parametrize("engine", ["vllm"], indirect=True)
 FULL = pytest.mark.full
 CHUNKED = {"block_size": 16, "max_num_batched_tokens": 48, "enable_prefix_caching": True}
-TOLERANCE = 2**-4
 NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 2}
-STORY = (
-    "The lighthouse keeper counted the ships each evening, and wrote their names in a blue book. "
-    "One winter the fog stayed for nine days, so that he could only listen for their bells. "
-    "On the tenth morning the wind turned, and he climbed the stairs to see what had changed. "
-)
 
 
 @pytest.fixture
@@ -37,16 +34,6 @@ def serve(start):
 
 def cache_tokens(server):
     return int(re.search(r"KV cache size: ([\d,]+) tokens", server.log)[1].replace(",", ""))
-
-
-def assert_serves(server, model, prompts, tokens=4, layers=2, tolerance=TOLERANCE):
-    before = calls_of(server)
-    run = server.call("log_probabilities", prompts, tokens)
-    assert largest_error(model, prompts, run) < tolerance
-    for old, new in zip(before, calls_of(server), strict=True):
-        assert len(new) == layers
-        assert all(new[name] > old[name] for name in new)
-    return run
 
 
 def test_smollm2_with_chunks_and_prefix_hits(serve, smollm2, gpu):

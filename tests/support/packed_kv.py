@@ -9,6 +9,12 @@ from engine_harness import checkpoints
 from transformers import AutoConfig, AutoModelForCausalLM
 
 ROUTE = "packed-kv"
+TOLERANCE = 2**-4
+STORY = (
+    "The lighthouse keeper counted the ships each evening, and wrote their names in a blue book. "
+    "One winter the fog stayed for nine days, so that he could only listen for their bells. "
+    "On the tenth morning the wind turned, and he climbed the stairs to see what had changed. "
+)
 
 
 def prompts_of(*lengths, seed=0):
@@ -69,3 +75,14 @@ def largest_error(folder, prompts, run):
 def calls_of(server):
     """For each rank, by layer."""
     return [report["routes"][ROUTE]["calls"] for report in server.call("reports")]
+
+
+def assert_serves(server, model, prompts, tokens=4, layers=2, tolerance=TOLERANCE):
+    """Prefill's attention is never in a graph, so every layer counts a call."""
+    before = calls_of(server)
+    run = server.call("log_probabilities", prompts, tokens)
+    assert largest_error(model, prompts, run) < tolerance
+    for old, new in zip(before, calls_of(server), strict=True):
+        assert len(new) == layers
+        assert all(new[name] > old[name] for name in new)
+    return run
