@@ -148,25 +148,6 @@ __device__ __forceinline__ bool reduce_splits(float (&sums)[kSums], int warp, in
   return true;
 }
 
-// A thread has rows lane / 4 and 8 more, for two tokens of every eight.
-__device__ void add_bias(float (&sums)[kSums], const Arguments& arguments, int row_tile) {
-  const int row = row_tile * kTileRows + lane_id() / 4, last = kHalves * arguments.gemm.columns - 1;
-  const float bias[2] = {Element::widen(arguments.bias[min(row, last)]), Element::widen(arguments.bias[min(row + 8, last)])};
-#pragma unroll
-  for (int i = 0; i < kSums; ++i) sums[i] += bias[i / 2 % 2];
-}
-
-__device__ void store_fp32(const float (&sums)[kSums], const Arguments& arguments, int first_token, int first_row) {
-  const int tokens = arguments.gemm.rows, rows = arguments.gemm.columns;
-  const int token = first_token + lane_id() % 4 * 2, row = first_row + lane_id() / 4;
-  float* out = static_cast<float*>(arguments.out) + i64(token) * rows + row;
-#pragma unroll
-  for (int i = 0; i < kSums; ++i) {
-    const int down = i / 4 * 8 + i % 2, across = i / 2 % 2 * 8;
-    if (token + down < tokens && row + across < rows) out[i64(down) * rows + across] = sums[i];
-  }
-}
-
 // Rounds and stores sums_of(i), for the eight tokens from first_token + kStep * i on. Each store fills whole sectors.
 template <int kStep, class SumsOf>
 __device__ __forceinline__ void store(const Arguments& arguments, int first_token, int first_row, SumsOf sums_of) {
@@ -227,12 +208,12 @@ __device__ void consume(const Arguments& arguments, int warp) {
 #pragma unroll
       for (int i = 0; i < kSums; ++i) sums[i] = __uint_as_float(0x7fffffff);
     }
-    if (arguments.bias) add_bias(sums, arguments, weight_row_tile(gemm, row, warp));
+    if (arguments.bias) add_bias<Element>(sums, arguments.bias, kHalves * gemm.columns, weight_row_tile(gemm, row, warp) * kTileRows);
     const int first_row = row + warp % kOutputTiles * kTileRows;
     if constexpr (ACTIVATES)
       store_activated(sums, arguments, token, first_row, warp);
     else if constexpr (OUT_FP32)
-      store_fp32(sums, arguments, token, first_row);
+      store_fp32(sums, arguments.out, gemm.rows, gemm.columns, token, first_row);
     else
       store<8>(arguments, token, first_row, [&](int i) { return sums + 4 * i; });
   });

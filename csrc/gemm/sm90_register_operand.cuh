@@ -8,7 +8,7 @@
 
 #include "boxes.cuh"
 #include "packed.cuh"
-#include "sm90_ptx.cuh"
+#include "sm90_outputs.cuh"
 #include "sm90_ring.cuh"
 
 namespace kernel_routes {
@@ -140,18 +140,5 @@ __device__ __forceinline__ void sum_stages(float (&sums)[kSums], Shared& shared,
   ptx::pin(sums);
   release();
 }
-
-// From a warp's sums of 16 rows and 8 tokens, gives each lane four consecutive rows of token lane / 4:
-// transposed, a lane has one token, and it then trades with its neighbour.
-template <class Element>
-__device__ __forceinline__ uint2 round_four_rows(const float* sums) {
-  const bool is_odd = lane_id() % 2;
-  const u32 upper = ptx::transpose(Element::round_pair(sums[0], sums[1]));
-  const u32 lower = ptx::transpose(Element::round_pair(sums[2], sums[3]));
-  const u32 traded = __shfl_xor_sync(kAllLanes, is_odd ? upper : lower, 1);
-  return is_odd ? uint2{traded, lower} : uint2{upper, traded};
-}
-
-__device__ inline int first_of_four_rows() { return lane_id() % 2 * 8 + (lane_id() & 2) * 2; }
 
 }  // namespace kernel_routes

@@ -22,19 +22,26 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
-// Calls visit(slot, expert), with several loads in flight.
-template <class Visit>
-__device__ void for_each_slot(const Routing& routing, Range slots, Visit visit) {
+// Calls visit(slot, expert). No branch lies between the loads of ids, so they are in flight together.
+template <class Id, class Visit>
+__device__ void for_each_slot_by(const Routing& routing, Range slots, Visit visit) {
 #pragma unroll 1
   for (int first = slots.begin + threadIdx.x; first < slots.end; first += kAtOnce * THREADS) {
-    int experts[kAtOnce];
+    i64 ids[kAtOnce];
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) ids[i] = routing.id_of<Id>(min(first + i * THREADS, slots.end - 1));
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i)
-      if (first + i * THREADS < slots.end) experts[i] = routing.expert_of(first + i * THREADS);
-#pragma unroll
-    for (int i = 0; i < kAtOnce; ++i)
-      if (first + i * THREADS < slots.end) visit(first + i * THREADS, experts[i]);
+      if (first + i * THREADS < slots.end) visit(first + i * THREADS, routing.expert_with(ids[i]));
   }
+}
+
+template <class Visit>
+__device__ void for_each_slot(const Routing& routing, Range slots, Visit visit) {
+  if (routing.ids_are_wide)
+    for_each_slot_by<i64>(routing, slots, visit);
+  else
+    for_each_slot_by<int>(routing, slots, visit);
 }
 
 __device__ u32 sum_up_to_lane(u32 value) {
@@ -64,7 +71,7 @@ __device__ void scan(Shared& shared, u32 (&values)[2], u32 (&totals)[2]) {
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) experts_sort(const __grid_constant__ Arguments arguments) {
+extern "C" __global__ void __launch_bounds__(THREADS, 1) experts_sort(const __grid_constant__ Arguments arguments) {
   const Routing& routing = arguments.routing;
   Shared& shared = *reinterpret_cast<Shared*>(ptx::shared_memory());
   const int begin = blockIdx.x * arguments.block_slots;
@@ -94,7 +101,11 @@ extern "C" __global__ void __launch_bounds__(THREADS) experts_sort(const __grid_
     }
     __syncthreads();
   }
-  if (blockIdx.x == 0 && threadIdx.x == 0) *routing.run_count = totals[1];
+  if (blockIdx.x == 0 && threadIdx.x == 0) {
+    *routing.run_count = totals[1];
+    *routing.dealt_tiles(true) = 0;
+    *routing.dealt_tiles(false) = 0;
+  }
 
   for_each_slot(routing, {begin, min(begin + arguments.block_slots, routing.slots)}, [&](int slot, int expert) {
     const int row = expert == kNone ? kNone : int(atomicAdd(shared.next_rows + expert, 1));

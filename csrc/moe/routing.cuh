@@ -31,12 +31,19 @@ struct Routing {
   int* token_of_row;
   int slots, top_k, experts, mapped_ids, ids_are_wide;
 
+  template <class Id>
+  __device__ i64 id_of(int slot) const { return read_fresh(static_cast<const Id*>(ids) + slot); }
+
   // An id that names no expert here gives kNone.
-  __device__ int expert_of(int slot) const {
-    i64 id = ids_are_wide ? read_fresh(static_cast<const i64*>(ids) + slot) : read_fresh(static_cast<const int*>(ids) + slot);
+  __device__ int expert_with(i64 id) const {
     if (expert_map) id = u64(id) < mapped_ids ? read_fresh(expert_map + id) : kNone;
     return u64(id) < experts ? id : kNone;
   }
+
+  __device__ int expert_of(int slot) const { return expert_with(ids_are_wide ? id_of<i64>(slot) : id_of<int>(slot)); }
+
+  // Each GEMM has a counter after `run_count`, from which its blocks may take their tiles. The sort zeroes them.
+  __device__ int* dealt_tiles(bool is_first_gemm) const { return run_count + 1 + is_first_gemm; }
 
   __device__ Run sorted_run(int index) const {
     return {read_fresh(&runs[index].expert), read_fresh(&runs[index].first_row), read_fresh(&runs[index].rows)};

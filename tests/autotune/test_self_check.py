@@ -156,7 +156,7 @@ def kernels_of(monkeypatch):
         return torch.empty(shape, dtype=dtype, device="meta")
 
     monkeypatch.setattr("kernel_routes.cuda.launch.Kernel.launch", lambda *_: None)
-    monkeypatch.setattr("kernel_routes.cuda.tensor_map.encoder", lambda *_: lambda _: bytes(128))
+    monkeypatch.setattr("kernel_routes.cuda.tensor_map._encoder", lambda *_: lambda _: bytes(128))
     monkeypatch.setattr(experts.stock_experts, "by_torch", lambda *_: None)
     monkeypatch.setattr(scratch, "values", empty)
     monkeypatch.setattr(self_check, "stored", stored)

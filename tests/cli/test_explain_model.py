@@ -257,7 +257,7 @@ def test_compile_covers_each_route_and_adds_only_what_is_missing(write, cache, c
     monkeypatch.setenv("KERNEL_ROUTES", "packed-linear")
     command = ["compile", write(QWEN3_30B, tie_word_embeddings=True), "--gpu=h100"]
     assert main(command) == 0
-    linear = {"decode_gemm", "sm90_packed_gemm", "pack", "unpack", "lookup"}
+    linear = {"decode_gemm", "sm90_packed_gemm", "sm90_prefill_gemm", "pack", "unpack", "lookup"}
     assert kernels_in(cache) == linear
     next(cache.iterdir()).write_bytes(b"cut short")
     assert main(command) == 0
@@ -265,7 +265,7 @@ def test_compile_covers_each_route_and_adds_only_what_is_missing(write, cache, c
     monkeypatch.setenv("KERNEL_ROUTES", "packed-linear,packed-experts,gather,deterministic-linear")
     assert main([*command, "--tp=2"]) == 0
     experts = {"decode_experts", "sm90_experts", "experts_sort", "experts_sum"}
-    experts |= {"experts_down_sum", "experts_spread"}
+    experts |= {"experts_down_sum", "sm90_prefill_experts"}
     deterministic = {"reduce_partials", "sm90_gemm", "sm90_prefill_attention", "paged_attention"}
     deterministic |= {"attention_schedule", "attention_merge", "kv_write", "kv_unpack"}
     assert kernels_in(cache) == linear | experts | deterministic | {"gather"}

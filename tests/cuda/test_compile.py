@@ -44,6 +44,8 @@ from kernel_routes.kernels.gemm import (
     sm80_packed_gemm,
     sm80_schedules,
     sm90_packed_gemm,
+    sm90_prefill_gemm,
+    sm90_prefill_schedules,
     sm90_schedules,
 )
 from kernel_routes.kernels.moe import (
@@ -57,6 +59,7 @@ from kernel_routes.kernels.moe import (
     experts_tree,
     sm80_experts,
     sm90_experts,
+    sm90_prefill_experts,
 )
 from kernel_routes.kernels.moe import heuristics as moe_heuristics
 from kernel_routes.kernels.moe.expert_operands import Activation, Experts, Projection
@@ -78,7 +81,12 @@ FORMATS = (None, PackedWeight, Fp13Weight)
 EVERY_TILE_ON = (75, 80, 90)  # One for each way to copy and multiply that CUDA 13 compiles.
 # Hopper has its own.
 SM80_KERNELS = {"sm80_packed_gemm.cu", "sm80_experts.cu", "sm80_prefill_attention.cu"}
-EXPERT_KERNELS = {tiles.Tile: decode_experts, sm80_core.Block: sm80_experts}
+EXPERT_KERNELS = {
+    tiles.Tile: decode_experts,
+    sm80_core.Block: sm80_experts,
+    sm90_experts.Schedule: sm90_experts,
+    sm90_prefill_experts.Schedule: sm90_prefill_experts,
+}
 
 
 def linear_tiles_for(gpu):
@@ -157,6 +165,13 @@ def wgmma_specs_for(gpu, *, variants=False):
     if variants:
         chosen += sm90_schedules.decode_candidates(8)
     specs = [sm90_packed_gemm.kernel_spec(s, torch.bfloat16, fp32=False) for s in chosen]
+    prefill = [sm90_prefill_gemm.Schedule(256)]
+    if variants:
+        prefill = [s for n in (None, 8) for s in sm90_prefill_schedules.candidates(n)]
+        for segments in (1, 2, 4):  # A rank's part of a tree.
+            widest = sm90_prefill_schedules.candidates(segments)[-1]
+            specs.append(sm90_prefill_gemm.kernel_spec(widest, torch.float16, fp32=True))
+    specs += {sm90_prefill_gemm.kernel_spec(s, torch.bfloat16, fp32=False) for s in prefill}
     return specs + activated_specs_for(gpu, variants=variants)
 
 
@@ -167,20 +182,22 @@ def activated_specs_for(gpu, *, variants):
     weights = [PackedWeight(torch.empty(0), shape) for shape in shapes]
     choices = {
         decode_gemm_activated.Block(tiles.Tile(1, 8, 3), True),
-        sm90_packed_gemm.Schedule(256, 8, 1, 1),
+        sm90_packed_gemm.Schedule(128, 8, 1, 1),
     }
     epilogues = [(torch.bfloat16, silu)]
     if variants:
         epilogues.append((torch.float16, gelu))
         for weight, segments in itertools.product(weights, (None, 8)):
             choices.update(heuristics.activated_choices(gpu, weight, segments))
-    return [
-        sm90_packed_gemm.kernel_spec(choice, dtype, fp32=False, activation=kind)
-        if isinstance(choice, sm90_packed_gemm.Schedule)
-        else decode_gemm_activated.kernel_spec(choice, dtype, PackedWeight, kind)
-        for choice in choices
-        for dtype, kind in epilogues
-    ]
+    return [activated_spec(choice, dtype, kind) for choice in choices for dtype, kind in epilogues]
+
+
+def activated_spec(choice, dtype, kind):
+    if isinstance(choice, decode_gemm_activated.Block):
+        return decode_gemm_activated.kernel_spec(choice, dtype, PackedWeight, kind)
+    is_prefill = isinstance(choice, sm90_prefill_gemm.Schedule)
+    kernel = sm90_prefill_gemm if is_prefill else sm90_packed_gemm
+    return kernel.kernel_spec(choice, dtype, fp32=False, activation=kind)
 
 
 def sm80_packed_specs():
@@ -189,7 +206,7 @@ def sm80_packed_specs():
     return [sm80_packed_gemm.kernel_spec(s, torch.bfloat16, PackedWeight) for s in deepest.values()]
 
 
-def expert_specs_for(gpu, batches=(1, 8192), formats=(PackedWeight,), activation="silu"):
+def expert_specs_for(gpu, batches=(1, 256, 8192), formats=(PackedWeight,), activation="silu"):
     specs = {experts_sort.SPEC, experts_spread.SPEC, experts_sum.kernel_spec(torch.bfloat16)}
     specs |= {
         experts_tree.kernel_spec(torch.bfloat16),
@@ -204,7 +221,7 @@ def expert_specs_for(gpu, batches=(1, 8192), formats=(PackedWeight,), activation
         )
         choice = moe_heuristics.choose(gpu, Experts(x, w13, w2, x[:, :8], x[:, :8]))
         gemms = Projection(x, w13, None, Activation(activation)), Projection(x, w2, None, None)
-        kernels = [EXPERT_KERNELS.get(type(config), sm90_experts) for config in choice[:2]]
+        kernels = [EXPERT_KERNELS[type(config)] for config in choice[:2]]
         kernels[1] = experts_down_sum if choice.sums else kernels[1]
         for kernel, config, gemm in zip(kernels, choice[:2], gemms, strict=True):
             specs.add(kernel.kernel_spec(config, gemm))

@@ -9,7 +9,7 @@ from support.tensors import gaussian
 EXPERTS, HIDDEN, INNER = 3, 592, 80  # The first GEMM goes round the longest ring.
 plain = weights_for(EXPERTS, HIDDEN, INNER, "cuda")
 forms, bias = (plain, packed(plain)), gaussian(EXPERTS, HIDDEN, device="cuda")
-for tokens in (1, 3, 10, 30, 90, 350):
+for tokens in (1, 3, 10, 30, 60, 90, 350):
     x, weights, ids = batch_for(tokens, HIDDEN, EXPERTS, 2, "cuda", skew=2)
     ids[-1, -1] = -1
     for w13, w2 in forms:

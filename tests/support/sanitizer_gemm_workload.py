@@ -4,6 +4,11 @@ import dataclasses
 
 import torch
 
+from kernel_routes import tiles
+from kernel_routes.cuda import device as devices
+from kernel_routes.kernels.gemm import sm90_prefill_gemm
+from kernel_routes.kernels.gemm.sm90_prefill_gemm import Schedule
+from kernel_routes.kernels.gemm.sm90_stream_k import Cut
 from kernel_routes.ops import (
     deterministic_ffn,
     deterministic_linear,
@@ -34,6 +39,22 @@ for tokens, rows, columns in ((70, 132, 2560), (300, 36, 512), (40, 33, 77), (25
     x, packed = gaussian(tokens, columns, device="cuda"), pack(weight_with_escapes(rows, columns))
     packed = dataclasses.replace(packed, data=packed.data.cuda())
     assert all(f(x, packed).cpu().isfinite().all() for f in (packed_linear, deterministic_linear))
+PREFILLS = {
+    Schedule(208): (301, 8584, 200),
+    Schedule(128, 1, Cut.LAST_WAVE): (301, 264, 2120),
+    Schedule(256, 1, Cut.TWO_WAVES): (270, 8584, 640),
+    Schedule(160, 8): (170, 136, 1000),
+    Schedule(128, 8, Cut.HALVES): (150, 136, 1024),
+}
+if devices.gpu(0).arch == tiles.HOPPER:
+    for schedule, (tokens, rows, columns) in PREFILLS.items():
+        x, packed = (
+            gaussian(tokens, columns).cuda(),
+            pack(weight_with_escapes(rows, columns).cuda()),
+        )
+        out = x.new_empty((tokens, rows))
+        sm90_prefill_gemm.prepare(0, x, packed, out, schedule)(x, packed, None, out)
+        assert out.cpu().isfinite().all()
 for rows, columns in ((37, 200), (130, 1024)):
     weight = gaussian(rows, columns, device="cuda")
     packed = pack(weight)

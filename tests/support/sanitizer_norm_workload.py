@@ -2,9 +2,10 @@
 
 import torch
 
-from kernel_routes.kernels.gemm import runtime
+from kernel_routes.kernels.gemm import runtime, sm90_prefill_gemm
 from kernel_routes.kernels.gemm.decode_gemm_activated import Block
 from kernel_routes.kernels.gemm.sm90_packed_gemm import Schedule
+from kernel_routes.kernels.gemm.sm90_stream_k import Cut
 from kernel_routes.kernels.norm.act_and_mul import Activation
 from kernel_routes.ops import gelu_tanh_and_mul, pack, rms_norm, silu_and_mul
 from kernel_routes.tiles import Tile
@@ -15,6 +16,8 @@ IN_A_GEMM |= {
     Schedule(32, 12, 1, 8): 19,
     Schedule(128, 8, 1, 8): 150,
     Schedule(256, 8, 1, 1): 70,
+    sm90_prefill_gemm.Schedule(208, 1, Cut.LAST_WAVE): 230,
+    sm90_prefill_gemm.Schedule(128, 8): 150,
 }
 
 for shape in ((3, 5, 128), (3, 576), (2, 2560), (5, 1002), (1, 6)):

@@ -92,6 +92,7 @@ def load_kernel(spec: KernelSpec, device_index: int) -> Kernel:
     return Kernel(spec, device_index)
 
 
+@functools.cache
 def _word_index(struct: Any, field: str) -> int:
     """Which 8-byte word of the struct holds a nested field, such as "projections.0.out"."""
     offset = 0

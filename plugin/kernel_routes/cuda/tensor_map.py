@@ -30,6 +30,18 @@ def encoder(device: int, tensor: Tensor, lines: int, line_bytes: int = _LINE_BYT
     return _encoder(device, *layout, lines, line_bytes)
 
 
+def window_encoder(device: int, rows: int, columns: int, lines: int) -> Encode:
+    """For boxes of a dense 16-bit matrix that are cut short at any row, which a kernel chooses.
+
+    Window z is the `lines` rows before row z. So the box at (x, lines - n, z) is the n rows before
+    row z, and the rest of it lies outside the window.
+    """
+    shape = rows + 1, lines, columns
+    encode = _encoder(device, 2, shape, (columns, columns, 1), lines, _LINE_BYTES)
+    lead_bytes = 2 * lines * columns
+    return lambda address: encode(address - lead_bytes)
+
+
 @functools.lru_cache(maxsize=1024)
 def _encoder(*layout: Any) -> Encode:
     """Every launch calls the result, so its cache is keyed by the address alone."""

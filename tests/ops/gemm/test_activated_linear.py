@@ -6,8 +6,15 @@ from torch.nn.functional import gelu, silu
 
 from kernel_routes import ops, tiles
 from kernel_routes.formats.stored import DTYPES
-from kernel_routes.kernels.gemm import heuristics, runtime, sm90_schedules
+from kernel_routes.kernels.gemm import (
+    heuristics,
+    runtime,
+    sm90_prefill_gemm,
+    sm90_prefill_schedules,
+    sm90_schedules,
+)
 from kernel_routes.kernels.gemm.decode_gemm_activated import Block
+from kernel_routes.kernels.gemm.sm90_stream_k import Cut
 from kernel_routes.kernels.norm.act_and_mul import Activation
 from kernel_routes.ops import activated_linear
 from kernel_routes.tiles import Tile
@@ -39,7 +46,9 @@ def assert_as_apart(choice, sizes, kind, device, dtype=torch.bfloat16):
     runtime.prepare_activated(0, x, packed, kind, choice)(x, packed, bias, out)
     gemm = heuristics.Gemm(x, [packed], [wide], None)
     runtime.prepare(0, gemm, getattr(choice, "tile", choice))(x, [packed], bias, [wide])
-    assert_same_bits(out, APART[kind](wide))
+    # Its tiles hold other rows than a bare GEMM's, so stream-K cuts their sums in other places.
+    if getattr(choice, "cut", None) not in (Cut.LAST_WAVE, Cut.TWO_WAVES):
+        assert_same_bits(out, APART[kind](wide))
     gate, up = exact_linear(x, weight, bias).chunk(2, dim=1)
     assert relative_error(out, EXACT[kind](gate) * up) < 2 * torch.finfo(dtype).eps
 
@@ -78,6 +87,20 @@ def test_every_schedule_on_ragged_sizes_and_on_more_tiles_than_blocks(schedule):
 
 
 @pytest.mark.gpu
+@NEEDS_HOPPER
+@pytest.mark.parametrize(
+    "schedule",
+    [s for n in (None, 8) for s in sm90_prefill_schedules.candidates(n, activated=True)],
+    ids=lambda s: f"{s.tokens}x{s.segments}-{s.cut.name}",
+)
+def test_every_prefill_schedule(schedule):
+    for sizes in ((301, 208, 1536), (700, 8464, 512), (17, 16, 4096)):
+        assert_as_apart(schedule, sizes, Activation.SILU, "cuda")
+    if schedule.tokens == 128:
+        assert_as_apart(schedule, (301, 208, 1536), Activation.GELU_TANH, "cuda", torch.float16)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("shape", [(24576, 4096), (6144, 1024), (1024, 2048)], ids=str)
 def test_a_graph_follows_inputs_and_updates_with_the_same_bits_in_any_batch(shape, dtype):
@@ -104,8 +127,8 @@ def test_which_gemms_take_the_activation(monkeypatch):
     llama = 28672, 4096
     assert choice_for(1, llama).paired
     assert choice_for(16, llama) == choice_for(32, llama) == (32, 8, 1, 8)
-    assert choice_for(8192, llama) == (256, 8, 1, 1)
-    assert choice_for(512, llama, 8) == (128, 8, 1, 8)
+    assert choice_for(9000, llama) == sm90_prefill_gemm.Schedule(256)
+    assert choice_for(512, llama, 8) == sm90_prefill_gemm.Schedule(128, 8)
     assert choice_for(1, (6144, 1024)) == Block(Tile(2, 8, 2))
     for left in (
         choice_for(8192, llama, 8),

@@ -2,11 +2,12 @@
 
 Nothing here compiles or launches: `runtime` prepares what was chosen. The decode kernel's tiles
 come from `kernel_routes.tiles`, which imports no torch, and the schedules for packed weights from
-`sm80_schedules` and `sm90_schedules`.
+the `_schedules` modules.
 """
 
 import enum
 import math
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -28,6 +29,8 @@ from kernel_routes.kernels.gemm import (
     sm80_packed_gemm,
     sm80_schedules,
     sm90_packed_gemm,
+    sm90_prefill_gemm,
+    sm90_prefill_schedules,
     sm90_schedules,
 )
 from kernel_routes.kernels.operands import Weight
@@ -64,14 +67,17 @@ class Fallback(enum.Enum):
 
 
 # A tile stands for the decode kernel, and a schedule for the kernel of its module.
-Choice = (
-    Tile | plain_gemm.Schedule | sm90_packed_gemm.Schedule | sm80_packed_gemm.Schedule | Fallback
-)
-ActivatedChoice = decode_gemm_activated.Block | sm90_packed_gemm.Schedule
+Sm90Schedule = sm90_packed_gemm.Schedule | sm90_prefill_gemm.Schedule
+Choice = Tile | plain_gemm.Schedule | Sm90Schedule | sm80_packed_gemm.Schedule | Fallback
+ActivatedChoice = decode_gemm_activated.Block | Sm90Schedule
 
 # Which kernel
 
-# On Hopper, unpacking first costs less beyond these: in any order of summation, and in the tree's.
+# On Hopper, unpacking first beats `sm90_prefill_gemm` only in the tree's order, and beyond these:
+# for a GEMM alone, and for one that would also save its activation's launch.
+_SM90_MAX_PREFILL_TREE_TOKENS = 1536
+_SM90_MAX_ACTIVATED_TREE_TOKENS = 2048
+# The limits for a weight that only `sm90_packed_gemm` takes: in any order, and in the tree's.
 _SM90_MAX_TOKENS = 5120
 _SM90_MAX_TREE_TOKENS = 768
 # The same on other GPUs, as estimated. On sm_100, cuBLAS has far faster instructions than mma.
@@ -85,12 +91,7 @@ _TALL_ROW_TILES = 8
 _SCRATCH_BYTES = 256 << 20
 _HUGE_BATCH = 1 << 15
 # Between them, these batches take every kernel that any batch takes.
-BATCHES = (
-    *tiles.TOKEN_COUNTS,
-    *range(64, _SM90_MAX_TOKENS + 192, 32),
-    _HUGE_BATCH,
-    _HUGE_BATCH + 128,
-)
+BATCHES = (*tiles.TOKEN_COUNTS, *sm90_prefill_schedules.BATCHES, _HUGE_BATCH, _HUGE_BATCH + 128)
 
 
 def _is_decode(gpu: Gpu, tokens: int, segments: int | None) -> bool:
@@ -109,8 +110,10 @@ def _decodes_by_wgmma(gpu: Gpu, x: Tensor, weight: Weight, segments: int | None)
     )
 
 
-def _max_packed_gemm_tokens(gpu: Gpu, weight: StoredWeight, segments: int | None) -> int:
-    """The largest batch for `sm90_packed_gemm` or `sm80_packed_gemm`; 0 if neither can serve."""
+def _max_packed_gemm_tokens(
+    gpu: Gpu, weight: StoredWeight, segments: int | None, *, activated: bool = False
+) -> int:
+    """The largest batch that is multiplied without unpacking; 0 if no kernel can."""
     rows, columns = weight.shape
     is_hopper = gpu.arch == HOPPER
     has_kernel = weight.has_wgmma_kernel if is_hopper else gpu.arch >= plain_gemm.MIN_ARCH
@@ -119,9 +122,12 @@ def _max_packed_gemm_tokens(gpu: Gpu, weight: StoredWeight, segments: int | None
     if segments is not None:
         if tiles.segment_columns(columns, segments) % TILE_COLUMNS:
             return 0
+        if is_hopper and sm90_prefill_schedules.serves(rows, columns, segments):
+            return _SM90_MAX_ACTIVATED_TREE_TOKENS if activated else _SM90_MAX_PREFILL_TREE_TOKENS
         return _SM90_MAX_TREE_TOKENS if is_hopper else _SM80_MAX_TREE_TOKENS
     if is_hopper:
-        limit = _SM90_MAX_TOKENS
+        is_unlimited = sm90_prefill_schedules.serves(rows, columns, segments)
+        limit = sys.maxsize if is_unlimited else _SM90_MAX_TOKENS
     elif tiles.architecture(gpu.arch) is tiles.TABLE[100]:
         limit = _SM100_MAX_TOKENS
     else:
@@ -154,7 +160,7 @@ def _choose_for_large_batch(gpu: Gpu, gemm: Gemm) -> Choice:
     if tokens <= _max_packed_gemm_tokens(gpu, weight, segments):
         rows = weight.shape[0]
         if gpu.arch == HOPPER and can_map(operands.dense_rows(x)):
-            return sm90_schedules.choose(gpu, tokens, rows, columns, segments)
+            return sm90_prefill_schedules.choose(gpu, tokens, rows, columns, segments)
         if gpu.arch != HOPPER and operands.is_aligned(operands.dense_rows(x)):
             return sm80_schedules.choose(gpu, tokens, rows, columns, segments)
     return Fallback.UNPACK
@@ -259,14 +265,12 @@ def choose_activated(
         return None
     if len(x) <= MAX_DECODE_TOKENS:
         return _choose_activated_for_decode(gpu, x, weight, segments)
-    if segments is not None:
-        choice = choose(gpu, Gemm(x, [weight], [x], segments))
-    else:
-        # In the fastest order, the fused kernel stays ahead of unpacking at any size. The largest
-        # batches share one schedule, which is preloaded.
-        tokens = len(x) if len(x) <= _SM90_MAX_TOKENS else _HUGE_BATCH
-        choice = sm90_schedules.choose(gpu, tokens, *weight.shape, segments)
-    return choice if isinstance(choice, sm90_packed_gemm.Schedule) and choice.splits == 1 else None
+    if segments and len(x) > _max_packed_gemm_tokens(gpu, weight, segments, activated=True):
+        return None
+    rows, columns = weight.shape
+    choice = sm90_prefill_schedules.choose(gpu, len(x), rows, columns, segments, activated=True)
+    is_split = isinstance(choice, sm90_packed_gemm.Schedule) and choice.splits > 1
+    return None if is_split else choice
 
 
 def activated_batches(

@@ -76,6 +76,10 @@ class Schedule:
     cluster: Cluster = None
     block: Block | None = None  # In place of `default_block`'s.
 
+    def can_fill(self, out: Tensor) -> bool:
+        """Whether that matrix may be some of a wider one's columns."""
+        return self.cluster is not None and self.splits == 1 and tensor_map.can_map(out)
+
 
 def kernel_spec(
     config: tuple[int, int] | Block,
@@ -132,7 +136,10 @@ def prepare_sums(
     cluster: Cluster,
     block: Block | None = None,
 ) -> Fill:
-    """`sums` is dense: [splits, rows, columns]. Either operand may be a transposed view."""
+    """`sums` is [splits, rows, columns], and dense unless there is a cluster.
+
+    Either operand may be a transposed view.
+    """
     a, a_transposed = as_row_major(x)
     b, b_transposed = as_row_major(weight)
     splits, rows, columns = sums.shape

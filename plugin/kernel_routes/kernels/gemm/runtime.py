@@ -19,6 +19,7 @@ from kernel_routes.kernels.gemm import (
     plain_gemm,
     sm80_packed_gemm,
     sm90_packed_gemm,
+    sm90_prefill_gemm,
     summation,
 )
 from kernel_routes.kernels.gemm.decode_gemm import Fill
@@ -41,14 +42,21 @@ def _prepare_unpacking(device: int, gemm: Gemm) -> FillOne:
         shape = min(band_rows, rows - start), columns
         unpacked = unpack.empty(shape, weight.dtype, "meta")
         part = torch.empty((len(x), shape[0]), dtype=out.dtype, device="meta")
-        multiply = prepare(device, Gemm(x, [unpacked], [part], segments))
-        steps.append((band, unpack.prepare(device, weight, shape, start), multiply))
+        on_band = Gemm(x, [unpacked], [part], segments)
+        choice = heuristics.choose(devices.gpu(device), on_band)
+        in_place = torch.empty((len(x), rows), dtype=out.dtype, device="meta")[:, band]
+        takes_stride = isinstance(choice, plain_gemm.Schedule) and choice.can_fill(in_place)
+        multiply = prepare(
+            device, on_band._replace(outs=[in_place if takes_stride else part]), choice
+        )
+        steps.append((band, unpack.prepare(device, weight, shape, start), multiply, takes_stride))
 
     def fill(x: Tensor, weight: StoredWeight, bias: Tensor | None, out: Tensor) -> None:
-        for band, unpack_band, multiply in steps:
+        for band, unpack_band, multiply, takes_stride in steps:
             part = out if band_rows >= rows else operands.as_rows(out)[:, band]
-            # Only cuBLAS takes a stride, and it fuses no bias then.
-            needs_copy = (segments or bias is not None) and not part.is_contiguous()
+            # cuBLAS takes a stride too, but fuses no bias then.
+            is_for_cublas = not segments and bias is None
+            needs_copy = not (part.is_contiguous() or takes_stride or is_for_cublas)
             target = part.new_empty(part.shape) if needs_copy else part
             multiply(x, [unpack_band(weight)], None if bias is None else bias[band], [target])
             if needs_copy:
@@ -103,6 +111,8 @@ def prepare(device: int | None, gemm: Gemm, choice: Any = None) -> Fill:
             fill_one = plain_gemm.prepare(device, x, weight, out, segments, choice)
         case sm90_packed_gemm.Schedule():
             fill_one = sm90_packed_gemm.prepare(device, x, weight, out, choice)
+        case sm90_prefill_gemm.Schedule():
+            fill_one = sm90_prefill_gemm.prepare(device, x, weight, out, choice)
         case sm80_packed_gemm.Schedule():
             fill_one = sm80_packed_gemm.prepare(device, x, weight, out, choice)
     return lambda x, weights, bias, outs: fill_one(x, weights[0], bias, outs[0])
@@ -126,6 +136,8 @@ def prepare_activated(
     if isinstance(choice, decode_gemm_activated.Block):
         return decode_gemm_activated.prepare(device, x, weight, choice, activation)
     # x stands in for the output, of which only the type is read.
+    if isinstance(choice, sm90_prefill_gemm.Schedule):
+        return sm90_prefill_gemm.prepare(device, x, weight, x, choice, activation)
     return sm90_packed_gemm.prepare(device, x, weight, x, choice, activation)
 
 

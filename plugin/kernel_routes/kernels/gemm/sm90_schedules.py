@@ -1,4 +1,4 @@
-"""Chooses a schedule for packed weights on Hopper. Times are microseconds on an H100."""
+"""Chooses a schedule for `sm90_packed_gemm`. Times are microseconds on an H100."""
 
 import functools
 
@@ -26,7 +26,7 @@ _TREE_BLOCKS = ((64, 8), (128, 8), *_NARROW_STAGE_TIMES)
 _SPLITS = (1, 2, 4)
 _REDUCE_TIME = 1.0
 _SEGMENT_TIME_PER_TOKEN = 0.0033  # To begin another segment.
-_WEIGHT_BYTES_PER_MICROSECOND = 2.9e6  # For the whole GPU.
+WEIGHT_BYTES_PER_MICROSECOND = 2.9e6  # For the whole GPU.
 _SUM_BYTES_PER_MICROSECOND = 15e3  # From one block to the others of its cluster.
 # A cluster stays within one GPC. On an H100, clusters of four reach 120 of the 132 multiprocessors.
 _REACH_OF_FOUR = 0.91
@@ -48,27 +48,30 @@ def decode_candidates(segments: int | None) -> list[Schedule]:
     return [Schedule(*block, 1, segments or SEGMENTS) for block in _DECODE_STAGE_TIMES]
 
 
+def microseconds(gpu: Gpu, tokens: int, rows: int, columns: int, schedule: Schedule) -> float:
+    splits = schedule.splits
+    blocks = schedule.work(tokens, rows)
+    at_once = int(gpu.multiprocessors * (_REACH_OF_FOUR if splits == 4 else 1))
+    # Blocks that run together and differ only in their tokens share the weight through L2.
+    readers = min(blocks, at_once) / ceil_div(tokens, schedule.tokens)
+    read_time = readers * schedule.row_tiles * TILE_BYTES / WEIGHT_BYTES_PER_MICROSECOND
+    stage_time = max(_STAGE_TIMES[schedule.tokens, schedule.row_tiles], read_time)
+    stages = ceil_div(columns, splits * TILE_COLUMNS)
+    sent = 4 * schedule.tokens * schedule.row_tiles * TILE_ROWS * (1 - 1 / splits)
+    reduce_time = _REDUCE_TIME + sent / _SUM_BYTES_PER_MICROSECOND if sent else 0
+    later_segments = schedule.segments // splits - 1
+    reduce_time += later_segments * schedule.tokens * _SEGMENT_TIME_PER_TOKEN
+    return ceil_div(blocks, at_once) * (stages * stage_time + reduce_time)
+
+
 @functools.lru_cache(maxsize=1 << 14)
 def choose(gpu: Gpu, tokens: int, rows: int, columns: int, segments: int | None) -> Schedule:
-    def microseconds(schedule: Schedule) -> float:
-        splits = schedule.splits
-        blocks = schedule.work(tokens, rows)
-        at_once = int(gpu.multiprocessors * (_REACH_OF_FOUR if splits == 4 else 1))
-        # Blocks that run together and differ only in their tokens share the weight through L2.
-        readers = min(blocks, at_once) / ceil_div(tokens, schedule.tokens)
-        read_time = readers * schedule.row_tiles * TILE_BYTES / _WEIGHT_BYTES_PER_MICROSECOND
-        stage_time = max(_STAGE_TIMES[schedule.tokens, schedule.row_tiles], read_time)
-        stages = ceil_div(columns, splits * TILE_COLUMNS)
-        sent = 4 * schedule.tokens * schedule.row_tiles * TILE_ROWS * (1 - 1 / splits)
-        reduce_time = _REDUCE_TIME + sent / _SUM_BYTES_PER_MICROSECOND if sent else 0
-        later_segments = schedule.segments // splits - 1
-        reduce_time += later_segments * schedule.tokens * _SEGMENT_TIME_PER_TOKEN
-        return ceil_div(blocks, at_once) * (stages * stage_time + reduce_time)
+    cost = functools.partial(microseconds, gpu, tokens, rows, columns)
 
     def is_eligible(schedule: Schedule) -> bool:
         is_narrow = (schedule.tokens, schedule.row_tiles) in _NARROW_STAGE_TIMES
         return not is_narrow or tokens <= schedule.tokens
 
     if tokens <= MAX_DECODE_TOKENS:
-        return min(decode_candidates(segments), key=microseconds)
-    return min(filter(is_eligible, candidates(segments)), key=microseconds)
+        return min(decode_candidates(segments), key=cost)
+    return min(filter(is_eligible, candidates(segments)), key=cost)

@@ -12,6 +12,7 @@ from kernel_routes.tiles import ceil_div
 MOST_EXPERTS = 4096  # Their counters are in shared memory.
 _THREADS = 1024
 _MOST_BLOCKS = 64
+_COUNT_BYTES = 12  # Of the runs, and of the tiles that each GEMM has dealt out.
 _RUN_BYTES = 16
 SPEC = KernelSpec(
     "experts_sort",
@@ -33,7 +34,8 @@ def most_runs(routing: Routing, run_rows: int) -> int:
 
 def table_bytes(routing: Routing, run_rows: int) -> list[int]:
     """Of each table that the sort fills, in the order of the routing's fields."""
-    return [4, _RUN_BYTES * most_runs(routing, run_rows), 4 * routing.slots, 4 * routing.slots]
+    runs = _RUN_BYTES * most_runs(routing, run_rows)
+    return [_COUNT_BYTES, runs, 4 * routing.slots, 4 * routing.slots]
 
 
 def prepare(device: int, routing: Routing, run_rows: int) -> Callable[..., None]:

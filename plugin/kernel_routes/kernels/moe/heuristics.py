@@ -11,13 +11,19 @@ from torch import Tensor
 
 from kernel_routes import tiles
 from kernel_routes.kernels.gemm import plain_gemm, sm80_core
-from kernel_routes.kernels.moe import decode_experts, experts_down_sum, sm90_experts
+from kernel_routes.kernels.moe import (
+    decode_experts,
+    experts_down_sum,
+    sm90_experts,
+    sm90_prefill_experts,
+)
 from kernel_routes.kernels.moe.expert_operands import Experts
 from kernel_routes.kernels.operands import Weight
 from kernel_routes.tiles import Gpu, Tile
 
-# The type says which kernel: `decode_experts`, `sm90_experts` or `sm80_experts`.
-GemmConfig = Tile | sm90_experts.Schedule | sm80_core.Block
+Sm90Schedule = sm90_experts.Schedule | sm90_prefill_experts.Schedule
+# The type says which kernel: `decode_experts`, that of the schedule's module, or `sm80_experts`.
+GemmConfig = Tile | Sm90Schedule | sm80_core.Block
 # Between them, these batches take every kernel that any batch takes.
 _BATCHES = (*range(1, 64), *(round(2 ** (step / 4)) for step in range(24, 81)))
 
@@ -75,6 +81,17 @@ def _choose_for_decode(gpu: Gpu, call: Experts, slots_per_expert: float) -> Choi
     return Choice(first, _decode_tile(gpu, slots, run_tokens, call.w2), sorts)
 
 
+def _sm90_schedule(call: Experts, slots_per_expert: float) -> Sm90Schedule:
+    if slots_per_expert <= 16:
+        return sm90_experts.Schedule(64)
+    is_packed = not isinstance(call.w13, Tensor) and not isinstance(call.w2, Tensor)
+    # Each tile gathers its run anew, so long runs on wide experts are better spread out once.
+    gathers_well = slots_per_expert <= 128 or call.w2.shape[2] <= 1024
+    if is_packed and slots_per_expert >= 24 and gathers_well:
+        return sm90_prefill_experts.Schedule()
+    return sm90_experts.Schedule(128 if slots_per_expert <= 96 else 256)
+
+
 def choose(gpu: Gpu, call: Experts) -> Choice:
     tokens, top_k = call.topk_ids.shape
     # Under an expert map, most slots belong to other ranks.
@@ -86,12 +103,7 @@ def choose(gpu: Gpu, call: Experts) -> Choice:
     most_slots_per_expert = 8 if tokens <= 64 and experts >= 64 else 4
     is_decode = tokens <= 8 or slots_per_expert <= most_slots_per_expert
     if gpu.arch == tiles.HOPPER and has_wgmma and not is_decode:
-        if slots_per_expert <= 16:
-            schedule = sm90_experts.Schedule(64)
-        elif slots_per_expert <= 96:
-            schedule = sm90_experts.Schedule(128)
-        else:
-            schedule = sm90_experts.Schedule(256)
+        schedule = _sm90_schedule(call, slots_per_expert)
         return Choice(schedule, schedule)
     if gpu.arch >= plain_gemm.MIN_ARCH and gpu.arch != tiles.HOPPER and slots_per_expert > 16:
         block = sm80_core.FOR_64_TOKENS if slots_per_expert <= 48 else sm80_core.FOR_128_TOKENS

@@ -20,10 +20,10 @@ from kernel_routes.kernels.moe import (
     heuristics,
     sm80_experts,
     sm90_experts,
+    sm90_prefill_experts,
 )
 from kernel_routes.kernels.moe.expert_operands import Experts, Projection, weight_addresses
 from kernel_routes.kernels.moe.heuristics import Choice, GemmConfig
-from kernel_routes.kernels.moe.sm90_experts import Schedule
 from kernel_routes.kernels.operands import address_of
 from kernel_routes.tiles import Tile, ceil_div
 
@@ -56,6 +56,8 @@ def prepare(device: int | None, call: Experts, choice: Choice | None = None) -> 
             return decode_experts.prepare(device, projection, routing, most_runs, config)
         if isinstance(config, Block):
             return sm80_experts.prepare(device, projection, routing, most_runs, config)
+        if isinstance(config, sm90_prefill_experts.Schedule):
+            return sm90_prefill_experts.prepare(device, projection, routing, most_runs, config)
         return sm90_experts.prepare(device, projection, routing, most_runs, config)
 
     x = _aligned(call.x)
@@ -63,7 +65,7 @@ def prepare(device: int | None, call: Experts, choice: Choice | None = None) -> 
     up = Projection(x, call.w13, call.w13_bias, call.activation)
     down = Projection(between, call.w2, call.w2_bias, None)
     spread = reduce = None
-    if isinstance(choice.first, Schedule) and choice.first.spreads:
+    if isinstance(choice.first, sm90_experts.Schedule) and choice.first.spreads:
         spread = experts_spread.prepare(device, routing, x)
         up = up._replace(x=between.new_empty((routing.slots, hidden)))
     first = prepare_gemm(up, choice.first)
