@@ -11,6 +11,7 @@ from accelerate import DistributedType, PartialState
 from accelerate.utils import set_seed
 from datasets import Dataset
 from peft import LoraConfig
+from PIL import Image
 from safetensors.torch import save_file
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
@@ -22,6 +23,7 @@ from engine_harness.vllm_driver import known_arguments
 from kernel_routes.engines import hooks
 from kernel_routes.engines.hooks import Hook
 from kernel_routes.errors import RouteError
+from transformers import AutoModelForCausalLM
 
 _PROMPTS = ["w5 w6 w7", "w9", "w3 w1 w4 w1 w5", "w2 w7"]
 _USUAL = {
@@ -93,6 +95,16 @@ def _whole_parameters(model: torch.nn.Module) -> dict[str, torch.Tensor]:
     }
 
 
+def _dataset(kind: str) -> Any:
+    if kind == "plain":
+        return Dataset.from_dict({"prompt": _PROMPTS * 4})
+    columns: dict[str, Any] = {"prompt": [[{"role": "user", "content": p}] for p in _PROMPTS] * 4}
+    if "images" in kind:
+        columns["image"] = [Image.new("RGB", (64, 64))] * len(columns["prompt"])
+    rows = Dataset.from_dict(columns)
+    return rows.to_iterable_dataset() if "stream" in kind else rows
+
+
 class Driver:
     def __init__(self, model: str, arguments: dict[str, Any]) -> None:
         self._model = model
@@ -101,13 +113,21 @@ class Driver:
         vllm_client.VLLMClient._check_weight_transfer = lambda _, device: device
         vllm_generation.VLLMGeneration._init_weight_transfer_engine = lambda it: _FileTransfer(it)
 
-    def _trainer(self, *, stock: bool = False, lora: Any = None, **settings: Any) -> Any:
+    def _trainer(
+        self,
+        *,
+        stock: bool = False,
+        lora: Any = None,
+        data: str = "plain",
+        is_loaded: bool = False,
+        **settings: Any,
+    ) -> Any:
         on_cpu = not torch.cuda.is_available()
         return (trl.GRPOTrainer if stock else kernel_routes.trl.GRPOTrainer)(
-            self._model,
+            AutoModelForCausalLM.from_pretrained(self._model) if is_loaded else self._model,
             mean_id,
             trl.GRPOConfig("out", use_cpu=on_cpu, **_USUAL | settings),
-            Dataset.from_dict({"prompt": _PROMPTS * 4}),
+            _dataset(data),
             peft_config=lora and LoraConfig(**lora),
         )
 
@@ -120,6 +140,7 @@ class Driver:
         return {
             "steps": [entry for entry in trainer.state.log_history if "loss" in entry],
             "changed": [name for name in after if not torch.equal(after[name], before[name])],
+            "classes": [type(each).__name__ for each in (trainer.model, trainer.processing_class)],
             "is_sharded": isinstance(trainer.model, FSDPModule),
         }
 

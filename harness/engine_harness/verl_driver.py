@@ -4,11 +4,14 @@ from typing import Any
 
 import torch
 import verl
+from datasets import Dataset
 from hydra import compose, initialize_config_module
 from omegaconf import OmegaConf
 from safetensors.torch import save_file
+from verl.trainer.ppo.utils import need_critic
 from verl.utils import config as configs
 from verl.utils import tensordict_utils
+from verl.utils.dataset.rl_dataset import RLHFDataset
 from verl.workers.engine import EngineRegistry, FSDPEngineWithLMHead
 from verl.workers.engine_workers import ActorRolloutRefWorker
 from verl.workers.utils.padding import response_from_nested
@@ -55,18 +58,19 @@ class Driver:
             "actor_rollout_ref.actor.fsdp_config.use_torch_compile=false",
             "actor_rollout_ref.rollout.log_prob_micro_batch_size_per_gpu=2",
             "actor_rollout_ref.rollout.name=vllm",
+            "algorithm.adv_estimator=grpo",
         ]
         self._engines: dict[str, Any] = {}
 
     def _config(self, overrides: list[str], *, is_whole: bool = False) -> Any:
         with initialize_config_module(f"{verl.__name__}.trainer.config", version_base=None):
             config = compose("ppo_trainer", overrides if is_whole else [*self._usual, *overrides])
-        configs.validate_config(config, use_reference_policy=False, use_critic=False)
+        configs.validate_config(config, use_reference_policy=False, use_critic=need_critic(config))
         return config
 
-    def changes(self, *overrides: str) -> dict[str, Any]:
-        """What Ray's workers and the server get from a whole command line."""
-        config = self._config(list(overrides), is_whole=True)
+    def changes(self, *overrides: str, is_whole: bool = True) -> dict[str, Any]:
+        """What Ray's workers and the server get from a command line."""
+        config = self._config(list(overrides), is_whole=is_whole)
         roles = OmegaConf.to_container(config.actor_rollout_ref)
         return {"variables": dict(config.ray_kwargs.ray_init.runtime_env.env_vars), **roles}
 
@@ -79,6 +83,15 @@ class Driver:
         except RouteError as error:
             return str(error)
         return ""
+
+    def read(self, rows: list[dict[str, Any]]) -> None:
+        """As verl reads its training data."""
+        Dataset.from_list(rows).to_parquet("rows.parquet")
+        RLHFDataset(
+            "rows.parquet",
+            None,
+            OmegaConf.create({"cache_dir": ".", "filter_overlong_prompts": False}),
+        )
 
     def build(self, name: str, *overrides: str, role: str = "actor", stock: bool = False) -> str:
         """Returns the engine's class."""
@@ -111,6 +124,12 @@ class Driver:
 
     def score_at(self, name: str, samples: Samples, temperature: float) -> None:
         self.score(name, samples, temperature=temperature)
+
+    def score_image(self, name: str, samples: Samples) -> None:
+        image = {"pixel_values": torch.zeros(4, 1536)}
+        batch = _batch(samples, temperature=1.0)
+        tensordict_utils.assign_non_tensor(batch, multi_modal_inputs=[image] * len(samples))
+        self._engines[name].infer_batch(batch)
 
     def step(self, name: str, samples: Samples, folder: str, **options: Any) -> None:
         """Trains, and writes what verl would send to the server."""

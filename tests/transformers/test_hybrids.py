@@ -70,10 +70,21 @@ def test_a_rounded_router_bias_is_refused():
         patch(tiny_model("glm4_moe").bfloat16())
 
 
-def test_a_model_with_its_tower_is_refused(tmp_path):
-    folder = hybrid_checkpoints.write(tmp_path, "qwen3_5_text", in_wrapper=True)
-    with pytest.raises(RouteError, match="AutoModelForCausalLM"):
-        patch(transformers.AutoModelForImageTextToText.from_pretrained(folder))
+def test_a_model_with_its_tower_scores_text_as_its_language_model_does(tmp_path):
+    folder = hybrid_checkpoints.write(tmp_path, "qwen3_5_moe_text", in_wrapper=True)
+    whole = patch(transformers.AutoModelForImageTextToText.from_pretrained(folder))
+    text = patch(transformers.AutoModelForCausalLM.from_pretrained(folder))
+    ids, mask = token_ids(2, 5), torch.tensor([[0, 1, 1, 1, 1], [1, 1, 2, 2, 2]])
+    with torch.no_grad():
+        for found, expected in zip(
+            *(token_scores(m, ids, mask) for m in (whole, text)), strict=True
+        ):
+            assert_same_bits(found, expected)
+    with pytest.raises(RouteError, match="only text, and pixel_values holds images"):
+        whole(ids, pixel_values=torch.zeros(4, 1536), image_grid_thw=torch.tensor([[1, 2, 2]]))
+    whole.model.language_model.norm.register_forward_hook(print)
+    with pytest.raises(RouteError, match=r"model\.language_model\.norm cannot match"):
+        whole(ids)
 
 
 def test_an_update_skips_a_published_checkpoints_draft_model():

@@ -18,17 +18,27 @@ TOKENS, VOCABULARY = 12, 700
 
 
 def kept_by_definition(logits, sampling):
+    logits = logits.detach().clone()
+    logits[:, list(sampling.masked_ids)] = -torch.inf
     ranked, order = logits[:, : sampling.vocab_size].sort(descending=True)
     shares = ranked[:, : sampling.top_k or None].softmax(1)
     is_in = shares.cumsum(1) - shares < sampling.top_p
+    is_in &= shares > 0
     return torch.zeros_like(logits, dtype=torch.bool).scatter(1, order[:, : is_in.shape[1]], is_in)
 
 
 @pytest.mark.parametrize("is_listed", [False, True])
 @pytest.mark.parametrize(
     "sampling",
-    [Sampling(0.7), Sampling(1.0, 20), Sampling(1.3, 0, 0.8), Sampling(0.7, 50, 0.9, 333)],
-    ids=str,
+    [
+        Sampling(0.7),
+        Sampling(1.0, 20),
+        Sampling(1.3, 0, 0.8),
+        Sampling(0.7, 50, 0.9, 333),
+        Sampling(masked_ids=(3, 200)),
+        Sampling(top_k=20, masked_ids=(*range(100, 160),)),
+    ],
+    ids=lambda sampling: str(sampling)[:100],
 )
 def test_the_head_and_its_gradients_are_float64s(sampling, is_listed, device, monkeypatch):
     monkeypatch.setattr(head, "MOST_LOGITS", 5 * VOCABULARY)
@@ -132,6 +142,8 @@ def test_an_fp32_head_by_keyword_or_config(engine, setting):
         ({"top_p": 0}, "top_p must be"),
         ({"top_p": float("nan")}, "top_p must be"),
         ({"vocab_size": 0}, "vocab_size must be"),
+        ({"masked_ids": [-1]}, "masked_ids must be token ids"),
+        ({"masked_ids": [300]}, "masked_ids must be from 0 to 299"),
         ({"last": 9}, "last must be from 0 to 8"),
         ({"candidates": IDS[..., None]}, r"candidates must be \[2, 8, "),
         ({"candidates": IDS[:, 1:, None] + 300}, "candidates must be from 0 to 299"),

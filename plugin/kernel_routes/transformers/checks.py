@@ -12,7 +12,7 @@ from torch.nn.modules import module as torch_module
 from kernel_routes.errors import RouteError
 from kernel_routes.models.common import matching, structure
 from kernel_routes.models.common.structure import Role
-from kernel_routes.transformers import allowed, forwards, hybrid, lora
+from kernel_routes.transformers import allowed, forwards, hybrid, lora, towers
 
 FORWARD = "_kernel_routes_forward"  # The attribute that remembers the forward that we installed.
 Forwards = dict[nn.Module, Callable[..., Any]]
@@ -130,6 +130,8 @@ class _Walk:
         return module
 
     def visit(self, name: str, module: nn.Module, spec: structure.Module) -> None:
+        if spec.role is Role.TOWER:
+            return
         module = self._inside_adapters(name, unwrapped(name, module), spec.role)
         _check_class(name, module, spec)
         _check_call(name, module)
@@ -153,8 +155,10 @@ class _Walk:
 
 def _check_tie(model: Any) -> None:
     """A server ties by the config, and then ignores the head's weight."""
-    if model.config.tie_word_embeddings and (
-        model.lm_head.weight is not model.model.embed_tokens.weight
+    configs = model.config, matching.text_config(model.config)
+    embedding = model.get_submodule(f"{towers.decoder_path(model)}.embed_tokens")
+    if any(config.tie_word_embeddings for config in configs) and (
+        model.lm_head.weight is not embedding.weight
     ):
         raise refusal(
             "lm_head",
@@ -163,11 +167,17 @@ def _check_tie(model: Any) -> None:
         )
 
 
+def check_config(config: Any) -> None:
+    if reason := matching.unsupported_reason(matching.text_config(config)):
+        raise refusal("", reason)
+    if getattr(config, "quantization_config", None):  # A wrapper holds its language model's.
+        raise refusal("", "it is quantized")
+
+
 def missing_forwards(model: nn.Module) -> Forwards:
     """The forwards to install so that the model matches a server. Raises if none would do."""
     config: Any = model.config
-    if reason := matching.unsupported_reason(config):
-        raise refusal("", reason)
+    check_config(config)
     hooks = (
         *torch_module._global_forward_pre_hooks.values(),
         *torch_module._global_forward_hooks.values(),
@@ -175,6 +185,7 @@ def missing_forwards(model: nn.Module) -> Forwards:
     if hook := allowed.unknown_hook(hooks):
         raise refusal("", f"every module has a forward hook, {hook}")
     walk = _Walk()
-    walk.visit("", model, structure.of(config))
+    spec = structure.of_wrapper(config) if matching.is_wrapper(config) else structure.of(config)
+    walk.visit("", model, spec)
     _check_tie(model)
     return walk.missing

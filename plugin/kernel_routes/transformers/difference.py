@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from kernel_routes import envs
 from kernel_routes.errors import ConfigError
 from kernel_routes.layers import fingerprints
+from kernel_routes.transformers import towers
 from kernel_routes.transformers.patching import require_patched
 
 
@@ -91,7 +92,7 @@ def first_difference(model: nn.Module, folder: str | os.PathLike[str]) -> Differ
             if position is not None:
                 found.append(Difference(name, position, rank))
 
-    stop = fingerprints.watch(inner, compare)
+    stop = fingerprints.watch(towers.without_tower(inner), compare)
     try:
         with torch.no_grad():
             tokens = torch.tensor([ids], device=next(model.parameters()).device)

@@ -1,12 +1,13 @@
 """The log-probabilities that an on-policy server gave, with a gradient."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from kernel_routes.models.common import structure
+from kernel_routes.models.common import matching, structure
 from kernel_routes.transformers import forwards, head
 from kernel_routes.transformers.patching import engine_of, require_patched
 from kernel_routes.transformers.sampling import Sampling
@@ -67,7 +68,10 @@ def _score(
     logprobs_only: bool,
 ) -> TokenScores:
     inner: Any = require_patched(model)
-    _check_ids(input_ids, inner.config.vocab_size)
+    config = matching.text_config(inner.config)
+    _check_ids(input_ids, config.vocab_size)
+    if any(each >= config.vocab_size for each in sampling.masked_ids):
+        raise ValueError(f"masked_ids must be from 0 to {config.vocab_size - 1}.")
     shape = _result_shape(input_ids, last)
     if engine_of(inner) == "sglang":  # It reports log-probabilities before top-k and top-p.
         sampling = replace(sampling, top_k=0, top_p=1.0)
@@ -81,7 +85,7 @@ def _score(
     in_result = scored // length, columns[is_scored]
     targets = input_ids.flatten()[scored, None].long()
     if candidates is not None:
-        _check_candidates(candidates, shape, inner.config.vocab_size)
+        _check_candidates(candidates, shape, config.vocab_size)
         candidates = candidates.to(input_ids.device)[in_result].long()
 
     def score(x: Tensor, weight: Tensor, fp32: bool) -> tuple[Tensor, ...]:
@@ -90,7 +94,7 @@ def _score(
         return tuple(each.new_zeros(shape).index_put(in_result, each[:, 0]) for each in found)
 
     keywords: dict[str, Any] = {"sequences": sequences, "return_dict": True}
-    if not logprobs_only and _has_router(inner.config):
+    if not logprobs_only and _has_router(config):
         is_real = None if attention_mask is None else attention_mask.to(input_ids.device) != 0
         keywords |= {"output_router_logits": True, "attention_mask": is_real}
     token = forwards.INSTEAD_OF_LOGITS.set(score)
@@ -117,6 +121,7 @@ def token_logprobs(
     *,
     candidates: Tensor | None = None,
     vocab_size: int | None = None,
+    masked_ids: Sequence[int] = (),
     last: int | None = None,
 ) -> Tensor:
     """FP32 [batch, length - 1]. Column i is the log-probability of token i + 1.
@@ -127,9 +132,9 @@ def token_logprobs(
 
     `temperature`, `top_k` and `top_p` are the request's. `candidates` takes the place of the last
     two: for each score, the ids that the server drew from, padded with -1. `vocab_size` is for a
-    server that masks the ids from there on.
+    server that masks the ids from there on, and `masked_ids` for one that masks those.
     """
-    sampling = Sampling(float(temperature), top_k, float(top_p), vocab_size)
+    sampling = Sampling(float(temperature), top_k, float(top_p), vocab_size, tuple(masked_ids))
     batch = input_ids, attention_mask, position_ids
     return _score(model, *batch, sampling, candidates, last, logprobs_only=True).logprobs
 
@@ -145,9 +150,10 @@ def token_scores(
     *,
     candidates: Tensor | None = None,
     vocab_size: int | None = None,
+    masked_ids: Sequence[int] = (),
     last: int | None = None,
 ) -> TokenScores:
     """As `token_logprobs`, with each position's entropy and the router's loss, from one pass."""
-    sampling = Sampling(float(temperature), top_k, float(top_p), vocab_size)
+    sampling = Sampling(float(temperature), top_k, float(top_p), vocab_size, tuple(masked_ids))
     batch = input_ids, attention_mask, position_ids
     return _score(model, *batch, sampling, candidates, last, logprobs_only=False)

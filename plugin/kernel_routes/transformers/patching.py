@@ -1,5 +1,6 @@
 """Gives a Transformers model the on-policy server's computation."""
 
+import inspect
 from functools import partial
 from typing import Any, TypeVar
 
@@ -11,7 +12,7 @@ from kernel_routes import text
 from kernel_routes.errors import RouteError
 from kernel_routes.models.common import matching
 from kernel_routes.selection import ENGINES
-from kernel_routes.transformers import allowed, checks, forwards
+from kernel_routes.transformers import allowed, checks, forwards, towers
 
 Model = TypeVar("Model", bound=nn.Module)
 _ENGINE = "_kernel_routes_engine"
@@ -29,7 +30,8 @@ def has_fp32_head(model: nn.Module) -> bool:
     if engine_of(model) == "vllm":
         return getattr(model.config, "head_dtype", None) in ("float32", "float", torch.float32)
     switches = "enable_lm_head_fp32", "enable_lm_head_output_fp32"
-    return any(getattr(model.config, switch, False) for switch in switches)
+    config = matching.text_config(model.config)
+    return any(getattr(config, switch, False) for switch in switches)
 
 
 def _install_forwards(model: nn.Module) -> None:
@@ -58,8 +60,14 @@ def _before_decoder(
     return forwards.before_decoder(decoder, args, kwargs)
 
 
+def _before_tower(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    call = inspect.signature(type(module).forward).bind(module, *args, **kwargs)
+    towers.refuse_images(call.arguments)
+
+
 def _decoder_of(model: nn.Module) -> nn.Module:
-    return checks.unwrapped("model", model.get_submodule("model"))
+    path = towers.decoder_path(model)
+    return checks.unwrapped(path, model.get_submodule(path))
 
 
 def _has_decoder_hook(model: nn.Module) -> bool:
@@ -93,7 +101,7 @@ def patch(model: Model, engine: str = "vllm", *, fp32_head: bool | None = None) 
 
     In place. Parameters and their names stay as they are, and Transformers' hub kernels are turned
     off. What cannot be matched raises RouteError, before any forward is patched. Every later pass
-    checks the model again.
+    checks the model again. A vision-language model then takes only text.
 
     `fp32_head` says whether the server keeps its logits in FP32. By default, the config does.
     """
@@ -109,8 +117,7 @@ def _patch(model: nn.Module, engine: str, fp32_head: bool | None) -> None:
     earlier = vars(model).get(_ENGINE, engine)
     if earlier != engine:
         raise RouteError(f"This model is already patched for {earlier}.")
-    if reason := matching.unsupported_reason(model.config):
-        raise checks.refusal("", reason)
+    checks.check_config(model.config)
     if not hasattr(model, "lm_head"):
         raise RouteError(f"A {type(model).__name__} has no lm_head. Use AutoModelForCausalLM.")
     if getattr(model, "use_kernels", False):  # train() and eval() would put those kernels back.
@@ -120,6 +127,10 @@ def _patch(model: nn.Module, engine: str, fp32_head: bool | None) -> None:
     if not _has_decoder_hook(model):
         hook = partial(_before_decoder, model)
         _decoder_of(model).register_forward_pre_hook(hook, with_kwargs=True)
+    if matching.is_wrapper(model.config):
+        around_tower = checks.unwrapped("model", model.get_submodule("model"))
+        if _before_tower not in around_tower._forward_pre_hooks.values():
+            around_tower.register_forward_pre_hook(_before_tower, with_kwargs=True)
     if _require_decoder_hook not in model._forward_pre_hooks.values():
         model.register_forward_pre_hook(_require_decoder_hook)
     vars(model)[_ENGINE] = engine

@@ -15,6 +15,7 @@ class Sampling:
     top_k: int = 0
     top_p: float = 1.0
     vocab_size: int | None = None  # The server masks the ids from this one on.
+    masked_ids: tuple[int, ...] = ()  # And these.
 
     def __post_init__(self) -> None:
         if not 0 < self.temperature < math.inf:
@@ -28,15 +29,24 @@ class Sampling:
         size = self.vocab_size
         if size is not None and not (isinstance(size, int) and size > 0):
             raise ValueError(f"vocab_size must be a positive whole number, not {size}.")
+        if not all(isinstance(each, int) and each >= 0 for each in self.masked_ids):
+            raise ValueError(f"masked_ids must be token ids, not {list(self.masked_ids)}.")
 
     @property
     def has_cutoff(self) -> bool:
         return self.top_k > 0 or self.top_p < 1
 
+    def masked_columns(self, start: int, count: int) -> list[int]:
+        """Where `masked_ids` lie among `count` tokens from `start`."""
+        return [each - start for each in self.masked_ids if start <= each < start + count]
+
     def cutoffs(self, logits: Tensor) -> Tensor:
         """The least logit that top-k and top-p keep in each row."""
         logits = logits[:, : self.vocab_size]
         count, columns = logits.shape
+        if masked := self.masked_columns(0, columns):
+            logits = logits.clone()
+            logits[:, masked] = -torch.inf
         widest = self.top_k if 0 < self.top_k < columns else columns
         top_k = logits.new_full((count,), widest, dtype=torch.int64)
         top_p = None
@@ -68,7 +78,8 @@ def restricted(
     """
     count = logits.shape[1]
     is_whole = sampling.vocab_size is None or sampling.vocab_size >= start + count
-    if is_whole and cutoffs is None and candidates is None:
+    masked = sampling.masked_columns(start, count)
+    if is_whole and not masked and cutoffs is None and candidates is None:
         return logits
     if candidates is not None:
         is_kept = _listed(candidates, start, count)
@@ -78,5 +89,7 @@ def restricted(
         is_kept = torch.ones_like(logits, dtype=torch.bool)
     if sampling.vocab_size is not None:
         is_kept[:, max(0, sampling.vocab_size - start) :] = False
+    if masked:
+        is_kept[:, masked] = False
     is_kept |= _listed(targets, start, count)
     return logits.where(is_kept, -torch.inf)

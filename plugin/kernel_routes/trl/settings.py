@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from kernel_routes.errors import RouteError
+from kernel_routes.transformers import towers
 
 # GRPOConfig's own fields that are matched, or that change no log-probability. Any other must keep
 # its default. What TrainingArguments' fields do to the model is caught by the model's own checks.
@@ -56,6 +57,17 @@ def check_arguments(args: Any) -> None:
     for name in ("deepspeed_plugin", "torch_compile", "use_liger_kernel", "neftune_noise_alpha"):
         if getattr(args, name, None):
             raise _refusal(name.removesuffix("_plugin"), "Turn it off.")
+
+
+def check_dataset(dataset: Any) -> None:
+    """A stream's images are refused with their batch."""
+    from datasets import Dataset  # type: ignore[import-untyped]
+
+    if not isinstance(dataset, Dataset):
+        return
+    for column in ("image", "images"):
+        if column in dataset.column_names and any(dataset[column]):
+            raise towers.image_refusal(f"the dataset's column {column!r}")
 
 
 def check_parallelism(accelerator: Any) -> None:

@@ -12,12 +12,12 @@ from kernel_routes import envs
 from kernel_routes.engines import hooks
 from kernel_routes.engines import vllm as vllm_plugin
 from kernel_routes.engines.hooks import Hook
-from kernel_routes.errors import RouteError
 from kernel_routes.transformers import (
     comparison,
     patch,
     server_weights,
     token_scores,
+    towers,
 )
 from kernel_routes.transformers.patching import has_fp32_head, require_patched
 from kernel_routes.trl import settings
@@ -52,6 +52,7 @@ def _start_server(original: Original, generation: Any) -> None:
         dtype=dtype,
         hf_overrides={"head_dtype": "float32" if has_fp32_head(model) else "model"},
         enable_expert_parallel=has_experts and generation.tensor_parallel_size > 1,
+        language_model_only=True,  # The checkpoint may have a tower, even if this model has none.
     )
     with hooks.installed(Hook(_ENGINE.target, engine)):
         original(generation)
@@ -73,20 +74,30 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
     """
 
     def __init__(
-        self, model: Any, reward_funcs: Any = None, args: Any = None, *others: Any, **keywords: Any
+        self,
+        model: Any,
+        reward_funcs: Any = None,
+        args: Any = None,
+        train_dataset: Any = None,
+        *others: Any,
+        **keywords: Any,
     ) -> None:
         for hook in HOOKS:
             hooks.resolve(hook)
         settings.check_arguments(args)
+        settings.check_dataset(train_dataset)
         fp32_head = args.cast_lm_head_to_fp32
         head = Hook(_HEAD.target, functools.partial(_patch_model, fp32_head=fp32_head))
         args.cast_lm_head_to_fp32 = False  # Or TRL would give the head a forward of its own.
         try:
             with hooks.installed(head, _SERVER):
-                super().__init__(model, reward_funcs, args, *others, **keywords)
+                super().__init__(model, reward_funcs, args, train_dataset, *others, **keywords)
         finally:
             args.cast_lm_head_to_fp32 = fp32_head
         self._server_dtype = settings.server_dtype(self.model, self.accelerator)
+        if "logit_bias" not in (args.generation_kwargs or {}):
+            # TRL's own, against the image's placeholder. With no images, that is a plain token.
+            self.vllm_generation.generation_kwargs.pop("logit_bias", None)
         self._sampling = settings.sampling(self.vllm_generation)
         self._unchecked_batches = comparison.CHECKED_BATCHES
 
@@ -103,7 +114,7 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         sampling_mask: Tensor | None = None,
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
         if images is not None:
-            raise RouteError("The trainer cannot match its server on images.")
+            raise towers.image_refusal("this batch")
         batch_size = batch_size or len(input_ids)
         parts = []
         for start in range(0, len(input_ids), batch_size):
@@ -124,6 +135,11 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
             return logprobs, entropy, None
         losses = [part.router_loss for part in parts if part.router_loss is not None]
         return logprobs, entropy, torch.stack(losses).mean() if losses else logprobs.new_zeros(())
+
+    def _generate_single_turn(self, prompt_ids: Any, images: Any, num_generations: int) -> Any:
+        if images is not None:  # From a prompt, an environment or a tool.
+            raise towers.image_refusal("this batch")
+        return super()._generate_single_turn(prompt_ids, images, num_generations)
 
     def _generate_and_score_completions(self, inputs: Any) -> Any:
         batch = super()._generate_and_score_completions(inputs)
@@ -160,6 +176,7 @@ HOOKS = (
         hooks.of_override(f"{_TRAINER}:GRPOTrainer.{method.__name__}", method)
         for method in (
             GRPOTrainer._get_per_token_logps_and_entropies,
+            GRPOTrainer._generate_single_turn,
             GRPOTrainer._generate_and_score_completions,
         )
     ),

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,9 +13,11 @@ from verl.utils import device as devices
 from verl.utils import tensordict_utils
 from verl.workers.engine import EngineRegistry, FSDPEngineWithLMHead
 from verl.workers.engine.fsdp.utils import unfuse_moe_params
+from verl.workers.rollout.utils import get_vision_placeholder_token_ids
 from verl.workers.utils.padding import no_padding_2_padding
 
 from kernel_routes.engines import hooks
+from kernel_routes.engines.hooks import Hook
 from kernel_routes.transformers import (
     comparison,
     patch,
@@ -22,7 +25,7 @@ from kernel_routes.transformers import (
     token_logprobs,
     token_scores,
 )
-from kernel_routes.verl import settings
+from kernel_routes.verl import media, settings
 
 _log = logging.getLogger("verl.kernel_routes")
 _NEED_ALL_LOGITS = ("calculate_sum_pi_squared", "distillation_use_topk")
@@ -41,6 +44,29 @@ def _temperature(batch: Any) -> float:
 
 def _padded(values: Tensor) -> Tensor:
     return torch.nested.to_padded_tensor(values, 0) if values.is_nested else values
+
+
+def _positions(ids: Tensor) -> Tensor:
+    """Of each token in its sequence. With a processor, verl's own have M-RoPE's four rows."""
+    offsets = ids.offsets()  # type: ignore[attr-defined]
+    starts: Tensor = offsets[:-1].repeat_interleave(offsets.diff())
+    return torch.arange(len(starts), device=starts.device) - starts
+
+
+def _note_buffers(
+    _: Callable[..., Any],
+    model: nn.Module,
+    *_settings: Any,
+    buffers: dict[str, Tensor],
+    **_named: Any,
+) -> None:
+    """In place of verl's own forwards for packed batches, just before verl casts the model."""
+    buffers.update(model.named_buffers())
+
+
+_OWN_FORWARDS = Hook(
+    "verl.workers.engine.fsdp.transformer_impl:apply_monkey_patch", _note_buffers, ("model",)
+)
 
 
 def _compare_with_server(logprobs: Tensor, batch: Any) -> None:
@@ -65,6 +91,16 @@ class OnPolicyEngine(FSDPEngineWithLMHead):  # type: ignore[misc]
         self._has_servers_weights = True
         self._is_comparing = False
 
+    def _build_module(self) -> Any:
+        buffers: dict[str, Tensor] = {}
+        note = functools.partial(_note_buffers, buffers=buffers)
+        with hooks.installed(Hook(_OWN_FORWARDS.target, note)):
+            module = super()._build_module()
+        for path, buffer in buffers.items():  # A server keeps a router's bias in FP32.
+            owner, _, name = path.rpartition(".")
+            setattr(module.get_submodule(owner), name, buffer)
+        return module
+
     def _build_fsdp_module(self, module: nn.Module) -> Any:
         patch(module, self._rollouts.engine, fp32_head=self._rollouts.fp32_head)
         sharded = super()._build_fsdp_module(module)
@@ -79,15 +115,17 @@ class OnPolicyEngine(FSDPEngineWithLMHead):  # type: ignore[misc]
         for name in _NEED_ALL_LOGITS:
             if _option(batch, name):
                 raise settings.refusal(name, "Turn it off.")
+        media.check_batch(batch)
         ids = batch["input_ids"]
         keywords: dict[str, Any] = {
             "temperature": _temperature(batch),
-            "position_ids": batch["position_ids"].values()[None],
+            "position_ids": _positions(ids)[None],
             "top_k": self._rollouts.top_k,
             "top_p": self._rollouts.top_p,
         }
-        if self._rollouts.masks_ids_past_tokenizer:
+        if self._rollouts.masks_ids:
             keywords["vocab_size"] = len(self.model_config.tokenizer)
+            keywords["masked_ids"] = get_vision_placeholder_token_ids(self.model_config.processor)
         if _option(batch, "calculate_entropy"):
             scores = token_scores(self.module, ids.values()[None], **keywords)
             found = {"log_probs": scores.logprobs, "entropy": scores.entropy}
@@ -148,10 +186,11 @@ class OnPolicyEngine(FSDPEngineWithLMHead):  # type: ignore[misc]
         return unfuse_moe_params(merged), None
 
 
-OVERRIDES = tuple(
+_OVERRIDES = tuple(
     hooks.of_override(f"verl.workers.engine:FSDPEngineWithLMHead.{method.__name__}", method)
     for method in (
         OnPolicyEngine.__init__,
+        OnPolicyEngine._build_module,
         OnPolicyEngine._build_fsdp_module,
         OnPolicyEngine.forward_step,
         OnPolicyEngine.forward_backward_batch,
@@ -159,11 +198,12 @@ OVERRIDES = tuple(
         OnPolicyEngine.get_per_tensor_param,
     )
 )
+HOOKS = (_OWN_FORWARDS, *_OVERRIDES)
 
 
 def register() -> None:
     """An engine that is registered for a vendor outranks verl's own."""
-    for override in OVERRIDES:
-        hooks.resolve(override)
+    for hook in HOOKS:
+        hooks.resolve(hook)
     place = {"device": devices.get_device_name(), "vendor": devices.get_vendor()}
     EngineRegistry.register("language_model", ["fsdp", "fsdp2"], **place)(OnPolicyEngine)

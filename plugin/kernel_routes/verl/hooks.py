@@ -13,11 +13,13 @@ Original = Callable[..., Any]
 _ENGINES = "verl.workers.engine"
 
 
-def _validate_config(original: Original, config: Any, *args: Any, **kwargs: Any) -> Any:
+def _validate_config(
+    original: Original, config: Any, use_reference_policy: bool, use_critic: bool
+) -> Any:
     """The last that the driver does before it starts Ray."""
-    settings.check_run(config)
+    settings.check_run(config, has_critic=use_critic)
     settings.set_up_server(config)
-    return original(config, *args, **kwargs)
+    return original(config, use_reference_policy, use_critic)
 
 
 def _init_worker(original: Original, worker: Any, config: Any, *args: Any, **kwargs: Any) -> None:
@@ -27,8 +29,24 @@ def _init_worker(original: Original, worker: Any, config: Any, *args: Any, **kwa
     original(worker, config, *args, **kwargs)
 
 
+def _filter_rows(original: Original, dataset: Any, dataframe: Any) -> Any:
+    from kernel_routes.verl import media
+
+    media.check_rows(dataset, dataframe)
+    return original(dataset, dataframe)
+
+
 _HOOKS = (
-    Hook("verl.utils.config:validate_config", _validate_config, ("config",)),
+    Hook(
+        "verl.utils.config:validate_config",
+        _validate_config,
+        ("config", "use_reference_policy", "use_critic"),
+    ),
+    Hook(
+        "verl.utils.dataset.rl_dataset:RLHFDataset.maybe_filter_out_long_prompts",
+        _filter_rows,
+        ("dataframe",),
+    ),
     Hook("verl.workers.engine_workers:ActorRolloutRefWorker.__init__", _init_worker, ("config",)),
 )
 
@@ -51,4 +69,4 @@ def all_hooks() -> tuple[Hook, ...]:
     importlib.import_module("verl.workers.engine")  # First, since that may register ours.
     from kernel_routes.verl import engine
 
-    return *_HOOKS, *engine.OVERRIDES
+    return *_HOOKS, *engine.HOOKS

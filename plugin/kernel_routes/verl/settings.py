@@ -8,6 +8,7 @@ from typing import Any
 
 from kernel_routes import envs
 from kernel_routes.errors import RouteError
+from kernel_routes.models.common import matching
 from kernel_routes.selection import ENGINES
 
 _log = logging.getLogger("verl.kernel_routes")
@@ -93,9 +94,22 @@ def check_roles(roles: Any) -> None:
             raise refusal(f"{_ROLES}.model.override_config.{key}", cure)
 
 
-def check_run(config: Any) -> None:
+def _has_tower(model: Any) -> bool:
+    from verl.utils.fs import copy_to_local
+
+    from transformers import AutoConfig
+
+    folder = copy_to_local(model.hf_config_path or model.path)
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=model.trust_remote_code)
+    return matching.is_wrapper(config)
+
+
+def check_run(config: Any, *, has_critic: bool) -> None:
     _check(config, _ALLOWED_IN_RUN, "")
     check_roles(config[_ROLES])
+    if has_critic and _has_tower(config[_ROLES].model) and _has_tower(config.critic.model):
+        cure = "For it, verl replaces the forwards of the actor's classes. Use GRPO or the like."
+        raise refusal(f"critic.model.path={config.critic.model.path}", cure)
 
 
 def set_up_server(config: Any) -> None:
@@ -106,6 +120,8 @@ def set_up_server(config: Any) -> None:
     needed: dict[str, Any] = {"rollout.calculate_log_probs": True}
     if roles.model.lora_rank > 0:
         needed["model.lora.merge"] = True
+    if _has_tower(roles.model):
+        needed[f"rollout.engine_kwargs.{roles.rollout.name}.language_model_only"] = True
     if roles.rollout.name == "vllm":
         needed["rollout.logprobs_mode"] = "processed_logprobs"
     else:
@@ -138,7 +154,7 @@ class Rollouts:
     top_k: int = 0
     top_p: float = 1.0
     fp32_head: bool | None = None
-    masks_ids_past_tokenizer: bool = False
+    masks_ids: bool = False  # Those that the tokenizer lacks, and the placeholders of images.
 
     @classmethod
     def of(cls, rollout: Any) -> "Rollouts":

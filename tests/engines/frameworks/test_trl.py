@@ -31,7 +31,7 @@ def forks(require, gpu):
 def start(models, forks, gpu):
     def start_trainer(kind="dense", **variables):
         arguments = settings.small_server("vllm", gpu=gpu)
-        variables = {"MASTER_PORT": str(free_port())} | variables
+        variables = {"MASTER_PORT": str(free_port()), "HARNESS_DELTA_NETS": "1"} | variables
         return EngineProcess("trl", models[kind], arguments, variables, gpu=gpu, forks=forks)
 
     return start_trainer
@@ -92,6 +92,36 @@ def test_a_moe_model_with_its_routers_loss(start, lora):
     assert has_equal_bits(run) == [True] * 3
     assert all(3 < step["aux_loss"] < 8 for step in run["steps"])  # It is 4 when balanced.
     assert any(".experts." in name for name in run["changed"])
+
+
+def test_qwen3_5_as_published_trains_on_text_and_refuses_images(start):
+    with start("qwen3_5_text") as trainer:
+        error, steps = trainer.call("refusal", data="images")
+        assert ("column 'image' holds images" in error, steps) == (True, None), error
+        assert "on-policy" not in trainer.log  # No engine has started.
+        run = trainer.call("train", data="chat", beta=0.1, max_completion_length=3)
+        error, steps = trainer.call("refusal", data="a stream of images")
+    assert ("this batch holds images" in error, steps) == (True, 0), error
+    assert has_equal_bits(run) == [True] * 3
+    assert run["classes"] == ["Qwen3_5ForConditionalGeneration", "Qwen3VLProcessor"]
+    assert any(name.endswith(".A_log") for name in run["changed"])
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        # A user's own instance, with no tower. TRL loads the reference model with one.
+        ("qwen3_5_moe_text", {"is_loaded": True, "beta": 0.1, "cast_lm_head_to_fp32": True}),
+        ("qwen3_next", _BF16 | _TRUNCATED | {"lora": _LORA}),
+        ("glm4_moe", {}),
+    ],
+)
+def test_the_other_families_with_a_shared_expert(start, family, options):
+    with start(family) as trainer:
+        run = trainer.call("train", **options, max_completion_length=3)
+    assert has_equal_bits(run) == [True] * 3
+    assert any(".shared_expert" in name for name in run["changed"])
 
 
 @pytest.mark.full

@@ -9,9 +9,10 @@ import time
 import pytest
 import torch
 
-from engine_harness import checkpoints, settings
+from engine_harness import settings
 from engine_harness.launch import Launch
 from engine_harness.process import EngineProcess
+from transformers import AutoTokenizer
 
 _ROLES = "actor_rollout_ref"
 _PROMPTS = [[5, 6, 7], [9], [3, 1, 4, 1, 5], [2, 7]]
@@ -36,10 +37,18 @@ def server(start, engine, models, trainer):
         yield process
 
 
-def sample(server, engine):
-    sampling = dict(_SAMPLING)
-    if engine == "vllm":  # There, verl masks the ids that the tokenizer lacks.
-        sampling["allowed_token_ids"] = list(range(checkpoints.TINY["vocab_size"] - 24))
+def allowed_ids(model):
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    ids = set(range(len(tokenizer)))
+    if (model / "preprocessor_config.json").exists():
+        ids -= {tokenizer.vocab["<|image_pad|>"], tokenizer.vocab["<|video_pad|>"]}
+    return sorted(ids)
+
+
+def sample(server, engine, model, **changes):
+    sampling = _SAMPLING | changes
+    if engine == "vllm":  # There, verl masks some ids.
+        sampling["allowed_token_ids"] = allowed_ids(model)
     answers = server.call("sample", _PROMPTS, 5, 0.7, **sampling)
     served = [value for steps in answers for _, value in steps]
     return list(zip(_PROMPTS, answers, strict=True)), served
@@ -57,7 +66,7 @@ def test_the_engine_has_the_servers_bits(trainer, server, engine, lora_rank, mod
     server.call("update_from_disk", str(models["dense"]))
     comparisons = trainer.log.count(_COMPARED)
     for _ in range(3):
-        samples, served = sample(server, engine)
+        samples, served = sample(server, engine, models["dense"])
         for is_packed in (True, False):
             options = {"temperature": 0.7, "use_remove_padding": is_packed}
             assert trainer.call("score", "ours", samples, **options)["log_probs"] == served
@@ -77,16 +86,68 @@ def test_a_moe_model_whose_server_has_an_fp32_head(trainer, start, engine, model
     with start(models["moe"], "on-policy", skip_tokenizer_init=True, **options) as server:
         trainer.call("build", "ours", *overrides, head)
         for _ in range(2):
-            samples, served = sample(server, engine)
+            samples, served = sample(server, engine, models["moe"])
             assert trainer.call("score", "ours", samples, temperature=0.7)["log_probs"] == served
             trainer.call("step", "ours", samples, str(tmp_path), temperature=0.7)
             server.call("push", str(tmp_path), "tensors")
 
 
+@pytest.mark.parametrize(
+    ("engine", "family", "setting"),
+    [
+        ("vllm", "qwen3_5_text", "model.lora_rank=0"),
+        pytest.param("sglang", "qwen3_5_moe_text", "model.lora_rank=0", marks=pytest.mark.full),
+        pytest.param("vllm", "qwen3_next", "model.lora_rank=4", marks=pytest.mark.full),
+        pytest.param(
+            "vllm", "glm4_moe", "actor.fsdp_config.model_dtype=bf16", marks=pytest.mark.full
+        ),
+    ],
+    indirect=["engine"],
+)
+def test_packed_hybrids_through_an_update(
+    trainer, start, engine, family, setting, models, tmp_path
+):
+    model = models[family]
+    # With no top-k, each score shows which ids are masked.
+    overrides = f"rollout.name={engine}", f"model.path={model}", setting
+    overrides = [f"{_ROLES}.{each}" for each in overrides]
+    found = trainer.call("changes", *overrides, is_whole=False)["rollout"]["engine_kwargs"][engine]
+    options = {"language_model_only": found.get("language_model_only", False)}
+    if engine == "vllm":
+        options |= {"logprobs_mode": "processed_logprobs"}
+    else:
+        options |= {"max_mamba_cache_size": 24}
+    variables = {"HARNESS_DELTA_NETS": "1"}
+    with start(model, "on-policy", variables, skip_tokenizer_init=True, **options) as server:
+        trainer.call("build", "ours", *overrides)
+        before = server.call("score", _PROMPTS[2])
+        for _ in range(2):
+            samples, served = sample(server, engine, model, top_k=-1, top_p=1.0)
+            assert trainer.call("score", "ours", samples, temperature=0.7)["log_probs"] == served
+            trainer.call("step", "ours", samples, str(tmp_path), temperature=0.7)
+            server.call("push", str(tmp_path), "tensors")
+        assert server.call("score", _PROMPTS[2]) != before
+    assert "pixel_values holds images" in trainer.call("error_of", "score_image", "ours", samples)
+
+
+@pytest.mark.parametrize("engine", ["vllm"], indirect=True)
+def test_images_and_a_critic_with_a_tower_are_refused_before_a_server_starts(
+    trainer, engine, models
+):
+    text = [{"role": "user", "content": "w1 <image>"}]
+    assert not trainer.call("error_of", "read", [{"prompt": text, "images": []}])
+    rows = [{"prompt": text, "images": []}, {"prompt": text, "images": ["cat.png"]}]
+    assert "column 'images' holds images" in trainer.call("error_of", "read", rows)
+    parts = [{"role": "user", "content": [{"type": "image", "image": "cat.png"}]}]
+    assert "column 'prompt' holds images" in trainer.call("error_of", "read", [{"prompt": parts}])
+    paths = (f"{role}.model.path={models['qwen3_5_text']}" for role in (_ROLES, "critic"))
+    assert "critic.model.path" in trainer.call("refusal", *paths, "algorithm.adv_estimator=gae")
+
+
 @pytest.mark.parametrize("engine", ["vllm"], indirect=True)
 def test_verls_own_engine_has_the_entropy_but_not_the_bits(trainer, server, engine, models):
     server.call("update_from_disk", str(models["dense"]))
-    samples, served = sample(server, engine)
+    samples, served = sample(server, engine, models["dense"])
     options = {"temperature": 0.7, "use_remove_padding": False}
     trainer.call("build", "ours", *rollout_settings(engine))
     trainer.call("build", "stock", f"{_ROLES}.actor.strategy=fsdp2", stock=True)
@@ -117,10 +178,11 @@ def test_other_settings_are_named_before_ray_starts(trainer, engine, setting):
 
 
 @pytest.mark.parametrize("engine", ["vllm"], indirect=True)
-def test_the_manuals_command_sets_the_server_up(trainer, engine, recipe):
+def test_the_manuals_command_sets_the_server_up(trainer, engine, recipe, models):
     words = recipe("main_ppo").replace("\\", "").split()
     flags = words[words.index("verl.trainer.main_ppo") + 1 :]
     flags += [f"{_ROLES}.model.lora_rank=8", f"{_ROLES}.rollout.logprobs_mode=raw_logprobs"]
+    flags += [f"{_ROLES}.model.path={models['dense']}"]
     found = trainer.call("changes", *flags)
     assert found["variables"]["KERNEL_ROUTES"] == "on-policy"
     assert found["rollout"]["logprobs_mode"] == "processed_logprobs"
@@ -128,6 +190,7 @@ def test_the_manuals_command_sets_the_server_up(trainer, engine, recipe):
     found = trainer.call("changes", *flags, f"{_ROLES}.rollout.name=sglang")
     assert found["rollout"]["engine_kwargs"]["sglang"]["enable_deterministic_inference"]
     assert found["rollout"]["engine_kwargs"]["sglang"]["page_size"] == 16
+    assert "language_model_only" not in found["rollout"]["engine_kwargs"]["sglang"]
 
 
 @pytest.mark.parametrize("engine", ["vllm"], indirect=True)
@@ -185,6 +248,7 @@ def whole_loop(model, gpu, *overrides):
     command = ["engine_harness.verl_main", *flags, *overrides]
     variables = {"KERNEL_ROUTES": "on-policy", "RAY_enable_worker_prestart": "0"}
     variables |= {"RAY_prestart_worker_first_driver": "0", "RAY_DEDUP_LOGS": "0"}
+    variables |= {"HARNESS_DELTA_NETS": "1"}
     variables |= {} if gpu else {"CUDA_VISIBLE_DEVICES": "0"}  # The GPU that Ray is told of.
     with Launch("verl", command, variables, gpu=gpu) as run:
         deadline = time.monotonic() + 900
@@ -201,8 +265,9 @@ def in_hydra(value):
 
 @pytest.mark.full
 def test_the_whole_loop_for_two_steps(require, models, gpu):
+    """On Qwen3.5 as published, with a processor. verl's server then masks more ids."""
     require("verl")
-    log = whole_loop(models["dense"], gpu)
+    log = whole_loop(models["qwen3_5_moe_text"], gpu)
     differences = re.findall(r"training/rollout_probs_diff_max:(\S+)", log)
     assert differences == ["0.0"] * 2, log[-6000:]
     assert log.count(_COMPARED) == 2

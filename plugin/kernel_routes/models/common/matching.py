@@ -118,8 +118,6 @@ def unsupported_reason(config: Any) -> str | None:
     """Why a model of this Transformers config cannot be matched, if it cannot."""
     model_type = str(getattr(config, "model_type", None))
     decoder = models.find(model_type).on_policy
-    if is_wrapper(config):
-        return "it has a vision tower. Load its language model, with AutoModelForCausalLM"
     if decoder is None:
         matched = [family.name for family in models.families() if family.on_policy]
         return f"its type is {model_type}, and the matched ones are {', '.join(matched)}"

@@ -32,6 +32,7 @@ class Role(enum.Enum):
     EXPERTS = enum.auto()
     CONTAINER = enum.auto()  # It calls its children, and adds the residual.
     UNUSED = enum.auto()  # In a patched model, nothing reads its result, or it has none.
+    TOWER = enum.auto()  # It runs only on images, so its parts may be anything.
 
 
 @dataclass(frozen=True)
@@ -281,6 +282,17 @@ def of(config: Any) -> Module:
     decoder = Module(Role.CONTAINER, classes, parts, attributes={"config": config})
     children = {"model": decoder, "lm_head": _linear(vocabulary, hidden, False, Role.HEAD)}
     return Module(Role.CONTAINER, _family_class(config, "ForCausalLM"), children)
+
+
+def of_wrapper(config: Any) -> Module:
+    """The vision-language model around one of those."""
+    text = config.text_config
+    causal = of(text).children
+    tower = Module(Role.TOWER, _family_class(text, "VisionModel"))
+    parts = {"visual": tower, "language_model": causal["model"]}
+    both = Module(Role.CONTAINER, _family_class(text, "Model"), parts)
+    children = {"model": both, "lm_head": causal["lm_head"]}
+    return Module(Role.CONTAINER, _family_class(text, "ForConditionalGeneration"), children)
 
 
 def state_dict_shapes(config: Any) -> dict[str, Shape]:
