@@ -22,9 +22,24 @@ def test_equal_scores_pass_and_other_shapes_do_not():
         (TRAINERS + 0.01 * SIGNS, "differ by rounding"),
         (TRAINERS + 0.01, "drew from fewer tokens"),
         (TRAINERS + 0.1 * SIGNS, "more than rounding"),
-        (TRAINERS * torch.nan, "overflowed"),
     ],
 )
 def test_a_difference_is_given_its_likely_cause(servers, cause):
     with pytest.raises(RouteError, match=f"20 of 20 .* {cause}"):
         require_equal_bits(TRAINERS, servers)
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "side"),
+    [
+        (-1, torch.nan, "in the server, but"),
+        (-1, -9999, "in the server, but"),  # As vLLM's HTTP API reports NaN.
+        (torch.nan, -1, "in the trainer, but"),
+        (torch.nan, torch.nan, "on both sides"),
+        (-torch.inf, -torch.inf, "on both sides"),
+    ],
+)
+def test_a_score_that_is_no_number_is_traced_to_its_side(ours, theirs, side):
+    trainers, servers = (torch.tensor([-2.0, each]) for each in (ours, theirs))
+    with pytest.raises(RouteError, match=f"1 of 2 .* NaN or infinite {side}"):
+        require_equal_bits(trainers, servers)
