@@ -7,17 +7,19 @@
 The GPU's time is that in which any kernel runs, by torch's profiler. The host's is that until the
 worker has launched the step, and includes any wait for the GPU. The first token is timed by the
 client, on a prompt of token ids. The servers share the GPU and take turns, so a large model may
-need fewer --layers. Run it as serving.py.
+need fewer --layers. The vocabulary shrinks with them, so that the LM head keeps its share of the
+step. Run it as serving.py.
 """
 
 import argparse
 import contextlib
 import json
+import math
 import statistics
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -34,15 +36,15 @@ _STEP_TOKENS = {"vllm": "max_num_batched_tokens", "sglang": "chunked_prefill_siz
 _SPARE_TOKENS = 1024  # In the KV cache, beyond the longest prompt.
 _LISTED_KERNELS = 12
 _NAME_LENGTH = 70
+_VOCABULARY_STEP = 1024
+_IDLE_SECONDS = 0.02  # A server that overlaps its steps may run one more after it has answered.
 _FIGURES = {"gpu": "GPU", "host": "host", "first_token": "first token"}
 
 
 class Step(NamedTuple):
     """Milliseconds."""
 
-    gpu: float
-    host: float
-    first_token: float
+    figures: dict[str, float]
     kernels: dict[str, float]
 
 
@@ -57,6 +59,7 @@ class TimedServer(NamedTuple):
     def prefill(self, tokens: int) -> float:
         """Milliseconds to the first token."""
         request = {"model": str(self.model), "prompt": random_prompts(1, tokens)[0]}
+        time.sleep(_IDLE_SECONDS)
         started = time.perf_counter()
         self.server.post("/v1/completions", request | {"max_tokens": 1, "temperature": 0})
         return 1000 * (time.perf_counter() - started)
@@ -85,39 +88,46 @@ def timed_server(
             yield TimedServer(server, model, Path(folder))
 
 
-def measure(servers: Mapping[str, TimedServer], lengths: list[int], turns: int) -> Results:
-    """The profiler comes last, since it leaves every later launch slower."""
-
-    def in_turns(timer: Any) -> dict[tuple[int, str], list[Any]]:
-        found: dict[tuple[int, str], list[Any]] = {}
+def warm_up(servers: Mapping[str, TimedServer], lengths: list[int]) -> None:
+    """Each length has plans of its own to prepare."""
+    for each in servers.values():
+        each.server.wait()
         for tokens in lengths:
-            for _ in range(turns):
-                for name, server in servers.items():
-                    found.setdefault((tokens, name), []).append(timer(server, tokens))
-        return found
+            each.prefill(tokens)
 
-    for tokens in lengths:
-        for server in servers.values():
-            server.prefill(tokens)  # Each length has plans of its own to prepare.
-    first_tokens = in_turns(TimedServer.prefill)
-    host_times = in_turns(TimedServer.host_time)
-    results: Results = {tokens: {} for tokens in lengths}
-    for (tokens, name), profiles in in_turns(TimedServer.kernel_times).items():
-        kernels = sorted(profiles, key=lambda each: sum(each.values()))[len(profiles) // 2]
-        host = statistics.median(host_times[tokens, name])
-        first_token = statistics.median(first_tokens[tokens, name])
-        results[tokens][name] = Step(sum(kernels.values()), host, first_token, kernels)
+
+def measure(servers: Mapping[str, TimedServer], options: argparse.Namespace) -> Results:
+    """The profiler comes last, since it leaves every later launch slower."""
+    results = {tokens: {name: Step({}, {}) for name in servers} for tokens in options.lengths}
+
+    def in_turns(timer: Callable[[TimedServer, int], Any]) -> Iterator[tuple[Step, list[Any]]]:
+        for tokens, steps in results.items():
+            found: dict[str, list[Any]] = {name: [] for name in servers}
+            for _ in range(options.turns):
+                for name, server in servers.items():
+                    found[name].append(timer(server, tokens))
+            yield from zip(steps.values(), found.values(), strict=True)
+
+    for figure, timer in (("first_token", TimedServer.prefill), ("host", TimedServer.host_time)):
+        if figure in options.figures:
+            for step, times in in_turns(timer):
+                step.figures[figure] = statistics.median(times)
+    if "gpu" in options.figures:
+        for step, profiles in in_turns(TimedServer.kernel_times):
+            profiles.sort(key=lambda each: sum(each.values()))
+            step.kernels.update(profiles[len(profiles) // 2])
+            step.figures["gpu"] = sum(step.kernels.values())
     return results
 
 
-def summarize(results: Results, name: str) -> str:
+def summarize(results: Results, name: str, figures: list[str]) -> str:
     rows = [["tokens"]]
-    for title in _FIGURES.values():
-        rows[0] += f"{title}, {STOCK}", name
+    for figure in figures:
+        rows[0] += f"{_FIGURES[figure]}, {STOCK}", name
     for tokens, steps in results.items():
         row = [str(tokens)]
-        for figure in _FIGURES:
-            stock, ours = getattr(steps[STOCK], figure), getattr(steps[name], figure)
+        for figure in figures:
+            stock, ours = steps[STOCK].figures[figure], steps[name].figures[figure]
             row += f"{stock:.2f}", f"{ours:.2f} ({stock / ours:.3f}x)"
         rows.append(row)
     return text.table(rows)
@@ -125,7 +135,7 @@ def summarize(results: Results, name: str) -> str:
 
 def by_kernel(step: Step) -> str:
     longest = Counter(step.kernels).most_common(_LISTED_KERNELS)
-    rest = step.gpu - sum(time for _, time in longest)
+    rest = step.figures["gpu"] - sum(time for _, time in longest)
     return text.table([[f"{t:7.2f}", k[:_NAME_LENGTH]] for k, t in (*longest, ("the rest", rest))])
 
 
@@ -148,22 +158,33 @@ def parse() -> argparse.Namespace:
     parser.add_argument(
         "--kernels", nargs="+", type=int, default=[], metavar="N", help="list them at these lengths"
     )
+    parser.add_argument("--figures", nargs="+", choices=_FIGURES, default=list(_FIGURES))
     parser.add_argument("--turns", type=int, default=5, help="the median of so many steps")
     parser.add_argument("--arguments", type=json.loads, default={}, help="for all, as JSON")
     parser.add_argument("--json", type=Path, metavar="FILE", help="every figure, by kernel")
     options = parser.parse_args()
     options.lengths = sorted({*options.lengths, *options.kernels})
-    if min(options.turns, *options.lengths) < 1 or options.layers == 0:
+    if options.layers is None:
+        options.layers = SHAPES[options.shape]["num_hidden_layers"]
+    if min(options.turns, options.layers, *options.lengths) < 1:
         parser.error("--turns, --layers and each length must be at least 1")
+    if options.kernels and "gpu" not in options.figures:
+        parser.error("--kernels needs gpu among the --figures")
     return options
+
+
+def with_layers(shape: Mapping[str, Any], layers: int) -> dict[str, Any]:
+    if layers == shape["num_hidden_layers"]:
+        return dict(shape)
+    words = shape["vocab_size"] * layers / shape["num_hidden_layers"]
+    vocabulary = _VOCABULARY_STEP * math.ceil(words / _VOCABULARY_STEP)
+    return {**shape, "num_hidden_layers": layers, "vocab_size": vocabulary}
 
 
 def main() -> None:
     options = parse()
     engine = options.engine
-    shape = dict(SHAPES[options.shape])
-    options.layers = options.layers or shape["num_hidden_layers"]
-    shape["num_hidden_layers"] = options.layers
+    shape = with_layers(SHAPES[options.shape], options.layers)
     most_tokens = max(*options.lengths, *LENGTHS)
     arguments = {"load_format": "dummy", _STEP_TOKENS[engine]: most_tokens}
     arguments |= NO_PREFIX_CACHE[engine] | kv_cache_of(engine, shape, most_tokens + _SPARE_TOKENS)
@@ -176,15 +197,14 @@ def main() -> None:
         servers = {}
         for name, routes in ({STOCK: "off"} | {each: each for each in options.routes}).items():
             servers[name] = stack.enter_context(timed_server(engine, model, routes, arguments))
-        for each in servers.values():
-            each.server.wait()
-        results = measure(servers, options.lengths, options.turns)
+        warm_up(servers, options.lengths)
+        results = measure(servers, options)
         logs = {name: each.server.log for name, each in servers.items()}
     if options.json:
         options.json.write_text(to_json(options, results))
     print(f"{setting(engine)}; {options.shape}, {options.layers} layers; milliseconds")
     for name in options.routes:
-        print(f"\n{summarize(results, name)}")
+        print(f"\n{summarize(results, name, options.figures)}")
         for route, run in layers_run(logs[name]).items():
             print(f"{route}: {run} layers ran")
     for tokens in options.kernels:
