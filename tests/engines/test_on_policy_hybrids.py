@@ -7,6 +7,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from engine_harness.agreement import as_integers
 from engine_harness.rollouts import Rollouts
 from kernel_routes.models.common import matching
 from kernel_routes.transformers import first_difference, patch, token_logprobs
@@ -139,10 +140,11 @@ def test_a_wrappers_text_from_the_prefix_cache(serve, engine, gpu, tmp_path):
     """As published: with a vision tower, a tied head, and A_log in FP32."""
     options = {"in_wrapper": True, "tie_word_embeddings": True}
     folder = hybrid_checkpoints.write(tmp_path / "0", "qwen3_5_text", **options)
-    with serve(folder, chunk=512, language_model_only=True) as server:
+    with serve(folder, 2, chunk=512, language_model_only=True) as server:
         model = patch(load(folder, gpu), engine)
         long, short = prompts_of(310, 62)
         batch = assert_matches(server, model, [long, short], 5)
+        assert_near_fp32(folder, batch, gpu)
         assert_hits_match(server, model, long)
         if engine == "sglang":  # It also saves a state on the way through decode.
             assert_hits_match(server, model, batch.input_ids[1, :66].tolist())
@@ -150,6 +152,20 @@ def test_a_wrappers_text_from_the_prefix_cache(serve, engine, gpu, tmp_path):
         for path in ("tensors", "disk"):
             perturb_and_push(server, model, tmp_path / path, path)
             assert_matches(server, model, [short], 2)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("engine", ["vllm"], indirect=True)
+def test_differences_are_found_in_a_trainer_with_its_tower(serve, gpu, tmp_path):
+    folder = hybrid_checkpoints.write(tmp_path / "0", "qwen3_5_text", in_wrapper=True)
+    variables = {"KERNEL_ROUTES_FINGERPRINTS": str(tmp_path)}
+    with serve(folder, variables=variables, language_model_only=True, enforce_eager=True) as server:
+        server.call("sample", prompts_of(6), 2)
+    model = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.bfloat16)
+    patch(model.to("cuda" if gpu else "cpu"))
+    assert first_difference(model, tmp_path) is None
+    model.model.language_model.norm.weight.data += 0.05
+    assert first_difference(model, tmp_path).op == "model.norm"
 
 
 @pytest.mark.full
@@ -185,13 +201,18 @@ def test_a_compiled_model_matches(serve, family, gpu, tmp_path):
 
 
 @pytest.mark.full
-def test_deterministic_linear_alone_serves_the_recurrence(serve, engine, gpu, tmp_path):
-    folder = hybrid_checkpoints.write(tmp_path, "qwen3_5_text")
+@pytest.mark.parametrize("family", ["qwen3_5_text", "qwen3_5_moe_text"])
+def test_the_deterministic_routes_alone_are_batch_invariant(serve, engine, family, gpu, tmp_path):
+    folder = hybrid_checkpoints.write(tmp_path, family)
     variables = {"VLLM_BATCH_INVARIANT": str(int(gpu))}
     variables["TRITON_INTERPRET"] = str(int(not gpu))  # For the engine's own attention block.
     options = {"enable_deterministic_inference": gpu, "forks": None} if engine == "sglang" else {}
-    with serve(folder, 1, "deterministic-linear", variables, **options) as server:
+    routes = "deterministic-linear" if family == "qwen3_5_text" else "deterministic-experts"
+    with serve(folder, 1, routes, variables, **options) as server:
         prompts = prompts_of(3, 70)
+        together = server.call("log_probabilities", prompts, 3)
+        alone = [server.call("log_probabilities", [prompt], 3)[0] for prompt in prompts]
+        assert as_integers(alone) == as_integers(together)
         batch = Rollouts.sample(server, prompts, 4, 1.0, "cuda" if gpu else "cpu")
         assert_near_fp32(folder, batch, gpu)
         report = server.call("reports")[0]["routes"]["deterministic-linear"]
