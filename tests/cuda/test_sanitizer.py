@@ -9,14 +9,14 @@ import pytest
 import kernel_routes
 
 TESTS = Path(__file__).parents[1]
-KINDS = ("", "gemm_", "experts_", "norm_", "policy_", "attention_")
+KINDS = ("", "gemm_", "experts_", "norm_", "policy_", "attention_", "gdn_")
 WORKLOADS = [f"sanitizer_{kind}workload" for kind in KINDS]
 # The workloads whose kernels differ on other GPUs run again as on those.
 CASES = [(workload, "off") for workload in WORKLOADS]
 CASES += [(WORKLOADS[1], "sm_80"), (WORKLOADS[1], "sm_89"), (WORKLOADS[2], "sm_89")]
 CASES += [(WORKLOADS[5], "sm_89")]
 KERNELS = "gemm reduce_partials gated_ topk pack lookup experts rms_norm act_and_mul rope logsumexp"
-KERNELS += " kv_ attention"
+KERNELS += " kv_ attention gdn_"
 
 
 @pytest.mark.gpu

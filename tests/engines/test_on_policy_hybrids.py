@@ -9,7 +9,6 @@ from safetensors.torch import save_file
 
 from engine_harness.agreement import as_integers
 from engine_harness.rollouts import Rollouts
-from kernel_routes.models.common import matching
 from kernel_routes.transformers import first_difference, patch, token_logprobs
 
 transformers = pytest.importorskip("transformers")
@@ -21,9 +20,6 @@ from support.on_policy import assert_stops
 @pytest.fixture(scope="module")
 def serve(start, engine, gpu):
     def start_server(model, ranks=1, routes="on-policy", variables=(), chunk=64, **options):
-        config = matching.text_config(transformers.AutoConfig.from_pretrained(model))
-        if reason := matching.unproven_reason(config, engine, is_on_gpu=gpu):
-            pytest.skip(reason)
         ranks = 1 if gpu else ranks
         is_moe = options.pop("is_moe", False)
         has_states = options.pop("has_states", True)

@@ -3,10 +3,7 @@
 import pytest
 import torch
 
-from kernel_routes import models
 from kernel_routes.errors import RouteError
-from kernel_routes.routes.deterministic_experts.model import takes_shared_experts
-from kernel_routes.routes.on_policy import model as route
 from kernel_routes.routes.on_policy.pushed import CheckpointFilter
 from kernel_routes.transformers import patch, token_logprobs, token_scores
 from support.tensors import assert_same_bits
@@ -17,7 +14,6 @@ from engine_harness import hybrid_checkpoints
 from support.trainers import tiny_model, token_ids, with_checkpointing
 
 FAMILIES = ["glm4_moe", "qwen3_5_moe_text", "qwen3_next"]
-SHOWN_ON_A_GPU = {("glm4_moe", "vllm"), ("qwen3_5_moe_text", "sglang")}
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -94,25 +90,3 @@ def test_an_update_skips_a_published_checkpoints_draft_model():
         tensors = model.state_dict()
         pushed = [*tensors.items(), (draft, torch.zeros(1))]
         assert [name for name, _ in CheckpointFilter(model.config)(pushed)] == list(tensors)
-
-
-@pytest.mark.parametrize("family", [*FAMILIES, "qwen3_5_text"])
-@pytest.mark.parametrize("engine", ["vllm", "sglang"])
-def test_a_gpu_refuses_what_only_the_cpu_has_shown(family, engine):
-    config = tiny_model(family, head_dim=64).config
-    route.check_settings(config, torch.bfloat16, torch.device("cpu"), {}, engine)
-    if (family, engine) in SHOWN_ON_A_GPU:
-        route.check_settings(config, torch.bfloat16, torch.device("cuda"), {}, engine)
-        return
-    with pytest.raises(RouteError, match=f"in {engine} only on the CPU"):
-        route.check_settings(config, torch.bfloat16, torch.device("cuda"), {}, engine)
-
-
-@pytest.mark.parametrize("model_type", [*FAMILIES, "qwen2_moe"])
-@pytest.mark.parametrize("engine", ["vllm", "sglang"])
-def test_there_their_shared_experts_stay_with_the_engine(model_type, engine):
-    """SGLang builds Qwen2-MoE, which has no spec, from the same block as Qwen3-Next."""
-    family = models.find(model_type)
-    assert takes_shared_experts(family, engine, is_on_gpu=False)
-    is_shown = (model_type, engine) in SHOWN_ON_A_GPU
-    assert takes_shared_experts(family, engine, is_on_gpu=True) == is_shown

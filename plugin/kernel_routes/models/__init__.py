@@ -40,12 +40,6 @@ def fusable_attention() -> frozenset[str]:
 
 
 @functools.cache
-def shared_expert_blocks() -> frozenset[str]:
-    """Of all families, for the same reason."""
-    return frozenset(name for family in families() for name in family.shared_expert_blocks)
-
-
-@functools.cache
 def weight_reads() -> WeightReads:
     """Of all families, for the same reason."""
     return WeightReads.merged([family.weight_reads for family in families()])

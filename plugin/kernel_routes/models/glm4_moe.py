@@ -12,7 +12,6 @@ FAMILY = Family(
         has_qk_norms="use_qk_norm",
         rotary_share=0.5,
         experts=ExpertBlock.GLM4,
-        unproven_on_gpus=("sglang",),
     ),
     fp32_router=True,
 )

@@ -10,11 +10,6 @@ FAMILY = Family(
     model_types=("qwen3_5_moe_text",),
     wrapper_types=("qwen3_5_moe",),
     shared_expert_blocks=qwen3_next.FAMILY.shared_expert_blocks,
-    on_policy=replace(
-        qwen3_5.DECODER,
-        class_prefix="Qwen3_5Moe",
-        experts=ExpertBlock.QWEN3_5,
-        unproven_on_gpus=("vllm",),
-    ),
+    on_policy=replace(qwen3_5.DECODER, class_prefix="Qwen3_5Moe", experts=ExpertBlock.QWEN3_5),
     qk_norms_in_rope=("vllm", "sglang"),
 )

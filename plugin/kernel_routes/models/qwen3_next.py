@@ -12,7 +12,6 @@ DECODER = Decoder(
     gates_attention=True,
     delta_net=DeltaNet.INTERLEAVED,
     experts=ExpertBlock.QWEN3_NEXT,
-    unproven_on_gpus=("vllm", "sglang"),
     engine_only_settings={"attn_output_gate": True, "layer_scale": False},
     ignored_bias_settings={"vllm": "attention_bias", "sglang": "attention_bias"},
     experts_in_every_layer=("sglang",),

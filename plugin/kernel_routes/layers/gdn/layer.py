@@ -13,7 +13,6 @@ from kernel_routes.cuda import launch
 from kernel_routes.formats.stored import DTYPES
 from kernel_routes.kernels.gdn import runtime
 from kernel_routes.layers.gdn import projections
-from kernel_routes.models.common import matching
 from kernel_routes.models.common.spec import DeltaNet
 from kernel_routes.ops.gated_delta_net import DeltaNetStates, advance_delta_net, gated_delta_net
 from kernel_routes.ops.gated_norm import gated_rms_norm
@@ -35,13 +34,11 @@ def layout_of(config: Any) -> DeltaNet | None:
     return None if decoder is None else decoder.delta_net
 
 
-def unsupported_reason(module: Any, config: Any, engine: str) -> str | None:
+def unsupported_reason(module: Any, config: Any) -> str | None:
     """`config` is the language model's."""
     if layout_of(config) is None:
         return f"the gated delta nets of {config.model_type} are not known"
     weight = module.conv1d.weight
-    if reason := matching.unproven_reason(config, engine, is_on_gpu=weight.is_cuda):
-        return reason
     if weight.dtype not in DTYPES:
         return f"its weights are {str(weight.dtype).removeprefix('torch.')}"
     if weight.shape != (len(weight), 1, module.conv_kernel_size):

@@ -23,7 +23,7 @@ def _unsupported_reason(module: Any, config: Any) -> str | None:
 
     if type(module).__name__ not in _CLASSES:
         return f"it is a {type(module).__name__}"
-    if reason := delta_net.unsupported_reason(module, config, "sglang"):
+    if reason := delta_net.unsupported_reason(module, config):
         return reason
     settings = get_exec()
     if get_spec().speculative_algorithm:

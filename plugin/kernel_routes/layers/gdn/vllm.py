@@ -33,7 +33,7 @@ def before_building(config: Any) -> None:
 def _unsupported_reason(module: Any, config: Any) -> str | None:
     if type(module).__name__ != "QwenGatedDeltaNetAttention":
         return f"it is a {type(module).__name__}"
-    if reason := layer.unsupported_reason(module, config.model_config.hf_text_config, "vllm"):
+    if reason := layer.unsupported_reason(module, config.model_config.hf_text_config):
         return reason
     if config.speculative_config:
         return layer.SPECULATION

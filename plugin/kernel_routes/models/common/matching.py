@@ -91,14 +91,6 @@ def unsupported_rope_reason(settings: Any, *, may_be_partial: bool = False) -> s
     return None
 
 
-def unproven_reason(config: Any, engine: str, *, is_on_gpu: bool) -> str | None:
-    """For a config that `unsupported_reason` accepts."""
-    if is_on_gpu and engine in decoder_of(config).unproven_on_gpus:
-        family = models.find(config.model_type).name
-        return f"{family} has been shown to keep its bits in {engine} only on the CPU"
-    return None
-
-
 def _unsupported_delta_net_reason(config: Any) -> str | None:
     layer_types = hybrid_layer_types(config)
     if other := set(layer_types) - {LINEAR, FULL}:

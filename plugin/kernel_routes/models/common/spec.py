@@ -60,7 +60,6 @@ class Decoder:
     windows: Windows = Windows.REFUSED
     sliding_window_switch: str | None = None  # The setting that can turn a refused window off.
     drops_window: Engines = ()  # They build attention without it, so the route puts it back.
-    unproven_on_gpus: Engines = ()  # They are refused there until a run has shown equal bits.
 
     # Settings that only an engine reads -> the value at which it agrees with Transformers.
     engine_only_settings: Mapping[str, object] = field(default_factory=dict)

@@ -14,7 +14,6 @@ from kernel_routes.formats.stored import DTYPES
 from kernel_routes.layers.linear.ranks import EngineTransport
 from kernel_routes.layers.moe import self_tests
 from kernel_routes.layers.moe.layer import ExpertLayer, ServedExperts, find
-from kernel_routes.models.common.spec import Family
 from kernel_routes.ops import join_partials, routing
 from kernel_routes.ops.experts import shape_unsupported_reason
 from kernel_routes.routes.deterministic_experts.gate import ServedGate
@@ -39,12 +38,6 @@ class Placement:
 
 def tp_caveat(cure: str) -> str:
     return f"are cut along their inner width, so their bits follow the TP size: add {cure}"
-
-
-def takes_shared_experts(family: Family, engine: str, *, is_on_gpu: bool) -> bool:
-    """With their gates and GLM's router. On a GPU, only for a family that has been proven there."""
-    decoder = family.on_policy
-    return not is_on_gpu or (decoder is not None and engine not in decoder.unproven_on_gpus)
 
 
 def kernel_unsupported_reason(

@@ -11,7 +11,6 @@ from kernel_routes.planning.layers import Kind
 from kernel_routes.planning.model import Estimate, PlannedModel
 from kernel_routes.routes.deterministic_experts.model import (
     kernel_unsupported_reason,
-    takes_shared_experts,
     tp_caveat,
 )
 from kernel_routes.tiles import SEGMENTS
@@ -29,9 +28,7 @@ def estimate(route: str, model: PlannedModel) -> Estimate:
     if any(layer.shards > 1 and layer.name in found.served for layer in model.layers):
         found.notes.append(f"{route}: the experts {tp_caveat(model.expert_parallel_flag)}.")
     if found.served and model.family.shared_expert_blocks:
-        model.has_shared_experts_on_main_stream = takes_shared_experts(
-            model.family, model.engine, is_on_gpu=model.gpu is not None
-        )
+        model.has_shared_experts_on_main_stream = True
     return found
 
 

@@ -25,11 +25,8 @@ def _lay_out_shared_experts(
     original: Callable[..., Any], model_class: type, hf_config: Any, quant_config: Any
 ) -> Any:
     """On one GPU, SGLang would make the shared expert one more of the routed ones."""
-    from sglang.srt.runtime_context import get_device
-
     family = models.find(hf_config.model_type)
-    is_taken = model.takes_shared_experts(family, "sglang", is_on_gpu=get_device().device == "cuda")
-    if quant_config is None and family.shared_expert_blocks and is_taken:
+    if quant_config is None and family.shared_expert_blocks:
         members = {"shared_experts_fusion_disable_reason": staticmethod(lambda *_: KEPT_APART)}
         model_class = type(model_class.__name__, (model_class,), members)
     return original(model_class, hf_config, quant_config)
@@ -105,9 +102,7 @@ def _with_gated_shared_expert(block: Any, hidden_states: Tensor, *_: Any, **__: 
 def _take_shared_expert(block: Any, runner: Any) -> bool:
     """Moves it to the main stream, if the block is of a known kind."""
     family = models.find(runner.model_config.hf_text_config.model_type)
-    if not model.takes_shared_experts(family, "sglang", is_on_gpu=runner.device == "cuda"):
-        return False
-    if type(block).__name__ not in models.shared_expert_blocks():
+    if type(block).__name__ not in family.shared_expert_blocks:
         return False
     if getattr(block, "shared_expert", None) is not None and hasattr(block, "reduce_results"):
         block.forward = MethodType(_with_gated_shared_expert, block)

@@ -5,7 +5,6 @@ from functools import partial
 from types import MethodType
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from kernel_routes import models
@@ -131,14 +130,12 @@ def _gated_shared_expert(mlp: Any, x: Tensor) -> Tensor:
     return sigmoid_gate(out, gate)
 
 
-def _take_shared_expert(block: Any, device: torch.device) -> bool:
+def _take_shared_expert(block: Any) -> bool:
     """Moves it to the main stream, if the block is of a known kind."""
     from vllm.config import get_current_vllm_config
 
     family = models.find(get_current_vllm_config().model_config.hf_text_config.model_type)
-    if not model.takes_shared_experts(family, "vllm", is_on_gpu=device.type == "cuda"):
-        return False
-    if type(block).__name__ not in models.shared_expert_blocks():
+    if type(block).__name__ not in family.shared_expert_blocks:
         return False
     shared = block.experts.shared_experts
     if not hasattr(shared, "_stream"):
@@ -172,8 +169,7 @@ def _place(loaded: LoadedModel, layer: ExpertLayer) -> model.Placement:
     is_alone = runner.shared_experts is None and runner.routed_output_transform is None
     skips_all_reduce = is_alone and not runner.moe_config.skip_final_all_reduce
     router = _softmax_router(runner.router)
-    device = layer.module.w2_weight.device
-    shared_block = block_name if _take_shared_expert(block, device) else None
+    shared_block = block_name if _take_shared_expert(block) else None
     if shared_block and router is None:
         router = _sigmoid_router(block)
     return model.Placement(router, _why_uneven(layer.module), skips_all_reduce, shared_block)

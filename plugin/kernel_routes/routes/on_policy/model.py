@@ -31,18 +31,10 @@ LOG_SOFTMAX = "log-softmax"
 _running: "weakref.WeakSet[OnPolicy]" = weakref.WeakSet()
 
 
-def check_settings(
-    config: Any,
-    dtype: torch.dtype,
-    device: torch.device,
-    refused: Mapping[str, object],
-    engine: str,
-) -> None:
+def check_settings(config: Any, dtype: torch.dtype, refused: Mapping[str, object]) -> None:
     """`refused` names each feature that a trainer has no part for, and says whether it is on."""
     config = matching.text_config(config)
     reason = matching.unsupported_reason(config)
-    if not reason:
-        reason = matching.unproven_reason(config, engine, is_on_gpu=device.type == "cuda")
     if not reason and dtype not in DTYPES:
         reason = f"it runs in {str(dtype).removeprefix('torch.')}: add --dtype bfloat16"
     if not reason:

@@ -20,8 +20,6 @@ def _unsupported_reason(model: PlannedModel) -> str | None:
         return "it is quantized"
     if reason := matching.unsupported_reason(config):
         return reason
-    if reason := matching.unproven_reason(config, engine, is_on_gpu=model.gpu is not None):
-        return reason
     decoder = matching.decoder_of(config)
     ignored = decoder.ignored_bias_settings.get(engine)
     if ignored and getattr(config, ignored, False):
