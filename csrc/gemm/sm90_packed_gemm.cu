@@ -18,7 +18,7 @@ constexpr int kRowTiles = ROW_TILES, kHalves = 1 + ACTIVATES, kOutputTiles = kRo
 constexpr int kSums = TOKENS / 2;
 // Otherwise an even share of the registers will do, and leaves some for the next kernel's blocks.
 constexpr bool kManySums = kRowTiles > 4 && (kSums * kRowTiles > 512 || SEGMENTS > 2 || (SEGMENTS > 1 && kSums > 32));
-constexpr bool kTreeIsInMemory = kSums > 32 && SEGMENTS > 2;
+constexpr bool kTreeIsInMemory = (kSums > 32 || kSums * kRowTiles > 256) && SEGMENTS > 2;
 using Tiles = TileOrder<TOKENS, kOutputTiles * kTileRows, 1, 1>;
 using Ring = RingPosition<STAGES>;
 

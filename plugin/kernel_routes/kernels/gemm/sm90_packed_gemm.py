@@ -51,7 +51,7 @@ def kernel_spec(
     segments = schedule.segments // schedule.splits
     sums = schedule.tokens // 2  # Of each thread.
     # `scratch` is each warp's own shared memory, in bytes.
-    if sums > 32 and segments > 2:
+    if (sums > 32 or sums * schedule.row_tiles > 256) and segments > 2:
         scratch = 4 * LANES * sums  # For a level of the tree that the registers cannot hold.
     elif activation is not None:
         scratch = LANES * sums  # For the half of its outputs that it hands to its partner.

@@ -22,10 +22,12 @@ _DECODE_STAGE_TIMES = {(MAX_DECODE_TOKENS, 8): 0.32, (MAX_DECODE_TOKENS, 12): 0.
 _STAGE_TIMES = _WIDE_STAGE_TIMES | _NARROW_STAGE_TIMES | _DECODE_STAGE_TIMES
 _BLOCKS = (*_WIDE_STAGE_TIMES, *_NARROW_STAGE_TIMES)
 # The blocks with room for the tree's four sums.
-_TREE_BLOCKS = ((64, 8), (128, 8), *_NARROW_STAGE_TIMES)
+_TALL_TREE_BLOCK = (64, 12)
+_TREE_BLOCKS = ((64, 8), _TALL_TREE_BLOCK, (128, 8), *_NARROW_STAGE_TIMES)
 _SPLITS = (1, 2, 4)
 _REDUCE_TIME = 1.0
-_SEGMENT_TIME_PER_TOKEN = 0.0033  # To begin another segment.
+_SEGMENT_TIME = 0.5  # To begin another segment.
+_DECODE_SEGMENT_TIME = 0.11
 WEIGHT_BYTES_PER_MICROSECOND = 2.9e6  # For the whole GPU.
 _SUM_BYTES_PER_MICROSECOND = 15e3  # From one block to the others of its cluster.
 # A cluster stays within one GPC. On an H100, clusters of four reach 120 of the 132 multiprocessors.
@@ -60,7 +62,8 @@ def microseconds(gpu: Gpu, tokens: int, rows: int, columns: int, schedule: Sched
     sent = 4 * schedule.tokens * schedule.row_tiles * TILE_ROWS * (1 - 1 / splits)
     reduce_time = _REDUCE_TIME + sent / _SUM_BYTES_PER_MICROSECOND if sent else 0
     later_segments = schedule.segments // splits - 1
-    reduce_time += later_segments * schedule.tokens * _SEGMENT_TIME_PER_TOKEN
+    is_decode = schedule.tokens == MAX_DECODE_TOKENS
+    reduce_time += later_segments * (_DECODE_SEGMENT_TIME if is_decode else _SEGMENT_TIME)
     return ceil_div(blocks, at_once) * (stages * stage_time + reduce_time)
 
 
@@ -69,8 +72,9 @@ def choose(gpu: Gpu, tokens: int, rows: int, columns: int, segments: int | None)
     cost = functools.partial(microseconds, gpu, tokens, rows, columns)
 
     def is_eligible(schedule: Schedule) -> bool:
-        is_narrow = (schedule.tokens, schedule.row_tiles) in _NARROW_STAGE_TIMES
-        return not is_narrow or tokens <= schedule.tokens
+        block = schedule.tokens, schedule.row_tiles
+        is_tall_tree = segments is not None and block == _TALL_TREE_BLOCK
+        return tokens <= schedule.tokens or not (is_tall_tree or block in _NARROW_STAGE_TIMES)
 
     if tokens <= MAX_DECODE_TOKENS:
         return min(decode_candidates(segments), key=cost)
