@@ -98,9 +98,7 @@ def calls_of(server, route):
     return reports[0]["routes"][route]["calls"]
 
 
-@pytest.mark.parametrize(
-    "family", ["glm4_moe", "qwen3_5_moe_text", pytest.param("qwen3_next", marks=pytest.mark.full)]
-)
+@pytest.mark.parametrize("family", ["glm4_moe", "qwen3_5_moe_text", "qwen3_next"])
 def test_a_server_on_two_ranks_equals_a_trainer_on_one(serve, engine, family, gpu, tmp_path):
     folder = hybrid_checkpoints.write(tmp_path / "0", family)
     variables = {} if gpu else {"KERNEL_ROUTES_FINGERPRINTS": str(tmp_path)}
