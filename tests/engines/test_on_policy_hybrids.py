@@ -165,8 +165,9 @@ def test_differences_are_found_in_a_trainer_with_its_tower(serve, gpu, tmp_path)
 @pytest.mark.full
 def test_a_wrapper_that_would_take_images_is_refused(serve, engine, tmp_path):
     folder = hybrid_checkpoints.write(tmp_path, "qwen3_5_text", in_wrapper=True)
-    # This checkpoint has no processor, which vLLM would miss first.
-    options = {"limit_mm_per_prompt": {"image": 0, "video": 0}} if engine == "vllm" else {}
+    # This checkpoint has no processor, which either engine could miss first.
+    no_images = {"limit_mm_per_prompt": {"image": 0, "video": 0}}
+    options = no_images if engine == "vllm" else {"enable_multimodal": False}
     with serve(folder, **options) as server:
         assert_stops(server, "add --language-model-only")
 
