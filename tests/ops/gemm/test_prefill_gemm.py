@@ -176,6 +176,13 @@ def test_every_batch_takes_a_preloaded_schedule_that_keeps_its_order(segments):
                 assert segments is None or schedule.cut in (Cut.NONE, Cut.HALVES)
 
 
+def test_the_fixed_order_fits_its_blocks_to_one_wave():
+    assert choice_for(64, (24576, 4096), 8) == (64, 12, 1, 8)
+    gates = 64, 4096  # A gated delta net's.
+    assert choice_for(256, gates, 8) == choice_for(1, gates, 8)
+    assert choice_for(512, gates, 8) != choice_for(1, gates, 8)
+
+
 def test_a_partial_wave_is_cut_where_that_repays_the_join():
     assert choice_for(512, (28672, 4096), None).cut is not Cut.NONE  # 3.4 waves.
     assert choice_for(1024, (4096, 4096), None) == Schedule(256)  # 128 tiles.

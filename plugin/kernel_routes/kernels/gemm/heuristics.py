@@ -147,6 +147,18 @@ def _choose_for_decode(gpu: Gpu, gemm: Gemm) -> Choice:
     return tiles.in_force(gpu, "linear", tokens, tile)
 
 
+def _tile_for_narrow_weight(
+    gpu: Gpu, tokens: int, weight: StoredWeight, segments: int | None
+) -> Tile | None:
+    """While its smallest blocks fit in one wave, the decode kernel is ahead on a large batch."""
+    rows, columns = weight.shape
+    least_tokens = min(tiles.TOKEN_COUNTS)
+    blocks = ceil_div(rows, TILE_ROWS) * ceil_div(tokens, least_tokens)
+    if gpu.arch != HOPPER or segments is None or blocks > gpu.multiprocessors:
+        return None
+    return tiles.for_linear(gpu, least_tokens, rows, columns, segments)
+
+
 def _choose_for_large_batch(gpu: Gpu, gemm: Gemm) -> Choice:
     x, weights, outs, segments, _ = gemm
     tokens, columns = x.shape
@@ -157,6 +169,8 @@ def _choose_for_large_batch(gpu: Gpu, gemm: Gemm) -> Choice:
         return choose_plain_schedule(gpu, x, weight, outs[0], segments)
     if weight.original is not None:
         return Fallback.KEPT_WEIGHT
+    if tile := _tile_for_narrow_weight(gpu, tokens, weight, segments):
+        return tile
     if tokens <= _max_packed_gemm_tokens(gpu, weight, segments):
         rows = weight.shape[0]
         if gpu.arch == HOPPER and can_map(operands.dense_rows(x)):
