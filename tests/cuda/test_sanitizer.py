@@ -35,6 +35,8 @@ def test_compute_sanitizer_finds_nothing(tool, workload, arch):
     command = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1"]
     # cuda-bindings probes for entry points that a driver may lack. The plugin checks its own calls.
     command += ["--report-api-errors=no"]
+    # cuda-bindings runs ldconfig, and the sanitizer can hang as it follows that child.
+    command += ["--target-processes=application-only"]
     command += [f"--kernel-name=kns={name}" for name in KERNELS.split()]
     command += [sys.executable, "-m", f"support.{workload}"]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)

@@ -202,6 +202,8 @@ def test_the_deterministic_routes_alone_are_batch_invariant(serve, engine, famil
     variables = {"VLLM_BATCH_INVARIANT": str(int(gpu))}
     variables["TRITON_INTERPRET"] = str(int(not gpu))  # For the engine's own attention block.
     options = {"enable_deterministic_inference": gpu, "forks": None} if engine == "sglang" else {}
+    if engine == "sglang" and gpu:
+        options["page_size"] = 16  # With pages of one token, Triton attention stays the engine's.
     routes = "deterministic-linear" if family == "qwen3_5_text" else "deterministic-experts"
     with serve(folder, 1, routes, variables, **options) as server:
         prompts = prompts_of(3, 70)
