@@ -31,6 +31,8 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not has_gpu():
         pytest.skip("needs a CUDA GPU")
+    if HAS_TORCH:  # A test draws the same values, whichever tests its worker ran before.
+        importlib.import_module("torch").manual_seed(0)
 
 
 @pytest.fixture(autouse=True)

@@ -59,6 +59,7 @@ _SMALL: dict[str, dict[str, Any]] = {
         "max_total_tokens": 1024,
         "max_running_requests": 4,
         "grammar_backend": "none",
+        "random_seed": 0,  # As vLLM's is by default.
         "sleep_on_idle": True,  # An idle server would spin on a core that others need.
     },
 }

@@ -62,6 +62,7 @@ def assert_matches(server, model, prompts, tokens):
 
 @torch.no_grad()
 def assert_near_fp32(folder, batch, gpu):
+    """With experts, give it many tokens: one whose tie rounds the other way is off by up to 0.1."""
     logits = load(folder, gpu, torch.float32)(batch.input_ids).logits[:, :-1]
     scores = logits.log_softmax(-1).gather(2, batch.input_ids[:, 1:, None])[..., 0]
     assert (scores[batch.is_sampled] - batch.logprobs).abs().mean() < 0.01
@@ -115,7 +116,7 @@ def test_a_server_on_two_ranks_equals_a_trainer_on_one(serve, engine, family, gp
             server.call("sample", prompts_of(6), 2)
             assert_differences_are_found(model, tmp_path)
         prompts = prompts_of(1, 70, 5)
-        assert_near_fp32(folder, assert_matches(server, model, prompts, 4), gpu)
+        assert_near_fp32(folder, assert_matches(server, model, prompts, 16), gpu)
         for path in ("disk", "tensors"):
             perturb_and_push(server, model, tmp_path / path, path)
             assert_matches(server, model, prompts[2:], 2)
@@ -210,7 +211,7 @@ def test_the_deterministic_routes_alone_are_batch_invariant(serve, engine, famil
         together = server.call("log_probabilities", prompts, 3)
         alone = [server.call("log_probabilities", [prompt], 3)[0] for prompt in prompts]
         assert as_integers(alone) == as_integers(together)
-        batch = Rollouts.sample(server, prompts, 4, 1.0, "cuda" if gpu else "cpu")
+        batch = Rollouts.sample(server, prompts * 2, 12, 1.0, "cuda" if gpu else "cpu")
         assert_near_fp32(folder, batch, gpu)
         report = server.call("reports")[0]["routes"]["deterministic-linear"]
     assert report["calls"]["model.layers.0.linear_attn"] > 1

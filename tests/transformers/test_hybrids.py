@@ -1,8 +1,11 @@
 """Patched models with gated delta nets or shared experts. test_patch.py has their gradients."""
 
+from unittest import mock
+
 import pytest
 import torch
 
+from kernel_routes import ops
 from kernel_routes.errors import RouteError
 from kernel_routes.routes.on_policy.pushed import CheckpointFilter
 from kernel_routes.transformers import patch, token_logprobs, token_scores
@@ -33,6 +36,37 @@ def test_no_state_passes_between_sequences_or_through_padding(family):
         for each in (rows, map(torch.ones_like, rows))
     )
     assert_same_bits(model(ids, mask).logits[mask == 1].detach(), alone)
+
+
+def follow_other_choices(model, calls):
+    """Where its router differs from one of these calls, it takes that call's choice."""
+    calls, differing = iter(calls), []
+
+    def replace(_, inputs):
+        x, ids, weights = inputs
+        *_, their_weights, their_ids = next(calls).args
+        differs = (ids.sort().values != their_ids.sort().values).any(1, keepdim=True)
+        differing.extend(differs.flatten().tolist())
+        return x, their_ids.long().where(differs, ids), their_weights.where(differs, weights)
+
+    for name, module in model.named_modules():
+        if name.endswith(".experts"):
+            module.register_forward_pre_hook(replace)
+    return differing
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@torch.no_grad()
+def test_every_token_is_within_rounding_of_fp32_but_for_ties_between_experts(family, tmp_path):
+    folder, ids = hybrid_checkpoints.write(tmp_path, family), token_ids(20, 12)
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    with mock.patch.object(ops, "deterministic_experts", wraps=ops.deterministic_experts) as op:
+        found = token_logprobs(patch(load(folder, dtype=torch.bfloat16)), ids)
+    exact = load(folder, dtype=torch.float32)
+    differing = follow_other_choices(exact, op.call_args_list)
+    expected = exact(ids).logits[:, :-1].log_softmax(-1).gather(2, ids[:, 1:, None])[..., 0]
+    assert (found - expected).abs().max() < 0.02
+    assert sum(differing) < 0.05 * len(differing)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
