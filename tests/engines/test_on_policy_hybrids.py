@@ -1,5 +1,6 @@
 """on-policy for models with gated delta nets or shared experts, in the real engines."""
 
+import json
 import random
 import shutil
 
@@ -224,6 +225,46 @@ def test_a_state_in_16_bits_is_refused(serve, engine, tmp_path):
     option = "mamba_ssm_cache_dtype" if engine == "vllm" else "mamba_ssm_dtype"
     with serve(folder, **{option: "bfloat16"}) as server:
         assert_stops(server, "its recurrent state is not float32")
+
+
+_YARN = {"rope_type": "yarn", "factor": 4.0}
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("engine", ["sglang"], indirect=True)
+@pytest.mark.parametrize(
+    ("family", "entries", "is_override"),
+    [
+        ("qwen3_next", {"rope_parameters": None, "rope_theta": 1e7, "rope_scaling": _YARN}, False),
+        ("qwen3_next", {"rope_scaling": _YARN}, True),
+        ("qwen3_5_text", {"rope_scaling": _YARN | {"rope_theta": 1e7}}, False),
+        ("qwen3_5_text", {"rope_parameters": _YARN | {"mrope_section": [11, 11, 10]}}, True),
+    ],
+)
+def test_yarn_in_sglangs_own_config_classes(serve, family, entries, is_override, gpu, tmp_path):
+    in_wrapper = family == "qwen3_5_text"
+    folder = hybrid_checkpoints.write(tmp_path / "served", family, in_wrapper=in_wrapper)
+    options = {"language_model_only": in_wrapper}
+    if is_override:
+        overrides = {"text_config": entries} if in_wrapper else entries
+        options["json_model_override_args"] = json.dumps(overrides)
+    else:
+        path = tmp_path / "served" / "config.json"
+        config = json.loads(path.read_text())
+        config.get("text_config", config).update(entries)
+        path.write_text(json.dumps(config))
+    rope = hybrid_checkpoints.TINY[family]["rope_parameters"] | _YARN
+    same = hybrid_checkpoints.write(tmp_path, family, in_wrapper=in_wrapper, rope_parameters=rope)
+    with serve(folder, **options) as server:
+        assert_matches(server, patch(load(same, gpu), "sglang"), prompts_of(20), 3)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("engine", ["sglang"], indirect=True)
+def test_layers_that_sglang_would_build_in_another_order_are_refused(serve, tmp_path):
+    layer_types = ["full_attention", "linear_attention"]
+    with serve(hybrid_checkpoints.write(tmp_path, "qwen3_next", layer_types=layer_types)) as server:
+        assert_stops(server, "its layer_types give another order")
 
 
 @pytest.mark.gpu

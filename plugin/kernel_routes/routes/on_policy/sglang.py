@@ -13,7 +13,7 @@ from kernel_routes.errors import RouteError
 from kernel_routes.layers.attention import layer, sglang_layers
 from kernel_routes.layers.linear.sglang import tp_transport
 from kernel_routes.models.common import matching
-from kernel_routes.routes.on_policy import engine_model, model, sglang_updates
+from kernel_routes.routes.on_policy import engine_model, model, sglang_config, sglang_updates
 
 Original = Callable[..., Any]
 _SPARE_POSITIONS = 64  # The overlapped scheduler runs a step past a request's end.
@@ -122,22 +122,11 @@ HOOKS = (
 )
 
 
-def _restore_rope_parameters(settings: Any) -> None:
-    """SGLang's own config class for Qwen3-Next loses them, so Transformers reads them again."""
-    config = settings.hf_config
-    if config.model_type != "qwen3_next" or config.rope_parameters:
-        return
-    from transformers import Qwen3NextConfig
-
-    saved, _ = Qwen3NextConfig.get_config_dict(settings.model_path, revision=settings.revision)
-    config.rope_parameters = Qwen3NextConfig(**saved | settings.model_override_args).rope_parameters
-
-
 def check_settings(runner: Any) -> None:
     from sglang.srt import runtime_context as context
     from sglang.srt.model_executor.cuda_graph_config import cuda_graph_fully_disabled
 
-    _restore_rope_parameters(runner.model_config)
+    sglang_config.follow_transformers(runner.model_config)
     settings = context.get_exec()
     cache = context.get_model().kv_cache_dtype
     dtype = runner.model_config.dtype
@@ -202,7 +191,7 @@ def attach(route: str, loaded: LoadedModel) -> model.OnPolicy:
     from sglang.srt.runtime_context import process_model_config
 
     settings = process_model_config()
-    _restore_rope_parameters(settings)
+    sglang_config.follow_transformers(settings)
     config = matching.text_config(settings.hf_config)
     if matching.decoder_of(config).scales_embedding:
         # Transformers rounds the scale to the model's type, and SGLang does not.
