@@ -267,6 +267,13 @@ def test_layers_that_sglang_would_build_in_another_order_are_refused(serve, tmp_
         assert_stops(server, "its layer_types give another order")
 
 
+@pytest.mark.full
+def test_fp16_matches(serve, engine, gpu, tmp_path):
+    folder = hybrid_checkpoints.write(tmp_path, "qwen3_5_moe_text")
+    with serve(folder, dtype="float16") as server:
+        assert_matches(server, patch(load(folder, gpu, torch.float16), engine), prompts_of(2, 9), 3)
+
+
 @pytest.mark.gpu
 @pytest.mark.full
 @pytest.mark.parametrize(

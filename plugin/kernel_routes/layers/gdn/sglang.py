@@ -18,6 +18,16 @@ _CLASSES = ("Qwen3_5GatedDeltaNet", "Qwen3GatedDeltaNet")
 _BACKEND = "sglang.srt.layers.attention.linear.gdn_backend:GDNAttnBackend"
 
 
+def before_building(model_config: Any) -> None:
+    if delta_net.layout_of(model_config.hf_text_config) is None:
+        return
+    from sglang.srt.environ import envs
+
+    conv_dtype = envs.SGLANG_MAMBA_CONV_DTYPE
+    if model_config.dtype == torch.float16 and not conv_dtype.is_set():  # It would be bfloat16.
+        conv_dtype.set("float16")
+
+
 def _unsupported_reason(module: Any, config: Any) -> str | None:
     from sglang.srt.runtime_context import get_exec, get_spec
 

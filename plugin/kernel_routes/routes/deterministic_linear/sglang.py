@@ -55,6 +55,7 @@ def check_settings(runner: Any) -> None:
         "--enable-symm-mem": settings.comm.enable_symm_mem,  # It adds the bias after rounding.
     }
     model.check_settings(parallel.tp_size, missing_mode, refused)
+    delta_nets.before_building(runner.model_config)
 
 
 def _close_bypasses(module: Any) -> None:
