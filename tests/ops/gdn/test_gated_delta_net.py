@@ -200,6 +200,9 @@ def test_autocast_rounds_master_weights_as_a_server_holds_them():
         (lambda x, s: (x, s._replace(conv=s.conv.mT)), "convolution state has shape"),
         (lambda x, s: (x, s._replace(conv=None)), "weight and its state"),
         (lambda x, s: (x, s._replace(slots=s.slots[:0])), "slots has shape"),
+        (lambda x, s: (x, s._replace(slots=None)), "slots must be a tensor, not NoneType"),
+        (lambda x, s: (x, s._replace(has_initial_state=[0])), "must be a tensor, not list"),
+        (lambda x, s: (x._replace(conv_weight=x.conv_weight[:, :0]), s), "has no taps"),
         (lambda x, s: (x, s._replace(checkpoint_slots=s.slots)), "checkpoint_offsets and"),
         (
             lambda x, s: (

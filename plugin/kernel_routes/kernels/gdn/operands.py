@@ -66,8 +66,10 @@ def locate_tokens(call: Call) -> tuple[Tensor, Tensor]:
 
 
 def _check(
-    name: str, x: Tensor, shape: tuple[int, ...], dtypes: tuple[torch.dtype, ...], qkv: Tensor
+    name: str, x: object, shape: tuple[int, ...], dtypes: tuple[torch.dtype, ...], qkv: Tensor
 ) -> None:
+    if not isinstance(x, Tensor):
+        raise TypeError(f"{name} must be a tensor, not {type(x).__name__}.")
     if x.dtype not in dtypes:
         raise TypeError(f"{name} must be {' or '.join(map(str, dtypes))}, not {x.dtype}.")
     if x.shape != shape:
@@ -104,8 +106,8 @@ def _check_states(call: Call, recurrent_states: Tensor) -> None:
         raise ValueError("Pass both the convolution's weight and its state, or neither.")
     if (call.checkpoint_offsets is None) != (call.checkpoint_slots is None):
         raise ValueError("Pass both checkpoint_offsets and checkpoint_slots, or neither.")
+    _check("slots", call.slots, (call.sequences,), _INTEGERS, qkv)
     vectors = (
-        ("slots", call.slots, _INTEGERS),
         ("has_initial_state", call.has_initial_state, (torch.bool, *_INTEGERS)),
         ("checkpoint_offsets", call.checkpoint_offsets, (torch.bool, *_INTEGERS)),
         ("checkpoint_slots", call.checkpoint_slots, _INTEGERS),
@@ -127,6 +129,9 @@ def check(call: Call) -> None:
     if call.conv_weight is not None:
         shape = qkv.shape[1], *call.conv_weight.shape[-1:]
         check_operand("conv_weight", call.conv_weight, shape, qkv)
-    _check("cu_seqlens", call.cu_seqlens, (max(call.cu_seqlens.numel(), 1),), _INTEGERS, qkv)
+        if call.conv_weight.numel() == 0:
+            raise ValueError("conv_weight has no taps. For no convolution, pass None.")
+    entries = call.cu_seqlens.numel() if isinstance(call.cu_seqlens, Tensor) else 0
+    _check("cu_seqlens", call.cu_seqlens, (max(entries, 1),), _INTEGERS, qkv)
     if call.recurrent_states is not None:
         _check_states(call, call.recurrent_states)
