@@ -54,6 +54,12 @@ def test_auto_serves_a_qwen3_5_moe_but_for_the_norms_that_run_in_rope(write):
     assert [*declined.values()] == ["the engine fuses it with RoPE"] * 20
 
 
+def test_on_policy_serves_the_norms_that_would_run_in_rope(write, monkeypatch):
+    monkeypatch.setenv("KERNEL_ROUTES", "on-policy")
+    routes = explained(write({"model_type": "qwen3_5_text"}), "--gpu=h100")["routes"]
+    assert routes["norm-activation"]["declined"] == {}
+
+
 @pytest.mark.parametrize(
     ("family", "sizes"),
     [

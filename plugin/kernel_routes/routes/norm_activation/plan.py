@@ -43,7 +43,8 @@ def _unsupported_reason(layer: Layer, model: PlannedModel, quantized: list[str])
         return IS_FUSED
     has_kernel = model.gpu is not None or model.engine == "sglang"
     is_in_rope = has_kernel and model.engine in model.family.qk_norms_in_rope
-    if is_in_rope and layer.name.endswith(OF_QUERIES_AND_KEYS):
+    is_called = selection.is_listed("on-policy")  # By that route's attention.
+    if is_in_rope and not is_called and layer.name.endswith(OF_QUERIES_AND_KEYS):
         return WITH_ROPE
     # By default, on Hopper and on sm_100 to sm_103.
     fuses = model.engine == "vllm" and model.gpu and 90 <= model.gpu.arch < 110
