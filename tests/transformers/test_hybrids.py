@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from kernel_routes import ops
+from kernel_routes.engines import updates
 from kernel_routes.errors import RouteError
 from kernel_routes.routes.on_policy.pushed import CheckpointFilter
 from kernel_routes.transformers import patch, token_logprobs, token_scores
@@ -112,6 +113,8 @@ def test_a_model_with_its_tower_scores_text_as_its_language_model_does(tmp_path)
             assert_same_bits(found, expected)
     with pytest.raises(RouteError, match="only text, and pixel_values holds images"):
         whole(ids, pixel_values=torch.zeros(4, 1536), image_grid_thw=torch.tensor([[1, 2, 2]]))
+    with pytest.raises(RouteError, match="Sample from the server"):  # It passes no image.
+        whole.generate(ids, max_new_tokens=1)
     whole.model.language_model.norm.register_forward_hook(print)
     with pytest.raises(RouteError, match=r"model\.language_model\.norm cannot match"):
         whole(ids)
@@ -124,3 +127,4 @@ def test_an_update_skips_a_published_checkpoints_draft_model():
         tensors = model.state_dict()
         pushed = [*tensors.items(), (draft, torch.zeros(1))]
         assert [name for name, _ in CheckpointFilter(model.config)(pushed)] == list(tensors)
+        assert updates.take_rejection() is None

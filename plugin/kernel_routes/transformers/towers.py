@@ -20,7 +20,10 @@ def image_refusal(source: str) -> RouteError:
 
 def refuse_images(keywords: dict[str, Any]) -> None:
     for name in _IMAGE_KEYWORDS:
-        if keywords.get(name) is not None:
+        value = keywords.get(name)
+        if isinstance(value, dict):  # `generate` passes an empty one for text.
+            value = value or None
+        if value is not None:
             raise image_refusal(name)
 
 
