@@ -5,6 +5,7 @@ from collections import Counter
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from engine_harness import checkpoints
 from kernel_routes.layers import fingerprints
@@ -33,6 +34,16 @@ def collectives_of(server, model, prompt):
     before = Counter(server.call("reports")[0]["collectives"])
     assert_matches(server, model, [prompt], 1)
     return Counter(server.call("reports")[0]["collectives"]) - before
+
+
+def add_mistrals_own_format(folder):
+    """Published checkpoints have both, and vLLM prefers this one. Here it is another model."""
+    names = dict.fromkeys(load_file(folder / "model.safetensors"), "model.safetensors")
+    index = {"metadata": {}, "weight_map": names}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    sizes = {"dim": 128, "hidden_dim": 128, "n_layers": 1, "n_heads": 1, "n_kv_heads": 1}
+    (folder / "params.json").write_text(json.dumps(sizes | {"norm_eps": 1e-5, "vocab_size": 128}))
+    save_file({"norm.weight": torch.ones(128)}, folder / "consolidated.safetensors")
 
 
 def assert_differences_are_found(server, model, folder):
@@ -148,6 +159,8 @@ def test_each_head_size_window_and_cache_is_matched_on_two_ranks(
 ):
     """Qwen3 and its MoE have the longer test above. Prompts are longer than any window here."""
     folder = checkpoints.write_qwen(tmp_path, SIZES[family], 0)
+    if family == "mistral":
+        add_mistrals_own_format(folder)
     routes = "on-policy,-packed-linear"
     if dtype == "bfloat16" and not is_packed:
         routes += ",-packed-kv"

@@ -13,7 +13,13 @@ from kernel_routes.engines.loaded_model import LoadedModel
 from kernel_routes.layers.attention import layer
 from kernel_routes.layers.linear.vllm import tp_transport
 from kernel_routes.models.common import matching
-from kernel_routes.routes.on_policy import engine_model, model, vllm_sampling, vllm_updates
+from kernel_routes.routes.on_policy import (
+    engine_model,
+    model,
+    vllm_checkpoints,
+    vllm_sampling,
+    vllm_updates,
+)
 
 Original = Callable[..., Any]
 
@@ -75,7 +81,13 @@ _HOOKS_ON = {
     ),
     "cpu": (_on_one_device("worker.cpu.logprob:compute_token_logprobs", _token_logprobs, _SCORED),),
 }
-HOOKS = (*_HOOKS_ON["cuda"], *_HOOKS_ON["cpu"], *vllm_sampling.HOOKS, *vllm_updates.HOOKS)
+HOOKS = (
+    *_HOOKS_ON["cuda"],
+    *_HOOKS_ON["cpu"],
+    *vllm_checkpoints.HOOKS,
+    *vllm_sampling.HOOKS,
+    *vllm_updates.HOOKS,
+)
 
 
 def check_settings(worker: Any) -> None:
