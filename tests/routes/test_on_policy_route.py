@@ -45,6 +45,8 @@ def test_vllms_invariant_mode_is_only_a_default(before, after, monkeypatch):
         ("vllm", {"head_dim": 96}, "its head size is 96"),
         ("vllm", {"attention_bias": True}, "attention_bias, and vllm drops such a bias"),
         ("sglang", {"attention_bias": True}, None),
+        ("vllm", {"tie_word_embeddings": True}, None),
+        ("sglang", {"tie_word_embeddings": True}, "the head is untied in the engine"),
         ("vllm", {"hidden_act": "gelu"}, "its activation is gelu"),
         ("vllm", {"sliding_window": 4096}, None),
         ("vllm", {"sliding_window": 4096, "use_sliding_window": True}, "a sliding window"),

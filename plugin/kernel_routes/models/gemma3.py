@@ -21,6 +21,7 @@ FAMILY = Family(
         activation="gelu_pytorch_tanh",
         windows=Windows.BY_LAYER_TYPE,
         engine_only_settings={"use_bidirectional_attention": False},
+        fixed_ties={"sglang": True},  # It builds an untied head, but neither loads nor calls it.
     ),
     unsharded_tied_head=("sglang",),
 )

@@ -14,6 +14,7 @@ FAMILY = Family(
         has_qk_norms=True,
         experts=ExpertBlock.QWEN3,
         sliding_window_switch="use_sliding_window",
+        fixed_ties={"sglang": False},
         ignored_bias_settings={"vllm": "attention_bias"},
         experts_in_every_layer=("sglang",),
     ),

@@ -66,6 +66,14 @@ def test_a_model_that_the_engine_builds_otherwise_stops_the_server(
 
 
 @pytest.mark.full
+@pytest.mark.parametrize("engine", ["sglang"], indirect=True)
+def test_a_head_that_the_engine_would_never_call_stops_the_server(serve, tmp_path):
+    folder = checkpoints.write_qwen(tmp_path, SIZES["gemma3"] | {"tie_word_embeddings": False}, 0)
+    with serve(folder) as server:
+        assert_stops(server, "the head is tied in the engine, and untied in Transformers")
+
+
+@pytest.mark.full
 @pytest.mark.parametrize("engine", ["vllm"], indirect=True)
 def test_a_cache_that_outlives_updates_stops_the_server(serve, tmp_path):
     connector = {"kv_connector": "ExampleConnector", "kv_role": "kv_both"}

@@ -106,6 +106,15 @@ def _unsupported_delta_net_reason(config: Any) -> str | None:
     return None
 
 
+def unsupported_tie_reason(config: Any, engine: str) -> str | None:
+    """For a config that `unsupported_reason` accepts."""
+    is_tied = bool(config.tie_word_embeddings)
+    if decoder_of(config).fixed_ties.get(engine, is_tied) == is_tied:
+        return None
+    served, trained = ("untied", "tied") if is_tied else ("tied", "untied")
+    return f"the head is {served} in the engine, and {trained} in Transformers"
+
+
 def unsupported_reason(config: Any) -> str | None:
     """Why a model of this Transformers config cannot be matched, if it cannot."""
     model_type = str(getattr(config, "model_type", None))

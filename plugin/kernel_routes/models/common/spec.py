@@ -63,6 +63,8 @@ class Decoder:
 
     # Settings that only an engine reads -> the value at which it agrees with Transformers.
     engine_only_settings: Mapping[str, object] = field(default_factory=dict)
+    # By engine: whether its head is the embedding, whatever the config's `tie_word_embeddings`.
+    fixed_ties: Mapping[str, bool] = field(default_factory=dict)
     # A server finds the next two in the model that it has built. They let `explain` foresee that.
     ignored_bias_settings: Mapping[str, str] = field(default_factory=dict)  # By engine.
     experts_in_every_layer: Engines = ()  # Even where the config asks for a dense MLP.

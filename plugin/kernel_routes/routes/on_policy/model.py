@@ -31,10 +31,12 @@ LOG_SOFTMAX = "log-softmax"
 _running: "weakref.WeakSet[OnPolicy]" = weakref.WeakSet()
 
 
-def check_settings(config: Any, dtype: torch.dtype, refused: Mapping[str, object]) -> None:
+def check_settings(
+    engine: str, config: Any, dtype: torch.dtype, refused: Mapping[str, object]
+) -> None:
     """`refused` names each feature that a trainer has no part for, and says whether it is on."""
     config = matching.text_config(config)
-    reason = matching.unsupported_reason(config)
+    reason = matching.unsupported_reason(config) or matching.unsupported_tie_reason(config, engine)
     if not reason and dtype not in DTYPES:
         reason = f"it runs in {str(dtype).removeprefix('torch.')}: add --dtype bfloat16"
     if not reason:

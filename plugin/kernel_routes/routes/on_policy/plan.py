@@ -20,6 +20,8 @@ def _unsupported_reason(model: PlannedModel) -> str | None:
         return "it is quantized"
     if reason := matching.unsupported_reason(config):
         return reason
+    if reason := matching.unsupported_tie_reason(config, engine):
+        return reason
     decoder = matching.decoder_of(config)
     ignored = decoder.ignored_bias_settings.get(engine)
     if ignored and getattr(config, ignored, False):

@@ -149,7 +149,7 @@ def check_settings(runner: Any) -> None:
             getattr(memory, setting) for setting in _OUTSIDE_CACHES
         ),
     }
-    model.check_settings(runner.model_config.hf_config, dtype, refused)
+    model.check_settings("sglang", runner.model_config.hf_config, dtype, refused)
     is_eager = runner.device != "cuda" or cuda_graph_fully_disabled()
     flags = "--disable-decode-cuda-graph --disable-prefill-cuda-graph"
     model.check_fingerprints(None if is_eager else flags)

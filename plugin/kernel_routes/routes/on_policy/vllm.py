@@ -113,7 +113,7 @@ def check_settings(worker: Any) -> None:
         "speculative decoding": config.speculative_config,
         "pipeline parallelism": config.parallel_config.pipeline_parallel_size > 1,
     }
-    model.check_settings(settings.hf_config, settings.dtype, refused)
+    model.check_settings("vllm", settings.hf_config, settings.dtype, refused)
     model.check_fingerprints(None if settings.enforce_eager else "--enforce-eager")
     for hook in _HOOKS_ON[worker.device.type]:
         hooks.resolve(hook)
