@@ -67,6 +67,28 @@ def test_explain_foresees_a_refusal(engine, changes, reason, tmp_path, monkeypat
     assert reason in printed.err if reason else "deterministic-experts serves 48" in printed.out
 
 
+@pytest.mark.parametrize(
+    ("config", "kind"),
+    [
+        ({"model_type": "gemma3", "text_config": {"num_hidden_layers": 1}}, "gemma3"),
+        ({"model_type": "llava", "text_config": {"num_hidden_layers": 1}}, "llava"),
+        (
+            {"model_type": "mistral", "num_hidden_layers": 1, "head_dim": 128}
+            | {"layer_types": ["full_attention"]},
+            "ministral",
+        ),
+    ],
+)
+def test_explain_refuses_a_type_that_only_resembles_a_matched_one(
+    config, kind, tmp_path, monkeypatch, capsys
+):
+    pytest.importorskip("transformers")
+    (tmp_path / "config.json").write_text(json.dumps(config | {"dtype": "bfloat16"}))
+    monkeypatch.setenv("KERNEL_ROUTES", "on-policy")
+    assert main(["explain", str(tmp_path), "--gpu", "h100"]) == 2
+    assert f"its type is {kind}, and the matched ones are gemma3_text, " in capsys.readouterr().err
+
+
 def test_a_layer_that_no_call_has_reached_stops_the_first_log_probability(monkeypatch):
     torch = pytest.importorskip("torch")
     from kernel_routes.engines.report import NOT_CALLED, RouteReport

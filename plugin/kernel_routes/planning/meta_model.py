@@ -58,6 +58,8 @@ def _check_sizes(values: dict[str, Any], source: str) -> None:
 def _config_class(transformers: Any, values: dict[str, Any]) -> Any:
     """Kimi-K2 has a type of its own, and DeepSeek V3's architecture. The engines go by that."""
     model_type = str(values.get("model_type"))
+    if model_type == "mistral" and "layer_types" in values:
+        model_type = "ministral"  # As AutoConfig decides for both engines.
     if model_type in transformers.CONFIG_MAPPING:
         return transformers.CONFIG_MAPPING[model_type]
     architectures = values.get("architectures")

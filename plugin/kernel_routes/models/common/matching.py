@@ -106,6 +106,16 @@ def _unsupported_delta_net_reason(config: Any) -> str | None:
     return None
 
 
+def matched_types() -> list[str]:
+    """Of whole checkpoints. Another wrapper around a matched language model is not among them."""
+    families = (family for family in models.families() if family.on_policy)
+    return [name for family in families for name in (*family.model_types, *family.wrapper_types)]
+
+
+def unmatched_type_reason(model_type: str) -> str:
+    return f"its type is {model_type}, and the matched ones are {', '.join(matched_types())}"
+
+
 def unsupported_tie_reason(config: Any, engine: str) -> str | None:
     """For a config that `unsupported_reason` accepts."""
     is_tied = bool(config.tie_word_embeddings)
@@ -120,8 +130,7 @@ def unsupported_reason(config: Any) -> str | None:
     model_type = str(getattr(config, "model_type", None))
     decoder = models.find(model_type).on_policy
     if decoder is None:
-        matched = [family.name for family in models.families() if family.on_policy]
-        return f"its type is {model_type}, and the matched ones are {', '.join(matched)}"
+        return unmatched_type_reason(model_type)
     if getattr(config, "quantization_config", None):
         return "it is quantized"
     if (activation := getattr(config, decoder.activation_setting)) != decoder.activation:

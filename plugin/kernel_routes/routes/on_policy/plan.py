@@ -18,6 +18,8 @@ def _unsupported_reason(model: PlannedModel) -> str | None:
     config, engine = model.text_config, model.engine
     if model.config.quantization:
         return "it is quantized"
+    if (model_type := model.config.values["model_type"]) not in matching.matched_types():
+        return matching.unmatched_type_reason(model_type)
     if reason := matching.unsupported_reason(config):
         return reason
     if reason := matching.unsupported_tie_reason(config, engine):
