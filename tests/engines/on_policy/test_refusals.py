@@ -74,6 +74,14 @@ def test_a_head_that_the_engine_would_never_call_stops_the_server(serve, tmp_pat
 
 
 @pytest.mark.full
+@pytest.mark.parametrize("engine", ["sglang"], indirect=True)
+def test_transformers_own_gemma_stops_the_server(serve, tmp_path):
+    folder = checkpoints.write_qwen(tmp_path, SIZES["gemma3"], 0)
+    with serve(folder, model_impl="transformers") as server:
+        assert_stops(server, "HFCompatibleRMSNorm has a forward of its own")
+
+
+@pytest.mark.full
 @pytest.mark.parametrize("engine", ["vllm"], indirect=True)
 def test_a_cache_that_outlives_updates_stops_the_server(serve, tmp_path):
     connector = {"kv_connector": "ExampleConnector", "kv_role": "kv_both"}

@@ -192,13 +192,14 @@ def attach(route: str, loaded: LoadedModel) -> model.OnPolicy:
 
     settings = process_model_config()
     sglang_config.follow_transformers(settings)
+    length = settings.context_len + _SPARE_POSITIONS
+    readers = engine_model.Readers(_read_attention, _read_experts, _read_logits)
+    attached = model.OnPolicy(
+        loaded, settings.hf_config, length, tp_transport(loaded), _describe, readers
+    )
     config = matching.text_config(settings.hf_config)
     if matching.decoder_of(config).scales_embedding:
         # Transformers rounds the scale to the model's type, and SGLang does not.
         embedding: Any = loaded.model.get_submodule("model.embed_tokens")
         embedding.embed_scale = float(torch.tensor(embedding.embed_scale, dtype=settings.dtype))
-    length = settings.context_len + _SPARE_POSITIONS
-    readers = engine_model.Readers(_read_attention, _read_experts, _read_logits)
-    return model.OnPolicy(
-        loaded, settings.hf_config, length, tp_transport(loaded), _describe, readers
-    )
+    return attached
