@@ -5,6 +5,7 @@ A query's bits do not depend on the batch, the page size, the number of heads or
 
 import itertools
 import math
+from numbers import Integral
 
 import torch
 from torch import Tensor
@@ -24,6 +25,8 @@ def window_keys(window: int | None) -> int:
     """The most keys that a query sees."""
     if window is None:
         return NO_WINDOW
+    if not isinstance(window, int | Integral):
+        raise TypeError(f"A window must be an integer or None, not {window!r}.")
     if window < 1:
         raise ValueError(f"A window must hold at least 1 key, not {window}. None is no window.")
     return min(window, NO_WINDOW)

@@ -96,6 +96,8 @@ def write_to(served, *slots):
     [
         (lambda s: PagedKVCache(8, 2, 96), "head size must be 64, 128 or 256"),
         (lambda s: PagedKVCache(0, 2, 64), "pages must be at least 1"),
+        (lambda s: Served("cpu", window=7.0), "window must be an integer or None, not 7.0"),
+        (lambda s: Served("cpu", window=(7, 0)), "window must be an integer or None"),
         (lambda s: copy.deepcopy(s.cache), "cannot be copied"),
         (lambda s: copy.deepcopy(s.attention), "cannot be copied"),
         (lambda s: write_to(s, 32), "A slot must be from 0 to 31, not 32"),
