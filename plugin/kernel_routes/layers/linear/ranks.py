@@ -8,10 +8,28 @@ from torch import Tensor
 
 from kernel_routes.comm.gatherer import Gatherer
 from kernel_routes.comm.transport import Transport
+from kernel_routes.ops import library
 from kernel_routes.ops.collectives import MOST_GATHERED_BYTES
 
 Exchange = Callable[[Tensor, Tensor], None]  # An all-to-all into the first, of [ranks, size].
 _ATTRIBUTE = "_kernel_routes_transport"
+
+
+def _share(total: Tensor, rank: int) -> Tensor:
+    return total.clone() if rank == 0 else torch.zeros_like(total)
+
+
+# If it saw the zeros, a compiler would drop the op that gives `total`, and with it this rank's part
+# in that op's collective.
+_SHARE_OP = library.register("rank_share", _share, _share)
+
+
+def rank_share(total: Tensor, rank: int) -> Tensor:
+    """Rank 0 gives all of a sum and the others zeros, which is exact in any order."""
+    if torch.compiler.is_compiling():
+        traced: Tensor = _SHARE_OP(total, rank)
+        return traced
+    return total if rank == 0 else torch.zeros_like(total)
 
 
 class EngineTransport(Transport):
@@ -49,11 +67,8 @@ class EngineTransport(Transport):
         return out.view(self.size, *x.shape)
 
     def share_of(self, total: Tensor, *, is_on_every_rank: bool = True) -> Tensor:
-        """For a layer whose results the engine will sum across ranks, wherever the model chooses.
-
-        Rank 0 gives all of it and the others zeros, which is exact in any order.
-        """
-        share = total if self.rank == 0 else torch.zeros_like(total)
+        """For a layer whose results the engine will sum across ranks, wherever it chooses."""
+        share = rank_share(total, self.rank)
         if self.remembers_sums and not torch.compiler.is_compiling():
             self._last = (share, total) if is_on_every_rank else None
         return share
