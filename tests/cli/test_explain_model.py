@@ -54,6 +54,19 @@ def test_auto_serves_a_qwen3_5_moe_but_for_the_norms_that_run_in_rope(write):
     assert [*declined.values()] == ["the engine fuses it with RoPE"] * 20
 
 
+@pytest.mark.parametrize(("width", "added_share"), [(10944, 7 / 8), (12288, 0)])
+def test_the_fixed_order_keeps_glm_airs_dense_layer_whole(write, monkeypatch, width, added_share):
+    air = {"model_type": "glm4_moe", "num_hidden_layers": 2, "intermediate_size": width}
+    folder = write(air | {"hidden_size": 4096, "num_attention_heads": 96, "head_dim": 128})
+
+    def weight_bytes(routes):
+        monkeypatch.setenv("KERNEL_ROUTES", routes)
+        return explained(folder, "--gpu=h100", "--tp=8")["weight_bytes"]
+
+    added = weight_bytes("on-policy") - weight_bytes("packed-linear")
+    assert added == added_share * 3 * 4096 * width * 2
+
+
 def test_on_policy_serves_the_norms_that_would_run_in_rope(write, monkeypatch):
     monkeypatch.setenv("KERNEL_ROUTES", "on-policy")
     routes = explained(write({"model_type": "qwen3_5_text"}), "--gpu=h100")["routes"]

@@ -17,6 +17,8 @@ transformers = pytest.importorskip("transformers")
 from engine_harness import hybrid_checkpoints
 from support.on_policy import assert_stops
 
+_AS_GLM_AIR = {"intermediate_size": 320}  # Its dense layer's width is no multiple of 128 either.
+
 
 @pytest.fixture(scope="module")
 def serve(start, engine, gpu):
@@ -100,9 +102,19 @@ def calls_of(server, route):
     return reports[0]["routes"][route]["calls"]
 
 
-@pytest.mark.parametrize("family", ["glm4_moe", "qwen3_5_moe_text", "qwen3_next"])
-def test_a_server_on_two_ranks_equals_a_trainer_on_one(serve, engine, family, gpu, tmp_path):
-    folder = hybrid_checkpoints.write(tmp_path / "0", family)
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        pytest.param("glm4_moe", {}, id="glm4_moe", marks=pytest.mark.full),
+        pytest.param("glm4_moe", _AS_GLM_AIR, id="glm4_moe-air"),
+        pytest.param("qwen3_5_moe_text", {}, id="qwen3_5_moe_text"),
+        pytest.param("qwen3_next", {}, id="qwen3_next"),
+    ],
+)
+def test_a_server_on_two_ranks_equals_a_trainer_on_one(
+    serve, engine, family, changes, gpu, tmp_path
+):
+    folder = hybrid_checkpoints.write(tmp_path / "0", family, **changes)
     variables = {} if gpu else {"KERNEL_ROUTES_FINGERPRINTS": str(tmp_path)}
     variables["HARNESS_FUSED_SHARED_EXPERTS"] = "1"
     with serve(
@@ -184,15 +196,15 @@ def test_the_class_for_a_gpu_in_vllms_invariant_mode(serve, gpu, tmp_path):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("family", ["glm4_moe", "qwen3_next"])
+@pytest.mark.parametrize(("family", "changes"), [("glm4_moe", _AS_GLM_AIR), ("qwen3_next", {})])
 @pytest.mark.parametrize("engine", ["vllm"], indirect=True)
-def test_a_compiled_model_matches(serve, family, gpu, tmp_path):
-    folder = hybrid_checkpoints.write(tmp_path / "model", family)
+def test_a_compiled_model_matches_on_two_ranks(serve, family, changes, gpu, tmp_path):
+    folder = hybrid_checkpoints.write(tmp_path / "model", family, **changes)
     variables = {"HARNESS_GPU_COMPILE_MODE": "1", "VLLM_CACHE_ROOT": str(tmp_path)}
     variables["VLLM_USE_BREAKABLE_CUDAGRAPH"] = "0"
     compilation = {"mode": 3, "custom_ops": ["none"], "cudagraph_mode": "NONE"}
     options = {"enforce_eager": False, "compilation_config": compilation}
-    with serve(folder, variables=variables, **options) as server:
+    with serve(folder, 2, variables=variables, is_moe=True, **options) as server:
         assert_matches(server, patch(load(folder, gpu)), prompts_of(1, 9), 3)
         assert "Dynamo bytecode transform" in server.log
 

@@ -6,6 +6,7 @@ FAMILY = Family(
     "GLM-4 MoE",
     model_types=("glm4_moe",),
     shared_expert_blocks=("Glm4MoE", "Glm4MoeSparseMoeBlock"),
+    replicable_mlp="glm4_moe:Glm4MoeMLP",
     on_policy=Decoder(
         class_prefix="Glm4Moe",
         qkv_bias="attention_bias",

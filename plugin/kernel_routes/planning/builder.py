@@ -71,13 +71,21 @@ def _checkpoint_names(name: str, endings: tuple[str, ...] = ("",)) -> list[str]:
 
 class Builder:
     def __init__(
-        self, config: Config, model: MetaModel, ranks: int, engine: str, is_expert_parallel: bool
+        self,
+        config: Config,
+        model: MetaModel,
+        ranks: int,
+        engine: str,
+        *,
+        is_expert_parallel: bool,
+        has_whole_mlps: bool,
     ) -> None:
         self._config = config
         self._model = model
         self._ranks = ranks
         self._engine = engine
         self._is_expert_parallel = is_expert_parallel
+        self._has_whole_mlps = has_whole_mlps
         self._settings = model.text_config
         self._family = models.find(self._settings.model_type)
         self._counted: set[nn.Parameter] = set()
@@ -116,7 +124,7 @@ class Builder:
         shards = 1
         *path, leaf = name.split(".")
         head_size = getattr(block, "head_dim", None)
-        if _REPLICATED_BLOCKS.intersection(path):
+        if _REPLICATED_BLOCKS.intersection(path) or (self._has_whole_mlps and path[-1] == "mlp"):
             pass
         elif leaf in ("k_proj", "v_proj") and head_size:
             rows = max(rows // self._ranks, min(rows, head_size))  # Ranks may share a head.

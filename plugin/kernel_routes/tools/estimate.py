@@ -18,7 +18,8 @@ from kernel_routes.planning.caches import CacheKind, LayerCache
 from kernel_routes.planning.config import Config
 from kernel_routes.planning.layers import Kind, Layer
 from kernel_routes.planning.model import Estimate, PlannedModel
-from kernel_routes.selection import Route, Selection, find
+from kernel_routes.routes.deterministic_linear import whole_mlp
+from kernel_routes.selection import DETERMINISTIC, Route, Selection, find
 from kernel_routes.tools import at_load
 from kernel_routes.tools.at_load import Side
 from kernel_routes.tools.step_time import Load
@@ -97,7 +98,16 @@ def plan(
     built = meta_model.build(config)
     # That route stops a server whose ranks do not hold whole experts.
     is_expert_parallel = find("on-policy") in selection.active
-    builder = Builder(config, built, ranks, engine, is_expert_parallel)
+    can_replicate = find(DETERMINISTIC) in selection.active and not config.quantization
+    has_whole_mlps = can_replicate and whole_mlp.is_needed(built.text_config, ranks)
+    builder = Builder(
+        config,
+        built,
+        ranks,
+        engine,
+        is_expert_parallel=is_expert_parallel,
+        has_whole_mlps=has_whole_mlps,
+    )
     layers = list(builder.layers())
     caches = builder.caches.found
     if config.quantizes_kv_cache:

@@ -17,10 +17,15 @@ def check_shards(shards: int) -> None:
         raise ValueError(f"A sum can be split over 1, 2, 4 or 8 shards, not {shards}.")
 
 
+def can_be_sharded(columns: int) -> bool:
+    """Whether equal shards of this whole K are subtrees."""
+    return columns % (SEGMENTS * STEP_COLUMNS) == 0
+
+
 def segments_of_shard(columns: int, shards: int) -> int:
     """How many segments one of `shards` equal parts of K holds. It must be a whole subtree."""
     check_shards(shards)
-    if shards > 1 and columns * shards % (SEGMENTS * STEP_COLUMNS):
+    if shards > 1 and not can_be_sharded(columns * shards):
         raise ValueError(
             f"A sum over {columns * shards} columns cannot be split: "
             f"the width must be a multiple of {SEGMENTS * STEP_COLUMNS}."

@@ -112,6 +112,8 @@ class Family:
     weight_reads: WeightReads = WeightReads()
     # The engines' MoE blocks whose shared expert and gates come inside the deterministic contract.
     shared_expert_blocks: tuple[str, ...] = ()
+    # Both engines' dense MLP, as "file:Class". The deterministic routes may keep it unsharded.
+    replicable_mlp: str | None = None
 
     on_policy: Decoder | None = None  # With None, the server and the trainer refuse the family.
 

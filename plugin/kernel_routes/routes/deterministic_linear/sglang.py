@@ -14,7 +14,7 @@ from kernel_routes.layers.attention import sglang_hooks, sglang_layers
 from kernel_routes.layers.gdn import sglang as delta_nets
 from kernel_routes.layers.linear import ranks
 from kernel_routes.layers.linear import sglang as linear
-from kernel_routes.routes.deterministic_linear import model, outer_product
+from kernel_routes.routes.deterministic_linear import model, outer_product, whole_mlp
 from kernel_routes.routes.deterministic_linear.model import DeterministicLinear
 
 # Models that hand each layer's result to the all-reduce as it is. Others add to it in place first.
@@ -38,6 +38,12 @@ HOOKS = (
 )
 
 
+def _has_adapters() -> bool:
+    from sglang.srt.runtime_context import get_lora
+
+    return bool(get_lora().enable_lora or get_lora().lora_paths)
+
+
 def check_settings(runner: Any) -> None:
     from sglang.srt.runtime_context import get_exec, get_parallel
 
@@ -56,6 +62,9 @@ def check_settings(runner: Any) -> None:
     }
     model.check_settings(parallel.tp_size, missing_mode, refused)
     delta_nets.before_building(runner.model_config)
+    text_config = runner.model_config.hf_text_config
+    if whole_mlp.is_needed(text_config, parallel.tp_size) and not _has_adapters():
+        whole_mlp.in_sglang(text_config)
 
 
 def _close_bypasses(module: Any) -> None:
@@ -85,14 +94,13 @@ def _attach_attention(loaded: LoadedModel) -> str | None:
 
 def attach(route: str, loaded: LoadedModel) -> DeterministicLinear:
     from sglang.srt.layers.linear import RowParallelLinear
-    from sglang.srt.runtime_context import get_lora
 
     outer_product.require_exact(loaded.device)
     for module in loaded.model.modules():
         _close_bypasses(module)
     layers = list(linear.find_layers(loaded))
     transport = linear.tp_transport(loaded)
-    has_adapters = get_lora().enable_lora or get_lora().lora_paths  # They add in place too.
+    has_adapters = _has_adapters()  # They add in place too.
     transport.remembers_sums = type(loaded.model).__name__ in _SUM_UNTOUCHED and not has_adapters
     return DeterministicLinear(
         loaded,

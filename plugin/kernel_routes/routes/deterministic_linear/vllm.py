@@ -13,7 +13,7 @@ from kernel_routes.layers.attention import vllm_layers
 from kernel_routes.layers.gdn import vllm as delta_nets
 from kernel_routes.layers.linear import vllm as linear
 from kernel_routes.layers.linear.layer import find
-from kernel_routes.routes.deterministic_linear import model, outer_product
+from kernel_routes.routes.deterministic_linear import model, outer_product, whole_mlp
 from kernel_routes.routes.deterministic_linear.model import DeterministicLinear
 
 
@@ -77,6 +77,9 @@ def check_settings(worker: Any) -> None:
     missing_mode = f"{envs.VLLM_BATCH_INVARIANT.name}=1" if lacks_mode else None
     model.check_settings(parallel.tensor_parallel_size, missing_mode, refused)
     delta_nets.before_building(config)
+    text_config = config.model_config.hf_text_config
+    if whole_mlp.is_needed(text_config, parallel.tensor_parallel_size) and not config.lora_config:
+        whole_mlp.in_vllm(text_config)
 
 
 def choose_attention(loaded: LoadedModel) -> bool:
