@@ -27,13 +27,13 @@ def test_the_manuals_request_over_http(engine, gpu, forks, place, tmp_path):
     write_with_a_tokenizer(tmp_path)
     prompt = [785, 226, 374]
     request = {"model": str(tmp_path), "prompt": prompt, "max_tokens": 8, "temperature": 1.0}
-    request |= {"logprobs": 0, "return_token_ids": True}
+    request |= {"logprobs": 0, "return_token_ids": True, "ignore_eos": True}
     with HttpServer(engine, tmp_path, "on-policy", gpu=gpu, forks=forks) as server:
         server.wait()
         (choice,) = server.post("/v1/completions", request)["choices"]
     ids = torch.tensor([prompt + choice["token_ids"]], device=place)
     scores = token_logprobs(patch(load(tmp_path, place), engine), ids)[0, len(prompt) - 1 :]
-    assert len(scores) > 1
+    assert len(scores) == 8
     assert scores.tolist() == choice["logprobs"]["token_logprobs"]
 
 
