@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from engine_harness import checkpoints
 from kernel_routes.selection import ROUTES
 
 _NEEDS_A_WHOLE_WORKER = "packed-kv"
@@ -74,3 +75,26 @@ def test_a_whole_model_agrees_with_transformers(start, engine, tiny, gpu):
         expected = model(torch.tensor([prompt])).logits[0, -1].log_softmax(-1)
         assert max(abs(value - expected[token]) for token, value in step.items()) < 2**-5
         prompt.append(next(iter(step)))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("engine", ["vllm"], indirect=True)
+def test_a_compiled_moe_on_two_ranks_agrees_with_transformers(start, size, gpu, tmp_path):
+    if gpu:
+        pytest.skip("two ranks need two GPUs")
+    transformers = pytest.importorskip("transformers")
+    folder = checkpoints.write_qwen(tmp_path / "model", size | checkpoints.QWEN3_MOE, seed=0)
+    routes = ["norm-activation", "packed-experts", "packed-kv", "packed-linear"]
+    variables = {"VLLM_CACHE_ROOT": str(tmp_path), "HARNESS_GPU_COMPILE_MODE": "1"}
+    variables["VLLM_USE_BREAKABLE_CUDAGRAPH"] = "0"
+    options = {"tensor_parallel_size": 2, "enforce_eager": False, "skip_tokenizer_init": True}
+    options["compilation_config"] = {"mode": 3, "custom_ops": ["none"], "cudagraph_mode": "NONE"}
+    ids = torch.arange(1, 71)
+    with start(folder, ",".join(routes), variables, **options) as server:
+        found = torch.tensor(server.call("score", ids.tolist()))
+        reports = server.call("reports")
+        assert "Dynamo bytecode transform" in server.log
+    assert [sorted(layers_run(report["routes"])) for report in reports] == [routes] * 2
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    expected = model(ids[None]).logits[0, :-1].log_softmax(-1).gather(1, ids[1:, None])[:, 0]
+    assert (found - expected).abs().mean() < 0.01

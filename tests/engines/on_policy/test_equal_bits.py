@@ -234,13 +234,14 @@ def test_samples_of_one_prompt_differ(serve, engine, place, tmp_path):
 @pytest.mark.full
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
 @pytest.mark.parametrize("engine", ["vllm"], indirect=True)
-def test_a_compiled_model_matches_too(serve, family, place, gpu, tmp_path):
+def test_a_compiled_model_matches_on_two_ranks(serve, family, place, gpu, tmp_path):
     folder = checkpoints.write_qwen(tmp_path / "model", SIZES[family], 0)
     variables = {"VLLM_CACHE_ROOT": str(tmp_path), "HARNESS_GPU_COMPILE_MODE": "1"}
     variables["VLLM_USE_BREAKABLE_CUDAGRAPH"] = "0"
     compilation = {"mode": 3, "custom_ops": ["none"], "cudagraph_mode": "NONE"}
     options = {"enforce_eager": False, "compilation_config": compilation}
-    with serve(folder, variables=variables, **options) as server:
+    options["whole_experts"] = family == "qwen3_moe"
+    with serve(folder, 2, variables=variables, **options) as server:
         assert_matches(server, patch(load(folder, place)), prompts_of(4, 41), 4)
-        assert_every_layer_ran(server, 1)
+        assert_every_layer_ran(server, 1 if gpu else 2)
         assert "Dynamo bytecode transform" in server.log
