@@ -42,9 +42,11 @@ def packed_report() -> dict[str, Any]:
 @torch.no_grad()
 def count_calls(batches: list[int]) -> dict[str, int]:
     """Of deterministic-linear, for each layer. An update comes before each batch."""
+    from sglang.srt.runtime_context import process_model_config
+
     os.environ["KERNEL_ROUTES"] = "deterministic-linear"
     layer = _build()
-    runner = SimpleNamespace(device=DEVICE.type)
+    runner = SimpleNamespace(device=DEVICE.type, model_config=process_model_config())
     session = Session(runner, "sglang", DEVICE, 0, "the mode")
     attach(session, nn.ModuleDict({"gdn": layer}))
     for tokens in batches:
