@@ -35,19 +35,29 @@ struct PackedTile {
   Words codes;
   Words patch;
 
-  template <class Element>
-  __device__ Words decode(int step, u32 base) const {
+  // Those of a step's first or last four weights. Without kPatched, the patch is taken to be zero.
+  template <bool kPatched = true>
+  __device__ u32 high_bytes(int step, int half, u32 base) const {
     constexpr u32 kCodeMask = 0x87878787;
+    const u32 high = (rotate_left(codes[step], 4 * half) & kCodeMask) + base * 0x01010101;
+    return kPatched ? high ^ (rotate_left(patch[step], 4 * half) & ~kCodeMask) : high;
+  }
+
+  template <class Element>
+  __device__ Words interleave(int step, const u32 (&high)[2]) const {
     Words out;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const u32 code = rotate_left(codes[step], 4 * half), flips = rotate_left(patch[step], 4 * half);
-      const u32 high = ((code & kCodeMask) + base * 0x01010101) ^ (flips & ~kCodeMask);
       const u32 low = low_bytes[step / 2][step % 2 * 2 + half];
-      out[2 * half] = Element::from_bf16_pair(__byte_perm(low, high, 0x5140));
-      out[2 * half + 1] = Element::from_bf16_pair(__byte_perm(low, high, 0x7362));
+      out[2 * half] = Element::from_bf16_pair(__byte_perm(low, high[half], 0x5140));
+      out[2 * half + 1] = Element::from_bf16_pair(__byte_perm(low, high[half], 0x7362));
     }
     return out;
+  }
+
+  template <class Element>
+  __device__ Words decode(int step, u32 base) const {
+    return interleave<Element>(step, {high_bytes(step, 0, base), high_bytes(step, 1, base)});
   }
 };
 

@@ -26,9 +26,9 @@ __device__ __forceinline__ void write_lines(char* lines, const float (&sums)[kSu
   for (int token = 0; token < kTokens; token += 16) {
     const int first = (first_token + token) / 2;
     if (first >= kSums) break;
-    Words matrices;
+    Words matrices{};
 #pragma unroll
-    for (int i = 0; i < 4; ++i) matrices[i] = Element::round_pair(sums[first + 2 * i], sums[first + 2 * i + 1]);
+    for (int i = 0; i < 4 && first + 2 * i < kSums; ++i) matrices[i] = Element::round_pair(sums[first + 2 * i], sums[first + 2 * i + 1]);
     ptx::store_transposed(place + token * kLineBytes, matrices);
   }
 }

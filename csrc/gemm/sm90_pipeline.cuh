@@ -132,23 +132,19 @@ class Multiplier {
  public:
   __device__ __forceinline__ Multiplier(int row_tile, u32 base)
       : base_(base),
-        own_bit_(1u << lane_id()),
-        lower_bits_(own_bit_ - 1),
+        row_tile_(row_tile),
         own_tile_(ptx::shared_address(&ring().stages[0].tiles[row_tile][0][lane_id()])),
-        own_patches_(ptx::shared_address(ring().stages[0].patches[row_tile])),
-        own_lanes_(sizeof(Signals::full) + sizeof(Signals::empty) + row_tile * sizeof(u32)),
         first_signals_(ptx::shared_address(ring().signals)),
         first_x_(ptx::describe_operand(ring().stages[0].x, sizeof(Box))),
         signals_(first_signals_) {
-    // Otherwise the compiler works them out again at every stage. The widest tile has time for that, but few registers.
-    if constexpr (TOKENS < 256) keep(own_bit_, lower_bits_, own_tile_, own_patches_, own_lanes_);
+    own_tile_ = __shfl_sync(kAllLanes, own_tile_, lane_id());  // Otherwise the compiler works it out again at every stage.
     read_tile();
-    read_patch();
-    decode({0, 2});
+    decode_high_bytes();
+    interleave({0, 2});
   }
 
-  // Sums the next `stages`, at least one, in ascending steps. Every instruction here holds up a wgmma of few tokens, so
-  // they are few, and a wgmma lies between each load and its use.
+  // Sums the next `stages`, at least one, in ascending steps. While a warpgroup decodes, only the other's wgmmas keep
+  // the tensor cores busy, and a narrow tile's are short. So instructions are few, and wgmmas lie between a load and its use.
   template <int kSums>
   __device__ __forceinline__ void sum(float (&sums)[kSums], int stages) {
 #pragma unroll
@@ -158,27 +154,27 @@ class Multiplier {
 #pragma unroll 1
     do {
       const u32 current = signals_, x = u32(first_x_) + offset_ / sizeof(Words);
-      const auto start = [&](int step) {
+      const auto start = [&](Range steps) {
         ptx::wgmma_fence();
-        ptx::wgmma_from_registers<Element::kIsFp16>(sums, operands_[step], first_x_ >> 32 << 32 | x + 2 * step);
+#pragma unroll
+        for (int step = steps.begin; step < steps.end; ++step)
+          ptx::wgmma_from_registers<Element::kIsFp16>(sums, operands_[step], first_x_ >> 32 << 32 | x + 2 * step);
         ptx::wgmma_commit();
       };
       if constexpr (SPLIT_BARRIERS) ptx::wait_at(full(current, kActivations), parity_);
       if constexpr (kCopiedByThreads) ptx::publish_to_copy_engine();
       advance();
-      start(0);
+      start({0, 2});
       ptx::wgmma_wait<1>();
       if (held) ptx::arrive_at(empty(held, kActivations));
-      decode({2, 4});
+      interleave({2, 4});
       read_tile();
-      start(1);
-      start(2);
-      // That wgmma needed all of the old tile, so no read of it is still on its way.
+      start({2, 4});
+      // Those wgmmas needed all of the old tile, so no read of it is still on its way.
       if constexpr (SPLIT_BARRIERS) ptx::arrive_at(empty(current, kWeights));
-      read_patch();
-      start(3);
-      ptx::wgmma_wait<2>();
-      decode({0, 2});
+      decode_high_bytes();
+      ptx::wgmma_wait<1>();
+      interleave({0, 2});
       held = current;
     } while (--stages);
     ptx::wgmma_wait<0>();
@@ -189,9 +185,6 @@ class Multiplier {
  private:
   __device__ static u32 full(u32 signals, int part) { return signals + part * sizeof(ptx::Barrier); }
   __device__ static u32 empty(u32 signals, int part) { return full(signals, part) + sizeof(Signals::full); }
-
-  template <class... Values>
-  __device__ static void keep(Values&... values) { ((values = __shfl_sync(kAllLanes, values, lane_id())), ...); }
 
   __device__ __forceinline__ void advance() {
     offset_ += sizeof(Stage);
@@ -205,34 +198,52 @@ class Multiplier {
   __device__ __forceinline__ void read_tile() {
     constexpr int kPlaneBytes = kLanes * sizeof(Words);
     ptx::wait_at(full(signals_, kWeights), parity_);
-    patched_lanes_ = ptx::load_word_at(signals_ + own_lanes_);
+    patched_lanes_ = ptx::load_word_at(signals_ + sizeof(Signals::full) + sizeof(Signals::empty) + row_tile_ * sizeof(u32));
     tile_.codes = ptx::load_words_at(offset_ + own_tile_ + 2 * kPlaneBytes);
     tile_.low_bytes[0] = ptx::load_words_at(offset_ + own_tile_);
     tile_.low_bytes[1] = ptx::load_words_at(offset_ + own_tile_ + kPlaneBytes);
   }
 
-  __device__ __forceinline__ void read_patch() {
-    const u32 patch = own_patches_ + __popc(patched_lanes_ & lower_bits_) * sizeof(Words);
-    tile_.patch = ptx::load_words_at(offset_ + patch, patched_lanes_ & own_bit_);
+  // Most tiles have no patch.
+  __device__ __forceinline__ void decode_high_bytes() {
+    if (__any_sync(kAllLanes, patched_lanes_)) {
+      const u32 own_bit = 1u << lane_id(), index = __popc(patched_lanes_ & (own_bit - 1));
+      const u32 first_patch = ptx::shared_address(ring().stages[0].patches[row_tile_]) + offset_;
+      tile_.patch = ptx::load_words_at(first_patch + index * sizeof(Words), patched_lanes_ & own_bit);
+      decode_high_bytes<true>();
+    } else {
+      decode_high_bytes<false>();
+    }
   }
 
-  __device__ __forceinline__ void decode(Range steps) {
+  template <bool kPatched>
+  __device__ __forceinline__ void decode_high_bytes() {
+    ptx::pin(tile_.codes);
+#pragma unroll
+    for (int step = 0; step < kTileSteps; ++step) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) high_bytes_[step][half] = tile_.template high_bytes<kPatched>(step, half, base_);
+    }
+  }
+
+  __device__ __forceinline__ void interleave(Range steps) {
 #pragma unroll
     for (int step = steps.begin; step < steps.end; ++step) {
-      operands_[step] = tile_.template decode<Element>(step, base_);
+      operands_[step] = tile_.template interleave<Element>(step, high_bytes_[step]);
       ptx::pin(operands_[step]);
     }
   }
 
-  u32 base_, own_bit_, lower_bits_;
-  u32 own_tile_, own_patches_;  // In the first stage.
-  u32 own_lanes_;               // In any stage's signals.
+  u32 base_;
+  int row_tile_;
+  u32 own_tile_;  // In the first stage.
   u32 first_signals_;
   u64 first_x_;
   // The stage whose tile this warp holds.
   u32 signals_, offset_ = 0, parity_ = 0;
   PackedTile tile_;
   u32 patched_lanes_;
+  u32 high_bytes_[kTileSteps][2];
   Words operands_[kTileSteps];
 };
 

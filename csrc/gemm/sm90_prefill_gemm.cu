@@ -15,6 +15,9 @@ using Element = Choose<FP16, Fp16, Bf16>;
 
 constexpr int kHalves = 1 + ACTIVATES, kTileOutputs = kRowTiles * kTileRows / kHalves;
 constexpr int kSums = TOKENS / 2;
+// Such a tile keeps three levels of the tree in registers, and so takes all that the producers can spare.
+constexpr bool kIsNarrowTree = SEGMENTS > 2 && TOKENS <= 128;
+constexpr int kProducerRegisters = kIsNarrowTree ? 24 : 40, kConsumerRegisters = kIsNarrowTree ? 240 : 232;
 
 struct Arguments {
   ptx::TensorMap x, tiles, out_windows;
@@ -24,6 +27,7 @@ struct Arguments {
   Workspace workspace;
   Shares shares;
   int tokens, outputs;
+  int tile_tokens;  // Up to TOKENS. Tiles share the batch evenly, since a box that overhangs x is slow to load.
   int segment_stages;
   u32 band;  // Tiles that run together come from so many tiles of tokens, to share L2.
 };
@@ -34,7 +38,7 @@ struct Shared {
   alignas(alignof(Box)) char scratch[kGroups][SEGMENTS > 2 ? kGroupThreads * kSums * sizeof(float) : ROUND_TOKENS * kLineBytes];
   u32 verdicts[kGroups];
 };
-static_assert(sizeof(Shared) <= SHARED_BYTES && TOKENS % 16 == 0 && ROUND_TOKENS % 16 == 0 && !(ACTIVATES && OUT_FP32));
+static_assert(sizeof(Shared) <= SHARED_BYTES && TOKENS % 8 == 0 && ROUND_TOKENS % 16 == 0 && !(ACTIVATES && OUT_FP32));
 
 __device__ inline Shared& shared() { return *reinterpret_cast<Shared*>(ptx::shared_memory()); }
 
@@ -44,11 +48,11 @@ struct Work : Piece {
 
 template <class Visit>
 __device__ __forceinline__ void for_each_work(const Arguments& arguments, Visit visit) {
-  const u32 token_tiles = ceil_div(arguments.tokens, TOKENS), row_blocks = ceil_div(arguments.outputs, kTileOutputs);
+  const u32 token_tiles = ceil_div(arguments.tokens, arguments.tile_tokens), row_blocks = ceil_div(arguments.outputs, kTileOutputs);
   arguments.shares.for_each([&](const Piece& piece) {
     const u32 band_start = piece.tile / (arguments.band * row_blocks) * arguments.band;
     const u32 in_band = piece.tile - band_start * row_blocks, height = min(arguments.band, token_tiles - band_start);
-    visit(Work{piece, int(band_start + in_band % height) * TOKENS, int(in_band / height) * kTileOutputs});
+    visit(Work{piece, int(band_start + in_band % height) * arguments.tile_tokens, int(in_band / height) * kTileOutputs});
   });
 }
 
@@ -67,7 +71,7 @@ __device__ void produce_activations(const Arguments& arguments) {
 #pragma unroll 1
     for (int tile = work.stages.begin; tile < work.stages.end; ++tile, position.advance()) {
       ptx::Barrier& full = ring().claim(position, kActivations);
-      full.arrive_and_expect(sizeof(Stage::x));
+      full.arrive_and_expect(arguments.tile_tokens * kLineBytes);
       ptx::load_box(ring().stages[position.stage].x, arguments.x, tile * kTileColumns, work.first_token, full);
     }
   });
@@ -99,27 +103,33 @@ struct InScratch {
   }
 };
 
-// The tree's levels are in registers, in the scratch and on the stack. As a loop, it would spill. No segment is empty.
+__device__ inline int last_stages(const Arguments& arguments) { return arguments.weight.column_tiles - (SEGMENTS - 1) * arguments.segment_stages; }
+
+__device__ __forceinline__ void sum_pair(float (&sums)[kSums], Multiplier<Element>& multiplier, int left_stages, int right_stages) {
+  float right[kSums];
+  multiplier.sum(sums, left_stages);
+  multiplier.sum(right, right_stages);
+#pragma unroll
+  for (int i = 0; i < kSums; ++i) sums[i] += right[i];
+}
+
+// For four segments or eight, none of them empty. The sums of two and of four wait in the fastest place that has room.
 __device__ __forceinline__ void sum_tree(float (&sums)[kSums], Multiplier<Element>& multiplier, const Arguments& arguments, bool is_half, int group) {
-  SavedInMemory<kSums, InScratch> two;
-  SavedInMemory<kSums, OnTheStack<kSums>> four;
-  const int last_stages = arguments.weight.column_tiles - (SEGMENTS - 1) * arguments.segment_stages;
-#pragma unroll
-  for (int pair = 0; pair < SEGMENTS / 2; ++pair) {
-    float right[kSums];
-    multiplier.sum(sums, arguments.segment_stages);
-    multiplier.sum(right, pair == SEGMENTS / 2 - 1 ? last_stages : arguments.segment_stages);
-#pragma unroll
-    for (int i = 0; i < kSums; ++i) sums[i] += right[i];
-    if constexpr (SEGMENTS > 2) {
-      if (pair == 0) claim_scratch(group);
-      reduce_level<1>(sums, two, pair);
-    }
-    if (pair + 1 == SEGMENTS / 4 && is_half) return;
-    if constexpr (SEGMENTS > 4) {
-      reduce_level<2>(sums, four, pair);
-      ptx::keep_on_stack(&four);
-    }
+  using Scratch = SavedInMemory<kSums, InScratch>;
+  Choose<kIsNarrowTree, Scratch, SavedInMemory<kSums, OnTheStack<kSums>>> four;
+  const int stages = arguments.segment_stages;
+#pragma unroll 1
+  for (int first = 0; first < SEGMENTS; first += 4) {
+    Choose<kIsNarrowTree, SavedInRegisters<kSums>, Scratch> two;
+    sum_pair(sums, multiplier, stages, stages);
+    if (SEGMENTS == 4 && is_half) return;
+    if (first == 0) claim_scratch(group);
+    two.save(sums);
+    sum_pair(sums, multiplier, stages, first + 4 == SEGMENTS ? last_stages(arguments) : stages);
+    two.add_to(sums);
+    if (SEGMENTS == 4 || is_half) return;
+    reduce_level<1>(sums, four, first / 4);
+    if constexpr (!kIsNarrowTree) ptx::keep_on_stack(&four);
   }
 }
 
@@ -163,8 +173,10 @@ __device__ __forceinline__ void consume(const Arguments& arguments, int warp) {
   for_each_work(arguments, [&](const Work& work) {
     float sums[kSums];
     const bool is_cut = arguments.shares.is_cut(work);
-    if constexpr (SEGMENTS > 1)
+    if constexpr (SEGMENTS > 2)
       sum_tree(sums, multiplier, arguments, is_cut, group);
+    else if constexpr (SEGMENTS == 2)
+      sum_pair(sums, multiplier, arguments.segment_stages, last_stages(arguments));
     else
       multiplier.sum(sums, work.stages.end - work.stages.begin);
     if (is_cut && !arguments.workspace.join<kGroups>(sums, arguments.shares, work.tile, group, shared().verdicts[group])) return;
@@ -174,11 +186,11 @@ __device__ __forceinline__ void consume(const Arguments& arguments, int warp) {
     }
     const int first_row = weight_row_tile(arguments, work, row_tile) * kTileRows;
     if (arguments.bias) add_bias<Element>(sums, arguments.bias, kHalves * arguments.outputs, first_row);
-    const int tokens = min(TOKENS, arguments.tokens - work.first_token), first_output = work.first_output + group * kTileOutputs / kGroups;
+    const int tokens = min(arguments.tile_tokens, arguments.tokens - work.first_token), first_output = work.first_output + group * kTileOutputs / kGroups;
     if constexpr (ACTIVATES)
       store_activated(sums, arguments, warp, work.first_token, tokens, first_output);
     else if constexpr (OUT_FP32)
-      store_fp32(sums, arguments.out, arguments.tokens, arguments.outputs, work.first_token, first_row);
+      store_fp32(sums, arguments.out, work.first_token + tokens, arguments.outputs, work.first_token, first_row);
     else
       store_lines<Element, ROUND_TOKENS>(sums, shared().scratch[group], arguments.out_windows, warp, work.first_token, tokens, first_output);
   });
@@ -194,12 +206,15 @@ extern "C" __global__ void __launch_bounds__(kGroupThreads + kConsumers, 1) sm90
   __syncthreads();
   const int warp = warp_id();
   if (warp < kGroupWarps) {
-    ptx::decrease_registers<40>();
-    if (threadIdx.x == 0) produce_activations(arguments);
-    if (threadIdx.x == kLanes) produce_tiles(arguments);
-    if (warp == 2) produce_patches(arguments);
+    ptx::decrease_registers<kProducerRegisters>();
+    if (warp == 2)
+      produce_patches(arguments);
+    else if (threadIdx.x == 0)
+      produce_activations(arguments);
+    else if (threadIdx.x == kLanes)
+      produce_tiles(arguments);
   } else {
-    ptx::increase_registers<232>();
+    ptx::increase_registers<kConsumerRegisters>();
     consume(arguments, warp - kGroupWarps);
   }
 }

@@ -106,7 +106,8 @@ struct Workspace {
       sync_group(group);
       if (thread == 0) verdict = arrives ? counter.arrive(seen, others) : counter.close_if_complete(seen, others);
       sync_group(group);
-      return __shfl_sync(kAllLanes, verdict, 0);
+      // Only after a vote does the assembler trust the caller's loops not to diverge, and keep their state in uniform registers.
+      return __any_sync(kAllLanes, verdict);
     };
 
     // A tile's first piece is the last that its block cuts, so it usually finds the others done.

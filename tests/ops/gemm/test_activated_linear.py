@@ -90,7 +90,7 @@ def test_every_schedule_on_ragged_sizes_and_on_more_tiles_than_blocks(schedule):
 @NEEDS_HOPPER
 @pytest.mark.parametrize(
     "schedule",
-    [s for n in (None, 8) for s in sm90_prefill_schedules.candidates(n, activated=True)],
+    [s for n in (None, 8) for s in sm90_prefill_schedules.candidates(n)],
     ids=lambda s: f"{s.tokens}x{s.segments}-{s.cut.name}",
 )
 def test_every_prefill_schedule(schedule):

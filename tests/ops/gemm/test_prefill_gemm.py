@@ -75,15 +75,16 @@ def test_a_tree_has_the_bits_of_the_decode_kernel(schedule):
 
 @pytest.mark.gpu
 @NEEDS_HOPPER
+@pytest.mark.parametrize("width", [128, 152])
 @pytest.mark.parametrize(
     ("shards", "cut"), [(2, Cut.HALVES), (2, Cut.NONE), (4, Cut.NONE), (8, Cut.NONE)]
 )
-def test_a_shards_fp32_sums_are_its_subtree(shards, cut):
-    x, weight, _ = operands_for(300, 264, 4096 // shards, torch.float16)
+def test_a_shards_fp32_sums_are_its_subtree(shards, cut, width):
+    x, weight, _ = operands_for(301, 264, 4096 // shards, torch.float16)
     expected = torch.cat(
         [deterministic_linear(part, weight, shards=shards) for part in x.split(32)]
     )
-    out = launch(x, pack(weight), None, Schedule(128, 8 // shards, cut), torch.float32)
+    out = launch(x, pack(weight), None, Schedule(width, 8 // shards, cut), torch.float32)
     assert_same_bits(out, expected)
 
 

@@ -73,10 +73,8 @@ ActivatedChoice = decode_gemm_activated.Block | Sm90Schedule
 
 # Which kernel
 
-# On Hopper, unpacking first beats `sm90_prefill_gemm` only in the tree's order, and beyond these:
-# for a GEMM alone, and for one that would also save its activation's launch.
-_SM90_MAX_PREFILL_TREE_TOKENS = 1536
-_SM90_MAX_ACTIVATED_TREE_TOKENS = 2048
+# On Hopper, unpacking first beats `sm90_prefill_gemm` only in the tree's order, and beyond this.
+_SM90_MAX_PREFILL_TREE_TOKENS = 2560
 # The limits for a weight that only `sm90_packed_gemm` takes: in any order, and in the tree's.
 _SM90_MAX_TOKENS = 5120
 _SM90_MAX_TREE_TOKENS = 768
@@ -110,9 +108,7 @@ def _decodes_by_wgmma(gpu: Gpu, x: Tensor, weight: Weight, segments: int | None)
     )
 
 
-def _max_packed_gemm_tokens(
-    gpu: Gpu, weight: StoredWeight, segments: int | None, *, activated: bool = False
-) -> int:
+def _max_packed_gemm_tokens(gpu: Gpu, weight: StoredWeight, segments: int | None) -> int:
     """The largest batch that is multiplied without unpacking; 0 if no kernel can."""
     rows, columns = weight.shape
     is_hopper = gpu.arch == HOPPER
@@ -123,7 +119,7 @@ def _max_packed_gemm_tokens(
         if tiles.segment_columns(columns, segments) % TILE_COLUMNS:
             return 0
         if is_hopper and sm90_prefill_schedules.serves(rows, columns, segments):
-            return _SM90_MAX_ACTIVATED_TREE_TOKENS if activated else _SM90_MAX_PREFILL_TREE_TOKENS
+            return _SM90_MAX_PREFILL_TREE_TOKENS
         return _SM90_MAX_TREE_TOKENS if is_hopper else _SM80_MAX_TREE_TOKENS
     if is_hopper:
         is_unlimited = sm90_prefill_schedules.serves(rows, columns, segments)
@@ -279,10 +275,10 @@ def choose_activated(
         return None
     if len(x) <= MAX_DECODE_TOKENS:
         return _choose_activated_for_decode(gpu, x, weight, segments)
-    if segments and len(x) > _max_packed_gemm_tokens(gpu, weight, segments, activated=True):
+    if segments and len(x) > _max_packed_gemm_tokens(gpu, weight, segments):
         return None
     rows, columns = weight.shape
-    choice = sm90_prefill_schedules.choose(gpu, len(x), rows, columns, segments, activated=True)
+    choice = sm90_prefill_schedules.choose(gpu, len(x), rows, columns, segments)
     is_split = isinstance(choice, sm90_packed_gemm.Schedule) and choice.splits > 1
     return None if is_split else choice
 

@@ -33,14 +33,14 @@ class Arguments(ctypes.Structure):
         ("weight", operands.StoredMatrix),
         *operands.pointers("bias", "out", "arrivals", "pieces"),
         ("shares", SharesStruct),
-        *((name, c_int) for name in ("tokens", "outputs", "segment_stages", "band")),
-        ("padding", c_char * 20),
+        *((name, c_int) for name in ("tokens", "outputs", "tile_tokens", "segment_stages", "band")),
+        ("padding", c_char * 16),
     )
 
 
 @dataclass(frozen=True)
 class Schedule:
-    tokens: int  # Of a tile: a multiple of 16.
+    tokens: int  # Of a tile: a multiple of 8.
     segments: int = 1
     cut: Cut = Cut.NONE
 
@@ -60,7 +60,8 @@ class Schedule:
 
     @property
     def round_tokens(self) -> int:
-        return self.tokens if self.tokens <= _MOST_ROUND_TOKENS else 16 * ceil_div(self.tokens, 32)
+        rounds = ceil_div(self.tokens, _MOST_ROUND_TOKENS)
+        return 16 * ceil_div(self.tokens, 16 * rounds)
 
 
 def kernel_spec(
@@ -99,17 +100,19 @@ def prepare(
     outputs = weight.shape[0] // (2 if activation else 1)
     shares = schedule.shares(devices.gpu(device), tokens, *weight.shape)
     token_tiles = ceil_div(tokens, schedule.tokens)
+    tile_tokens = ceil_div(tokens, token_tiles)
     arguments = Arguments(
         weight=operands.stored_matrix(weight),
         shares=SharesStruct(*shares[:-1]),
         tokens=tokens,
         outputs=outputs,
+        tile_tokens=tile_tokens,
         segment_stages=ceil_div(shares.stages, schedule.segments),
         band=ceil_div(token_tiles, ceil_div(tokens, _BAND_TOKENS)),
     )
     spec = kernel_spec(schedule, x.dtype, fp32=out.dtype == torch.float32, activation=activation)
     maps = {
-        "x": tensor_map.encoder(device, rows_of_x, schedule.tokens),
+        "x": tensor_map.encoder(device, rows_of_x, tile_tokens),
         "tiles": sm90_pipeline.tiles_encoder(device, weight.shape),
         "out_windows": tensor_map.window_encoder(device, tokens, outputs, schedule.round_tokens),
     }
