@@ -74,7 +74,7 @@ ActivatedChoice = decode_gemm_activated.Block | Sm90Schedule
 # Which kernel
 
 # On Hopper, unpacking first beats `sm90_prefill_gemm` only in the tree's order, and beyond this.
-_SM90_MAX_PREFILL_TREE_TOKENS = 2560
+_SM90_MAX_PREFILL_TREE_TOKENS = 4096
 # The limits for a weight that only `sm90_packed_gemm` takes: in any order, and in the tree's.
 _SM90_MAX_TOKENS = 5120
 _SM90_MAX_TREE_TOKENS = 768
