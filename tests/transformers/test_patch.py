@@ -35,25 +35,34 @@ def gradients(model, scores):
     return torch.autograd.grad((scores * pull).sum(), list(model.parameters()))
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_scores_and_gradients_are_as_close_to_float64_as_stocks(patched, family, device):
-    ids, ours, stock = token_ids(3, 24, device=device), patched(family), tiny_model(family, device)
-    exact = copy.deepcopy(stock).double()
-    exact.set_experts_implementation("eager")
-    assert list(ours.state_dict()) == list(stock.state_dict())
+def errors_against_float64(ours, stock, exact, ids):
+    """Ours and stock's, in a row for the scores and one for each parameter's gradient."""
     results = [token_logprobs(ours, ids, temperature=0.8)]
     results += [stock_logprobs(model, ids, 0.8) for model in (stock, exact)]
     results = [
         (scores.detach(), *gradients(model, scores))
         for model, scores in zip((ours, stock, exact), results, strict=True)
     ]
-    errors = torch.tensor(
+    return torch.tensor(
         [[relative_error(x, truth) for x in found] for *found, truth in zip(*results, strict=True)]
+    )
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_scores_and_gradients_are_as_close_to_float64_as_stocks(patched, family, device):
+    ours, stock = patched(family), tiny_model(family, device)
+    exact = copy.deepcopy(stock).double()
+    exact.set_experts_implementation("eager")
+    assert list(ours.state_dict()) == list(stock.state_dict())
+    # A few terms make up the gradient of a decay, so one batch's error varies tenfold in any model.
+    batches = token_ids(6, 3, 24, device=device)
+    errors = torch.stack([errors_against_float64(ours, stock, exact, ids) for ids in batches]).mean(
+        0
     )
     assert errors[0, 0] < 1.1 * errors[0, 1]
     assert errors[1:, 0].mean() < errors[1:, 1].mean()
     # A small tensor's error is noisy. Those with a value for each head are held to stock's worst.
-    is_tiny = torch.tensor([x.numel() < 16 for x in results[0]])
+    is_tiny = torch.tensor([False, *(x.numel() < 16 for x in ours.parameters())])
     assert (errors[:, 0] < 1.5 * errors[:, 1].where(~is_tiny, errors[:, 1].max())).all()
 
 
