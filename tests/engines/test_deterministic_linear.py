@@ -30,6 +30,8 @@ def serve(engine, start, model, gpu):
             variables["VLLM_BATCH_INVARIANT"] = str(int(invariant))
         else:
             options |= {"tp_size": ranks, "enable_deterministic_inference": invariant}
+            if gpu:  # With Triton attention and pages of one token, attention would stay SGLang's.
+                options["page_size"] = 16
         return start(model, routes, variables, skip_tokenizer_init=True, **options)
 
     return start_server

@@ -43,7 +43,8 @@ def test_replays_agree_with_stock_and_follow_an_update(engine, start, tiny):
 def test_deterministic_replays_have_the_bits_of_eager_prefill(engine, start, size, tmp_path):
     model = checkpoints.write_qwen(tmp_path, size | {"num_hidden_layers": 2}, seed=0)
     routes = "packed-linear,deterministic-linear"
-    mode = {"enable_deterministic_inference": True}
+    # With the harness's Triton attention and pages of one token, attention would stay SGLang's.
+    mode = {"enable_deterministic_inference": True, "page_size": 16}
     with (
         start(model, routes, **mode, **EAGER) as eager,
         start(model, routes, **mode, **GRAPHS) as replayed,

@@ -53,6 +53,8 @@ def write_family(folder, family, **settings):
         _overflow(name, parameter.data)
         if name.endswith("sinks"):
             parameter.data.normal_(mean=2)
+    if interval := settings.get("full_attention_interval"):
+        model.config.full_attention_interval = interval  # Transformers drops it; SGLang reads it.
     model.bfloat16().save_pretrained(folder)
     return folder
 
