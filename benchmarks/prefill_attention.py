@@ -2,7 +2,7 @@
 
     python benchmarks/prefill_attention.py
 
-Run it on Hopper, in vLLM's environment. FlashAttention reads pages of 16 tokens, as in vLLM, and
+Run it on Hopper, in vLLM's environment. FlashAttention reads pages of 64 tokens, as in vLLM, and
 has its schedule made ahead. The other two read dense keys and values.
 """
 
@@ -17,7 +17,7 @@ from kernel_routes import text
 from kernel_routes.autotune import timer
 from kernel_routes.ops.prefill_attention import prefill_attention
 
-PAGE_SIZE = 16
+PAGE_SIZE = 64
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ POINTS = [
     Point(1, 704, 704),
     Point(8, 1024, 1024),
     Point(1, 4096, 4096),
-    Point(1, 12000, 12000),
+    Point(1, 12032, 12032),
     Point(1, 2048, 32768),
     Point(1, 64, 8192),
     Point(1, 4096, 4096, kv_heads=2, group=7, head_size=64),
