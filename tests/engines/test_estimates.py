@@ -82,13 +82,16 @@ def test_after_compile_a_server_compiles_nothing(start, engine, routes, changes,
     cache = tmp_path / "cache"
     variables = {"KERNEL_ROUTES": routes, "KERNEL_ROUTES_CACHE_DIR": str(cache)}
     command = [sys.executable, "-m", "kernel_routes", "compile", model, "--gpu", name]
+    command += ["--engine", engine]
     subprocess.run(command, env=os.environ | variables | {"CUDA_VISIBLE_DEVICES": ""}, check=True)
 
     def entries():
         return {path.name: path.stat().st_mtime_ns for path in cache.iterdir()}
 
     compiled = entries()
-    with start(model, routes, variables, skip_tokenizer_init=True) as server:
+    # `auto` leaves attention alone where the server names a backend, as the harness does.
+    options = {"attention_backend": None} if engine == "sglang" else {}
+    with start(model, routes, variables, skip_tokenizer_init=True, **options) as server:
         for tokens in (3, 20, 100):
             server.call("log_probabilities", [list(range(tokens))], 3)
         server.call("update_from_disk", str(model))

@@ -142,7 +142,7 @@ def test_flashinfer_is_given_the_same_pages(monkeypatch):
     assert sizes == [4, 2, 64, 16]
 
 
-@pytest.mark.parametrize(("engine", "page_size"), [("vllm", 16), ("sglang", 16)])
+@pytest.mark.parametrize(("engine", "page_size"), [("vllm", 64), ("sglang", 16)])
 def test_compile_lists_the_kernels_that_the_self_tests_load(
     engine, page_size, tmp_path, monkeypatch
 ):

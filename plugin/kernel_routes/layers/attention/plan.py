@@ -12,10 +12,11 @@ from kernel_routes.layers.attention.shape import AttentionShape
 from kernel_routes.planning.caches import CacheKind
 from kernel_routes.planning.model import PlannedModel
 
-_PAGE_SIZE = 16  # vLLM's default, and what packed-kv gives SGLang.
+_PAGE_SIZES = {"vllm": 64, "sglang": 16}  # vLLM's default, and what packed-kv gives SGLang.
 
 
-def shapes_of(model: PlannedModel, page_size: int = _PAGE_SIZE) -> set[AttentionShape]:
+def shapes_of(model: PlannedModel, page_size: int | None = None) -> set[AttentionShape]:
+    page_size = page_size or _PAGE_SIZES[model.engine]
     return {
         AttentionShape(each.query_heads, each.kv_heads, each.head_size, page_size, each.window)
         for each in model.caches
