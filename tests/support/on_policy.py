@@ -71,6 +71,7 @@ def assert_every_layer_ran(server, ranks, *routes):
         for name, found in report["routes"].items():
             assert all(found["calls"].values()), (name, found["calls"])
         assert sum("self_attn" in name for name in report["routes"]["on-policy"]["calls"]) > 1
+        assert "log-softmax" in report["routes"]["on-policy"]["calls"]
     return reports
 
 

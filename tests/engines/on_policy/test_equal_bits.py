@@ -113,6 +113,17 @@ def test_a_server_on_two_ranks_equals_a_trainer_on_one(serve, engine, family, pl
 
 
 @pytest.mark.full
+@pytest.mark.parametrize("engine", ["sglang"], indirect=True)
+def test_requests_without_log_probabilities_raise_no_warning(serve, tmp_path):
+    with serve(checkpoints.write_qwen(tmp_path, SIZES["qwen3"], 0)) as server:
+        for _ in range(20):  # More steps than the report watches.
+            server.call("cached_tokens", [5, 17])
+        (report,) = server.call("reports")
+        assert "No call has reached" not in server.log
+    assert all(report["routes"]["on-policy"]["calls"].values())
+
+
+@pytest.mark.full
 def test_a_long_prefill_sums_in_two_steps(serve, engine, gpu, tmp_path):
     if gpu:
         pytest.skip("NCCL does not take two ranks on one GPU")

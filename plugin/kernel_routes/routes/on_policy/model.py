@@ -170,7 +170,9 @@ class OnPolicy:
 
     def report(self) -> RouteReport:
         calls = {name: sum(path.calls for path in paths) for name, paths in self._blocks.items()}
-        return RouteReport(calls | self.calls, {}, 0)
+        if self.calls[LOG_SOFTMAX]:  # It is not idle just because no request has asked for scores.
+            calls |= self.calls
+        return RouteReport(calls, {}, 0)
 
 
 def running() -> OnPolicy | None:
