@@ -56,9 +56,8 @@ def test_scores_and_gradients_are_as_close_to_float64_as_stocks(patched, family,
     assert list(ours.state_dict()) == list(stock.state_dict())
     # A few terms make up the gradient of a decay, so one batch's error varies tenfold in any model.
     batches = token_ids(6, 3, 24, device=device)
-    errors = torch.stack([errors_against_float64(ours, stock, exact, ids) for ids in batches]).mean(
-        0
-    )
+    by_batch = [errors_against_float64(ours, stock, exact, ids) for ids in batches]
+    errors = torch.stack(by_batch).mean(0)
     assert errors[0, 0] < 1.1 * errors[0, 1]
     assert errors[1:, 0].mean() < errors[1:, 1].mean()
     # A small tensor's error is noisy. Those with a value for each head are held to stock's worst.
