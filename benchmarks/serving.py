@@ -134,7 +134,8 @@ def layers_run(log: str) -> dict[str, str]:
 def summarize(results: Results, sweeps: list[Sweep], baseline: str) -> str:
     stock = results[baseline]
     others = {name: found for name, found in results.items() if name != baseline}
-    rows = [["", f"{baseline}, with {stock['backend']} experts", *others]]
+    experts = f", with {stock['backend']} experts" if stock["backend"] else ""
+    rows = [["", baseline + experts, *others]]
     for sweep in sweeps:
         for (figure, title), load in itertools.product(sweep.figures.items(), sweep.loads):
             base = stock[str(load)][figure]

@@ -23,7 +23,9 @@ def _first_token(length: int, shared: int = 0) -> Load:
 
 
 SWEEPS = {
-    "token": Sweep(_TOKEN, tuple(Load(n, 2 * n, 64, 128) for n in (1, 8, 32))),
+    "token": Sweep(_TOKEN, tuple(Load(n, n, 64, 128) for n in (1, 32))),
+    # For servers with no CUDA graphs, whose steps take several times as long.
+    "eager-token": Sweep(_TOKEN, tuple(Load(n, n, 64, 32) for n in (1, 32))),
     "first-token": Sweep(
         _FIRST_TOKEN, tuple(map(_first_token, (128, 512, 600, 1024, 2048, 4096, 8192)))
     ),
