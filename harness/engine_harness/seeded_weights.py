@@ -69,7 +69,8 @@ def fill(model: nn.Module) -> None:
             parameter.copy_(_values(name, parameter, scale))
         else:  # With a norm's scale above 1, the random layers would amplify any rounding.
             parameter.fill_("norm" in name and not _adds_one(model, name))
-    print("Harness: the experts' backend is", ", ".join(set(map(_backend_of, experts))) or "no")
+    if experts:
+        print("Harness: the experts' backend is", ", ".join(set(map(_backend_of, experts))))
 
 
 def _load_in_vllm(_: Callable[..., None], loader: Any, model: nn.Module, *__: Any) -> None:
