@@ -17,7 +17,7 @@ from matplotlib.figure import Figure
 ENGINES = {"vllm": "vLLM", "sglang": "SGLang"}
 THROUGHPUT_SWEEPS = ("long", "loads", "chat", "full-cache", "full-dense-cache")
 FP8_CACHE = "stock, FP8 cache"
-SERVERS = ["auto", "auto,-packed-kv", FP8_CACHE]
+SERVERS = ["auto", FP8_CACHE]
 GROUP_WIDTH = 0.84  # The bars of one load, as a share of the distance between loads.
 
 Load = tuple[int, int, int]  # Requests at once, tokens in and tokens out.
