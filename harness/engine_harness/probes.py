@@ -6,6 +6,7 @@ HARNESS_STARVE     A folder. While it holds a file named by a rank, no patch can
 HARNESS_OVERFLOW_ENTRIES  For each rank, the overflow pool's entries on the device, as in `64,16`.
 HARNESS_SEEDED_WEIGHTS  Dummy weights are those of seeded_weights.py.
 HARNESS_COLLECTIVES  Reports count the calls of each kind of collective.
+HARNESS_PLANS  Reports list the batches for which the host planned attention.
 HARNESS_GPU_PROFILE  vLLM's CPU worker scores a pass with no KV cache, as its GPU worker does.
 HARNESS_STEP_TIMER  See step_timer.py.
 HARNESS_FAULTS  See faults.py.
@@ -42,6 +43,7 @@ _COLLECTIVES = {
     "own gather": "kernel_routes.comm.gatherer:Gatherer.try_gather_into",
 }
 _collectives = Counter[str]()
+_plans: list[int] = []  # The longest query of each batch that the host planned attention for.
 _RELEASE_SECONDS = 2  # The driver frees the last worker's memory after its lock has gone.
 
 
@@ -107,6 +109,11 @@ def _count(kind: str, original: Callable[..., Any], *args: Any, **kwargs: Any) -
 _COUNTERS = [Hook(target, functools.partial(_count, kind)) for kind, target in _COLLECTIVES.items()]
 
 
+def _record_plan(original: Callable[..., Any], planner: Any, batch: Any) -> Any:
+    _plans.append(batch.max_query_length)
+    return original(planner, batch)
+
+
 def register(engine: str) -> None:
     hooks = faults.hooks()
     if "HARNESS_GPU_TURN" in os.environ:
@@ -124,15 +131,18 @@ def register(engine: str) -> None:
         hooks.append(step_timer.HOOKS[engine])
     if "HARNESS_COLLECTIVES" in os.environ:
         hooks += _COUNTERS
+    if "HARNESS_PLANS" in os.environ:
+        hooks.append(Hook("kernel_routes.layers.attention.paged:Planner.plan", _record_plan))
     for hook in hooks:
         install_on_import(hook, required=True)
 
 
 def reports() -> list[dict[str, Any]]:
-    """The plugin's, each with torch's GPU memory, the collectives and the imported modules."""
+    """The plugin's, each with torch's GPU memory, what was counted and the imported modules."""
     probed = {
         "gpu_bytes": torch.cuda.memory_reserved(),
         "collectives": dict(_collectives),
+        "plans": list(_plans),
         "modules": sorted(name for name in list(sys.modules) if name.startswith("kernel_routes.")),
     }
     return [report | probed for report in route_reports()]

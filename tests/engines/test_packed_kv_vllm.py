@@ -68,6 +68,18 @@ def test_windows_and_soft_caps(serve, tmp_path):
 
 
 @FULL
+def test_the_host_plans_no_decode_step_that_a_graph_replays(serve, gpu, tmp_path):
+    """Each of its two layers is a cache group of its own."""
+    model = write_family(tmp_path, "gemma2", sliding_window=20)
+    with serve(model, ROUTE, {"HARNESS_PLANS": "1"}) as server:
+        (before,) = server.call("reports")
+        assert_serves(server, model, prompts_of(30), 6, tolerance=2**-3)
+        (after,) = server.call("reports")
+    decode_steps = 0 if gpu else 5
+    assert after["plans"][len(before["plans"]) :] == 2 * [30] + 2 * decode_steps * [1]
+
+
+@FULL
 def test_sinks(serve, gpu, tmp_path):
     if not gpu:
         pytest.skip("vLLM has no kernel for gpt-oss's experts on this CPU")

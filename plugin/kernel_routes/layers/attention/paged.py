@@ -57,11 +57,6 @@ class Step:
     decode_runs: list[DecodeRun]
     pieces: list[Piece]
 
-    def update_schedules(self) -> None:
-        """Call it again if the lengths change in place. A graph may capture it."""
-        for run in self.decode_runs:
-            run.schedule.update(run.query_starts, run.lengths)
-
 
 def _runs_of(items: list[_Item]) -> Iterator[tuple[_Item, int, int]]:
     """Each run of equal items, with its first index and its end."""
@@ -125,7 +120,8 @@ class Planner:
             step = Step([run], [])
         else:
             step = self._plan_mixed(batch)
-        step.update_schedules()
+        for run in step.decode_runs:
+            run.schedule.update(run.query_starts, run.lengths)
         return step
 
     def _schedule_for(self, query_length: int) -> AttentionSchedule:

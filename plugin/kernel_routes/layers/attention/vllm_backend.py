@@ -1,7 +1,7 @@
 """vLLM's attention backend interface, on paged.py. Importing this imports vLLM."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -72,10 +72,37 @@ def cache_of(pools: Mapping[int, OverflowPool], module: Any) -> KVCache | None:
     return cache
 
 
-@dataclass(frozen=True)
+def _batch_of(common: Any) -> Batch:
+    return Batch(
+        common.query_start_loc[: common.num_reqs + 1],
+        common.seq_lens[: common.num_reqs],
+        common.block_table_tensor,
+        common.max_query_len,
+    )
+
+
+@dataclass
 class Metadata:
-    steps: dict[Planner, Step]  # A group of layers can mix windows, or a draft with its target.
-    slot_mapping: Tensor
+    """A group of layers can mix windows, or a draft with its target, and so have many planners."""
+
+    common: Any
+    steps: dict[Planner, Step]
+
+    def step_of(self, layer: PagedLayer) -> Step:
+        return self.steps[layer.planner]
+
+
+@dataclass
+class DecodeMetadata(Metadata):
+    """Planned within each pass, so that a graph holds the plan and a replay costs the host none."""
+
+    first_layers: dict[Planner, PagedLayer] = field(default_factory=dict)
+
+    def step_of(self, layer: PagedLayer) -> Step:
+        planner = layer.planner
+        if self.first_layers.setdefault(planner, layer) is layer:
+            self.steps[planner] = planner.plan(_batch_of(self.common))
+        return self.steps[planner]
 
 
 class MetadataBuilder(interface.AttentionMetadataBuilder):  # type: ignore[misc]
@@ -96,24 +123,17 @@ class MetadataBuilder(interface.AttentionMetadataBuilder):  # type: ignore[misc]
         common = common_attn_metadata
         if common.causal is not True:
             raise RouteError("The plugin's attention is causal, and this batch is not.")
-        batch = Batch(
-            common.query_start_loc[: common.num_reqs + 1],
-            common.seq_lens[: common.num_reqs],
-            common.block_table_tensor,
-            common.max_query_len,
+        if self._planners[0].is_decode(common.max_query_len):
+            return DecodeMetadata(common, {})
+        batch = replace(
+            _batch_of(common),
+            host_query_starts=common.query_start_loc_cpu.tolist(),
+            host_lengths=common.seq_lens_cpu_upper_bound[: common.num_reqs].tolist(),
         )
-        if not self._planners[0].is_decode(common.max_query_len):
-            batch = replace(
-                batch,
-                host_query_starts=common.query_start_loc_cpu.tolist(),
-                host_lengths=common.seq_lens_cpu_upper_bound[: common.num_reqs].tolist(),
-            )
-        steps = {planner: planner.plan(batch) for planner in self._planners}
-        return Metadata(steps, common.slot_mapping)
+        return Metadata(common, {planner: planner.plan(batch) for planner in self._planners})
 
     def update_draft_decode_metadata(self, metadata: Metadata) -> None:
-        for step in metadata.steps.values():
-            step.update_schedules()
+        """The draft's next pass plans itself, from the lengths that vLLM has changed in place."""
 
 
 class PagedAttentionImpl(interface.AttentionImpl):  # type: ignore[misc]
@@ -152,11 +172,11 @@ class PagedAttentionImpl(interface.AttentionImpl):  # type: ignore[misc]
             return output.zero_()
         cache = paged.find_cache()
         assert cache is not None
-        step = attn_metadata.steps[paged.planner]
+        step = attn_metadata.step_of(paged)
         if not self.owns_cache:
             paged.attend(cache, step, query, None, None, output)
             return output
-        slot_mapping = attn_metadata.slot_mapping
+        slot_mapping = attn_metadata.common.slot_mapping
         tokens = slot_mapping.shape[0]
         if tokens != key.shape[0]:  # Piecewise graphs pad the batch, but not its metadata.
             key = key[:tokens]
