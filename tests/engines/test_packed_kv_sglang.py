@@ -256,6 +256,8 @@ DECLINED = {
 def test_what_it_declines_keeps_the_engines_backend_and_pages(serve, reason, gpu, tmp_path):
     routes, options = DECLINED[reason]
     variables = {} if gpu else {"KERNEL_ROUTES_CALIBRATE": "1"}  # Or auto would not consider it.
+    if gpu and routes == "auto":  # With the harness's Triton, the page size would be the reason.
+        options = {"attention_backend": "fa3"}
     model = write_family(tmp_path, "qwen3")
     prompts = prompts_of(9)
     with serve(model, routes, variables, 1 << 20, **options) as server:
