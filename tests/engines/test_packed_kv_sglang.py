@@ -256,8 +256,6 @@ DECLINED = {
 def test_what_it_declines_keeps_the_engines_backend_and_pages(serve, reason, gpu, tmp_path):
     routes, options = DECLINED[reason]
     variables = {} if gpu else {"KERNEL_ROUTES_CALIBRATE": "1"}  # Or auto would not consider it.
-    if gpu and routes == "auto":  # With the harness's Triton, the page size would be the reason.
-        options = {"attention_backend": "fa3"}
     model = write_family(tmp_path, "qwen3")
     prompts = prompts_of(9)
     with serve(model, routes, variables, 1 << 20, **options) as server:
@@ -269,3 +267,19 @@ def test_what_it_declines_keeps_the_engines_backend_and_pages(serve, reason, gpu
     found = report["routes"][ROUTE]
     assert found["calls"] == {}
     assert [reason in each for each in found["declined"].values()] == [True, True]
+
+
+@FULL
+@pytest.mark.parametrize(
+    ("routes", "options", "advice"),
+    [("auto", {}, "name packed-kv"), (ROUTE, {"page_size": 1}, "--page-size 16")],
+    ids=["auto", "named"],
+)
+def test_with_triton_attention_it_advises_what_would_help(
+    serve, routes, options, advice, gpu, tmp_path
+):
+    variables = {} if gpu else {"KERNEL_ROUTES_CALIBRATE": "1", "TRITON_INTERPRET": "1"}
+    model = write_family(tmp_path, "qwen3")
+    with serve(model, routes, variables, attention_backend="triton", **options) as server:
+        (report,) = server.call("reports")
+    assert [advice in each for each in report["routes"][ROUTE]["declined"].values()] == [True, True]

@@ -11,6 +11,10 @@ from kernel_routes.layers.attention.prefill import Softmax
 from kernel_routes.layers.attention.shape import AttentionShape
 from kernel_routes.models.common import kv_cache
 
+NEEDS_LARGER_PAGES = (
+    "with Triton attention and pages of one token, a request may set bidir_prefix_len; "
+    "--page-size 16 rules that out"
+)
 _FIRST_RELEASE = "1.0.1"
 # Their draft models keep a pool and a backend of their own.
 _CHAIN_DRAFTS = ("NGRAM", "EAGLE", "EAGLE3", "NEXTN", "STANDALONE")
@@ -152,12 +156,7 @@ def _unsupported_model(runner: Any, model: nn.Module) -> str | None:
         return None
     if hasattr(model, "prepare_attn_masks"):
         return "it attends in both directions within an image"
-    if runner.page_size == 1:
-        return (
-            "with Triton attention and pages of one token, a request may set bidir_prefix_len; "
-            "--page-size 16 rules that out"
-        )
-    return None
+    return NEEDS_LARGER_PAGES if runner.page_size == 1 else None
 
 
 def unsupported_prefill(runner: Any, device: torch.device) -> str | None:

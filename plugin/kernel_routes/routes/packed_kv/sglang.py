@@ -18,11 +18,13 @@ configure = sglang_pages.configure
 
 
 def _unsupported_reason(loaded: LoadedModel) -> str | None:
-    if reason := sglang_layers.unsupported_reason(loaded.runner, loaded.model):
-        return reason
+    of_layers = sglang_layers.unsupported_reason(loaded.runner, loaded.model)
+    if of_layers not in (None, sglang_layers.NEEDS_LARGER_PAGES):
+        return of_layers
+    # Either of the next two reasons keeps the pages small, and is then the one to give.
     if reason := sglang_exhaustion.unsupported_reason():
         return reason
-    return sglang_pages.overruled_reason(loaded.runner.server_args)
+    return sglang_pages.overruled_reason(loaded.runner.server_args) or of_layers
 
 
 def _shapes(loaded: LoadedModel) -> list[AttentionShape]:
