@@ -27,7 +27,7 @@ def folders(method, engine, gpu, tmp_path):
 
 
 def attention_layers(method, gpu):
-    return drafts.LAYERS // 4 if method == "mtp" and gpu else drafts.LAYERS
+    return drafts.LAYERS // drafts.HYBRID_INTERVAL if method == "mtp" and gpu else drafts.LAYERS
 
 
 @pytest.mark.parametrize("engine", ["vllm"], indirect=True)
@@ -68,5 +68,6 @@ def test_the_head_keeps_the_engines_cache(start, method, folders, gpu):
     assert largest_error(model, PROMPTS, run) < TOLERANCE
     assert len(calls) == attention_layers(method, gpu)
     assert min(calls.values()) > 0
+    # Prefill gives one token, and each step gives one besides its accepted drafts.
     accepted = len(PROMPTS) * (NEW_TOKENS - 1) - steps
     assert accepted > LEAST_ACCEPTED * DRAFT_TOKENS * steps
