@@ -112,6 +112,11 @@ class Driver(LayersDriver):
         set_up(model, arguments)
 
     def count_gdn_calls(self, batches: list[int]) -> dict[str, int]:
+        from kernel_routes.engines import hooks
+        from kernel_routes.routes.deterministic_linear import sglang as route
+
+        for hook in route.HOOKS:  # As in a server, before the mode registers its functions.
+            hooks.install(hook)
         with self.gated.mode(invariant=True):
             return gdn.count_calls(batches)
 
